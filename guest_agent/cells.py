@@ -1,0 +1,170 @@
+"""Cells: each context runs its own one at a time, in an interpreter that is replaced when it dies."""
+
+import signal
+from collections import deque
+from contextlib import suppress
+from typing import Any
+
+from guest_agent import memory, processes
+from guest_agent.interpreter import Interpreter
+from guest_agent.loop import Timer, loop
+from guest_agent.operation import Operation
+from guest_agent.output import Output
+from guest_agent.pipes import attach
+from guest_agent.protocol import MAX_DISPLAY_BYTES, MAX_DISPLAYS
+from guest_agent.settings import settings
+from guest_agent.task import Refusal, Result, Task, describe_failure
+
+MAX_CONTEXTS = 16
+_INTERRUPT_TRIES = 3
+_INTERRUPT_WAIT_S = 0.6
+
+_contexts: dict[tuple[str, str], "_Context"] = {}
+
+
+class _Cell:
+    def __init__(self, task: Task) -> None:
+        self.task = task
+        self.output = Output(task)
+        self.tag = processes.new_tag()
+        self.witness = memory.KillWitness(self.tag)
+        self.result: Result = {}
+        self.interrupts = 0
+        self.timer: Timer | None = None
+        self._display_parts = 0
+        self._display_bytes = 0
+
+    def display(self, index: int, mime_type: str, data: bytes) -> None:
+        fits = self._display_bytes + len(data) <= MAX_DISPLAY_BYTES and self._display_parts < MAX_DISPLAYS
+        if fits and len(mime_type) <= 100:
+            self._display_parts += 1
+            self._display_bytes += len(data)
+            self.task.emit(f"display:{index:d}:{mime_type}", data)
+        else:
+            self.result["displays_dropped"] = True
+
+
+class _Context:
+    def __init__(self, language: str) -> None:
+        self._language = language
+        self._interpreter: Interpreter | None = None
+        self._waiting: deque[Task] = deque()
+        self._cell: _Cell | None = None
+        self._count = 0
+        self._unreported_death: Result | None = None
+
+    def submit(self, task: Task) -> None:
+        def leave_queue() -> None:
+            self._waiting.remove(task)
+            task.finish({"stopped": task.stop_reason, "never_started": True})
+
+        task.on_stop = leave_queue
+        self._waiting.append(task)
+        self._next()
+
+    def close(self) -> None:
+        for task in list(self._waiting):
+            task.stop("cancelled")
+        if self._interpreter:
+            processes.kill_tree(processes.new_tag(), session=self._interpreter.pid)
+
+    def _next(self) -> None:
+        while self._waiting and not self._cell:
+            task = self._waiting.popleft()
+            try:
+                self._begin(task)
+            except Exception as error:
+                task.finish(describe_failure(error))
+
+    def _begin(self, task: Task) -> None:
+        arguments = task.arguments
+        sandbox_env = arguments.get("sandbox_env", {})
+        if not self._interpreter:
+            self._interpreter = Interpreter(self._language, sandbox_env, self._message, self._died)
+        cell = self._cell = _Cell(task)
+        if self._unreported_death:
+            cell.result["earlier_death"], self._unreported_death = self._unreported_death, None
+        task.on_stop = self._interrupt
+        attach(self._interpreter.pipes, cell.output)
+        # What the cell starts inherits this tag, so a time-out can end that and spare older children.
+        with suppress(ProcessLookupError):
+            processes.set_tag(self._interpreter.pid, cell.tag)
+        if not arguments.get("warm_up"):
+            self._count += 1
+            memory.start_watching()
+        request: Result = {
+            key: arguments[key] for key in ("env", "warm_up", "image_bytes") if key in arguments
+        }
+        self._interpreter.send({**request, "number": self._count, "sandbox_env": sandbox_env}, task.source)
+
+    def _interrupt(self) -> None:
+        """Tries SIGINT a few times, since one can arrive too early or be caught. Then it kills."""
+        cell, interpreter = self._cell, self._interpreter
+        assert cell and interpreter
+        cell.interrupts += 1
+        if cell.interrupts > _INTERRUPT_TRIES:
+            interpreter.kill()
+            return
+        processes.send_signal(interpreter.pid, signal.SIGINT)
+        processes.kill_tree(cell.tag, spare=interpreter.pid)
+        cell.timer = loop.call_later(_INTERRUPT_WAIT_S * settings.time_scale, self._interrupt)
+
+    def _message(self, header: dict[str, Any], payload: bytes) -> None:
+        if not (cell := self._cell):
+            return
+        if header["type"] == "text" and header["stream"] in ("value", "traceback"):
+            cell.output.write(header["stream"], payload)
+        elif header["type"] == "display":
+            cell.display(header["index"], header["mime_type"], payload)
+        elif header["type"] == "done":
+            if error := header["error"]:
+                cell.result["error"] = {
+                    **{key: str(error[key])[:10_000] for key in ("kind", "name", "message")},
+                    "exit_code": int(error.get("exit_code", 1)) & 0xFF,
+                }
+            cell.result["has_value"] = bool(header["has_value"])
+            self._end(cell, failed=bool(error))
+            self._next()
+
+    def _died(self, status: int) -> None:
+        death: Result = {"status": status}
+        if cell := self._cell:
+            cell.result["death"] = death
+            self._end(cell, failed=True)
+        else:
+            self._unreported_death = death
+        self._interpreter = None
+        self._next()
+
+    def _end(self, cell: _Cell, failed: bool) -> None:
+        assert self._interpreter
+        self._cell = None
+        if cell.timer:
+            cell.timer.cancel()
+        if stopped := cell.task.stop_reason:
+            processes.kill_tree(cell.tag, spare=self._interpreter.pid)
+            cell.result["stopped"] = stopped
+        if cell.witness.saw_kill(failed and not stopped):
+            cell.result["out_of_memory"] = True
+        for pipe in self._interpreter.pipes:
+            pipe.detach()
+        cell.output.finish(cell.result)
+
+
+def _key(task: Task) -> tuple[str, str]:
+    return task.arguments.get("language", "python"), task.arguments.get("context") or "default"
+
+
+def run_cell(task: Task) -> None:
+    key = _key(task)
+    if key not in _contexts:
+        if len(_contexts) >= MAX_CONTEXTS:
+            raise Refusal(f"The sandbox is at its limit of {MAX_CONTEXTS} contexts. Close or reuse one.")
+        _contexts[key] = _Context(key[0])
+    _contexts[key].submit(task)
+
+
+def close_context(operation: Operation) -> None:
+    if context := _contexts.pop(_key(operation), None):
+        context.close()
+    operation.finish({})

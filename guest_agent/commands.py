@@ -1,0 +1,107 @@
+"""Shell commands, on pipes or on a terminal."""
+
+import fcntl
+import os
+import struct
+import termios
+from contextlib import ExitStack
+
+from guest_agent import memory, processes
+from guest_agent.accounts import acting_as, environment, find_account
+from guest_agent.operation import Operation
+from guest_agent.output import Output
+from guest_agent.pipes import InputPipe, OutputPipe, attach
+from guest_agent.task import Refusal, Task
+
+_MAX_ARGUMENT_BYTES = 120 << 10
+_READ_LONG_SCRIPT = 'IFS= read -rd "" -u 3 BASH_EXECUTION_STRING; exec 3<&-; eval "$BASH_EXECUTION_STRING"'
+
+
+class Command:
+    """Ends when its shell exits. What the shell left running goes on, and its output is dropped."""
+
+    def __init__(self, task: Task) -> None:
+        self.stdin: InputPipe | None = None
+        self.tag = processes.new_tag()
+        self._task = task
+        self._output = Output(task)
+        self._pipes: list[OutputPipe] = []
+        self._witness = memory.KillWitness(self.tag)
+        try:
+            self.pid = self._spawn()
+        except BaseException:
+            self._close_stdin()
+            raise
+        attach(self._pipes, self._output)
+        task.on_stop = lambda: processes.kill_tree(self.tag, self.pid)
+        if not task.arguments.get("warm_up"):
+            memory.start_watching()
+
+    def resize(self, columns: int, rows: int) -> None:
+        if not self._task.arguments.get("terminal"):
+            raise Refusal("This job has no terminal to resize.")
+        if (terminal := self._pipes[0].fd) is not None:
+            fcntl.ioctl(terminal, termios.TIOCSWINSZ, struct.pack("4H", rows, columns, 0, 0))
+
+    def _spawn(self) -> int:
+        arguments, script = self._task.arguments, self._task.source
+        account = find_account(arguments.get("user"))
+        with ExitStack() as childs_ends:
+            # The user must own these, or /dev/stdout could not be opened.
+            with acting_as(account):
+                connect = self._open_terminal if arguments.get("terminal") else self._open_pipes
+                descriptors = connect(childs_ends)
+            if len(script) > _MAX_ARGUMENT_BYTES:
+                file = childs_ends.enter_context(open(os.memfd_create("script"), "w+b"))
+                file.write(script)
+                file.seek(0)
+                descriptors.append(file.fileno())
+                script = _READ_LONG_SCRIPT.encode()
+            cwd = os.path.join(account.home, os.fsdecode(arguments.get("cwd") or b""))
+            env = environment(account, arguments)
+            argv = ["/bin/bash", "-c", "--", script, "bash"]
+            return processes.spawn(argv, account, env, cwd, descriptors, self.tag, self._exited)
+
+    def _open_pipes(self, childs_ends: ExitStack) -> list[int | str]:
+        descriptors: list[int | str] = ["/dev/null"]
+        if self._task.arguments.get("stdin"):
+            descriptors[0], ours = os.pipe()
+            childs_ends.callback(os.close, int(descriptors[0]))
+            self.stdin = InputPipe(ours)
+        for stream in ("stdout", "stderr"):
+            ours, theirs = os.pipe()
+            childs_ends.callback(os.close, theirs)
+            self._pipes.append(OutputPipe(ours, stream))
+            descriptors.append(theirs)
+        return descriptors
+
+    def _open_terminal(self, childs_ends: ExitStack) -> list[int | str]:
+        ours, theirs = os.openpty()
+        childs_ends.callback(os.close, theirs)
+        self._pipes.append(OutputPipe(ours, "stdout"))
+        self.stdin = InputPipe(os.dup(ours))
+        self.resize(*self._task.arguments["terminal"])
+        # A session leader gets its controlling terminal by opening it.
+        return [os.readlink(f"/proc/self/fd/{theirs}"), 0, 0]
+
+    def _close_stdin(self) -> None:
+        if self.stdin:
+            self.stdin.close()
+
+    def _exited(self, status: int) -> None:
+        for pipe in self._pipes:
+            pipe.detach()
+        self._close_stdin()
+        stopped = self._task.stop_reason
+        self._output.finish(
+            {
+                "exit_code": status if status >= 0 else 128 - status,
+                "stopped": stopped,
+                "out_of_memory": self._witness.saw_kill(failed=status != 0 and not stopped),
+            }
+        )
+
+
+def run_command(operation: Operation) -> None:
+    if stdin := Command(operation).stdin:
+        stdin.feed(operation, then=stdin.close)

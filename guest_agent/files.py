@@ -1,0 +1,259 @@
+"""File calls. Each is a generator whose short steps run with the user's permissions, between other work."""
+
+import errno
+import os
+import stat
+from collections.abc import Callable, Generator, Iterator
+from contextlib import suppress
+from typing import Any
+
+from guest_agent.accounts import Account, acting_as, find_account, owner_names
+from guest_agent.loop import Timer, loop
+from guest_agent.operation import Operation
+from guest_agent.protocol import CHUNK_BYTES, pack
+from guest_agent.task import Result, describe_failure
+
+# A step yields whether it needs more input before the next.
+Steps = Generator[bool, None, Result]
+_ENTRIES_PER_STEP = 24
+_REMOVALS_PER_STEP = 200
+_TYPES = {stat.S_IFREG: "file", stat.S_IFDIR: "directory", stat.S_IFLNK: "symlink"}
+
+
+def resolve(account: Account, path: bytes) -> bytes:
+    if path == b"~" or path.startswith(b"~/"):
+        path = path[1:].lstrip(b"/")
+    return os.path.join(os.fsencode(account.home), path)
+
+
+class _Stepper:
+    def __init__(self, operation: Operation, call: Callable[[Operation, bytes], Steps]) -> None:
+        self._operation = operation
+        self._account = find_account(operation.arguments.get("user"))
+        self._steps = call(operation, resolve(self._account, operation.arguments["path"]))
+        self._needs_input = False
+        self._next: Timer | None = None
+        operation.on_input = operation.on_drain = self._schedule
+        operation.on_stop = self._stop
+        self._step()
+
+    def _schedule(self) -> None:
+        operation = self._operation
+        starved = self._needs_input and not (operation.input or operation.input_ended)
+        if not (self._next or starved or operation.full):
+            self._next = loop.call_later(0, self._step)
+
+    def _step(self) -> None:
+        self._next = None
+        try:
+            with acting_as(self._account):
+                self._needs_input = next(self._steps)
+        except StopIteration as end:
+            self._operation.finish(end.value)
+        except Exception as error:
+            self._operation.finish(describe_failure(error))
+        else:
+            if self._operation.arguments.get("while_moving"):
+                self._operation.restart_clock()
+            self._schedule()
+
+    def _stop(self) -> None:
+        if self._next:
+            self._next.cancel()
+        with acting_as(self._account):
+            self._steps.close()
+        self._operation.finish({"failure": self._operation.stop_reason})
+
+
+def _handler(call: Callable[[Operation, bytes], Steps]) -> Callable[[Operation], None]:
+    def begin(operation: Operation) -> None:
+        _Stepper(operation, call)
+
+    return begin
+
+
+def _require_regular(mode: int) -> None:
+    if stat.S_ISDIR(mode):
+        raise OSError(errno.EISDIR, os.strerror(errno.EISDIR))
+    if not stat.S_ISREG(mode):
+        raise OSError(errno.EINVAL, "Not a regular file; use a command for pipes and devices")
+
+
+def _too_large(limit: int) -> OSError:
+    return OSError(errno.EFBIG, f"Larger than {limit >> 20} MiB, the limit for this call")
+
+
+def _read(operation: Operation, path: bytes) -> Steps:
+    arguments = operation.arguments
+    # Checked before opening, which on a FIFO or a device has effects of its own.
+    _require_regular(os.stat(path).st_mode)
+    with open(os.open(path, os.O_RDONLY | os.O_NONBLOCK | os.O_NOCTTY), "rb", buffering=0) as file:
+        size = os.fstat(file.fileno()).st_size
+        limit, length = arguments["max_bytes"], arguments.get("length")
+        expected = size - arguments["offset"]
+        if (expected if length is None else min(expected, length)) > limit:
+            raise _too_large(limit)
+        if arguments["offset"]:
+            file.seek(arguments["offset"])
+        total = 0
+        # To the end and not to the size, which for a file in /proc is zero.
+        while data := file.read(CHUNK_BYTES if length is None else min(CHUNK_BYTES, length - total)):
+            total += len(data)
+            if total > limit:
+                raise _too_large(limit)
+            operation.emit("data", data)
+            if len(data) == CHUNK_BYTES:
+                yield False
+    return {"path": path, "size": size}
+
+
+def _write(operation: Operation, path: bytes) -> Steps:
+    """Writes beside the target and renames, so that a failure leaves the old file."""
+    if path.endswith(b"/"):
+        _require_regular(stat.S_IFDIR)
+    path = os.path.realpath(path)
+    old = None
+    with suppress(FileNotFoundError):
+        old = os.stat(path)
+        _require_regular(old.st_mode)
+        os.close(os.open(path, os.O_WRONLY | os.O_NONBLOCK))
+    directory = os.path.dirname(path)
+    os.makedirs(directory, exist_ok=True)
+    temporary = os.path.join(directory, f".vmpool-{operation.name}".encode())
+    try:
+        with open(temporary, "xb") as file:
+            while True:
+                file.write(operation.take_input())
+                if operation.input_ended:
+                    break
+                yield True
+            if old and os.geteuid() == 0:
+                os.fchown(file.fileno(), old.st_uid, old.st_gid)
+            if (mode := operation.arguments.get("mode")) is not None:
+                os.fchmod(file.fileno(), mode)
+            elif old:
+                os.fchmod(file.fileno(), stat.S_IMODE(old.st_mode))
+        os.rename(temporary, path)
+    except BaseException:
+        with suppress(OSError):
+            os.unlink(temporary)
+        raise
+    return {}
+
+
+def _describer() -> Callable[[bytes, bytes], list[Any]]:
+    users, groups = owner_names("/etc/passwd"), owner_names("/etc/group")
+
+    def describe(path: bytes, name: bytes) -> list[Any]:
+        info = os.lstat(path)
+        return [
+            name,
+            _TYPES.get(stat.S_IFMT(info.st_mode), "other"),
+            info.st_size,
+            stat.S_IMODE(info.st_mode),
+            info.st_mtime,
+            users.get(info.st_uid, str(info.st_uid)),
+            groups.get(info.st_gid, str(info.st_gid)),
+            os.readlink(path) if stat.S_ISLNK(info.st_mode) else None,
+        ]
+
+    return describe
+
+
+def _stat(operation: Operation, path: bytes) -> Steps:
+    yield from ()
+    name = os.path.basename(os.path.normpath(path))
+    return {"entry": _describer()(path, name), "path": os.path.normpath(path)}
+
+
+def _walk(root: bytes, depth: int, unreadable: list[bytes]) -> Iterator[list[Any]]:
+    """Goes depth first and by name, and follows no link."""
+    describe = _describer()
+    pending = [(name, 1) for name in sorted(os.listdir(root), reverse=True)]
+    while pending:
+        name, level = pending.pop()
+        path = os.path.join(root, name)
+        try:
+            entry = describe(path, name)
+            yield entry
+            if entry[1] == "directory" and level < depth:
+                pending += [
+                    (name + b"/" + child, level + 1) for child in sorted(os.listdir(path), reverse=True)
+                ]
+        except FileNotFoundError:
+            continue
+        except OSError:
+            unreadable.append(name)
+
+
+def _list(operation: Operation, path: bytes) -> Steps:
+    unreadable: list[bytes] = []
+    batch: list[list[Any]] = []
+    more = False
+    for count, entry in enumerate(_walk(path, operation.arguments["depth"], unreadable)):
+        if more := count == operation.arguments["max_entries"]:
+            break
+        batch.append(entry)
+        if len(batch) == _ENTRIES_PER_STEP:
+            operation.emit("entries", pack(batch))
+            batch.clear()
+            yield False
+    operation.emit("entries", pack(batch))
+    return {"path": os.path.normpath(path), "more": more, "unreadable": unreadable[:16]}
+
+
+def _make_directory(operation: Operation, path: bytes) -> Steps:
+    yield from ()
+    os.makedirs(path, exist_ok=True)
+    return {}
+
+
+def _make_symlink(operation: Operation, path: bytes) -> Steps:
+    yield from ()
+    if os.path.islink(path):
+        os.unlink(path)
+    os.symlink(operation.arguments["target"], path)
+    return {}
+
+
+def _move(operation: Operation, path: bytes) -> Steps:
+    destination = resolve(find_account(operation.arguments.get("user")), operation.arguments["destination"])
+    os.lstat(path)
+    os.makedirs(os.path.dirname(destination.rstrip(b"/")), exist_ok=True)
+    yield from ()
+    try:
+        os.rename(path, destination)
+    except OSError as error:
+        if error.errno == errno.EXDEV:
+            raise OSError(errno.EXDEV, "It cannot be moved in one step; run the command `mv`") from None
+        raise
+    return {}
+
+
+def _remove(operation: Operation, path: bytes) -> Steps:
+    pending = [(path.rstrip(b"/") or b"/", not operation.arguments.get("recursive"))]
+    count = 0
+    while pending:
+        path, emptied = pending.pop()
+        if not stat.S_ISDIR(os.lstat(path).st_mode):
+            os.unlink(path)
+        elif emptied:
+            os.rmdir(path)
+        else:
+            pending += [(path, True), *((os.path.join(path, name), False) for name in os.listdir(path))]
+        count += 1
+        if count % _REMOVALS_PER_STEP == 0:
+            yield False
+    return {}
+
+
+HANDLERS = {
+    "file.read": _handler(_read),
+    "file.write": _handler(_write),
+    "file.stat": _handler(_stat),
+    "file.list": _handler(_list),
+    "file.make_directory": _handler(_make_directory),
+    "file.make_symlink": _handler(_make_symlink),
+    "file.move": _handler(_move),
+    "file.remove": _handler(_remove),
+}

@@ -1,0 +1,113 @@
+"""One interpreter process, and the messages that the agent exchanges with it.
+
+A message is two 4-byte lengths, a JSON object and a payload: all that Python and Node.js share.
+"""
+
+import json
+import os
+import signal
+import struct
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import Any
+
+from guest_agent import processes
+from guest_agent.accounts import acting_as, environment, find_account
+from guest_agent.layout import APP_DIR
+from guest_agent.loop import loop
+from guest_agent.pipes import OutputPipe
+from guest_agent.protocol import CHUNK_BYTES
+from guest_agent.task import Refusal
+from guest_agent.writer import Writer
+
+_LENGTHS = struct.Struct(">II")
+_MAX_MESSAGE_BYTES = 33 << 20
+# The working directory joins the path only after the imports, which a user's json.py would break.
+_START_PYTHON = f"import sys; sys.path[0] = {APP_DIR!r}; import guest_agent.python_cell.runner as r; r.main()"
+COMMANDS = {
+    "python": ["python3", "-c", _START_PYTHON],
+    "javascript": ["node", "--expose-internals", f"{APP_DIR}/guest_agent/javascript_cell/runner.js"],
+}
+
+
+class Interpreter:
+    def __init__(
+        self,
+        language: str,
+        sandbox_env: dict[str, str],
+        on_message: Callable[[dict[str, Any], bytes], None],
+        on_exit: Callable[[int], None],
+    ) -> None:
+        self._on_message = on_message
+        self._on_exit = on_exit
+        self._buffer = bytearray()
+        account = find_account(None)
+        with ExitStack() as childs_ends, ExitStack() as our_ends:
+
+            def pipe(we_read: bool) -> tuple[int, int]:
+                ours, theirs = os.pipe()[:: 1 if we_read else -1]
+                our_ends.callback(os.close, ours)
+                childs_ends.callback(os.close, theirs)
+                os.set_blocking(ours, False)
+                return ours, theirs
+
+            with acting_as(account):
+                ours, theirs = zip(*map(pipe, (True, True, False, True)), strict=True)
+            argv = COMMANDS[language]
+            env = environment(account, {"sandbox_env": sandbox_env})
+            descriptors = ["/dev/null", *theirs]
+            try:
+                self.pid = processes.spawn(
+                    argv, account, env, account.home, descriptors, processes.new_tag(), self._exited
+                )
+            except FileNotFoundError:
+                raise Refusal(f"This sandbox has no {argv[0]} on its PATH. Run a command instead.") from None
+            our_ends.pop_all()
+        self.pipes = [OutputPipe(ours[0], "stdout"), OutputPipe(ours[1], "stderr")]
+        self._request_fd, self._reply_fd = ours[2:]
+        self._requests = Writer(loop, self._request_fd)
+        loop.add_reader(self._reply_fd, self._readable)
+
+    def send(self, header: dict[str, Any], payload: bytes) -> None:
+        encoded = json.dumps(header).encode()
+        self._requests.write(_LENGTHS.pack(len(encoded), len(payload)) + encoded + payload)
+
+    def kill(self) -> None:
+        processes.send_signal(self.pid, signal.SIGKILL)
+
+    def _readable(self) -> None:
+        try:
+            data = os.read(self._reply_fd, CHUNK_BYTES)
+        except BlockingIOError:
+            return
+        if not data:
+            loop.remove_reader(self._reply_fd)
+            return
+        self._buffer += data
+        try:
+            self._deliver()
+        except (ValueError, TypeError, KeyError):
+            # User code wrote to the interpreter's own channel.
+            loop.remove_reader(self._reply_fd)
+            self.kill()
+
+    def _deliver(self) -> None:
+        while len(self._buffer) >= _LENGTHS.size:
+            header_size, payload_size = _LENGTHS.unpack_from(self._buffer)
+            if header_size + payload_size > _MAX_MESSAGE_BYTES:
+                raise ValueError("message too large")
+            middle = _LENGTHS.size + header_size
+            if len(self._buffer) < middle + payload_size:
+                return
+            header = json.loads(self._buffer[_LENGTHS.size : middle])
+            payload = bytes(self._buffer[middle : middle + payload_size])
+            del self._buffer[: middle + payload_size]
+            self._on_message(header, payload)
+
+    def _exited(self, status: int) -> None:
+        self._readable()
+        self._requests.stop()
+        loop.remove_reader(self._reply_fd)
+        os.close(self._reply_fd)
+        os.close(self._request_fd)
+        self._on_exit(status)

@@ -1,0 +1,56 @@
+// Rewrites what V8's console mode lacks: `import`, `export`, and an `await` that can be interrupted.
+// Line numbers never change.
+"use strict";
+
+const acorn = require("internal/deps/acorn/acorn/dist/acorn");
+
+const HELPERS = "__vmpool__";
+const OPTIONS = { ecmaVersion: "latest", allowAwaitOutsideFunction: true, allowImportExportEverywhere: true };
+
+function importAsAssignment(node, source) {
+  const fields = [];
+  let whole = "";
+  for (const { type, local, imported } of node.specifiers) {
+    if (type === "ImportNamespaceSpecifier") whole = local.name;
+    else fields.push(`${JSON.stringify(imported ? imported.name ?? imported.value : "default")}: ${local.name}`);
+  }
+  const attributes = source.slice(node.source.end, node.end).match(/\{.*\}/s);
+  const options = attributes ? `, { with: ${attributes[0].replaceAll("\n", " ")} }` : "";
+  const names = JSON.stringify(node.specifiers.flatMap(({ imported }) => imported?.name ?? []));
+  const load = `await ${HELPERS}.importNames(${names}, ${node.source.raw}${options})`;
+  if (whole) return `var ${whole} = ${load}, { ${fields.join(", ")} } = ${whole};`;
+  return `var { ${fields.join(", ")} } = ${load};`;
+}
+
+function collectEdits(node, source, inFunction, edits) {
+  const replace = (start, end, text) => edits.push({ start, end, text });
+  if (node.type === "ImportDeclaration") {
+    const lineBreaks = source.slice(node.start, node.end).replace(/[^\n]/g, "");
+    replace(node.start, node.end, importAsAssignment(node, source) + lineBreaks);
+    return;
+  }
+  if (node.type === "ImportExpression") replace(node.start, node.start + "import".length, `${HELPERS}.import`);
+  if (node.type.startsWith("Export") && node.declaration) replace(node.start, node.declaration.start, "");
+  const guarded = node.type === "AwaitExpression" && !inFunction;
+  if (guarded) replace(node.start, node.start + "await".length, `await ${HELPERS}.guard(`);
+  for (const child of Object.values(node).flat()) {
+    if (child?.type) collectEdits(child, source, inFunction || node.type.includes("Function"), edits);
+  }
+  if (guarded) replace(node.end, node.end, ")");
+}
+
+/** Throws a SyntaxError that gives the line and column. */
+function rewrite(source) {
+  const edits = [];
+  collectEdits(acorn.parse(source, OPTIONS), source, false, edits);
+  let result = "";
+  let position = 0;
+  for (const { start, end, text } of edits.sort((a, b) => a.start - b.start)) {
+    if (start < position) continue;
+    result += source.slice(position, start) + text;
+    position = end;
+  }
+  return result + source.slice(position);
+}
+
+module.exports = { HELPERS, rewrite };

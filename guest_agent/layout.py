@@ -1,0 +1,22 @@
+"""Where the agent's image appears in a guest, and how its Python is started."""
+
+AGENT_DIR = "/.vmpool"
+APP_DIR = f"{AGENT_DIR}/app"
+
+# Through its own loader, so that no library of the template is used.
+AGENT_PYTHON = [
+    f"{AGENT_DIR}/lib/ld.so",
+    "--library-path",
+    f"{AGENT_DIR}/lib",
+    f"{AGENT_DIR}/usr/bin/python3",
+    "-IS",
+    "-Xutf8",
+]
+
+VSOCK_PORT = 52
+SUDO_SOCKET = "\0vmpool-sudo"
+
+
+def agent_command(channel: str) -> list[str]:
+    """The guest's first process. `channel` is `vsock` or `stdio`."""
+    return [*AGENT_PYTHON, f"{APP_DIR}/guest_agent", channel]

@@ -1,0 +1,31 @@
+"""The system calls that Python does not wrap."""
+
+import ctypes
+import os
+
+_libc = ctypes.CDLL(None, use_errno=True)
+
+
+def call(name: str, *arguments: object) -> int:
+    result: int = getattr(_libc, name)(*arguments)
+    if result == -1:
+        number = ctypes.get_errno()
+        raise OSError(number, f"{name}: {os.strerror(number)}")
+    return result
+
+
+class SystemInfo(ctypes.Structure):
+    _fields_ = (
+        ("_times", ctypes.c_long * 4),
+        ("total_bytes", ctypes.c_ulong),
+        ("free_bytes", ctypes.c_ulong),
+        ("_other_memory", ctypes.c_ulong * 4),
+        ("threads", ctypes.c_ushort),
+        ("_rest", ctypes.c_ulong * 4),
+    )
+
+
+def system_info() -> SystemInfo:
+    info = SystemInfo()
+    call("sysinfo", ctypes.byref(info))
+    return info

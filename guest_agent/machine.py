@@ -1,0 +1,99 @@
+"""The agent as the first process: it builds the file systems, and renews a restored machine."""
+
+import ctypes
+import fcntl
+import os
+import resource
+import socket
+import struct
+import time
+from contextlib import suppress
+
+from guest_agent import libc
+from guest_agent.layout import AGENT_DIR
+from guest_agent.operation import Operation
+from guest_agent.settings import settings
+
+_READ_ONLY, _NO_SETUID, _NO_DEVICES, _NO_ACCESS_TIME, _BIND, _MOVE = 1, 2, 4, 1024, 4096, 8192
+_PIVOT_ROOT = {"x86_64": 155, "aarch64": 41}
+_ADD_ENTROPY, _RESEED = 0x40085203, 0x5207
+_DROP_FROM_BOUNDING_SET, _CAP_SYS_ADMIN, _CAP_SYS_RESOURCE = 24, 21, 24
+_OPEN_FILES = 16384
+_BOOT_ID = "/dev/.boot_id"
+
+
+def _mount(source: str, target: str, kind: str = "", flags: int = 0, options: str = "") -> None:
+    if not os.path.exists(target):
+        os.makedirs(target)
+    libc.call(
+        "mount", source.encode(), target.encode(), kind.encode(), ctypes.c_ulong(flags), options.encode()
+    )
+
+
+def mount_file_systems() -> None:
+    """Under Firecracker: replaces the agent image, as the root, by the template under an overlay."""
+    _mount("tmpfs", "/mnt", "tmpfs")
+    _mount("/dev/vdb", "/mnt/template", "erofs", _READ_ONLY)
+    _mount("/dev/vdc", "/mnt/disk", "ext4", _NO_ACCESS_TIME, "noinit_itable")
+    for name in ("upper", "work"):
+        os.makedirs(f"/mnt/disk/{name}", exist_ok=True)
+    layers = "lowerdir=/mnt/template,upperdir=/mnt/disk/upper,workdir=/mnt/disk/work,redirect_dir=on"
+    _mount("overlay", "/mnt/root", "overlay", _NO_ACCESS_TIME, layers)
+    _mount("/dev", "/mnt/root/dev", flags=_MOVE)
+    os.makedirs(f"/mnt/root{AGENT_DIR}", exist_ok=True)
+    libc.call("syscall", _PIVOT_ROOT[os.uname().machine], b"/mnt/root", f"/mnt/root{AGENT_DIR}".encode())
+    os.chdir("/")
+    libc.call("umount2", f"{AGENT_DIR}/mnt".encode(), 2)
+    _mount("proc", "/proc", "proc", _NO_SETUID | _NO_DEVICES)
+    _mount("sysfs", "/sys", "sysfs", _NO_SETUID | _NO_DEVICES | _READ_ONLY)
+    _mount("devpts", "/dev/pts", "devpts", _NO_SETUID, "gid=5,mode=620,ptmxmode=666")
+    _mount("tmpfs", "/dev/shm", "tmpfs", _NO_SETUID | _NO_DEVICES, "size=25%")
+    for name, target in (("fd", ""), ("stdin", "/0"), ("stdout", "/1"), ("stderr", "/2")):
+        os.symlink(f"/proc/self/fd{target}", f"/dev/{name}")
+    # The kernel's own boot id would be the same in every clone.
+    _write(_BOOT_ID, "")
+    _mount(_BOOT_ID, "/proc/sys/kernel/random/boot_id", flags=_BIND)
+    _write("/proc/sys/net/ipv4/ping_group_range", "0 65535")
+    _write("/proc/sys/net/ipv4/ip_unprivileged_port_start", "0")
+    os.setsid()
+
+
+def prepare_for_children() -> None:
+    os.umask(0o022)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (_OPEN_FILES, _OPEN_FILES))
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    # Not even root's commands may unmount the agent or raise their limits.
+    for capability in (_CAP_SYS_ADMIN, _CAP_SYS_RESOURCE):
+        libc.call("prctl", _DROP_FROM_BOUNDING_SET, ctypes.c_ulong(capability), 0, 0, 0)
+
+
+def _write(path: str, text: str) -> None:
+    with open(path, "w") as file:
+        file.write(text)
+
+
+def configure(operation: Operation) -> None:
+    for key in ("sudo", "max_processes", "saved_output_bytes", "time_scale"):
+        if key in operation.arguments:
+            setattr(settings, key, operation.arguments[key])
+    operation.finish({})
+
+
+def renew(operation: Operation) -> None:
+    """Makes a restored machine differ from its siblings. If that fails, the host discards it."""
+    arguments = operation.arguments
+    if entropy := arguments.get("entropy"):
+        with open("/dev/urandom", "wb") as device:
+            fcntl.ioctl(device, _ADD_ENTROPY, struct.pack("ii", 8 * len(entropy), len(entropy)) + entropy)
+            fcntl.ioctl(device, _RESEED)
+    if hostname := arguments.get("hostname"):
+        socket.sethostname(hostname)
+        with suppress(OSError):
+            _write("/etc/hostname", f"{hostname}\n")
+            _write("/etc/hosts", f"127.0.0.1 localhost\n::1 localhost\n127.0.1.1 {hostname}\n")
+        if entropy:
+            with open("/proc/sys/kernel/random/uuid") as fresh:
+                _write(_BOOT_ID, fresh.read())
+    if now_ns := arguments.get("clock_ns"):
+        time.clock_settime_ns(time.CLOCK_REALTIME, now_ns)
+    operation.finish({})

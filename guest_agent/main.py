@@ -1,0 +1,59 @@
+"""Starts the agent."""
+
+import os
+import socket
+
+from guest_agent import accounts, cells, commands, files, jobs, machine, processes, sudo_service
+from guest_agent.layout import VSOCK_PORT
+from guest_agent.loop import loop
+from guest_agent.server import Handler, Server
+
+HANDLERS: dict[str, Handler] = {
+    "configure": machine.configure,
+    "renew": machine.renew,
+    "cell": cells.run_cell,
+    "context.close": cells.close_context,
+    "command": commands.run_command,
+    "job.start": jobs.start,
+    "job.read": jobs.read,
+    "job.list": jobs.list_all,
+    "job.stop": jobs.stop,
+    "job.signal": jobs.send_signal,
+    "job.write": jobs.write,
+    "job.resize": jobs.resize,
+    **files.HANDLERS,
+}
+
+
+def _serve_vsock(server: Server) -> None:
+    listener = socket.socket(socket.AF_VSOCK)
+    listener.bind((socket.VMADDR_CID_ANY, VSOCK_PORT))
+    listener.listen(16)
+    listener.setblocking(False)
+
+    def accept() -> None:
+        connection, (peer, _) = listener.accept()
+        with connection:
+            if peer == socket.VMADDR_CID_HOST:
+                fd = connection.detach()
+                server.accept(fd, fd)
+
+    loop.add_reader(listener.fileno(), accept)
+
+
+def _serve_stdio(server: Server) -> None:
+    server.accept(os.dup(0), os.dup(1))
+    with open(os.devnull, "r+b") as nothing:
+        os.dup2(nothing.fileno(), 0)
+        os.dup2(nothing.fileno(), 1)
+
+
+def main(channel: str) -> None:
+    if channel == "vsock":
+        machine.mount_file_systems()
+    machine.prepare_for_children()
+    accounts.find_account("root")
+    processes.start_reaping()
+    sudo_service.listen()
+    (_serve_vsock if channel == "vsock" else _serve_stdio)(Server(HANDLERS))
+    loop.run_forever()

@@ -1,0 +1,84 @@
+"""Ends the largest process when memory runs out, before the sandbox itself suffers.
+
+gVisor has no such killer of its own, and Linux's lets the machine thrash first.
+"""
+
+import os
+import signal
+from contextlib import suppress
+from functools import cache
+
+from guest_agent import processes
+from guest_agent.libc import system_info
+from guest_agent.loop import Timer, loop
+from guest_agent.settings import settings
+
+_RESERVE_BYTES = 12 << 20
+_FASTEST_BYTES_PER_S = 4 << 30
+_SETTLE_S = 0.3
+
+_timer: Timer | None = None
+_killed_tags: set[int | None] = set()
+
+
+def start_watching() -> None:
+    """Called when user code starts, so that a clone which only waits in the pool never wakes."""
+    global _timer
+    _timer = _timer or loop.call_later(0.02, _check)
+
+
+def _counter(path: str, name: bytes) -> int:
+    with suppress(OSError), open(path, "rb") as file:
+        for line in file:
+            if line.startswith(name):
+                return int(line.split()[1])
+    return 0
+
+
+def _available_bytes() -> int:
+    free: int = system_info().free_bytes
+    return free if free > 8 * _RESERVE_BYTES else _counter("/proc/meminfo", b"MemAvailable:") << 10
+
+
+def _resident_pages(pid: int) -> int:
+    try:
+        with open(f"/proc/{pid}/statm", "rb") as file:
+            return int(file.read().split()[1])
+    except (OSError, IndexError):
+        return 0
+
+
+def _check() -> None:
+    global _timer
+    # Freed memory comes back with a delay; looking too soon would cost a second process its life.
+    wait_s = _SETTLE_S * settings.time_scale
+    try:
+        spare = _available_bytes() - _RESERVE_BYTES
+        if spare > 0:
+            wait_s = min(max(spare / _FASTEST_BYTES_PER_S, 0.01) * settings.time_scale, 1)
+        elif victim := max((pid for pid, _ in processes.living()), key=_resident_pages, default=0):
+            _killed_tags.add(processes.tag_of(victim))
+            processes.send_signal(victim, signal.SIGKILL)
+    finally:
+        _timer = loop.call_later(wait_s, _check)
+
+
+class KillWitness:
+    """Tells whether a piece of work lost a process for lack of memory."""
+
+    def __init__(self, tag: int) -> None:
+        self._tag = tag
+        self._kernel_kills = _kernel_kills()
+
+    def saw_kill(self, failed: bool) -> bool:
+        # The kernel does not say whom it killed, so its kills are laid only to work that failed.
+        return self._tag in _killed_tags or (failed and _kernel_kills() > self._kernel_kills)
+
+
+@cache
+def _kernel_counts_kills() -> bool:
+    return os.path.exists("/proc/vmstat")
+
+
+def _kernel_kills() -> int:
+    return _counter("/proc/vmstat", b"oom_kill ") if _kernel_counts_kills() else 0

@@ -1,0 +1,80 @@
+"""Passes a piece of work's text on to its task: as it comes, or as an excerpt at the end."""
+
+import os
+from contextlib import suppress
+
+from guest_agent.excerpt import Excerpt
+from guest_agent.settings import settings
+from guest_agent.task import Result, Task
+
+# Only root can write here, so no link planted by user code can redirect the agent.
+_SAVE_DIR = "/var/log/vmpool"
+
+_saved_sizes: dict[str, int] = {}
+
+
+class _SavedStream:
+    """The whole of a stream that is too long for its excerpt. The oldest such files make room."""
+
+    def __init__(self, name: str) -> None:
+        self.path = f"{_SAVE_DIR}/{name}"
+        self.size = 0
+        self.complete = True
+        self._fd = -1
+        while sum(_saved_sizes.values()) > settings.saved_output_bytes:
+            oldest = next(iter(_saved_sizes))
+            del _saved_sizes[oldest]
+            with suppress(OSError):
+                os.unlink(oldest)
+        with suppress(OSError):
+            os.makedirs(_SAVE_DIR, exist_ok=True)
+            self._fd = os.open(self.path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o644)
+
+    def write(self, data: bytes | bytearray) -> None:
+        if self.complete:
+            written = 0
+            with suppress(OSError):
+                written = os.write(self._fd, data[: settings.saved_output_bytes - self.size])
+            self.size += written
+            self.complete = written == len(data)
+
+    def close(self) -> None:
+        if self._fd >= 0:
+            os.close(self._fd)
+            _saved_sizes[self.path] = self.size
+
+
+class Output:
+    """Follows the task's arguments `keep_bytes`, `stream` and `save`."""
+
+    def __init__(self, task: Task) -> None:
+        self.task = task
+        self._streaming = task.arguments.get("stream", False)
+        self._saving = task.arguments.get("save", False)
+        self._excerpts: dict[str, Excerpt] = {}
+        self._saved: dict[str, _SavedStream] = {}
+
+    def write(self, stream: str, data: bytes) -> None:
+        if self._streaming:
+            self.task.emit(stream, data)
+            if not self._saving:
+                return
+        if (excerpt := self._excerpts.get(stream)) is None:
+            excerpt = self._excerpts[stream] = Excerpt(self.task.arguments["keep_bytes"])
+        if self._saving and len(excerpt) + len(data) > excerpt.limit:
+            if stream not in self._saved:
+                self._saved[stream] = _SavedStream(f"{self.task.name}.{stream}")
+                self._saved[stream].write(excerpt.head + excerpt.tail)
+            self._saved[stream].write(data)
+        excerpt.add(data)
+
+    def finish(self, result: Result) -> None:
+        if not self._streaming:
+            for stream, excerpt in self._excerpts.items():
+                for part in (bytes(excerpt.head), excerpt.dropped, bytes(excerpt.tail)):
+                    self.task.emit(stream, part)
+        for stream, saved in self._saved.items():
+            saved.close()
+            if saved.size:
+                result.setdefault("saved", {})[stream] = [saved.path, saved.size, saved.complete]
+        self.task.finish(result)

@@ -1,0 +1,155 @@
+"""Starts processes, reaps them, and finds all that descend from one piece of work.
+
+Each piece of work has a tag, which its processes carry as their limit on resident memory. No kernel
+enforces that limit, and unlike a process group or a parent it survives setsid and double forks.
+"""
+
+import errno
+import itertools
+import os
+import resource
+import signal
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+from guest_agent.accounts import Account, acting_as
+from guest_agent.libc import system_info
+from guest_agent.loop import loop
+from guest_agent.settings import settings
+from guest_agent.task import Refusal
+
+_UNLIMITED = resource.RLIM_INFINITY
+_SPARE_PROCESSES = 32
+
+_tags = itertools.count(1 << 60)
+_on_exit: dict[int, Callable[[int], None]] = {}
+
+
+def new_tag() -> int:
+    return next(_tags)
+
+
+def set_tag(pid: int, tag: int) -> None:
+    resource.prlimit(pid, resource.RLIMIT_RSS, (tag, _UNLIMITED))
+
+
+def tag_of(pid: int) -> int | None:
+    try:
+        return resource.prlimit(pid, resource.RLIMIT_RSS)[0]
+    except OSError:
+        return None
+
+
+def start_reaping() -> None:
+    wake_read, wake_write = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+    signal.set_wakeup_fd(wake_write, warn_on_full_buffer=False)
+    # Handlers, unlike ignored signals, do not pass to children.
+    for number in (signal.SIGCHLD, signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT):
+        signal.signal(number, lambda *_: None)
+
+    def reap() -> None:
+        with suppress(ChildProcessError, BlockingIOError):
+            os.read(wake_read, 4096)
+            while (child := os.waitpid(-1, os.WNOHANG))[0]:
+                if callback := _on_exit.pop(child[0], None):
+                    loop.call_later(0, partial(callback, os.waitstatus_to_exitcode(child[1])))
+
+    loop.add_reader(wake_read, reap)
+
+
+def _find_program(name: str, search_path: str) -> str:
+    if "/" in name:
+        return name
+    for directory in search_path.split(":"):
+        path = os.path.join(directory, name)
+        if os.access(path, os.X_OK) and os.path.isfile(path):
+            return path
+    raise FileNotFoundError(errno.ENOENT, "command not found")
+
+
+def spawn(
+    argv: list[Any],
+    account: Account,
+    env: Mapping[str, str],
+    cwd: str,
+    descriptors: Sequence[int | str],
+    tag: int,
+    on_exit: Callable[[int], None],
+) -> int:
+    """Starts a session leader. `descriptors` become its 0, 1, 2 and so on; a string is a path to open.
+
+    `on_exit` gets the exit code, or the negated signal. posix_spawn cannot set a user, a directory or
+    a limit, so the agent takes them on for a moment: far cheaper than forking itself.
+    """
+    actions: list[tuple[Any, ...]] = [
+        (os.POSIX_SPAWN_OPEN, target, source, os.O_RDWR, 0)
+        if isinstance(source, str)
+        else (os.POSIX_SPAWN_DUP2, source, target)
+        for target, source in enumerate(descriptors)
+    ]
+    # Code that used up its processes must not keep the next command from cleaning up.
+    ceiling = 2 * settings.max_processes + _SPARE_PROCESSES
+    allowed = min(max(settings.max_processes, system_info().threads + _SPARE_PROCESSES), ceiling)
+    resource.setrlimit(resource.RLIMIT_NPROC, (allowed, allowed))
+    set_tag(0, tag)
+    try:
+        with acting_as(account, really=True):
+            _enter(cwd)
+            program = _find_program(argv[0], env.get("PATH", ""))
+            restored = (signal.SIGPIPE, signal.SIGXFSZ)
+            pid = os.posix_spawn(program, argv, env, file_actions=actions, setsid=True, setsigdef=restored)
+    except BlockingIOError:
+        raise Refusal(
+            f"The sandbox is at its limit of {settings.max_processes} processes and threads. Stop some first."
+        ) from None
+    finally:
+        set_tag(0, _UNLIMITED)
+        os.chdir("/")
+    _on_exit[pid] = on_exit
+    return pid
+
+
+def _enter(directory: str) -> None:
+    try:
+        os.chdir(directory)
+    except OSError as error:
+        raise Refusal(f"Cannot use {directory} as the working directory: {error.strerror}.") from None
+
+
+def living() -> Iterator[tuple[int, int]]:
+    """Gives the pid and session of every user process that has not exited."""
+    for entry in os.listdir("/proc"):
+        if entry.isdigit() and entry != "1":
+            try:
+                with open(f"/proc/{entry}/stat", "rb", buffering=0) as file:
+                    state, _, _, session = file.read(1024).rpartition(b")")[2].split()[:4]
+            except (OSError, ValueError):
+                continue
+            if state not in b"ZX" and int(session):
+                yield int(entry), int(session)
+
+
+def send_signal(pid: int, number: int) -> None:
+    with suppress(ProcessLookupError):
+        os.kill(pid, number)
+
+
+def members(tag: int, session: int | None = None) -> set[int]:
+    return {pid for pid, its_session in living() if its_session == session or tag_of(pid) == tag}
+
+
+def kill_tree(tag: int, session: int | None = None, spare: int | None = None) -> None:
+    """Kills every process with the tag or in the session, however fast they multiply."""
+    stopped: set[int] = set()
+    # A stopped process keeps its place under the limit, so a fork bomb cannot refill it.
+    for _ in range(50):
+        found = members(tag, session) - stopped - {spare}
+        if not found:
+            break
+        for pid in found:
+            send_signal(pid, signal.SIGSTOP)
+        stopped |= found
+    for pid in stopped:
+        send_signal(pid, signal.SIGKILL)

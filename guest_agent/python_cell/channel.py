@@ -1,0 +1,63 @@
+"""The interpreter's end of its channel to the agent."""
+
+from __future__ import annotations
+
+import _thread
+import fcntl
+import json
+import os
+import struct
+from typing import Any
+
+_LENGTHS = struct.Struct(">II")
+_TEXT_PIECE = 1 << 18
+
+
+def _move_aside(fd: int) -> int:
+    """Frees the low descriptors, which cells use by number, and hides the channel from children."""
+    moved = fcntl.fcntl(fd, fcntl.F_DUPFD_CLOEXEC, 900)
+    os.close(fd)
+    return moved
+
+
+class Channel:
+    def __init__(self) -> None:
+        self._requests = open(_move_aside(3), "rb")  # noqa: SIM115
+        self._reply_fd = _move_aside(4)
+        self._queued: list[bytes] = []
+        self._lock = _thread.allocate_lock()
+        self.sending = False
+        """While this is set, an interrupt would tear a message."""
+        self.forked = False
+        os.register_at_fork(after_in_child=lambda: setattr(self, "forked", True))
+
+    def receive(self) -> tuple[dict[str, Any], bytes]:
+        lengths = self._requests.read(_LENGTHS.size)
+        if not lengths:
+            os._exit(0)
+        header_size, payload_size = _LENGTHS.unpack(lengths)
+        return json.loads(self._requests.read(header_size)), self._requests.read(payload_size)
+
+    def queue(self, header: dict[str, Any], payload: bytes = b"") -> None:
+        encoded = json.dumps(header).encode()
+        self._queued.append(_LENGTHS.pack(len(encoded), len(payload)) + encoded + payload)
+
+    def queue_text(self, stream: str, text: str) -> None:
+        for start in range(0, len(text), _TEXT_PIECE):
+            if start:
+                self.flush()
+            piece = text[start : start + _TEXT_PIECE].encode(errors="backslashreplace")
+            self.queue({"type": "text", "stream": stream}, piece)
+
+    def flush(self) -> None:
+        if self.forked:
+            return
+        with self._lock:
+            self.sending = True
+            try:
+                queued, self._queued = self._queued, []
+                data = memoryview(b"".join(queued))
+                while data:
+                    data = data[os.write(self._reply_fd, data) :]
+            finally:
+                self.sending = False

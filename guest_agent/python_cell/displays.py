@@ -1,0 +1,149 @@
+"""Rich results: the `_repr_*_` conventions, `display`, and matplotlib's figures."""
+
+from __future__ import annotations
+
+import functools
+import io
+import json
+import sys
+from contextlib import suppress
+from typing import Any
+
+from guest_agent.python_cell.channel import Channel
+from guest_agent.python_cell.imports import Adapters
+
+_METHODS = {
+    "_repr_html_": "text/html",
+    "_repr_markdown_": "text/markdown",
+    "_repr_latex_": "text/latex",
+    "_repr_svg_": "image/svg+xml",
+    "_repr_png_": "image/png",
+    "_repr_jpeg_": "image/jpeg",
+    "_repr_pdf_": "application/pdf",
+    "_repr_json_": "application/json",
+    "_repr_javascript_": "application/javascript",
+}
+_RASTER = ("image/png", "image/jpeg")
+_PLAIN_TYPES = frozenset((int, float, bool, str, bytes, list, tuple, dict, set))
+_MAX_BYTES = 32 << 20
+_SMALLEST_IMAGE_BYTES = 20_000
+
+
+class Displays:
+    def __init__(self, channel: Channel) -> None:
+        self._channel = channel
+        self.begin_cell(None)
+
+    def adapters(self) -> Adapters:
+        return {
+            "matplotlib.pyplot": self._adapt_pyplot,
+            "pandas": _adapt_pandas,
+            "PIL.Image": lambda module: setattr(module.Image, "show", lambda image, *_: self.display(image)),
+            "IPython.display": lambda module: setattr(module, "display", self.display),
+        }
+
+    def begin_cell(self, image_bytes: int | None) -> None:
+        self._count = 0
+        self._image_bytes = image_bytes
+        self._drawn: list[Any] = []
+
+    def end_cell(self, draw: bool) -> None:
+        if pyplot := sys.modules.get("matplotlib.pyplot"):
+            try:
+                if draw:
+                    self._show_figures()
+            finally:
+                pyplot.close("all")
+        self._drawn = []
+
+    def display(self, *values: object, raw: bool = False, **_: object) -> None:
+        """Adds each value to the cell's displays. With `raw`, each is already a map from MIME types."""
+        for value in values:
+            self._send(
+                value if raw and isinstance(value, dict) else {"text/plain": repr(value), **self._rich(value)}
+            )
+
+    def show_value(self, value: object) -> str:
+        text = repr(value)
+        if type(value) not in _PLAIN_TYPES and not self._was_drawn(value) and (rich := self._rich(value)):
+            self._send({"text/plain": text, **rich})
+        return text
+
+    def _was_drawn(self, value: object) -> bool:
+        return any(value is figure for figure in self._drawn)
+
+    def _rich(self, value: Any) -> dict[str, Any]:
+        figures = sys.modules.get("matplotlib.figure")
+        if figures and isinstance(value, figures.Figure):
+            self._drawn.append(value)
+            png = io.BytesIO()
+            value.savefig(png, format="png", bbox_inches="tight")
+            return {"image/png": png.getvalue()}
+        bundle = _call(value, "_repr_mimebundle_", include=None, exclude=None)
+        bundle = dict(bundle) if isinstance(bundle, dict) else {}
+        for method, mime_type in _METHODS.items():
+            if mime_type not in bundle and not (mime_type == "image/jpeg" and "image/png" in bundle):
+                bundle[mime_type] = _call(value, method)
+        return {mime_type: data for mime_type, data in bundle.items() if data is not None}
+
+    def _send(self, bundle: dict[str, Any]) -> None:
+        for mime_type, content in bundle.items():
+            mime_type, data = str(mime_type), _encode(str(mime_type), content)
+            if self._image_bytes is not None and mime_type in _RASTER:
+                from guest_agent.python_cell.images import fit
+
+                # Each image gets half of what is left, so that later ones still have room.
+                mime_type, data = fit(mime_type, data, max(self._image_bytes // 2, _SMALLEST_IMAGE_BYTES))
+                self._image_bytes -= len(data)
+            # One byte past the limit is enough for the agent to report the loss.
+            header = {"type": "display", "index": self._count, "mime_type": mime_type}
+            self._channel.queue(header, data[: _MAX_BYTES + 1])
+        self._count += 1
+        self._channel.flush()
+
+    def _show_figures(self) -> None:
+        pyplot = sys.modules["matplotlib.pyplot"]
+        for figure in map(pyplot.figure, pyplot.get_fignums()):
+            if not self._was_drawn(figure) and len(figure.get_children()) > 1:
+                self.display(figure)
+        pyplot.close("all")
+
+    def _adapt_pyplot(self, pyplot: Any) -> None:
+        plain_savefig = pyplot.savefig
+
+        @functools.wraps(plain_savefig)
+        def savefig(*arguments: Any, **options: Any) -> Any:
+            # After show() there is no current figure, and matplotlib would save a blank one.
+            if self._drawn and not pyplot.get_fignums():
+                return self._drawn[-1].savefig(*arguments, **options)
+            return plain_savefig(*arguments, **options)
+
+        pyplot.savefig = savefig
+        pyplot.show = functools.wraps(pyplot.show)(lambda *_, **__: self._show_figures())
+        pyplot.Figure.show = lambda figure, *_, **__: self.display(figure)
+
+
+def _adapt_pandas(pandas: Any) -> None:
+    # With no terminal, pandas assumes 80 characters and hides most columns.
+    pandas.set_option("display.max_columns", 50, "display.width", 250)
+
+
+def _call(value: object, method: str, **options: object) -> Any:
+    """Looks on the type, so that a class or a mock that answers to any name is not asked."""
+    with suppress(Exception):
+        result = getattr(type(value), method)(value, **options)
+        return result[0] if isinstance(result, tuple) else result
+    return None
+
+
+def _encode(mime_type: str, content: object) -> bytes:
+    if isinstance(content, (bytes, bytearray)):
+        return bytes(content)
+    if not isinstance(content, str):
+        return json.dumps(content, default=repr).encode()
+    if mime_type in (*_RASTER, "image/gif", "application/pdf"):
+        import binascii
+
+        with suppress(ValueError):
+            return binascii.a2b_base64(content)
+    return content.encode(errors="backslashreplace")

@@ -1,0 +1,54 @@
+"""Describes an exception as the cell's author would want to read it."""
+
+from __future__ import annotations
+
+import os
+import traceback
+from typing import Any
+
+_OWN_DIR = os.path.dirname(__file__)
+
+
+def exit_code(error: BaseException | None) -> int:
+    if isinstance(error, SystemExit) and (error.code is None or isinstance(error.code, int)):
+        return error.code or 0
+    return int(error is not None)
+
+
+def describe(error: BaseException | None) -> tuple[dict[str, Any] | None, str]:
+    """Gives the error's fields and its traceback. `sys.exit(0)` is no error."""
+    if error is None or (isinstance(error, SystemExit) and not exit_code(error)):
+        return None, ""
+    try:
+        message = str(error)
+    except BaseException:
+        message = "(the exception cannot be turned into text)"
+    kind = "exception"
+    if isinstance(error, (SystemExit, MemoryError)):
+        kind = "exit" if isinstance(error, SystemExit) else "out_of_memory"
+    fields = {
+        "kind": kind,
+        "name": type(error).__name__,
+        "message": message[:10_000],
+        "exit_code": exit_code(error),
+    }
+    try:
+        return fields, "" if kind == "exit" else _format(error)
+    except BaseException:
+        return fields, ""
+
+
+def _format(error: BaseException) -> str:
+    summary = traceback.TracebackException.from_exception(error)
+    pending = [summary]
+    while pending:
+        current = pending.pop()
+        frames = list(current.stack)
+        # What lies between the runner and the cell's first frame, such as an event loop, is not the user's.
+        if frames and frames[0].filename.startswith(_OWN_DIR):
+            in_cell = [frame.filename.startswith("<cell ") for frame in frames]
+            frames = frames[in_cell.index(True) :] if any(in_cell) else []
+        current.stack[:] = [frame for frame in frames if not frame.filename.startswith(_OWN_DIR)]
+        linked = (current.__cause__, current.__context__, *(getattr(current, "exceptions", None) or ()))
+        pending += [other for other in linked if other]
+    return "".join(summary.format())

@@ -1,0 +1,64 @@
+"""Adapts libraries when a cell imports them, and finds packages that were just installed."""
+
+from __future__ import annotations
+
+import os
+import site
+import sys
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from importlib.machinery import ModuleSpec, PathFinder
+from typing import Any
+
+Adapters = dict[str, Callable[[Any], None]]
+
+
+class _Adapting:
+    """Comes first among the finders."""
+
+    def __init__(self, adapters: Adapters) -> None:
+        self._adapters = adapters
+
+    def find_spec(self, name: str, path: Sequence[str] | None, target: object = None) -> ModuleSpec | None:
+        spec = PathFinder.find_spec(name, path) if name in self._adapters else None
+        if spec and spec.loader:
+            load = spec.loader.exec_module
+
+            def load_and_adapt(module: Any) -> None:
+                load(module)
+                # A user's own file of that name, or a library that has changed, must still import.
+                with suppress(Exception):
+                    self._adapters[name](module)
+
+            spec.loader.exec_module = load_and_adapt  # type: ignore[method-assign]
+        return spec
+
+
+class ImportHooks:
+    """Comes last, so cells whose imports succeed pay nothing for it."""
+
+    def __init__(self, adapters: Adapters) -> None:
+        self._refreshed = False
+        self._site_state = _site_state()
+        sys.meta_path.insert(0, _Adapting(adapters))
+        sys.meta_path.append(self)
+
+    def begin_cell(self) -> None:
+        self._refreshed = False
+
+    def find_spec(self, name: str, path: Sequence[str] | None, target: object = None) -> ModuleSpec | None:
+        state = _site_state()
+        if self._refreshed and state == self._site_state:
+            return None
+        self._refreshed = True
+        # Directory listings are cached by a time stamp that may be too coarse to show a new file.
+        sys.path_importer_cache.clear()
+        changed, self._site_state = state.items() - self._site_state.items(), state
+        for directory, _ in changed:
+            site.addsitedir(directory)
+        return PathFinder.find_spec(name, path)
+
+
+def _site_state() -> dict[str, int]:
+    directories = (site.getusersitepackages(), site.getsitepackages()[0])
+    return {path: os.stat(path).st_mtime_ns for path in directories if os.path.isdir(path)}

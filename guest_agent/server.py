@@ -1,0 +1,140 @@
+"""Serves the protocol: connections come and go, and the operations stay."""
+
+import os
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from guest_agent import protocol
+from guest_agent.loop import loop
+from guest_agent.operation import Operation
+from guest_agent.task import Refusal, describe_failure
+from guest_agent.writer import Writer
+
+Handler = Callable[[Operation], None]
+
+_REMEMBERED_NAMES = 4096
+
+
+class Server:
+    def __init__(self, handlers: Mapping[str, Handler]) -> None:
+        self._handlers = handlers
+        self._operations: dict[str, Operation] = {}
+        self._released: dict[str, None] = {}
+        self._connection: _Connection | None = None
+        self._outbox: list[bytes] = []
+        # All that one turn of the loop produced goes out in one write: system calls are dear here.
+        loop.before_wait = self._flush
+
+    def accept(self, read_fd: int, write_fd: int) -> None:
+        """Takes over a channel. It replaces the current one only when a greeting arrives on it."""
+        connection = _Connection(read_fd, write_fd)
+        loop.add_reader(read_fd, lambda: self._read(connection))
+
+    def _read(self, connection: "_Connection") -> None:
+        try:
+            data = os.read(connection.read_fd, protocol.CHUNK_BYTES)
+        except BlockingIOError:
+            return
+        except OSError:
+            data = b""
+        if not data:
+            if connection is self._connection:
+                self._disconnect()
+            connection.close()
+        for kind, *fields in connection.reader.feed(data):
+            if kind == protocol.HELLO:
+                self._greet(connection, fields[0])
+            elif connection is self._connection:
+                self._dispatch(kind, fields)
+
+    def _greet(self, connection: "_Connection", versions: list[int]) -> None:
+        previous = self._connection
+        self._disconnect()
+        if previous and previous is not connection:
+            previous.close()
+        self._connection = connection
+        connection.writer.stop()
+        connection.writer = Writer(loop, connection.write_fd)
+        version = max(set(versions) & set(protocol.VERSIONS), default=protocol.VERSIONS[-1])
+        offsets = {name: operation.acknowledged for name, operation in self._operations.items()}
+        self._outbox.append(protocol.greeting(connection.reader.epoch, [protocol.HELLO, version, offsets]))
+
+    def _disconnect(self) -> None:
+        self._connection = None
+        self._outbox.clear()
+        for operation in self._operations.values():
+            operation.detach()
+
+    def _dispatch(self, kind: int, fields: list[Any]) -> None:
+        if kind == protocol.START:
+            self._start(*fields[:4])
+        elif kind == protocol.QUIESCE:
+            self._send([protocol.QUIESCE])
+            self._flush()
+            self._disconnect()
+        elif not fields or not (operation := self._operations.get(fields[0])):
+            return
+        elif kind == protocol.INPUT:
+            operation.receive(*fields[1:4])
+        elif kind == protocol.ACK:
+            operation.acknowledge(fields[1])
+        elif kind == protocol.CANCEL:
+            operation.stop("cancelled")
+        elif kind == protocol.RELEASE:
+            self._operations.pop(operation.name).release()
+            self._released[operation.name] = None
+            if len(self._released) > _REMEMBERED_NAMES:
+                del self._released[next(iter(self._released))]
+
+    def _start(self, name: str, kind: str | None, arguments: dict[str, Any], offset: int) -> None:
+        if known := self._operations.get(name):
+            known.attach(offset)
+        elif kind is None or name in self._released:
+            self._send([protocol.DONE, name, {"failure": "unknown_operation"}])
+        else:
+            operation = self._operations[name] = Operation(name, arguments, self._send)
+            operation.attach(0)
+            operation.on_input = lambda: self._begin(operation, kind)
+            operation.on_input()
+
+    def _begin(self, operation: Operation, kind: str) -> None:
+        """Starts the work once its source, which leads the input, has arrived whole."""
+        size = operation.arguments.get("source_bytes", 0)
+        if size:
+            operation.source += operation.take_input()
+            if len(operation.source) < size:
+                return
+            operation.input += operation.source[size:]
+            operation.source = operation.source[:size]
+        operation.on_input = lambda: None
+        try:
+            if kind not in self._handlers:
+                raise Refusal(f"This sandbox's agent does not know the operation {kind!r}.")
+            self._handlers[kind](operation)
+        except Exception as error:
+            operation.finish(describe_failure(error))
+
+    def _send(self, message: list[Any]) -> None:
+        if self._connection:
+            self._outbox.append(protocol.frame(self._connection.reader.epoch, message))
+
+    def _flush(self) -> None:
+        if self._outbox and self._connection:
+            self._connection.writer.write(b"".join(self._outbox))
+            self._outbox.clear()
+
+
+class _Connection:
+    def __init__(self, read_fd: int, write_fd: int) -> None:
+        self.read_fd = read_fd
+        self.write_fd = write_fd
+        self.reader = protocol.FrameReader()
+        self.writer = Writer(loop, write_fd)
+        os.set_blocking(read_fd, False)
+        os.set_blocking(write_fd, False)
+
+    def close(self) -> None:
+        self.writer.stop()
+        loop.remove_reader(self.read_fd)
+        for fd in {self.read_fd, self.write_fd}:
+            os.close(fd)

@@ -1,0 +1,85 @@
+import itertools
+
+import hypothesis
+import pytest
+import uvloop
+
+from tests.support.daemon import Daemon, settings_for, share_snapshots
+from vmpool.deadlines import SCALE
+
+hypothesis.settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=200)
+hypothesis.settings.load_profile("seeded")
+
+_token_numbers = itertools.count()
+
+
+def pytest_addoption(parser):
+    parser.addoption("--runtime", choices=["gvisor", "firecracker"], default="gvisor")
+
+
+def pytest_collection_modifyitems(config, items):
+    """A test marked for one runtime is about that runtime alone. Nothing is ever skipped."""
+    runtime = config.getoption("--runtime")
+    other = "gvisor" if runtime == "firecracker" else "firecracker"
+    config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker(other)])
+    items[:] = [item for item in items if not item.get_closest_marker(other)]
+    for item in items:
+        item.add_marker(pytest.mark.timeout(180 * SCALE))
+
+
+def pytest_asyncio_loop_factories(config, item):
+    return {"uvloop": uvloop.new_event_loop}
+
+
+@pytest.fixture(scope="session")
+def runtime(request):
+    return request.config.getoption("--runtime")
+
+
+@pytest.fixture(scope="session")
+def daemon(runtime, tmp_path_factory):
+    """Shared by the tests that leave a daemon as they found it."""
+    pools = {"default": {}, "sudo": {"sudo": True, "min_ready": 0, "max_ready": 0}}
+    shared = Daemon(tmp_path_factory.mktemp("shared"), settings_for(runtime, pools, server={"listen": "127.0.0.1:0"}))
+    try:
+        yield shared.start()
+    finally:
+        shared.stop()
+
+
+@pytest.fixture
+def make_daemon(runtime, daemon, tmp_path_factory):
+    """Gives daemons that are not started yet, and stops them afterwards."""
+    made = []
+
+    def make(pools=None, **sections):
+        home = tmp_path_factory.mktemp("home")
+        share_snapshots(daemon.home, home)
+        made.append(Daemon(home, settings_for(runtime, pools, **sections)))
+        return made[-1]
+
+    yield make
+    for own in made:
+        own.stop()
+
+
+@pytest.fixture
+def client(daemon):
+    with daemon.client() as connected:
+        yield connected
+
+
+@pytest.fixture
+def box(client):
+    with client.create() as sandbox:
+        yield sandbox
+
+
+@pytest.fixture
+def make_token(daemon):
+    def make(*options):
+        done = daemon.cli("token", "create", f"token-{next(_token_numbers)}", *options)
+        assert done.returncode == 0, done.stderr
+        return done.stdout.strip()
+
+    return make

@@ -1,0 +1,157 @@
+"""A real daemon in a state directory of its own, and a census of what it holds on the host."""
+
+import json
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import time
+from contextlib import suppress
+from pathlib import Path
+
+from tests.support.assets import firecracker_settings
+from vmpool import Client, DaemonUnavailable
+from vmpool.deadlines import SCALE
+from vmpool.host import cgroups
+
+VMPOOL = [sys.executable, "-m", "vmpool"]
+MEMORY_MIB, DISK_MIB, MAX_PROCESSES = 512, 512, 64
+if SCALE > 1:
+    MEMORY_MIB = 256
+
+
+def wait_until(condition, seconds=20):
+    give_up = time.monotonic() + seconds * SCALE
+    while not (outcome := condition()):
+        assert time.monotonic() < give_up, "the condition never came true"
+        time.sleep(0.01 * SCALE)
+    return outcome
+
+
+def settings_for(runtime, pools=None, **sections):
+    """Gives a whole configuration. Pools differ from the test's standard one only as they say."""
+    standard = {
+        "runtime": runtime,
+        "min_ready": 1,
+        "max_ready": 2,
+        "memory_mib": MEMORY_MIB,
+        "disk_mib": DISK_MIB,
+        "max_processes": MAX_PROCESSES,
+    }
+    settings = {"pools": {name: standard | pool for name, pool in (pools or {"default": {}}).items()}, **sections}
+    settings["limits"] = {"timeout_s": 60 * SCALE, **settings.get("limits", {})}
+    if runtime == "firecracker":
+        settings.setdefault("firecracker", firecracker_settings())
+    return settings
+
+
+def as_toml(settings):
+    tables = {f"pools.{name}": pool for name, pool in settings["pools"].items()}
+    tables |= {name: table for name, table in settings.items() if name != "pools"}
+    return "".join(
+        f"[{name}]\n" + "".join(f"{key} = {json.dumps(value)}\n" for key, value in table.items())
+        for name, table in tables.items()
+    )
+
+
+def processes_naming(text):
+    found = []
+    for entry in Path("/proc").iterdir():
+        with suppress(OSError):
+            if entry.name.isdigit() and os.fsencode(text) in (entry / "cmdline").read_bytes():
+                found.append(int(entry.name))
+    return found
+
+
+def leftovers(home, machine_ids):
+    """Whatever on the host still belongs to these machines. Their namespaces die with their processes."""
+    found = [*home.glob("machines/*"), *home.glob("snapshots/*.partial")]
+    found += [line for line in Path("/proc/self/mounts").read_text().splitlines() if str(home) in line]
+    for machine_id in machine_ids:
+        found += processes_naming(machine_id)
+        found += [path for parent in set(cgroups.parents()) for path in parent.glob(f"vmpool-{machine_id}")]
+        found += [path for parent in ("/run", "/tmp") for path in Path(parent).glob(f"*{machine_id}*")]
+    return found
+
+
+def share_snapshots(source_home, home):
+    """Saves a boot, which is slow in the lab."""
+    if (source_home / "snapshots").exists():
+        shutil.copytree(source_home / "snapshots", home / "snapshots", copy_function=os.link, dirs_exist_ok=True)
+
+
+class Daemon:
+    def __init__(self, home, settings):
+        self.home = home
+        self.socket = Path(settings.get("server", {}).get("socket", home / "vmpool.sock"))
+        self.url = f"unix://{self.socket}"
+        self.config = home / "vmpool.toml"
+        self.config.write_text(as_toml(settings))
+        inherited = {name: value for name, value in os.environ.items() if name not in ("VMPOOL_URL", "VMPOOL_TOKEN")}
+        self.env = inherited | {"VMPOOL_HOME": str(home), "VMPOOL_CONFIG": str(self.config)}
+        self.process = None
+        self._seen = set()
+
+    def start(self, *options):
+        with (self.home / "log").open("ab") as log:
+            self.process = subprocess.Popen(
+                [*VMPOOL, "serve", *options], env=self.env, stdin=subprocess.DEVNULL, stdout=log, stderr=log
+            )
+        wait_until(self._answers, 60)
+        return self
+
+    def _answers(self):
+        assert self.process.poll() is None, self.log()
+        with suppress(DaemonUnavailable), self.client() as client:
+            return client.status()
+
+    def client(self, token=None):
+        return Client(self.url, token)
+
+    def cli(self, *arguments, **options):
+        options = {"env": self.env, "capture_output": True, "text": True, "timeout": 120 * SCALE, **options}
+        if "input" not in options:
+            options["stdin"] = subprocess.DEVNULL
+        return subprocess.run([*VMPOOL, *map(str, arguments)], **options)
+
+    def pool(self, name="default"):
+        with self.client() as client:
+            return client.status()["pools"][name]
+
+    def log(self):
+        return (self.home / "log").read_text()
+
+    def machines(self):
+        found = {path.name for path in self.home.glob("machines/*")}
+        self._seen |= found
+        return found
+
+    def record_of(self, box):
+        """The record of a sandbox's machine, with its id and directory."""
+        prefix = box.run_command("hostname").stdout.strip().removeprefix("sandbox-")
+        (directory,) = self.home.glob(f"machines/{prefix}*")
+        return {"id": directory.name, "directory": directory, **json.loads((directory / "machine.json").read_text())}
+
+    def peak_memory_mib(self):
+        status = dict(line.split(":") for line in Path(f"/proc/{self.process.pid}/status").read_text().splitlines())
+        return int(status["VmHWM"].split()[0]) / 1024
+
+    def crash(self):
+        self.process.kill()
+        self.process.wait()
+        self.machines()
+
+    def stop(self):
+        """Every test that starts a daemon thereby also checks that it stops cleanly."""
+        if self.process is None:
+            return
+        if self.process.poll() is not None and self.machines():
+            self.start()
+        self.machines()
+        self.process.send_signal(signal.SIGTERM)
+        self.process.wait(60 * SCALE)
+        assert leftovers(self.home, self._seen) == []
+        assert "Traceback" not in self.log(), self.log()
+        assert self.process.returncode == 0, self.log()
+        assert not self.socket.exists()

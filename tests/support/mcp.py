@@ -1,0 +1,47 @@
+"""Real MCP clients. Open them inside the test: they must close in the task that opened them."""
+
+from contextlib import asynccontextmanager
+
+import httpx2
+from mcp import Client, StdioServerParameters
+from mcp.client.streamable_http import streamable_http_client
+
+from tests.support.daemon import VMPOOL
+from vmpool.deadlines import SCALE
+
+
+def over_stdio(daemon, mode="auto"):
+    server = StdioServerParameters(command=VMPOOL[0], args=[*VMPOOL[1:], "mcp"], env=daemon.env)
+    return Client(server, mode=mode)
+
+
+def http_url(daemon):
+    with daemon.client() as client:
+        return f"http://{client.status()['listen']}/mcp"
+
+
+@asynccontextmanager
+async def over_http(daemon, token, mode="auto"):
+    headers = {"Authorization": f"Bearer {token}"}
+    async with (
+        httpx2.AsyncClient(headers=headers, timeout=120 * SCALE, trust_env=False) as http,
+        Client(streamable_http_client(http_url(daemon), http_client=http), mode=mode) as client,
+    ):
+        yield client
+
+
+def texts(result):
+    return [block.text for block in result.content if block.type == "text"]
+
+
+async def ask(client, tool, **arguments):
+    """Gives the text blocks of a call that must succeed."""
+    result = await client.call_tool(tool, arguments)
+    assert not result.is_error, texts(result)
+    return texts(result)
+
+
+async def refusal(client, tool, **arguments):
+    result = await client.call_tool(tool, arguments)
+    assert result.is_error, texts(result)
+    return " ".join(texts(result))

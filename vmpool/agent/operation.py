@@ -1,0 +1,110 @@
+"""The host's record of one operation: enough to check what arrives, and to pick up after a reconnect."""
+
+import asyncio
+import os
+from collections import deque
+from collections.abc import Callable
+from typing import Any
+
+from guest_agent import protocol
+from guest_agent.protocol import WINDOW_BYTES, ProtocolError, record_size
+from vmpool import deadlines
+
+_GRACE_TICKS = 10
+
+
+class Operation:
+    def __init__(self, kind: str, arguments: dict[str, Any], on_overdue: Callable[[], None]) -> None:
+        self.name = os.urandom(8).hex()
+        self.kind = kind
+        self.arguments = arguments
+        self.unread: deque[tuple[str, bytes | int]] = deque()
+        self.result: dict[str, Any] | None = None
+        self.abandoned = False
+        self.changed = asyncio.Event()
+        self.input_taken = asyncio.Event()
+        self._received = 0
+        self._read = 0
+        self._acknowledged = 0
+        self._untaken: deque[list[Any]] = deque()
+        self._input_end = 0
+        self._taken = 0
+        self._on_overdue = on_overdue
+        self._loop = asyncio.get_running_loop()
+        self._moved_at = self._loop.time()
+        self._late_ticks = 0
+        self._timer = self._loop.call_later(arguments["timeout_s"], self._tick)
+
+    def opening_messages(self) -> list[list[Any]]:
+        """What a new connection needs to hear. The agent ignores whatever it has seen before."""
+        messages = [[protocol.START, self.name, self.kind, self.arguments, self._received], *self._untaken]
+        if self._acknowledged:
+            messages.append([protocol.ACK, self.name, self._acknowledged])
+        if self.abandoned:
+            messages.append([protocol.CANCEL, self.name])
+        return messages
+
+    @property
+    def input_has_room(self) -> bool:
+        return self._input_end - self._taken < WINDOW_BYTES
+
+    def add_input(self, data: bytes, ends: bool) -> list[Any]:
+        self._untaken.append([protocol.INPUT, self.name, self._input_end, data, ends])
+        self._input_end += len(data)
+        self._moved_at = self._loop.time()
+        return self._untaken[-1]
+
+    def on_taken(self, offset: int) -> None:
+        if not self._taken <= offset <= self._input_end:
+            raise ProtocolError("a receipt for input that was not sent")
+        self._taken = offset
+        while (
+            self._untaken
+            and not self._untaken[0][4]
+            and self._untaken[0][2] + len(self._untaken[0][3]) <= offset
+        ):
+            self._untaken.popleft()
+        self.input_taken.set()
+
+    def on_output(self, offset: int, stream: str, data: bytes | int) -> None:
+        if offset != self._received or offset >= self._acknowledged + WINDOW_BYTES:
+            raise ProtocolError("output out of order or past its window")
+        if not data or len(stream) > 128 or (isinstance(data, int) and data < 0):
+            raise ProtocolError("a malformed output record")
+        self._received += record_size(data)
+        self._moved_at = self._loop.time()
+        self.unread.append((stream, data))
+        self.changed.set()
+
+    def mark_read(self) -> list[Any] | None:
+        """Drops the oldest unread record. Gives an acknowledgement when one is worth sending."""
+        self._read += record_size(self.unread.popleft()[1])
+        if self.result is not None or self._read - self._acknowledged < WINDOW_BYTES // 4:
+            return None
+        self._acknowledged = self._read
+        return [protocol.ACK, self.name, self._acknowledged]
+
+    def abandon(self) -> None:
+        self.abandoned = True
+        self._timer.cancel()
+        self._tick()
+
+    def end(self, result: dict[str, Any] | None) -> None:
+        self.result = result
+        self._timer.cancel()
+        self._untaken.clear()
+        self.changed.set()
+
+    def _tick(self) -> None:
+        """The agent enforces the time-out. This catches an agent that does not."""
+        wait_s = deadlines.AGENT_GRACE_S / _GRACE_TICKS
+        left_s = self._moved_at + self.arguments["timeout_s"] - self._loop.time()
+        if self.arguments.get("while_moving") and not self.abandoned and left_s > 0:
+            wait_s, self._late_ticks = left_s, 0
+        elif not self.unread:
+            # While output waits for a slow caller, the delay is not the agent's.
+            self._late_ticks += 1
+        if self._late_ticks > _GRACE_TICKS:
+            self._on_overdue()
+        else:
+            self._timer = self._loop.call_later(wait_s, self._tick)

@@ -1,0 +1,132 @@
+"""The shapes of the agent's results. Nothing from a guest goes further without passing one of them."""
+
+from typing import Annotated, Any, Literal, TypeVar
+
+from pydantic import BaseModel, ConfigDict, Field, TypeAdapter, ValidationError
+
+from guest_agent.protocol import ProtocolError, unpack
+from vmpool.agent.link import AgentLink
+
+Count = Annotated[int, Field(ge=0, lt=1 << 63)]
+Small = Annotated[int, Field(ge=-255, le=255)]
+
+
+class Reply(BaseModel):
+    """Unknown fields are ignored, so that a later agent may add some."""
+
+    model_config = ConfigDict(strict=True, allow_inf_nan=False)
+
+
+class Failure(Reply):
+    failure: str
+    message: str = ""
+    errno: Small = 0
+
+
+class Death(Reply):
+    status: Small
+
+
+class CellFailure(Reply):
+    kind: Literal["exception", "exit", "out_of_memory"]
+    name: str
+    message: str
+    exit_code: Small
+
+
+class JobState(Reply):
+    kind: Literal["cell", "command", "watch"]
+    offset: Count
+    missed: Count
+    ended: bool
+
+
+class WorkReply(Reply):
+    """Of a cell or a command."""
+
+    stopped: Literal["timeout", "cancelled"] | None = None
+    out_of_memory: bool = False
+    saved: dict[
+        Literal["stdout", "stderr", "value", "traceback"],
+        Annotated[tuple[str, Count, bool], Field(strict=False)],
+    ] = {}
+    exit_code: Small | None = None
+    error: CellFailure | None = None
+    has_value: bool = False
+    death: Death | None = None
+    earlier_death: Death | None = None
+    never_started: bool = False
+    displays_dropped: bool = False
+
+
+class JobRead(WorkReply):
+    job: JobState
+
+
+class JobInfo(Reply):
+    number: Count
+    kind: Literal["cell", "command", "watch"]
+    summary: bytes
+    pid: Count | None
+    running: bool
+
+
+class JobList(Reply):
+    jobs: list[JobInfo]
+
+
+# The name, type, size, mode, time of change, owner, group and link target.
+Entry = Annotated[
+    tuple[
+        Annotated[bytes, Field(strict=True, max_length=8192)],
+        Literal["file", "directory", "symlink", "other"],
+        Count,
+        Annotated[int, Field(ge=0, le=0o7777)],
+        Annotated[float, Field(allow_inf_nan=False)],
+        Annotated[str, Field(max_length=64)],
+        Annotated[str, Field(max_length=64)],
+        Annotated[bytes, Field(strict=True, max_length=8192)] | None,
+    ],
+    Field(strict=False),
+]
+
+
+class ReadReply(Reply):
+    path: bytes
+    size: Count
+
+
+class StatReply(Reply):
+    path: bytes
+    entry: Entry
+
+
+class ListReply(Reply):
+    path: bytes
+    more: bool
+
+
+ENTRIES: TypeAdapter[list[Any]] = TypeAdapter(list[Entry])
+EVENT: TypeAdapter[tuple[str, bytes]] = TypeAdapter(
+    tuple[
+        Literal["created", "modified", "removed", "attributes", "overflow"],
+        Annotated[bytes, Field(strict=True)],
+    ]
+)
+
+R = TypeVar("R", bound=Reply)
+T = TypeVar("T")
+
+
+def parse(reply_type: type[R], result: dict[str, Any], link: AgentLink) -> R:
+    try:
+        return reply_type.model_validate(result)
+    except ValidationError:
+        raise link.reject(ProtocolError("a malformed result")) from None
+
+
+def parse_record(shape: TypeAdapter[T], data: bytes | int) -> T:
+    try:
+        return shape.validate_python(unpack(data) if isinstance(data, bytes) else None)
+    except ValidationError:
+        raise ProtocolError("a malformed record") from None

@@ -1,0 +1,39 @@
+"""The `vmpool` command. Each subcommand imports what it needs, so that the quick ones start quickly."""
+
+import os
+import signal
+import sys
+
+import click
+
+from vmpool import __version__
+from vmpool.cli import copy, operate, run, sandboxes, shell, token
+from vmpool.errors import VmpoolError, host_error
+
+_PASS_ON_STATUS = ("run", "exec", "shell")
+
+
+@click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})
+@click.version_option(__version__, prog_name="vmpool")
+def vmpool() -> None:
+    """Runs untrusted code in warm Firecracker microVMs or gVisor sandboxes."""
+
+
+for _command in (*operate.COMMANDS, *run.COMMANDS, *sandboxes.COMMANDS, shell.shell, copy.cp, token.token):
+    vmpool.add_command(_command)
+
+
+def main() -> None:
+    try:
+        vmpool.main(prog_name="vmpool", standalone_mode=False)
+    except click.ClickException as error:
+        error.show()
+        sys.exit(error.exit_code)
+    except (click.Abort, KeyboardInterrupt):
+        sys.exit(128 + signal.SIGINT)
+    except BrokenPipeError:
+        os._exit(128 + signal.SIGPIPE)
+    except (VmpoolError, OSError) as error:
+        click.echo(f"vmpool: {host_error(error, 'go on') if isinstance(error, OSError) else error}", err=True)
+        # These commands exit with the guest's status, which must not be mistaken for vmpool's own.
+        sys.exit(125 if sys.argv[1] in _PASS_ON_STATUS else 1)

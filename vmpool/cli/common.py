@@ -1,0 +1,57 @@
+"""Options and output that several subcommands share."""
+
+import sys
+from collections.abc import Iterable, Sequence
+
+import click
+
+from vmpool.text import printable
+
+
+def _pairs(_: click.Context, __: click.Parameter, values: tuple[str, ...]) -> dict[str, str] | None:
+    for value in values:
+        if "=" not in value:
+            raise click.BadParameter(f"write NAME=VALUE, not {printable(value, 60)}")
+    return dict(value.split("=", 1) for value in values) or None
+
+
+config_option = click.option("--config", "config_path", metavar="FILE", help="The configuration file.")
+json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+pool_option = click.option("--pool", metavar="NAME", help="The pool to take the sandbox from.")
+user_option = click.option(
+    "-u", "--user", metavar="NAME", help="Act as this user of the sandbox, such as root."
+)
+timeout_option = click.option(
+    "--timeout", "timeout_s", type=float, metavar="SECONDS", help="Stop it after this long."
+)
+env_option = click.option(
+    "-e", "--env", multiple=True, callback=_pairs, metavar="NAME=VALUE", help="Set a variable."
+)
+label_option = click.option(
+    "--label", "labels", multiple=True, callback=_pairs, metavar="NAME=VALUE", help="Label it."
+)
+
+
+def print_json(value: object) -> None:
+    import json
+
+    click.echo(json.dumps(value, indent=2))
+
+
+def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    lines = [list(header), *([printable(str(cell), 200) for cell in row] for row in rows)]
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    for line in lines:
+        click.echo("  ".join(map(str.ljust, line, widths)).rstrip())
+
+
+def pass_on(stream: str, data: bytes) -> None:
+    """Writes a guest's output as it is, as a local program's would be."""
+    target = sys.stdout.buffer if stream == "stdout" else sys.stderr.buffer
+    target.write(data)
+    target.flush()
+
+
+def complain(text: str) -> None:
+    for line in text.splitlines():
+        click.echo(printable(line.expandtabs(), 10_000), err=True)

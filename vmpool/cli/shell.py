@@ -1,0 +1,76 @@
+"""`vmpool shell`: an interactive terminal in a sandbox."""
+
+import os
+import signal
+import sys
+from collections.abc import Iterator
+from contextlib import closing, contextmanager, suppress
+
+import click
+
+from vmpool.cli import common
+from vmpool.client import calls
+from vmpool.client.blocking import Transport
+from vmpool.client.call import Call, raw
+from vmpool.errors import VmpoolError
+
+
+@contextmanager
+def _raw_terminal() -> Iterator[None]:
+    import termios
+    import tty
+
+    before = termios.tcgetattr(0)
+    tty.setraw(0, termios.TCSANOW)
+    try:
+        yield
+    finally:
+        termios.tcsetattr(0, termios.TCSADRAIN, before)
+
+
+def _window() -> tuple[int, int]:
+    columns, rows = os.get_terminal_size(0)
+    return columns or 80, rows or 24
+
+
+def _forward_keys(transport: Transport, job: calls.JobState) -> None:
+    with suppress(VmpoolError, OSError):
+        while keys := os.read(0, 1 << 16):
+            transport.send(calls.write_to_job(job, keys))
+
+
+@click.command()
+@common.pool_option
+@common.user_option
+@click.argument("sandbox", metavar="[ID]", required=False)
+def shell(sandbox: str | None, pool: str | None, user: str | None) -> None:
+    """Open a terminal in a sandbox. Without ID, in a fresh one that ends with the shell."""
+    import threading
+
+    if not os.isatty(0):
+        raise click.UsageError("A shell needs a terminal. In a script, use `vmpool exec`.")
+    with closing(Transport()) as transport:
+        box = calls.SandboxAddress(sandbox or transport.send(raw("create", pool=pool, tied=True))["id"])
+        job = calls.JobState(
+            box.id, transport.send(calls.start(box, "exec bash -i", user=user, terminal=_window()))
+        )
+
+        def resize(*_: object) -> None:
+            with suppress(VmpoolError):
+                transport.send(calls.resize_job(job, *_window()))
+
+        signal.signal(signal.SIGWINCH, resize)
+        for number in (signal.SIGTERM, signal.SIGHUP):
+            signal.signal(number, lambda received, _: sys.exit(128 + received))
+        state = {"running": True, "offset": 0, "exit_code": 0}
+        try:
+            with _raw_terminal():
+                threading.Thread(target=_forward_keys, args=(transport, job), daemon=True).start()
+                while state["running"]:
+                    follow = {"offset": state["offset"], "stream": True, "max_output_bytes": 0}
+                    state = transport.send(Call("job.read", {**job._address, **follow}, dict, common.pass_on))
+        finally:
+            if state["running"]:
+                with suppress(VmpoolError):
+                    transport.send(calls.stop_job(job))
+    sys.exit(state["exit_code"])

@@ -1,0 +1,1 @@
+"""The Python client. It imports little, because `vmpool run` pays for every import."""

@@ -1,0 +1,71 @@
+"""One call to the daemon, described apart from how it is sent."""
+
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, Generic, TypeVar
+
+from vmpool import errors, limits
+from vmpool.client import wire
+from vmpool.text import size
+
+T = TypeVar("T")
+
+OnEvent = Callable[[str, Any], object]
+
+
+class Call(Generic[T]):
+    def __init__(
+        self,
+        method: str,
+        parameters: dict[str, Any],
+        parse: Callable[[Any], T],
+        on_event: OnEvent | None = None,
+        closing_events: Iterable[tuple[str, Any]] = (),
+        upload: Iterable[bytes] | None = None,
+    ) -> None:
+        self.method = method
+        self.parameters = {name: value for name, value in parameters.items() if value is not None}
+        self.parse = parse
+        self.on_event = on_event
+        self.closing_events = closing_events
+        """Passed to `on_event` after the daemon's last."""
+        self.upload = upload
+
+    def request(self, token: str | None) -> bytes:
+        try:
+            request = wire.frame([wire.VERSION, self.method, self.parameters, token, self.upload is not None])
+        except (TypeError, ValueError, OverflowError) as error:
+            raise errors.BadRequest(f"Bad {self._unsendable()}: {error}.") from None
+        if len(request) > limits.MAX_REQUEST_BYTES:
+            raise errors.BadRequest(
+                f"The request is too large: the limits are {size(limits.MAX_CODE_BYTES)} of code and "
+                f"{size(limits.MAX_STDIN_BYTES)} of input. Put large data in a file."
+            )
+        return request
+
+    def upload_frames(self) -> Iterator[bytes]:
+        if self.upload is not None:
+            yield from map(wire.frame, self.upload)
+            yield wire.frame(None)
+
+    def _unsendable(self) -> str:
+        for name, value in self.parameters.items():
+            try:
+                wire.frame(value)
+            except (TypeError, ValueError, OverflowError):
+                return name
+        return "token"
+
+
+def raw(method: str, **parameters: Any) -> Call[Any]:
+    """A call whose result is the daemon's own."""
+    return Call(method, parameters, lambda result: result)
+
+
+def void(method: str, **parameters: Any) -> Call[None]:
+    return Call(method, parameters, lambda _: None)
+
+
+def outcome(reply: list[Any]) -> Any:
+    if reply[0] == wire.ERROR:
+        raise errors.from_wire(reply[1])
+    return reply[1]

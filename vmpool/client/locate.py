@@ -1,0 +1,98 @@
+"""Finds the daemon's socket, and starts a local daemon where that is allowed."""
+
+import os
+import socket
+
+from vmpool import paths
+from vmpool.errors import BadRequest, DaemonUnavailable, HostError, NotAllowed, host_error
+from vmpool.text import printable
+
+_IDLE_EXIT_S = 900
+
+
+def connect(path: str) -> socket.socket:
+    stream = socket.socket(socket.AF_UNIX)
+    try:
+        with paths.socket_address(path) as address:
+            stream.connect(address)
+    except PermissionError:
+        stream.close()
+        raise NotAllowed(
+            f"This user may not open {path}. Use sudo, or join the group that the daemon's "
+            "configuration names as server.socket_group, and log in again."
+        ) from None
+    except OSError:
+        stream.close()
+        raise DaemonUnavailable(f"No daemon answers at {path}. Start one with `vmpool serve`.") from None
+    return stream
+
+
+def locate(url: str | None, may_start: bool) -> tuple[str, socket.socket]:
+    """Gives the daemon's socket path, and a first connection to it."""
+    if url := url or os.environ.get("VMPOOL_URL"):
+        if not url.startswith("unix:///"):
+            raise BadRequest(
+                f"Cannot use the URL {printable(url, 200)}. The client takes unix:///path/to/vmpool.sock; "
+                "over HTTP the daemon serves MCP clients, at /mcp."
+            )
+        path = url.removeprefix("unix://")
+        return path, connect(path)
+    try:
+        return _first_answer()
+    except DaemonUnavailable:
+        if not may_start:
+            raise
+    if os.path.exists(paths.SERVICE_UNIT) and not os.environ.get("VMPOOL_HOME"):
+        raise DaemonUnavailable("The vmpool service is not running. Start it with `systemctl start vmpool`.")
+    return _start_daemon()
+
+
+def _first_answer() -> tuple[str, socket.socket]:
+    candidates = [] if os.environ.get("VMPOOL_HOME") else [paths.SYSTEM_SOCKET]
+    problems: list[NotAllowed | DaemonUnavailable] = []
+    for path in dict.fromkeys([*candidates, paths.default_socket(), paths.state_socket()]):
+        try:
+            return path, connect(path)
+        except (NotAllowed, DaemonUnavailable) as problem:
+            problems.append(problem)
+    raise next((problem for problem in problems if isinstance(problem, NotAllowed)), problems[0])
+
+
+def _start_daemon() -> tuple[str, socket.socket]:
+    import fcntl
+    import subprocess
+    import sys
+
+    if os.geteuid() != 0:
+        raise DaemonUnavailable(
+            "No daemon is running, and starting one needs root. Run this with sudo, or run "
+            "`sudo vmpool serve` with server.socket_group set to a group of yours."
+        )
+    log_path = os.path.join(paths.state_dir(), "daemon.log")
+    try:
+        os.makedirs(paths.state_dir(), exist_ok=True)
+        lock = os.open(log_path, os.O_RDONLY | os.O_CREAT, 0o600)
+    except OSError as error:
+        raise host_error(error, "start a daemon") from None
+    with open(lock, "rb"), open(log_path, "ab") as log:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        try:
+            return _first_answer()
+        except DaemonUnavailable:
+            pass
+        # The shell exits at once, so the daemon is no child of the caller's. Its stdout closes when it
+        # is ready, and holds the reason if it is not. -P keeps files of the working directory out.
+        serve = [sys.executable, "-Pm", "vmpool", "serve", "--on-demand", str(_IDLE_EXIT_S)]
+        problem = subprocess.run(
+            ["/bin/sh", "-c", '"$@" &', "sh", *serve],
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=log,
+            start_new_session=True,
+        ).stdout
+        try:
+            return _first_answer()
+        except DaemonUnavailable:
+            raise HostError(
+                problem.decode(errors="replace") or f"The daemon did not start. See {log_path}."
+            ) from None

@@ -1,0 +1,37 @@
+"""The RPC between a client and the daemon, for both ends.
+
+Each frame is a 4-byte length and msgpack. A connection carries one call at a time, so the socket's own
+back-pressure is the flow control, and closing it cancels the call.
+
+    client: [VERSION, method, parameters, token, whether an upload follows], then bytes..., nil
+    daemon: [EVENT, stream, data]... and [ALIVE]..., then [RESULT, value] or [ERROR, error]
+"""
+
+from typing import Any
+
+import msgpack
+
+VERSION = 1
+RESULT, ERROR, EVENT, ALIVE = range(4)
+ALIVE_EVERY_S = 10
+BLOCK_BYTES = 256 << 10
+
+
+def frame(message: object) -> bytes:
+    body: bytes = msgpack.packb(message)
+    return len(body).to_bytes(4, "big") + body
+
+
+def take_frame(buffer: bytearray) -> bytes | None:
+    """Removes the first frame from `buffer`, if it is all there, and gives its body."""
+    end = 4 + int.from_bytes(buffer[:4], "big")
+    if len(buffer) < end:
+        return None
+    with memoryview(buffer) as view:
+        body = bytes(view[4:end])
+    del buffer[:end]
+    return body
+
+
+def unpack(body: bytes, **limits: int) -> Any:
+    return msgpack.unpackb(body, max_ext_len=0, **limits)

@@ -1,0 +1,1 @@
+"""The daemon process: it puts the service and its fronts together."""

@@ -1,0 +1,53 @@
+"""`vmpool setup`: gets what each pool needs, and proves it by restoring a snapshot."""
+
+import os
+from pathlib import Path
+
+import uvloop
+
+from vmpool.config import Config, PoolConfig
+from vmpool.daemon.endpoints import StateInUse, locked_state
+from vmpool.errors import HostError, host_error
+from vmpool.host.programs import require_root
+from vmpool.images import rootfs
+from vmpool.images.cache import Progress
+from vmpool.pool.source import open_source
+from vmpool.runtimes.selection import choose_runtime, forget_failed_boot
+
+
+def set_up(config: Config, progress: Progress) -> None:
+    require_root("Setting up")
+    os.umask(0o022)
+    try:
+        forget_failed_boot()
+        for name, pool in config.pools.items():
+            _set_up_pool(config, name, pool, progress)
+    except OSError as error:
+        raise host_error(error, "set up") from None
+
+
+def _set_up_pool(config: Config, name: str, pool: PoolConfig, progress: Progress) -> None:
+    choice = choose_runtime(pool.runtime)
+    progress.say(f"pool {name}: runtime {choice.name}, because {choice.why}")
+    choice.install(config, progress)
+    rootfs.build_agent(config.images.debian_mirror, progress)
+    rootfs.build_template(pool.template, config.images.debian_mirror, progress)
+    try:
+        with locked_state() as state_dir:
+            progress.say(f"pool {name}: trying its snapshot")
+            runtime = uvloop.run(_prove(config, pool, state_dir))
+    except StateInUse:
+        progress.say(f"pool {name}: built. The running daemon picks up new images when it is restarted")
+    except HostError:
+        if choose_runtime(pool.runtime) == choice:
+            raise
+        # The trial boot failed, and `auto` has moved on to a runtime that is not installed yet.
+        _set_up_pool(config, name, pool, progress)
+    else:
+        progress.say(f"pool {name}: ready, on {runtime}")
+
+
+async def _prove(config: Config, pool: PoolConfig, state_dir: Path) -> str:
+    source, guest = await open_source(config, pool, state_dir)
+    await guest.remove()
+    return f"{source.runtime.name} {source.runtime.version}"

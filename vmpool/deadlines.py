@@ -1,0 +1,31 @@
+"""vmpool's own deadlines, which one setting stretches on a slow or emulated host."""
+
+import os
+
+from vmpool.errors import HostError
+
+
+def _read_scale() -> float:
+    text = os.environ.get("VMPOOL_TIME_SCALE") or "1"
+    try:
+        if 1 <= float(text) <= 1000:
+            return float(text)
+    except ValueError:
+        pass
+    raise HostError(f"VMPOOL_TIME_SCALE is {text!r}. Set it to a number from 1 to 1000, or unset it.")
+
+
+SCALE = _read_scale()
+
+BOOT_S = 20 * SCALE
+"""From a runtime's start until the agent in it answers."""
+RUNTIME_CALL_S = 30 * SCALE
+"""One step of a runtime, such as writing or loading a snapshot."""
+HANDSHAKE_S = 0.25 * SCALE
+"""The first try at a handshake. Each further try gets twice as long."""
+RECONNECT_S = 10 * SCALE
+"""All tries at a handshake with an agent that is already running."""
+AGENT_GRACE_S = 10 * SCALE
+"""How long an agent may overrun an operation's time-out or cancellation before it counts as dead."""
+TEARDOWN_S = 20 * SCALE
+"""Until the killed processes of a machine are gone."""

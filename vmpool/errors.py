@@ -1,0 +1,84 @@
+"""Errors, by what the caller can do about them. Failing guest code is a result, never one of these."""
+
+import errno
+from typing import Any
+
+from vmpool.text import printable
+
+
+class VmpoolError(Exception):
+    """The base of every error that vmpool raises."""
+
+
+class BadRequest(VmpoolError):
+    """An argument is wrong or past a limit. Nothing ran."""
+
+
+class NotAllowed(VmpoolError):
+    """The caller's token or user may not do this."""
+
+
+class AtCapacity(VmpoolError):
+    """No sandbox can be had now. Try again after `retry_after_s`."""
+
+    def __init__(self, message: str, retry_after_s: float = 1.0) -> None:
+        super().__init__(message)
+        self.retry_after_s = retry_after_s
+
+
+class SandboxGone(VmpoolError):
+    """The sandbox has ended or never existed; `reason` says which."""
+
+    def __init__(self, message: str, reason: str = "not_found") -> None:
+        super().__init__(message)
+        self.reason = reason
+
+
+class FileError(VmpoolError):
+    """A file call failed in the sandbox, which is still usable. `errno` is Linux's."""
+
+    def __init__(self, message: str, errno: int = errno.EIO) -> None:
+        super().__init__(message)
+        self.errno = errno
+
+
+class DaemonUnavailable(VmpoolError):
+    """The daemon cannot be reached, or went away during a call."""
+
+
+class HostError(VmpoolError):
+    """The host's configuration, images or runtime need an operator's attention."""
+
+
+_BY_NAME: dict[str, type[VmpoolError]] = {
+    kind.__name__: kind
+    for kind in (BadRequest, NotAllowed, AtCapacity, SandboxGone, FileError, DaemonUnavailable, HostError)
+}
+
+
+def to_wire(error: VmpoolError) -> list[Any]:
+    name = next((name for name, kind in _BY_NAME.items() if isinstance(error, kind)), "VmpoolError")
+    return [name, str(error).encode(errors="replace").decode(), vars(error)]
+
+
+def from_wire(wire: list[Any]) -> VmpoolError:
+    name, message, attributes = wire
+    error = _BY_NAME.get(name, VmpoolError)(message)
+    vars(error).update(attributes)
+    return error
+
+
+def host_error(cause: OSError, doing: str) -> HostError:
+    """Words a failed system call for an operator, with the remedy where there is a usual one."""
+    where = f" ({printable(str(cause.filename))})" if cause.filename else ""
+    if cause.errno in (errno.ENOSPC, errno.EDQUOT):
+        return disk_full(f"Cannot {doing}", where)
+    remedy = " Run this as root." if cause.errno in (errno.EACCES, errno.EPERM) else ""
+    return HostError(f"Cannot {doing}: {cause.strerror or cause}{where}.{remedy}")
+
+
+def disk_full(failure: str, detail: str) -> HostError:
+    return HostError(
+        f"{failure}: the disk is full{detail}. Free some space, or move the state directory with "
+        "VMPOOL_HOME and the image cache with VMPOOL_CACHE."
+    )

@@ -1,0 +1,21 @@
+"""What the tools need from the transport that they are served on."""
+
+from contextlib import AbstractAsyncContextManager
+from typing import Protocol, TypeVar
+
+from vmpool.client.call import Call
+
+T = TypeVar("T")
+
+
+class Backend(Protocol):
+    default_sandbox: str
+    """Tells the model what happens without a `sandbox_id`."""
+
+    @property
+    def may_list(self) -> bool: ...
+
+    async def send(self, call: Call[T]) -> T: ...
+
+    def sandbox(self, sandbox_id: str | None) -> AbstractAsyncContextManager[str | None]:
+        """Gives the sandbox that a call is for. None means that the caller has none of its own."""

@@ -1,0 +1,1 @@
+"""Linux facilities that both runtimes build on."""

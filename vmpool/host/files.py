@@ -1,0 +1,62 @@
+"""Copies and opens files on the host."""
+
+import errno
+import fcntl
+import os
+import stat
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+_FICLONE = 0x40049409
+
+
+def clone_file(source: Path, target: Path) -> None:
+    """Shares the blocks where the file system can, and elsewhere copies only those that hold data."""
+    with source.open("rb") as reading, target.open("xb") as writing:
+        source_fd, target_fd = reading.fileno(), writing.fileno()
+        with suppress(OSError):
+            fcntl.ioctl(target_fd, _FICLONE, source_fd)
+            return
+        os.ftruncate(target_fd, os.fstat(source_fd).st_size)
+        position = 0
+        while True:
+            try:
+                position = os.lseek(source_fd, position, os.SEEK_DATA)
+            except OSError as error:
+                if error.errno == errno.ENXIO:
+                    return
+                raise
+            end = os.lseek(source_fd, position, os.SEEK_HOLE)
+            while position < end:
+                position += os.copy_file_range(source_fd, target_fd, end - position, position, position)
+
+
+def flush_files(directory: Path) -> None:
+    """Keeps a power cut from leaving damaged files under a finished name."""
+    for path in directory.iterdir():
+        if path.is_file():
+            with path.open("rb") as file:
+                os.fsync(file.fileno())
+
+
+@contextmanager
+def untrusted_socket(path: Path) -> Iterator[str]:
+    """Gives a short address for a socket in a directory that a jailed process owns. No link is followed."""
+    fd = os.open(path, os.O_PATH | os.O_NOFOLLOW)
+    try:
+        if not stat.S_ISSOCK(os.fstat(fd).st_mode):
+            raise OSError(errno.ENOTSOCK, os.strerror(errno.ENOTSOCK), str(path))
+        yield f"/proc/self/fd/{fd}"
+    finally:
+        os.close(fd)
+
+
+def take_untrusted_file(source: Path, target: Path) -> None:
+    """Moves a file out of a jail, and makes it root's and read-only. No link is followed."""
+    source.rename(target)
+    if not stat.S_ISREG(target.lstat().st_mode):
+        target.unlink()
+        raise OSError(errno.EINVAL, "Not a regular file", str(source))
+    os.chown(target, 0, 0)
+    target.chmod(0o444)

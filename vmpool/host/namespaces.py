@@ -1,0 +1,47 @@
+"""Namespaces for the calling thread, which the process that it starts then inherits.
+
+Call these only on a thread that ends afterwards. Nothing pins such a namespace, so it vanishes with
+its last process, together with its mounts and devices: there is nothing to clean up or to leak.
+"""
+
+import ctypes
+import os
+from pathlib import Path
+
+_libc = ctypes.CDLL(None, use_errno=True)
+_NEW_MOUNTS, _NEW_NETWORK = 0x0002_0000, 0x4000_0000
+_READ_ONLY, _NO_SETUID, _NO_DEVICES, _NO_EXEC, _REMOUNT, _BIND = 1, 2, 4, 8, 32, 4096
+_RECURSIVE, _SLAVE = 1 << 14, 1 << 19
+
+
+def _check(result: int, subject: str | Path) -> None:
+    if result:
+        number = ctypes.get_errno()
+        raise OSError(number, os.strerror(number), str(subject))
+
+
+def _mount(source: str | Path, target: str | Path, kind: str, flags: int, options: str = "") -> None:
+    source_name, target_name = os.fsencode(source), os.fsencode(target)
+    _check(
+        _libc.mount(source_name, target_name, kind.encode(), ctypes.c_ulong(flags), options.encode()), source
+    )
+
+
+def enter_private_mounts() -> None:
+    _check(_libc.unshare(_NEW_MOUNTS), "a mount namespace")
+    _mount("none", "/", "", _RECURSIVE | _SLAVE)
+
+
+def enter_private_network() -> None:
+    _check(_libc.unshare(_NEW_NETWORK), "a network namespace")
+
+
+def bind_read_only(source: Path, target: Path) -> None:
+    target.touch()
+    _mount(source, target, "", _BIND)
+    _mount(source, target, "", _REMOUNT | _BIND | _READ_ONLY | _NO_SETUID | _NO_DEVICES | _NO_EXEC)
+
+
+def mount_tmpfs(target: Path, size_mib: int) -> None:
+    target.mkdir()
+    _mount("tmpfs", target, "tmpfs", _NO_SETUID | _NO_DEVICES, f"size={size_mib}m,mode=700")

@@ -1,0 +1,61 @@
+"""Finds the host's programs, and names the package for one that is missing."""
+
+import os
+import shutil
+import subprocess
+from pathlib import Path
+
+from vmpool import deadlines
+from vmpool.errors import HostError
+from vmpool.text import printable
+
+# An MCP client or `sudo` may start vmpool with a PATH that lacks the system directories.
+SEARCH_PATH = os.environ.get("PATH", "") + ":/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
+SEARCH_PATH = SEARCH_PATH.lstrip(":")
+
+_PACKAGES = {
+    "/usr/include/gelf.h": "libelf-dev",
+    "mkfs.erofs": "erofs-utils",
+    "mkfs.ext4": "e2fsprogs",
+    "setpriv": "util-linux",
+    "unshare": "util-linux",
+    "xz": "xz-utils",
+}
+
+
+def require_programs(*names: str) -> None:
+    """Checks for programs, and for files given by an absolute path."""
+    missing = [
+        name
+        for name in names
+        if not (os.path.exists(name) if os.path.isabs(name) else shutil.which(name, path=SEARCH_PATH))
+    ]
+    if missing:
+        packages = " ".join(sorted({_PACKAGES.get(name, name) for name in missing}))
+        raise HostError(
+            f"This host lacks {', '.join(missing)}. Install it with `apt-get install {packages}`."
+        )
+
+
+def find_program(name: str) -> str:
+    require_programs(name)
+    return str(shutil.which(name, path=SEARCH_PATH))
+
+
+def require_root(doing: str) -> None:
+    if os.geteuid() != 0:
+        raise HostError(f"{doing} needs root, for cgroups, mounts and namespaces. Run it with sudo.")
+
+
+def version_text(program: Path) -> str:
+    """The first line of `program --version`."""
+    try:
+        done = subprocess.run(
+            [program, "--version"],
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            timeout=deadlines.RUNTIME_CALL_S,
+        )
+    except (OSError, subprocess.TimeoutExpired) as error:
+        raise HostError(f"{program} does not run on this host ({error}). Replace it.") from None
+    return printable(done.stdout.strip().partition(b"\n")[0], 100)

@@ -1,0 +1,76 @@
+"""Work that must not be left half done: threads, clean-ups, and background tasks with an owner."""
+
+import asyncio
+import logging
+import threading
+from collections.abc import Awaitable, Callable, Coroutine
+from concurrent.futures import Future
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+log = logging.getLogger(__name__)
+
+
+async def to_the_end(work: Awaitable[T]) -> T:
+    """Waits for `work` through any cancellation, and only then passes the cancellation on."""
+    future = asyncio.ensure_future(work)
+    cancelled = None
+    while not future.done():
+        try:
+            await asyncio.wait([future])
+        except asyncio.CancelledError as error:
+            cancelled = error
+    if cancelled:
+        if not future.cancelled():
+            future.exception()
+        raise cancelled
+    return future.result()
+
+
+def start_thread(function: Callable[[], T]) -> asyncio.Future[T]:
+    """Runs `function` on a thread that ends with it, so it may enter namespaces and never leave them."""
+    outcome: Future[T] = Future()
+    outcome.set_running_or_notify_cancel()
+
+    def run() -> None:
+        try:
+            outcome.set_result(function())
+        except BaseException as error:
+            outcome.set_exception(error)
+
+    threading.Thread(target=run, name="vmpool-worker").start()
+    return asyncio.wrap_future(outcome)
+
+
+async def in_thread(function: Callable[[], T]) -> T:
+    """A cancelled caller waits for the thread, so that its clean-up sees all that the thread made."""
+    return await to_the_end(start_thread(function))
+
+
+class Tasks:
+    """Owns background tasks, so that none is lost or fails unnoticed."""
+
+    def __init__(self) -> None:
+        self._tasks: set[asyncio.Task[Any]] = set()
+
+    def __len__(self) -> int:
+        return len(self._tasks)
+
+    def start(self, work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
+        task = asyncio.create_task(work)
+        self._tasks.add(task)
+        task.add_done_callback(self._done)
+        return task
+
+    def cancel(self) -> None:
+        for task in self._tasks:
+            task.cancel()
+
+    async def wait(self) -> None:
+        while self._tasks:
+            await asyncio.wait(self._tasks)
+
+    def _done(self, task: asyncio.Task[Any]) -> None:
+        self._tasks.discard(task)
+        if not task.cancelled() and (error := task.exception()):
+            log.error("A background task failed", exc_info=error)

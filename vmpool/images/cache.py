@@ -1,0 +1,96 @@
+"""A directory of build results, each named for a hash of its inputs."""
+
+import fcntl
+import hashlib
+import os
+import platform
+import shutil
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Protocol
+
+from vmpool import paths
+from vmpool.errors import HostError, disk_full
+from vmpool.host.files import flush_files
+from vmpool.text import size
+
+_PACKAGE = Path(__file__).parent.parent
+
+
+class Progress(Protocol):
+    def say(self, line: str) -> None:
+        """Reports a step."""
+
+    def tick(self, detail: str) -> None:
+        """Reports how far the step is. It is called often."""
+
+
+def recipe_dir(name: str) -> Path:
+    """Finds `rootfs` or `kernel-config`, beside the package in a checkout and inside it in a wheel."""
+    installed = _PACKAGE / "data" / name
+    return installed if installed.exists() else _PACKAGE.parent / name
+
+
+def content_key(parts: Iterable[str | bytes]) -> str:
+    digest = hashlib.sha256(platform.machine().encode())
+    for part in parts:
+        digest.update(hashlib.sha256(part.encode() if isinstance(part, str) else part).digest())
+    return digest.hexdigest()[:16]
+
+
+@dataclass(frozen=True)
+class Artifact:
+    """One entry of the cache. It either exists whole or does not exist."""
+
+    name: str
+    key: str
+    title: str
+    needs_mib: int = 0
+
+    @property
+    def path(self) -> Path:
+        return Path(paths.cache_dir(), f"{self.name}-{self.key}")
+
+    def require(self) -> Path:
+        if not self.path.exists():
+            raise HostError(f"The {self.title} is not in {self.path.parent} yet. Run `vmpool setup` as root.")
+        return self.path
+
+    def ensure(self, progress: Progress, build: Callable[[Path, Path], None]) -> Path:
+        """Calls `build(output, scratch)` unless the entry exists."""
+        if not self.path.exists():
+            self.path.parent.mkdir(parents=True, exist_ok=True)
+            with (self.path.parent / f".{self.name}.lock").open("w") as lock:
+                try:
+                    fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                except BlockingIOError:
+                    progress.say(f"{self.title}: waiting for another `vmpool setup`")
+                    fcntl.flock(lock, fcntl.LOCK_EX)
+                if not self.path.exists():
+                    self._build(progress, build)
+                    return self.path
+        progress.say(f"{self.title}: cached")
+        return self.path
+
+    def _build(self, progress: Progress, build: Callable[[Path, Path], None]) -> None:
+        # Private, since a Debian tree holds setuid programs. An interrupted build's is reclaimed here.
+        work = self.path.parent / f".{self.name}.partial"
+        shutil.rmtree(work, ignore_errors=True)
+        free = shutil.disk_usage(work.parent).free
+        if free < self.needs_mib << 20:
+            detail = f" ({work.parent} has {size(free)} free and needs {size(self.needs_mib << 20)})"
+            raise disk_full(f"Cannot build the {self.title}", detail)
+        progress.say(f"{self.title}: building")
+        umask = os.umask(0o022)
+        try:
+            work.mkdir(0o700)
+            output, scratch = work / "output", work / "scratch"
+            output.mkdir()
+            scratch.mkdir()
+            build(output, scratch)
+            flush_files(output)
+            output.rename(self.path)
+        finally:
+            os.umask(umask)
+            shutil.rmtree(work, ignore_errors=True)

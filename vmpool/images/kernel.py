@@ -1,0 +1,77 @@
+"""The guest kernel: Debian's source with the options in `kernel-config/`."""
+
+import itertools
+import os
+import platform
+import re
+import shutil
+from functools import cache
+from pathlib import Path
+
+from vmpool.errors import HostError
+from vmpool.host.programs import require_programs
+from vmpool.images.cache import Artifact, Progress, content_key, recipe_dir
+from vmpool.images.tools import debian_tree, run_tool
+
+KERNEL = "kernel"
+# Firecracker before 1.14 corrupts the vsock data of 6.17 and later.
+_SOURCE = "linux-source-6.12"
+_TARGETS = {"x86_64": "vmlinux", "aarch64": "arch/arm64/boot/Image"}
+_OPTION = re.compile(r"^(?:(CONFIG_\w+)=(.*)|# (CONFIG_\w+) is not set)$", re.MULTILINE)
+_ABOUT_OBJECTS = 1750
+
+
+def parse_options(text: str) -> dict[str, str]:
+    return {on or off: value or "n" for on, value, off in _OPTION.findall(text)}
+
+
+def wanted_options(machine: str) -> dict[str, str]:
+    files = (recipe_dir("kernel-config") / f"{name}.config" for name in ("common", "hardening", machine))
+    return parse_options("\n".join(file.read_text() for file in files))
+
+
+def _as_text(options: dict[str, str]) -> str:
+    return "".join(f"{name}={value}\n" for name, value in sorted(options.items()))
+
+
+@cache
+def guest_kernel() -> Artifact:
+    key = content_key([_SOURCE, _as_text(wanted_options(platform.machine()))])
+    return Artifact("kernel", key, "guest kernel", needs_mib=2500)
+
+
+def check_options(wanted: dict[str, str], config_text: str) -> None:
+    """Kconfig silently drops an option whose dependencies are off, and a lost defence would not show."""
+    actual = parse_options(config_text)
+    lost = [f"{name}={value}" for name, value in wanted.items() if actual.get(name, "n") != value]
+    if lost:
+        raise HostError(f"The kernel's configuration lost {', '.join(lost)}. Correct kernel-config/.")
+
+
+def build_kernel(mirror: str | None, progress: Progress) -> None:
+    def build(output: Path, scratch: Path) -> None:
+        require_programs("mmdebstrap", "make", "gcc", "flex", "bison", "bc", "xz", "/usr/include/gelf.h")
+        debian_tree(scratch / "debian", [_SOURCE], "extract", mirror, progress)
+        progress.tick("unpacking the source")
+        run_tool("tar", "-C", scratch, "-xf", scratch / f"debian/usr/src/{_SOURCE}.tar.xz")
+        source = scratch / _SOURCE
+        # Without these, /proc/version would tell every guest who built it and where.
+        make = ["make", "-C", str(source), "KBUILD_BUILD_USER=vmpool", "KBUILD_BUILD_HOST=vmpool"]
+        wanted = wanted_options(platform.machine())
+        run_tool(*make, "tinyconfig")
+        with (source / ".config").open("a") as config:
+            config.write(_as_text(wanted))
+        run_tool(*make, "olddefconfig")
+        check_options(wanted, (source / ".config").read_text())
+        lines = itertools.count(1)
+        target = _TARGETS[platform.machine()]
+        run_tool(
+            *make,
+            f"-j{len(os.sched_getaffinity(0))}",
+            Path(target).name,
+            on_line=lambda _: progress.tick(f"compiling, step {next(lines)} of about {_ABOUT_OBJECTS}"),
+        )
+        shutil.copyfile(source / target, output / KERNEL)
+        shutil.copyfile(source / ".config", output / "config")
+
+    guest_kernel().ensure(progress, build)

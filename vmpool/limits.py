@@ -1,0 +1,14 @@
+"""The fixed limits on a caller's input. docs/limits.md lists them."""
+
+MAX_CODE_BYTES = 8 << 20
+MAX_STDIN_BYTES = 32 << 20
+MAX_ENV_BYTES = 100 << 10
+MAX_LABELS = 64
+MAX_PATH_BYTES = 4095
+DEFAULT_OUTPUT_BYTES = 8 << 20
+MAX_OUTPUT_BYTES = 32 << 20
+MAX_FILE_BYTES = 4 << 30
+MAX_READ_BYTES = 1 << 30
+"""Of a file that is read into the caller's memory."""
+MAX_ENTRIES = 200_000
+MAX_REQUEST_BYTES = MAX_CODE_BYTES + MAX_STDIN_BYTES + (1 << 20)

@@ -1,0 +1,58 @@
+"""Where things live. Plain strings, because the client imports this and pathlib is slow to load."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+SYSTEM_SOCKET = "/run/vmpool/vmpool.sock"
+SERVICE_UNIT = "/etc/systemd/system/vmpool.service"
+_MAX_SOCKET_PATH = 107
+
+
+def _choose(variable: str, system: str, xdg_variable: str, xdg_default: str, name: str = "vmpool") -> str:
+    if chosen := os.environ.get(variable):
+        return os.path.abspath(chosen)
+    if os.geteuid() == 0:
+        return system
+    return os.path.join(os.environ.get(xdg_variable) or os.path.expanduser(xdg_default), name)
+
+
+def config_file() -> str:
+    return _choose(
+        "VMPOOL_CONFIG", "/etc/vmpool/vmpool.toml", "XDG_CONFIG_HOME", "~/.config", "vmpool/vmpool.toml"
+    )
+
+
+def state_dir() -> str:
+    return _choose("VMPOOL_HOME", "/var/lib/vmpool", "XDG_STATE_HOME", "~/.local/state")
+
+
+def cache_dir() -> str:
+    return _choose("VMPOOL_CACHE", "/var/cache/vmpool", "XDG_CACHE_HOME", "~/.cache")
+
+
+def state_socket() -> str:
+    """Leads to the socket of the daemon that owns the state directory, wherever that is configured."""
+    return os.path.join(state_dir(), "vmpool.sock")
+
+
+def default_socket() -> str:
+    if os.environ.get("VMPOOL_HOME"):
+        return state_socket()
+    if os.geteuid() == 0:
+        return SYSTEM_SOCKET
+    runtime_dir = os.environ.get("XDG_RUNTIME_DIR")
+    return os.path.join(runtime_dir, "vmpool", "vmpool.sock") if runtime_dir else state_socket()
+
+
+@contextmanager
+def socket_address(path: str) -> Iterator[str]:
+    """Gives an address for `path` that fits in a Unix socket's name, however deep the path is."""
+    if len(os.fsencode(path)) <= _MAX_SOCKET_PATH:
+        yield path
+        return
+    directory = os.open(os.path.dirname(path), os.O_PATH | os.O_DIRECTORY)
+    try:
+        yield f"/proc/self/fd/{directory}/{os.path.basename(path)}"
+    finally:
+        os.close(directory)

@@ -1,0 +1,1 @@
+"""Keeps clones of a snapshot ready, and hands them out."""

@@ -1,0 +1,183 @@
+"""Ready clones, and the refill that follows demand."""
+
+import asyncio
+import logging
+import os
+import time
+from collections import deque
+from collections.abc import Awaitable, Callable
+from typing import Any
+
+from vmpool import deadlines
+from vmpool.config import LimitsConfig, PoolConfig
+from vmpool.errors import AtCapacity, HostError
+from vmpool.host.tasks import Tasks
+from vmpool.pool.guest import Guest
+from vmpool.pool.waiting import FairQueue
+
+log = logging.getLogger(__name__)
+
+_SHRINK_EVERY_S = 15.0
+_FIRST_BACKOFF_S, _MAX_BACKOFF_S = 0.1, 10.0
+_FAILURES_BEFORE_REFUSING = 2
+
+
+class Pool:
+    """Each claim that finds no clone raises the target by one. Quiet time lowers it again."""
+
+    def __init__(
+        self, name: str, config: PoolConfig, limits: LimitsConfig, clone: Callable[[], Awaitable[Guest]]
+    ) -> None:
+        self.name = name
+        self.config = config
+        self._limits = limits
+        self._clone = clone
+        self._ready: deque[Guest] = deque()
+        self._waiting: FairQueue[Guest] = FairQueue(limits.max_waiting)
+        self._target = config.min_ready
+        self._starting = 0
+        self._parallel_starts = len(os.sched_getaffinity(0))
+        self._starts = Tasks()
+        self._removals = Tasks()
+        self._start_s = 0.5
+        self._failures = 0
+        self._last_error: HostError | None = None
+        self._backoff: asyncio.TimerHandle | None = None
+        self._shrink: asyncio.TimerHandle | None = None
+        self._closed = False
+
+    def start(self, first: Guest) -> None:
+        self._offer(first)
+        self._refill()
+
+    async def claim(self, tenant: str) -> Guest:
+        """Gives a clone, which is then the caller's to remove. With one ready, this never suspends."""
+        if self._closed:
+            raise _stopping()
+        if self._ready:
+            asyncio.get_running_loop().call_soon(self._refill)
+            return self._take()
+        if self._backoff and self._last_error and self._failures >= _FAILURES_BEFORE_REFUSING:
+            raise HostError(str(self._last_error))
+        place = self._waiting.join(
+            tenant, self._at_capacity(f"{self._limits.max_waiting} callers are waiting")
+        )
+        self._set_target(self._target + 1)
+        self._refill()
+        try:
+            async with asyncio.timeout(self._limits.claim_timeout_s * deadlines.SCALE):
+                return await place
+        except BaseException as error:
+            self._waiting.leave(tenant, place)
+            if place.done() and not place.cancelled() and not place.exception():
+                self._offer(place.result())
+            if isinstance(error, TimeoutError):
+                raise self._at_capacity(f"none was ready within {self._limits.claim_timeout_s:g} s") from None
+            raise
+
+    def status(self) -> dict[str, Any]:
+        return {
+            "ready": len(self._ready),
+            "starting": self._starting,
+            "waiting": len(self._waiting),
+            "target": self._target,
+            "last_error": self._last_error and str(self._last_error),
+        }
+
+    async def close(self) -> None:
+        self._closed = True
+        for timer in (self._backoff, self._shrink):
+            if timer:
+                timer.cancel()
+        self._refuse_waiting(_stopping())
+        self._starts.cancel()
+        while self._ready:
+            self._remove(self._take())
+        await self._starts.wait()
+        await self._removals.wait()
+
+    def _take(self) -> Guest:
+        guest = self._ready.popleft()
+        guest.on_failure = None
+        return guest
+
+    def _at_capacity(self, why: str) -> AtCapacity:
+        retry_after_s = round(max(0.1, self._start_s * (len(self._waiting) + 1) / self._parallel_starts), 1)
+        message = f"The pool `{self.name}` is at capacity: {why}. Try again in {retry_after_s:g} s."
+        return AtCapacity(message, retry_after_s)
+
+    def _refill(self) -> None:
+        if self._closed or self._backoff:
+            return
+        wanted = self._target + len(self._waiting) - len(self._ready)
+        while self._starting < min(wanted, self._parallel_starts):
+            self._starting += 1
+            self._starts.start(self._start_one())
+
+    async def _start_one(self) -> None:
+        began = time.monotonic()
+        try:
+            guest = await self._clone()
+        except Exception as error:
+            self._start_failed(error)
+        else:
+            self._start_s += (time.monotonic() - began - self._start_s) / 4
+            self._failures, self._last_error = 0, None
+            self._offer(guest)
+        finally:
+            self._starting -= 1
+        self._refill()
+
+    def _start_failed(self, error: Exception) -> None:
+        expected = isinstance(error, HostError)
+        log.error("Pool %s: %s", self.name, error, exc_info=None if expected else error)
+        self._last_error = HostError(str(error) if expected else f"Cannot start a sandbox: {error!r}")
+        self._failures += 1
+        if self._failures >= _FAILURES_BEFORE_REFUSING:
+            self._refuse_waiting(self._last_error)
+        if not self._backoff and not self._closed:
+            delay_s = min(_FIRST_BACKOFF_S * 2 ** min(self._failures, 10), _MAX_BACKOFF_S)
+            self._backoff = asyncio.get_running_loop().call_later(delay_s, self._end_backoff)
+
+    def _end_backoff(self) -> None:
+        self._backoff = None
+        self._refill()
+
+    def _refuse_waiting(self, error: Exception) -> None:
+        while place := self._waiting.next():
+            place.set_exception(error)
+
+    def _offer(self, guest: Guest) -> None:
+        if self._closed or guest.ended:
+            self._remove(guest)
+        elif place := self._waiting.next():
+            place.set_result(guest)
+        elif len(self._ready) < self._target:
+            guest.on_failure = lambda _, detail: self._replace(guest, detail)
+            self._ready.append(guest)
+        else:
+            self._remove(guest)
+
+    def _replace(self, guest: Guest, detail: str) -> None:
+        log.warning("Pool %s: replacing a ready clone, because %s", self.name, detail)
+        self._ready.remove(guest)
+        self._remove(guest)
+        self._refill()
+
+    def _remove(self, guest: Guest) -> None:
+        guest.end()
+        self._removals.start(guest.remove())
+
+    def _set_target(self, target: int) -> None:
+        self._target = min(target, self.config.max_ready)
+        while len(self._ready) > self._target:
+            self._remove(self._take())
+        if self._shrink:
+            self._shrink.cancel()
+        if (surplus := self._target - self.config.min_ready) > 0:
+            lower = self.config.min_ready + surplus // 2
+            self._shrink = asyncio.get_running_loop().call_later(_SHRINK_EVERY_S, self._set_target, lower)
+
+
+def _stopping() -> AtCapacity:
+    return AtCapacity("The daemon is stopping. Try again once it is back.", 5)

@@ -1,0 +1,1 @@
+"""Firecracker, always under its jailer."""

@@ -1,0 +1,172 @@
+"""Boots, snapshots and restores Firecracker microVMs."""
+
+import asyncio
+import os
+import re
+import socket
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from guest_agent.layout import VSOCK_PORT
+from vmpool import deadlines, paths
+from vmpool.agent.connection import Channel
+from vmpool.config import Config
+from vmpool.errors import HostError
+from vmpool.host.cgroups import Limits
+from vmpool.host.files import clone_file, take_untrusted_file, untrusted_socket
+from vmpool.host.programs import find_program, version_text
+from vmpool.host.tasks import in_thread, start_thread
+from vmpool.images import kernel, releases
+from vmpool.images.cache import Progress
+from vmpool.images.rootfs import IMAGE
+from vmpool.runtimes.firecracker import api, calls, jail
+from vmpool.runtimes.interface import MachineSpec, file_identity
+from vmpool.runtimes.machine import Machine
+
+_OLDEST, _OLDEST_SOUND = (1, 12), (1, 17)
+_VMM_MIB = 128
+# No journal: the disk dies with its machine. No discard, and lazy tables, keep the file sparse.
+_MKFS_OPTIONS = (
+    "-q",
+    "-m0",
+    "-O^has_journal,^resize_inode",
+    "-Elazy_itable_init=1,nodiscard",
+    "-Tdefault",
+    "-i8192",
+)
+
+
+def _version_of(program: Path, name: str) -> calls.Version:
+    match = re.match(rf"{name} v(\d+)\.(\d+)\.(\d+)", version_text(program), re.IGNORECASE)
+    if not match:
+        raise HostError(f"{program} is not {name}. Correct the paths under [firecracker].")
+    return tuple(map(int, match.groups()))
+
+
+class Firecracker:
+    name = "firecracker"
+
+    def __init__(self, config: Config) -> None:
+        self._binary, self._jailer = releases.find_firecracker(config)
+        self._version = _version_of(self._binary, "firecracker")
+        self.version = ".".join(map(str, self._version))
+        if self._version < _OLDEST or _version_of(self._jailer, "jailer") != self._version:
+            raise HostError(
+                f"{self._binary} is version {self.version}. It must be 1.12 or later, with the jailer of the "
+                "same release. Correct the paths under [firecracker], or remove them and run `vmpool setup`."
+            )
+        self._kernel = kernel.guest_kernel().require() / kernel.KERNEL
+        if os.path.exists(paths.state_dir()) and os.statvfs(paths.state_dir()).f_flag & (
+            os.ST_NODEV | os.ST_NOEXEC
+        ):
+            raise HostError(
+                f"{paths.state_dir()} is mounted nodev or noexec, where no jail works. "
+                "Move it with VMPOOL_HOME."
+            )
+        self._mkfs = find_program("mkfs.ext4")
+        self.fingerprint = f"{self.version} {file_identity(self._binary)} {file_identity(self._kernel)}"
+        self.warning = None
+        if self._version < _OLDEST_SOUND:
+            self.warning = (
+                f"Firecracker {self.version} has known security holes or vsock faults. "
+                "Remove the paths under [firecracker] and run `vmpool setup` to get a current release."
+            )
+
+    @staticmethod
+    def install(config: Config, progress: Progress) -> None:
+        releases.fetch_firecracker(config, progress)
+        kernel.build_kernel(config.images.debian_mirror, progress)
+
+    async def boot(self, machine: Machine, spec: MachineSpec) -> None:
+        def make_disk(disk: Path) -> None:
+            with disk.open("xb") as file:
+                file.truncate(spec.disk_mib << 20)
+
+        # Saving the machine puts a second copy of its memory in the page cache.
+        await self._lay_out(machine, spec, 2 * spec.memory_mib, make_disk)
+        await machine.run([self._mkfs, *_MKFS_OPTIONS, jail.root_of(machine) / calls.DISK])
+        await self._launch(machine, spec, {calls.KERNEL: self._kernel})
+        await _send(machine, calls.boot(spec, self._version))
+
+    async def save(self, machine: Machine, snapshot: Path) -> None:
+        def collect() -> None:
+            # Killed while paused, so that the disk stays exactly as the saved memory knows it.
+            machine.cgroup.remove()
+            for name in (calls.STATE, calls.MEMORY, calls.DISK):
+                take_untrusted_file(jail.root_of(machine) / name, snapshot / name)
+
+        await _send(machine, calls.save())
+        await in_thread(collect)
+
+    async def restore(self, machine: Machine, spec: MachineSpec, snapshot: Path) -> None:
+        await self._lay_out(
+            machine, spec, spec.memory_mib, lambda disk: clone_file(snapshot / calls.DISK, disk)
+        )
+        await self._launch(machine, spec, {name: snapshot / name for name in (calls.STATE, calls.MEMORY)})
+        await _send(machine, calls.load(self._version))
+
+    @staticmethod
+    async def dial(machine: Machine) -> Channel:
+        loop = asyncio.get_running_loop()
+        with socket.socket(socket.AF_UNIX, socket.SOCK_STREAM | socket.SOCK_NONBLOCK) as stream:
+            with untrusted_socket(jail.root_of(machine) / calls.VSOCK) as address:
+                stream.connect(address)
+            stream.send(f"CONNECT {VSOCK_PORT}\n".encode())
+            # The agent says nothing until it is greeted, so no byte of its own can follow this line.
+            if not (await loop.sock_recv(stream, 32)).startswith(b"OK "):
+                raise ConnectionRefusedError
+            fd = os.dup(stream.fileno())
+        return Channel(fd, fd, outlives_connections=False)
+
+    def renewal(self) -> dict[str, Any]:
+        return {"entropy": os.urandom(64), "clock_ns": time.time_ns()}
+
+    async def _lay_out(
+        self, machine: Machine, spec: MachineSpec, memory_mib: int, make_disk: Callable[[Path], None]
+    ) -> None:
+        def lay_out() -> None:
+            # The half CPU is for the thread that emulates devices.
+            limits = Limits(memory_mib + _VMM_MIB, spec.vcpus + 0.5, tasks=spec.vcpus + 16)
+            machine.create(self.name, limits, uid=jail.new_uid(), program=self._binary.name)
+            jail.root_of(machine).mkdir(parents=True)
+            make_disk(jail.root_of(machine) / calls.DISK)
+            jail.hand_over(machine, calls.DISK)
+
+        await in_thread(lay_out)
+
+    async def _launch(self, machine: Machine, spec: MachineSpec, files: dict[str, Path]) -> None:
+        shared = {**files, calls.AGENT: spec.agent_dir / IMAGE, calls.TEMPLATE: spec.template_image}
+        argv = jail.command(machine, self._jailer, self._binary, max(spec.disk_mib, spec.memory_mib))
+        await machine.set_guest_process(*await machine.spawn(argv, lambda _: jail.furnish(machine, shared)))
+        give_up = time.monotonic() + deadlines.RUNTIME_CALL_S
+        while not _api_is_up(machine):
+            if machine.exited.done() or time.monotonic() > give_up:
+                raise machine.failure("the jailer did not start Firecracker")
+            await asyncio.sleep(0.001 * deadlines.SCALE)
+
+
+def _api_is_up(machine: Machine) -> bool:
+    """The socket's file exists a moment before it accepts connections."""
+    with (
+        suppress(FileNotFoundError, ConnectionRefusedError),
+        untrusted_socket(jail.root_of(machine) / jail.API_SOCKET) as address,
+        socket.socket(socket.AF_UNIX, socket.SOCK_STREAM | socket.SOCK_NONBLOCK) as probe,
+    ):
+        probe.connect(address)
+        return True
+    return False
+
+
+async def _send(machine: Machine, requests: list[api.Request]) -> None:
+    def send() -> None:
+        with untrusted_socket(jail.root_of(machine) / jail.API_SOCKET) as address:
+            api.send_all(address, requests)
+
+    try:
+        # A cancelled caller does not wait for the thread: it removes the machine, which ends the call.
+        await start_thread(send)
+    except api.ApiError as error:
+        raise machine.failure(str(error)) from None

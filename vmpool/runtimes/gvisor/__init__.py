@@ -1,0 +1,1 @@
+"""gVisor, through runsc."""

@@ -1,0 +1,52 @@
+"""The OCI description of a gVisor sandbox."""
+
+from pathlib import Path
+from typing import Any
+
+from guest_agent.layout import AGENT_DIR, agent_command
+from vmpool.host import cgroups
+from vmpool.images.rootfs import TREE
+from vmpool.runtimes.interface import MachineSpec
+
+# These hold inside gVisor's kernel only. The last two are the agent's, which keeps them from its children.
+_CAPABILITIES = (
+    "AUDIT_WRITE CHOWN DAC_OVERRIDE FOWNER FSETID KILL NET_BIND_SERVICE SETFCAP SETGID SETPCAP SETUID "
+    "SYS_CHROOT SYS_ADMIN SYS_RESOURCE"
+)
+
+
+def describe(spec: MachineSpec, cgroup_name: str, overlay_dir: Path) -> dict[str, Any]:
+    capabilities = [f"CAP_{name}" for name in _CAPABILITIES.split()]
+    shared_memory = ["nosuid", "nodev", "mode=1777", f"size={spec.memory_mib // 4}m"]
+    return {
+        "ociVersion": "1.0.2",
+        "hostname": "sandbox",
+        "root": {"path": "root", "readonly": False},
+        "process": {
+            "args": agent_command("stdio"),
+            "cwd": "/",
+            "env": [],
+            "user": {"uid": 0, "gid": 0},
+            "capabilities": dict.fromkeys(("bounding", "effective", "permitted"), capabilities),
+        },
+        "mounts": [
+            {"destination": "/proc", "type": "proc", "source": "proc"},
+            {"destination": "/dev/shm", "type": "tmpfs", "source": "shm", "options": shared_memory},
+            {
+                "destination": AGENT_DIR,
+                "type": "bind",
+                "source": str(spec.agent_dir / TREE),
+                "options": ["bind", "ro"],
+            },
+        ],
+        "linux": {
+            "namespaces": [{"type": kind} for kind in ("pid", "network", "ipc", "uts", "mount")],
+            # runsc starts inside the machine's cgroup, and sizes the guest from that group's limits.
+            "cgroupsPath": f"/{cgroup_name}" if cgroups.version() == 2 else ".",
+        },
+        "annotations": {
+            "dev.gvisor.spec.rootfs.type": "erofs",
+            "dev.gvisor.spec.rootfs.source": str(spec.template_image),
+            "dev.gvisor.spec.rootfs.overlay": f"dir={overlay_dir}",
+        },
+    }

@@ -1,0 +1,134 @@
+"""Boots, checkpoints and restores gVisor sandboxes."""
+
+import fcntl
+import json
+import os
+from contextlib import ExitStack, suppress
+from pathlib import Path
+from typing import Any
+
+from vmpool.agent.connection import Channel
+from vmpool.config import Config
+from vmpool.errors import HostError
+from vmpool.host import namespaces
+from vmpool.host.cgroups import Limits
+from vmpool.host.programs import version_text
+from vmpool.host.tasks import in_thread
+from vmpool.images import releases
+from vmpool.images.cache import Progress
+from vmpool.runtimes.gvisor import bundle
+from vmpool.runtimes.interface import MachineSpec, file_identity
+from vmpool.runtimes.machine import Machine
+
+_TO_GUEST, _FROM_GUEST = "to-guest", "from-guest"
+_FIFO_BYTES = 1 << 20
+_SENTRY_MIB = 256
+_FLAGS = (
+    "--network=none",
+    "--cpu-num-from-quota",
+    # The sentry then runs as nobody, with no way to open a host file.
+    "--directfs=false",
+    # The only bind mount is the agent's, which never changes.
+    "--file-access-mounts=exclusive",
+)
+
+
+class Gvisor:
+    name = "gvisor"
+
+    def __init__(self, config: Config) -> None:
+        self._runsc = releases.find_runsc(config)
+        text = version_text(self._runsc)
+        if not text.startswith("runsc version "):
+            raise HostError(f"{self._runsc} is not runsc. Correct gvisor.binary.")
+        self.version = text.removeprefix("runsc version ")
+        self.fingerprint = f"{self.version} {file_identity(self._runsc)} {_FLAGS}"
+        self.warning = None
+        if not self.version.startswith("release-"):
+            self.warning = (
+                f"runsc {self.version} is not an official release. Debian's lacks the fixes since July 2024 "
+                "and uses CPU while idle. Run `vmpool setup` where gVisor's release can be downloaded."
+            )
+
+    @staticmethod
+    def install(config: Config, progress: Progress) -> None:
+        releases.fetch_runsc(config, progress)
+
+    async def boot(self, machine: Machine, spec: MachineSpec) -> None:
+        await self._create(machine, spec)
+        await machine.run(self._command(machine, "start"))
+
+    async def save(self, machine: Machine, snapshot: Path) -> None:
+        await machine.run(
+            self._command(machine, "checkpoint", "--compression=none", f"--image-path={snapshot}")
+        )
+
+    async def restore(self, machine: Machine, spec: MachineSpec, snapshot: Path) -> None:
+        await self._create(machine, spec)
+        options = ("--detach", f"--bundle={machine.directory}", f"--image-path={snapshot}")
+        await machine.run(self._command(machine, "restore", *options))
+
+    @staticmethod
+    async def dial(machine: Machine) -> Channel:
+        with ExitStack() as opened:
+            from_guest = _open_fifo(opened, machine.directory / _FROM_GUEST, os.O_RDONLY)
+            to_guest = _open_fifo(opened, machine.directory / _TO_GUEST, os.O_WRONLY)
+            opened.pop_all()
+        return Channel(from_guest, to_guest, outlives_connections=True)
+
+    def renewal(self) -> dict[str, Any]:
+        # The guest's clock and random bytes come from the host.
+        return {}
+
+    def _command(self, machine: Machine, *arguments: str) -> list[str | Path]:
+        return [self._runsc, f"--root={machine.directory / 'runsc'}", *_FLAGS, *arguments, machine.id]
+
+    async def _create(self, machine: Machine, spec: MachineSpec) -> None:
+        directory = machine.directory
+        overlay_dir = directory / "overlay"
+
+        def lay_out() -> None:
+            # Each guest process costs several host threads, and running out of those ends the sandbox.
+            limits = Limits(spec.memory_mib, spec.vcpus, tasks=8 * spec.max_processes + 1024)
+            # runsc puts its socket there when the path under its root would be too long.
+            machine.create(
+                self.name, limits, [f"{path}/runsc-{machine.id}.sock" for path in ("/var/run", "/tmp")]
+            )
+            (directory / "root").mkdir()
+            (directory / "config.json").write_text(
+                json.dumps(bundle.describe(spec, machine.cgroup.name, overlay_dir))
+            )
+            for name in (_TO_GUEST, _FROM_GUEST):
+                os.mkfifo(directory / name, 0o600)
+
+        def prepare(opened: ExitStack) -> list[int]:
+            namespaces.enter_private_mounts()
+            namespaces.mount_tmpfs(overlay_dir, spec.disk_mib)
+            # The guest holds its input open for writing too, so it sees no end when the daemon leaves.
+            # It must not be able to read its output, which a checkpoint would then drain.
+            _open_fifo(opened, directory / _FROM_GUEST, os.O_RDONLY)
+            stdio = [
+                _open_fifo(opened, directory / _TO_GUEST, os.O_RDWR),
+                _open_fifo(opened, directory / _FROM_GUEST, os.O_WRONLY),
+            ]
+            for fd in stdio:
+                with suppress(PermissionError):
+                    fcntl.fcntl(fd, fcntl.F_SETPIPE_SZ, _FIFO_BYTES)
+            return stdio
+
+        def make_room() -> int:
+            # The guest has taken the first limit as its memory, which its agent enforces. The host's
+            # limit is the backstop, and must also cover the sentry and the overlay, which is in memory.
+            machine.cgroup.limit_memory(spec.memory_mib + spec.disk_mib + _SENTRY_MIB)
+            return int((directory / "pid").read_text())
+
+        await in_thread(lay_out)
+        options = (f"--bundle={directory}", f"--pid-file={directory / 'pid'}")
+        await machine.run(self._command(machine, "create", *options), prepare)
+        await machine.set_guest_process(await in_thread(make_room))
+
+
+def _open_fifo(opened: ExitStack, path: Path, mode: int) -> int:
+    fd = os.open(path, mode | os.O_NONBLOCK)
+    opened.callback(os.close, fd)
+    return fd

@@ -1,0 +1,47 @@
+"""What every runtime offers."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Protocol
+
+from vmpool.agent.connection import Channel
+from vmpool.runtimes.machine import Machine
+
+
+@dataclass(frozen=True)
+class MachineSpec:
+    template_image: Path
+    agent_dir: Path
+    vcpus: int
+    memory_mib: int
+    disk_mib: int
+    max_processes: int
+
+
+class Runtime(Protocol):
+    """A method that fails or is cancelled leaves its machine for the caller to remove."""
+
+    name: str
+    version: str
+    fingerprint: str
+    """Changes whenever this runtime could no longer restore its earlier snapshots."""
+    warning: str | None
+
+    async def boot(self, machine: Machine, spec: MachineSpec) -> None: ...
+
+    async def save(self, machine: Machine, snapshot: Path) -> None:
+        """Writes a quiesced machine into an empty directory. The machine does not run again."""
+
+    async def restore(self, machine: Machine, spec: MachineSpec, snapshot: Path) -> None: ...
+
+    @staticmethod
+    async def dial(machine: Machine) -> Channel:
+        """Opens a channel to the agent, or raises OSError. It needs nothing but the machine's record."""
+
+    def renewal(self) -> dict[str, Any]:
+        """What the agent's `renew` must set for a restored guest that the runtime does not set itself."""
+
+
+def file_identity(path: Path) -> str:
+    status = path.stat()
+    return f"{status.st_size}:{status.st_mtime_ns}"

@@ -1,0 +1,164 @@
+"""A machine's share of the host: a directory, a cgroup and the processes in it.
+
+The record in the directory is written before anything else exists, and names all there is to remove.
+So one routine serves a failed start, a normal end and the sweep after a crash.
+"""
+
+import asyncio
+import json
+import os
+import shutil
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack, suppress
+from pathlib import Path
+from typing import Any
+
+from vmpool import deadlines
+from vmpool.errors import HostError, disk_full
+from vmpool.host import process
+from vmpool.host.cgroups import Cgroup, Limits
+from vmpool.host.tasks import in_thread
+from vmpool.text import printable
+
+RECORD_VERSION = 1
+_RECORD = "machine.json"
+_CONSOLE = "console"
+
+
+class Machine:
+    def __init__(self, directory: Path) -> None:
+        self.directory = directory
+        self.id = directory.name
+        self.record: dict[str, Any] = {}
+        self.exited: asyncio.Future[int | None] = asyncio.get_running_loop().create_future()
+        """Resolves when the process that is the guest has ended."""
+        self._children: list[asyncio.Future[int | None]] = []
+        self._console: int | None = None
+
+    @classmethod
+    def new(cls, parent: Path) -> "Machine":
+        # runsc confuses ids when one is a prefix of another, so they all have one length.
+        return cls(parent / os.urandom(8).hex())
+
+    @classmethod
+    def found(cls, directory: Path) -> "Machine":
+        """Reads what an earlier daemon left. `exited` is done unless the guest still runs."""
+        machine = cls(directory)
+        with suppress(FileNotFoundError, NotADirectoryError, ValueError):
+            machine.record = json.loads((directory / _RECORD).read_text())
+        if machine.record.get("version", RECORD_VERSION) > RECORD_VERSION:
+            raise HostError(f"{directory} belongs to a newer vmpool. Upgrade, or stop it with that version.")
+        pid = machine.record.get("pid")
+        same_boot = machine.record.get("boot_id") == process.boot_id()
+        if pid and same_boot and process.start_time(pid) == machine.record["start_time"]:
+            machine._follow(process.watch_exit(pid))
+        else:
+            machine.exited.set_result(None)
+        return machine
+
+    @property
+    def cgroup(self) -> Cgroup:
+        return Cgroup(self.record["cgroups"])
+
+    def create(self, runtime: str, limits: Limits, strays: Sequence[str] = (), **details: Any) -> None:
+        """Blocks. `strays` are files that the runtime may leave outside the directory."""
+        self.directory.mkdir(0o700)
+        self.record = {
+            "version": RECORD_VERSION,
+            "runtime": runtime,
+            "boot_id": process.boot_id(),
+            "cgroups": Cgroup.named(f"vmpool-{self.id}").directories,
+            "strays": list(strays),
+            **details,
+        }
+        self._write_record()
+        os.mkfifo(self.directory / _CONSOLE, 0o600)
+        self.cgroup.create(limits)
+
+    async def spawn(
+        self, argv: Sequence[str | Path], prepare: Callable[[ExitStack], Sequence[int] | None] | None = None
+    ) -> tuple[int, asyncio.Future[int | None]]:
+        """Starts a program in the cgroup, from a thread on which `prepare` may enter namespaces.
+
+        `prepare` may return a stdin and a stdout. The rest goes to the console: a FIFO, so that
+        whatever a guest makes the runtime print can fill neither the disk nor the daemon.
+        """
+        pids = []
+
+        def start() -> None:
+            with ExitStack() as opened:
+                nothing = opened.enter_context(open(os.devnull, "rb")).fileno()
+                console = self._open_console()
+                opened.callback(os.close, console)
+                stdio = (prepare(opened) if prepare else None) or (nothing, console)
+                pids.append(process.spawn(argv, (*stdio, console), self.cgroup.entrances))
+
+        if self._console is None:
+            self._console = self._open_console()
+        try:
+            await in_thread(start)
+        finally:
+            self._children += map(process.watch_exit, pids)
+        return pids[0], self._children[-1]
+
+    async def run(
+        self, argv: Sequence[str | Path], prepare: Callable[[ExitStack], Sequence[int] | None] | None = None
+    ) -> None:
+        """Like `spawn`, and waits for success."""
+        _, exited = await self.spawn(argv, prepare)
+        await asyncio.wait([exited], timeout=deadlines.RUNTIME_CALL_S)
+        if not exited.done() or exited.result():
+            raise self.failure(f"{Path(argv[0]).name} {'failed' if exited.done() else 'did not finish'}")
+
+    async def set_guest_process(self, pid: int, exited: asyncio.Future[int | None] | None = None) -> None:
+        self._follow(exited or process.watch_exit(pid))
+
+        def record() -> None:
+            self.record |= {"pid": pid, "start_time": process.start_time(pid) or -1}
+            self._write_record()
+
+        await in_thread(record)
+
+    def console_text(self) -> str:
+        """The last lines that the runtime and the guest printed, made safe to show."""
+        data = b""
+        with suppress(OSError):
+            data = os.read(self._console, 1 << 16) if self._console is not None else b""
+        lines = [line.strip() for line in data.splitlines() if line.strip()]
+        return " | ".join(printable(line, 300) for line in lines[-8:])
+
+    def failure(self, what: str) -> HostError:
+        console = self.console_text()
+        if "no space left on device" in f"{what} {console}".lower():
+            return disk_full("Cannot start a sandbox", f" ({self.directory.parent})")
+        printed = f" It printed: {console}" if console else ""
+        return HostError(f"Cannot start a sandbox: {what}. Run `vmpool doctor` to check the host.{printed}")
+
+    async def remove(self) -> None:
+        """Frees everything, from any state. The processes die before their files go."""
+        if self._console is not None:
+            os.close(self._console)
+            self._console = None
+        await in_thread(self._remove)
+        if self._children:
+            await asyncio.wait(self._children, timeout=deadlines.TEARDOWN_S)
+
+    def _remove(self) -> None:
+        if self.record:
+            self.cgroup.remove()
+            for stray in self.record["strays"]:
+                Path(stray).unlink(missing_ok=True)
+        with suppress(FileNotFoundError):
+            shutil.rmtree(self.directory)
+
+    def _follow(self, exited: asyncio.Future[int | None]) -> None:
+        self._children.append(exited)
+        exited.add_done_callback(lambda _: self.exited.set_result(exited.result()))
+
+    def _open_console(self) -> int:
+        return os.open(self.directory / _CONSOLE, os.O_RDWR | os.O_NONBLOCK)
+
+    def _write_record(self) -> None:
+        fresh = self.directory / f"{_RECORD}.new"
+        fresh.write_text(json.dumps(self.record))
+        fresh.rename(self.directory / _RECORD)

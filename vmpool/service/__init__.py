@@ -1,0 +1,1 @@
+"""Tenants, leases and limits: all the logic behind every front."""

@@ -1,0 +1,18 @@
+"""Who is asking."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Caller:
+    tenant: str
+    pools: frozenset[str] | None = None
+    """None stands for every pool."""
+    admin: bool = False
+    may_list: bool = True
+
+    def may_use(self, pool: str) -> bool:
+        return self.pools is None or pool in self.pools
+
+    def may_reach(self, tenant: str, pool: str) -> bool:
+        return (self.admin or tenant == self.tenant) and self.may_use(pool)

@@ -1,0 +1,37 @@
+"""What a front gives the service along with a request."""
+
+from collections.abc import AsyncIterable, Awaitable, Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+from vmpool import deadlines
+from vmpool.errors import BadRequest
+from vmpool.service.caller import Caller
+from vmpool.service.sandbox import Sandbox
+from vmpool.service.service import Service
+
+Emit = Callable[[str, Any], Awaitable[None] | None]
+"""Sends the caller one event. It gives something to await while the caller is behind."""
+
+
+@dataclass
+class Context:
+    service: Service
+    caller: Caller
+    emit: Emit
+    upload: AsyncIterable[bytes] | None = None
+    tied: list[Sandbox] = field(default_factory=list)
+    """The sandboxes to end when the caller's connection does."""
+
+    def sandbox(self, sandbox_id: str) -> Sandbox:
+        return self.service.find(self.caller, sandbox_id)
+
+    def timeout_s(self, wanted: float | None = None) -> float:
+        limits = self.service.limits
+        if wanted and wanted > limits.max_timeout_s:
+            raise BadRequest(f"timeout_s may be at most {limits.max_timeout_s:g} (limits.max_timeout_s).")
+        return wanted or limits.timeout_s
+
+    def brief(self) -> dict[str, Any]:
+        """The time-out of a call that runs no user code."""
+        return {"timeout_s": deadlines.RUNTIME_CALL_S}

@@ -1,0 +1,138 @@
+"""Cells, commands and background jobs."""
+
+from collections.abc import Callable
+from typing import Any
+
+from vmpool.agent.replies import JobInfo, JobList, JobRead, Reply, WorkReply
+from vmpool.errors import BadRequest
+from vmpool.service import outcomes, requests
+from vmpool.service.collector import Collector
+from vmpool.service.context import Context
+from vmpool.service.sandbox import Sandbox
+from vmpool.service.store import Lease
+from vmpool.text import decoded
+
+Result = dict[str, Any]
+Describe = Callable[[WorkReply, Collector, Lease, float | None], Result]
+
+
+async def run_code(context: Context, request: requests.RunCode) -> Result:
+    if request.language == "bash":
+        done = await _run(context, request, "command", {}, request.code, b"", outcomes.command_result)
+        return done if request.background else outcomes.command_as_cell(done)
+    arguments: Result = {
+        "language": request.language,
+        "context": request.context,
+        "image_bytes": request.image_bytes,
+    }
+    if request.background:
+        arguments["timeout_s"] = context.service.limits.max_timeout_s
+    return await _run(context, request, "cell", arguments, request.code, b"", outcomes.cell_result)
+
+
+async def run_command(context: Context, request: requests.RunCommand) -> Result:
+    arguments = {
+        "cwd": request.cwd,
+        "user": request.user,
+        "terminal": request.terminal,
+        "stdin": request.open_stdin or request.stdin is not None,
+    }
+    stdin = request.stdin or b""
+    return await _run(context, request, "command", arguments, request.command, stdin, outcomes.command_result)
+
+
+async def _run(
+    context: Context,
+    request: requests.Run,
+    kind: str,
+    arguments: dict[str, Any],
+    source: bytes,
+    stdin: bytes,
+    describe: Describe,
+) -> Result:
+    if request.timeout_s or not request.background:
+        arguments["timeout_s"] = context.timeout_s(request.timeout_s)
+    if request.env:
+        arguments["env"] = request.env
+
+    async def run_in(sandbox: Sandbox) -> Result:
+        arguments["sandbox_env"] = sandbox.lease.env
+        if request.background:
+            return await start_job(context, sandbox, {**arguments, "kind": kind}, source)
+        output = Collector(request, context.emit)
+        arguments.update(output.arguments, source_bytes=len(source))
+        if request.sandbox is None and not request.keep_if_cut_s:
+            arguments["save"] = False
+        reply = await sandbox.call(WorkReply, kind, arguments, source + stdin, on_output=output.add)
+        return describe(reply, output, sandbox.lease, arguments["timeout_s"])
+
+    if request.sandbox is not None:
+        return await run_in(context.sandbox(request.sandbox))
+    if request.background:
+        raise BadRequest("Background work needs a sandbox that lasts. Create one first.")
+    service = context.service
+    sandbox = await service.create(context.caller, requests.Create(pool=request.pool), store=False)
+    try:
+        result = await run_in(sandbox)
+        if request.keep_if_cut_s and result["truncated"]:
+            sandbox.lease.idle_timeout_s = min(request.keep_if_cut_s, sandbox.lease.idle_timeout_s)
+            sandbox.set_clock()
+            service.store(sandbox)
+            result["sandbox_id"] = sandbox.lease.id
+        return result
+    finally:
+        if not sandbox.stored:
+            service.end(sandbox, "killed", "it was made for one call")
+
+
+def _describe_job(job: JobInfo) -> Result:
+    return {**job.model_dump(), "summary": decoded(job.summary[:200])}
+
+
+async def start_job(context: Context, sandbox: Sandbox, work: dict[str, Any], source: bytes = b"") -> Result:
+    arguments = {**context.brief(), "work": work, "source_bytes": len(source)}
+    return _describe_job(await sandbox.call(JobInfo, "job.start", arguments, source))
+
+
+async def list_jobs(context: Context, request: requests.OnSandbox) -> list[Result]:
+    reply = await context.sandbox(request.sandbox).call(JobList, "job.list", context.brief())
+    return [_describe_job(job) for job in reply.jobs]
+
+
+async def read_job(context: Context, request: requests.ReadJob) -> Result:
+    sandbox = context.sandbox(request.sandbox)
+    most_s = context.service.limits.max_timeout_s
+    wait_s = most_s if request.wait_s is None else min(request.wait_s, most_s)
+    output = Collector(request, context.emit)
+    arguments = {
+        **request.model_dump(include={"job", "offset", "until_output"}),
+        **output.arguments,
+        "wait_s": wait_s,
+        "timeout_s": wait_s + context.brief()["timeout_s"],
+    }
+    reply = await sandbox.call(JobRead, "job.read", arguments, on_output=output.add)
+    describe = outcomes.cell_result if reply.job.kind == "cell" else outcomes.command_result
+    result = describe(reply, output, sandbox.lease, None)
+    if reply.job.missed:
+        result["notes"].append(
+            f"{reply.job.missed} bytes of older output are gone: a job keeps its last 2 MiB."
+        )
+    return result | {
+        "truncated": result["truncated"] or reply.job.missed > 0,
+        "offset": reply.job.offset,
+        "running": not reply.job.ended,
+        "events": output.events,
+    }
+
+
+def job_control(kind: str) -> Callable[[Context, requests.OnJob], Any]:
+    async def control(context: Context, request: requests.OnJob) -> None:
+        arguments = {**context.brief(), **request.model_dump(exclude={"sandbox", "data"})}
+        await context.sandbox(request.sandbox).call(Reply, kind, arguments, getattr(request, "data", b""))
+
+    return control
+
+
+async def close_context(context: Context, request: requests.CloseContext) -> None:
+    arguments = {**context.brief(), "language": request.language, "context": request.context}
+    await context.sandbox(request.sandbox).call(Reply, "context.close", arguments)

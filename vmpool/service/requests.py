@@ -1,0 +1,185 @@
+"""What callers may ask for. Every front's input passes one of these."""
+
+from typing import Annotated, Any, Literal, TypeVar
+
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+
+from guest_agent.protocol import MAX_ITEMS
+from vmpool import limits
+from vmpool.errors import BadRequest
+from vmpool.text import printable, size
+
+
+def _bytes_up_to(limit: int, allow_nul: bool = False) -> BeforeValidator:
+    def check(value: object) -> bytes:
+        data = value.encode(errors="replace") if isinstance(value, str) else value
+        if not isinstance(data, bytes):
+            raise ValueError("it must be text or bytes")
+        if len(data) > limit:
+            raise ValueError(f"it is larger than the limit of {size(limit)}; put large data in a file")
+        if not allow_nul and b"\0" in data:
+            raise ValueError("it holds a NUL character")
+        return data
+
+    return BeforeValidator(check)
+
+
+def _check_env(env: dict[str, str]) -> dict[str, str]:
+    for name, value in env.items():
+        if not name or "=" in name or "\0" in name + value:
+            raise ValueError(f"{printable(name, 40)!r} is empty, or has `=` in its name or a NUL character")
+    if sum(len(f"{name}={value}".encode()) for name, value in env.items()) > limits.MAX_ENV_BYTES:
+        raise ValueError(f"it is larger than the limit of {size(limits.MAX_ENV_BYTES)}")
+    return env
+
+
+def _language(name: object) -> object:
+    aliases = {"py": "python", "python3": "python", "js": "javascript", "node": "javascript", "sh": "bash"}
+    return aliases.get(name.lower(), name.lower()) if isinstance(name, str) else name
+
+
+Source = Annotated[bytes, _bytes_up_to(limits.MAX_CODE_BYTES)]
+Input = Annotated[bytes, _bytes_up_to(limits.MAX_STDIN_BYTES, allow_nul=True)]
+GuestPath = Annotated[bytes, _bytes_up_to(limits.MAX_PATH_BYTES)]
+Env = Annotated[dict[str, str], Field(max_length=MAX_ITEMS), AfterValidator(_check_env)]
+Word = Annotated[str, Field(min_length=1, max_length=128)]
+Seconds = Annotated[float, Field(gt=0, le=1e9)]
+Count = Annotated[int, Field(ge=0, lt=1 << 62)]
+Cells = Annotated[int, Field(ge=1, le=10_000)]
+Language = Annotated[Literal["python", "javascript", "bash"], BeforeValidator(_language)]
+
+
+class Request(BaseModel):
+    model_config = ConfigDict(extra="forbid", strict=True)
+
+
+class Create(Request):
+    pool: str | None = None
+    env: Env | None = None
+    labels: (
+        Annotated[dict[Word, Annotated[str, Field(max_length=1024)]], Field(max_length=limits.MAX_LABELS)]
+        | None
+    ) = None
+    idle_timeout_s: Seconds | None = None
+    max_lifetime_s: Seconds | None = None
+    allow: list[str] | None = None
+    tied: bool = False
+    """Ends the sandbox with the caller's connection, and not for being idle."""
+
+
+class OnSandbox(Request):
+    sandbox: str
+
+
+class Extend(OnSandbox):
+    seconds: Seconds
+
+
+class Collecting(Request):
+    """How a call's output is kept."""
+
+    max_output_bytes: Annotated[int, Field(ge=0, le=limits.MAX_OUTPUT_BYTES)] | None = None
+    stream: bool = False
+    image_bytes: Count | None = None
+
+
+class Run(Collecting):
+    sandbox: str | None = None
+    """None stands for a fresh sandbox of `pool`, used once."""
+    pool: str | None = None
+    keep_if_cut_s: Seconds | None = None
+    env: Env | None = None
+    timeout_s: Seconds | None = None
+    background: bool = False
+
+
+class RunCode(Run):
+    code: Source
+    language: Language = "python"
+    context: Word | None = None
+
+
+class RunCommand(Run):
+    command: Source
+    cwd: GuestPath | None = None
+    user: Word | None = None
+    stdin: Input | None = None
+    open_stdin: bool = False
+    terminal: Annotated[list[Cells], Field(min_length=2, max_length=2)] | None = None
+
+
+class CloseContext(OnSandbox):
+    language: Language = "python"
+    context: Word
+
+
+class OnJob(OnSandbox):
+    job: Count
+
+
+class ReadJob(OnJob, Collecting):
+    offset: Count = 0
+    wait_s: Annotated[float, Field(ge=0, le=1e9)] | None = None
+    until_output: bool = False
+
+
+class SignalJob(OnJob):
+    signal: Annotated[int, Field(ge=1, le=64)]
+
+
+class WriteJob(OnJob):
+    data: Input
+    close: bool = False
+
+
+class ResizeJob(OnJob):
+    columns: Cells
+    rows: Cells
+
+
+class OnPath(OnSandbox):
+    path: GuestPath
+    user: Word | None = None
+    timeout_s: Seconds | None = None
+
+
+class ReadFile(OnPath):
+    offset: Count = 0
+    length: Count | None = None
+    max_bytes: Annotated[int, Field(ge=0, le=limits.MAX_FILE_BYTES)] = limits.MAX_FILE_BYTES
+
+
+class WriteFile(OnPath):
+    mode: Annotated[int, Field(ge=0, le=0o7777)] | None = None
+    size: Count | None = None
+
+
+class ListFiles(OnPath):
+    recursive: bool = False
+    first: Annotated[int, Field(ge=1, le=limits.MAX_ENTRIES)] | None = None
+
+
+class Recursive(OnPath):
+    recursive: bool = False
+
+
+class Move(OnPath):
+    destination: GuestPath
+
+
+class MakeSymlink(OnPath):
+    target: GuestPath
+
+
+R = TypeVar("R", bound=Request)
+
+
+def parse(request_type: type[R], parameters: Any) -> R:
+    try:
+        return request_type.model_validate(parameters)
+    except ValidationError as error:
+        problem = error.errors(include_input=False)[0]
+        reason = problem["msg"].removeprefix("Value error, ").replace("Input should", "it must")
+        raise BadRequest(
+            f"Bad {printable('.'.join(map(str, problem['loc'])), 80) or 'request'}: {reason}."
+        ) from None

@@ -1,0 +1,106 @@
+"""The state that outlives the daemon: tokens and leases, in SQLite."""
+
+import json
+import os
+import sqlite3
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from vmpool.errors import HostError, disk_full, host_error
+
+# Entry n takes the schema from version n to n + 1. Released entries never change.
+_MIGRATIONS = [
+    [
+        """CREATE TABLE tokens (
+            name TEXT PRIMARY KEY, sha256 TEXT NOT NULL UNIQUE, tenant TEXT NOT NULL, pools TEXT,
+            admin INTEGER NOT NULL, may_list INTEGER NOT NULL, created_at REAL NOT NULL)""",
+        "CREATE TABLE leases (id TEXT PRIMARY KEY, lease TEXT NOT NULL) WITHOUT ROWID",
+    ],
+]
+
+
+@dataclass
+class Lease:
+    """A claim. It holds all that a later daemon needs to serve the sandbox."""
+
+    id: str
+    machine: str
+    tenant: str
+    pool: str
+    created_at: float
+    expires_at: float
+    idle_timeout_s: float
+    env: dict[str, str]
+    labels: dict[str, str]
+    memory_mib: int
+    disk_mib: int
+    max_processes: int
+    idle_not_before: float = 0
+
+
+class Store:
+    def __init__(self, state_dir: Path) -> None:
+        self._path = state_dir / "state.db"
+        try:
+            state_dir.mkdir(parents=True, exist_ok=True)
+            os.close(os.open(self._path, os.O_CREAT | os.O_RDWR, 0o600))
+        except OSError as error:
+            raise host_error(error, "open the state") from None
+        with self._explained():
+            self._db = sqlite3.connect(self._path, isolation_level=None)
+            self._db.execute("PRAGMA journal_mode=WAL")
+            self._migrate()
+
+    def keep_off_the_disk(self) -> None:
+        """From now on no write waits for the disk. The owner must call `checkpoint` now and then."""
+        self._db.execute("PRAGMA synchronous=NORMAL")
+        self._db.execute("PRAGMA wal_autocheckpoint=0")
+
+    def checkpoint(self) -> None:
+        """Blocks, and may run on any thread."""
+        with self._explained(), closing(sqlite3.connect(self._path)) as db:
+            db.execute("PRAGMA wal_checkpoint(PASSIVE)")
+
+    def close(self) -> None:
+        self._db.close()
+
+    def execute(self, statement: str, *values: object) -> list[Any]:
+        with self._explained():
+            return self._db.execute(statement, values).fetchall()
+
+    def save_lease(self, lease: Lease) -> None:
+        self.execute("INSERT OR REPLACE INTO leases VALUES (?, ?)", lease.id, json.dumps(vars(lease)))
+
+    def delete_lease(self, sandbox_id: str) -> None:
+        self.execute("DELETE FROM leases WHERE id = ?", sandbox_id)
+
+    def leases(self) -> list[Lease]:
+        return [Lease(**json.loads(text)) for (text,) in self.execute("SELECT lease FROM leases")]
+
+    def _migrate(self) -> None:
+        with self._db:
+            self._db.execute("BEGIN IMMEDIATE")
+            (version,) = self._db.execute("PRAGMA user_version").fetchone()
+            if version > len(_MIGRATIONS):
+                raise HostError(f"{self._path} was written by a newer vmpool. Upgrade this one.")
+            for number, statements in enumerate(_MIGRATIONS[version:], version + 1):
+                for statement in (*statements, f"PRAGMA user_version={number}"):
+                    self._db.execute(statement)
+
+    @contextmanager
+    def _explained(self) -> Iterator[None]:
+        try:
+            yield
+        except sqlite3.Error as error:
+            room = os.statvfs(self._path.parent)
+            if (
+                getattr(error, "sqlite_errorname", "") == "SQLITE_FULL"
+                or room.f_bavail * room.f_frsize < 1 << 20
+            ):
+                raise disk_full("Cannot write the state", f" ({self._path})") from None
+            raise HostError(
+                f"Cannot use {self._path}: {error}. Restore it, or move it away to start afresh."
+            ) from None

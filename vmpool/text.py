@@ -1,0 +1,20 @@
+"""Turns bytes and names from a guest into text that is safe where it is shown."""
+
+
+def decoded(data: bytes) -> str:
+    return data.decode(errors="replace")
+
+
+def printable(text: str | bytes, limit: int = 1000) -> str:
+    """Gives one line with no control characters, so that a terminal or a log shows it as it is."""
+    if isinstance(text, bytes):
+        text = text[: 4 * limit + 1].decode(errors="backslashreplace")
+    shown = "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text[:limit])
+    return shown + "..." if len(text) > limit else shown
+
+
+def size(count: int) -> str:
+    for unit, scale in (("GiB", 1 << 30), ("MiB", 1 << 20), ("KiB", 1 << 10)):
+        if count >= scale:
+            return f"{count / scale:.1f}".removesuffix(".0") + f" {unit}"
+    return f"{count} bytes"
