@@ -19,6 +19,12 @@ class Account(NamedTuple):
     groups: list[int]
     home: str
 
+    def resolve(self, path: bytes) -> bytes:
+        """Relative paths, and those that begin with `~/`, start at home."""
+        if path == b"~" or path.startswith(b"~/"):
+            path = path[1:].lstrip(b"/")
+        return os.path.join(os.fsencode(self.home), path)
+
 
 def _table(path: str) -> list[list[str]]:
     # Read by hand: the C library's look-up would load the template's plug-ins into the agent.

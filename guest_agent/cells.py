@@ -79,6 +79,10 @@ class _Context:
     def _begin(self, task: Task) -> None:
         arguments = task.arguments
         sandbox_env = arguments.get("sandbox_env", {})
+        # Only the warm interpreter, which started before the sandbox had variables, can be unsuited.
+        if self._interpreter and not self._interpreter.suits(sandbox_env):
+            self._interpreter.discard()
+            self._interpreter = None
         if not self._interpreter:
             self._interpreter = Interpreter(self._language, sandbox_env, self._message, self._died)
         cell = self._cell = _Cell(task)

@@ -57,7 +57,7 @@ class Command:
                 file.seek(0)
                 descriptors.append(file.fileno())
                 script = _READ_LONG_SCRIPT.encode()
-            cwd = os.path.join(account.home, os.fsdecode(arguments.get("cwd") or b""))
+            cwd = os.fsdecode(account.resolve(arguments.get("cwd") or b""))
             env = environment(account, arguments)
             argv = ["/bin/bash", "-c", "--", script, "bash"]
             return processes.spawn(argv, account, env, cwd, descriptors, self.tag, self._exited)

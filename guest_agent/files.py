@@ -7,7 +7,7 @@ from collections.abc import Callable, Generator, Iterator
 from contextlib import suppress
 from typing import Any
 
-from guest_agent.accounts import Account, acting_as, find_account, owner_names
+from guest_agent.accounts import acting_as, find_account, owner_names
 from guest_agent.loop import Timer, loop
 from guest_agent.operation import Operation
 from guest_agent.protocol import CHUNK_BYTES, pack
@@ -20,17 +20,11 @@ _REMOVALS_PER_STEP = 200
 _TYPES = {stat.S_IFREG: "file", stat.S_IFDIR: "directory", stat.S_IFLNK: "symlink"}
 
 
-def resolve(account: Account, path: bytes) -> bytes:
-    if path == b"~" or path.startswith(b"~/"):
-        path = path[1:].lstrip(b"/")
-    return os.path.join(os.fsencode(account.home), path)
-
-
 class _Stepper:
     def __init__(self, operation: Operation, call: Callable[[Operation, bytes], Steps]) -> None:
         self._operation = operation
         self._account = find_account(operation.arguments.get("user"))
-        self._steps = call(operation, resolve(self._account, operation.arguments["path"]))
+        self._steps = call(operation, self._account.resolve(operation.arguments["path"]))
         self._needs_input = False
         self._next: Timer | None = None
         operation.on_input = operation.on_drain = self._schedule
@@ -217,7 +211,7 @@ def _make_symlink(operation: Operation, path: bytes) -> Steps:
 
 
 def _move(operation: Operation, path: bytes) -> Steps:
-    destination = resolve(find_account(operation.arguments.get("user")), operation.arguments["destination"])
+    destination = find_account(operation.arguments.get("user")).resolve(operation.arguments["destination"])
     os.lstat(path)
     os.makedirs(os.path.dirname(destination.rstrip(b"/")), exist_ok=True)
     yield from ()

@@ -28,6 +28,7 @@ COMMANDS = {
     "python": ["python3", "-c", _START_PYTHON],
     "javascript": ["node", "--expose-internals", f"{APP_DIR}/guest_agent/javascript_cell/runner.js"],
 }
+_READ_AT_START = ("PYTHON", "LD_", "LC_", "LANG", "TZ", "HOME", "OMP_", "OPENBLAS_", "MPL")
 
 
 class Interpreter:
@@ -54,7 +55,7 @@ class Interpreter:
             with acting_as(account):
                 ours, theirs = zip(*map(pipe, (True, True, False, True)), strict=True)
             argv = COMMANDS[language]
-            env = environment(account, {"sandbox_env": sandbox_env})
+            env = self._env = environment(account, {"sandbox_env": sandbox_env})
             descriptors = ["/dev/null", *theirs]
             try:
                 self.pid = processes.spawn(
@@ -72,8 +73,19 @@ class Interpreter:
         encoded = json.dumps(header).encode()
         self._requests.write(_LENGTHS.pack(len(encoded), len(payload)) + encoded + payload)
 
+    def suits(self, sandbox_env: dict[str, str]) -> bool:
+        """False if one of these variables would have had to be set before the interpreter started."""
+        return all(
+            self._env.get(name) == value or not name.startswith(_READ_AT_START)
+            for name, value in sandbox_env.items()
+        )
+
     def kill(self) -> None:
         processes.send_signal(self.pid, signal.SIGKILL)
+
+    def discard(self) -> None:
+        self._on_exit = lambda _: None
+        self.kill()
 
     def _readable(self) -> None:
         try:

@@ -8,7 +8,7 @@ AGENT_PYTHON = [
     f"{AGENT_DIR}/lib/ld.so",
     "--library-path",
     f"{AGENT_DIR}/lib",
-    f"{AGENT_DIR}/usr/bin/python3",
+    f"{AGENT_DIR}/usr/bin/vmpool-agent",
     "-IS",
     "-Xutf8",
 ]

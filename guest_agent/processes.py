@@ -45,9 +45,9 @@ def tag_of(pid: int) -> int | None:
 def start_reaping() -> None:
     wake_read, wake_write = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
     signal.set_wakeup_fd(wake_write, warn_on_full_buffer=False)
-    # Handlers, unlike ignored signals, do not pass to children.
-    for number in (signal.SIGCHLD, signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT):
-        signal.signal(number, lambda *_: None)
+    # gVisor does not shield the first process from root's signals. Handlers do not pass to children.
+    for name in ("CHLD", "INT", "TERM", "HUP", "QUIT", "USR1", "USR2", "ALRM", "TSTP"):
+        signal.signal(signal.Signals[f"SIG{name}"], lambda *_: None)
 
     def reap() -> None:
         with suppress(ChildProcessError, BlockingIOError):
@@ -95,8 +95,9 @@ def spawn(
     resource.setrlimit(resource.RLIMIT_NPROC, (allowed, allowed))
     set_tag(0, tag)
     try:
+        # As root, since `sudo -u` keeps a directory that the new user may not enter.
+        _enter(cwd)
         with acting_as(account, really=True):
-            _enter(cwd)
             program = _find_program(argv[0], env.get("PATH", ""))
             restored = (signal.SIGPIPE, signal.SIGXFSZ)
             pid = os.posix_spawn(program, argv, env, file_actions=actions, setsid=True, setsigdef=restored)
@@ -142,14 +143,19 @@ def members(tag: int, session: int | None = None) -> set[int]:
 
 def kill_tree(tag: int, session: int | None = None, spare: int | None = None) -> None:
     """Kills every process with the tag or in the session, however fast they multiply."""
-    stopped: set[int] = set()
-    # A stopped process keeps its place under the limit, so a fork bomb cannot refill it.
+    caught: set[int] = set()
+    # None dies until none can fork, or a fork bomb would refill each place that is freed.
     for _ in range(50):
-        found = members(tag, session) - stopped - {spare}
+        found = members(tag, session) - caught - {spare}
         if not found:
             break
         for pid in found:
-            send_signal(pid, signal.SIGSTOP)
-        stopped |= found
-    for pid in stopped:
+            with suppress(ProcessLookupError):
+                resource.prlimit(pid, resource.RLIMIT_NPROC, (0, 0))
+                # Linux exempts root from that limit. But when a stopped process dies, gVisor hangs up
+                # on its whole group.
+                if os.getsid(pid) != spare:
+                    os.kill(pid, signal.SIGSTOP)
+        caught |= found
+    for pid in caught:
         send_signal(pid, signal.SIGKILL)

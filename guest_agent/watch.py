@@ -6,7 +6,6 @@ from contextlib import suppress
 
 from guest_agent import libc
 from guest_agent.accounts import acting_as, find_account
-from guest_agent.files import resolve
 from guest_agent.loop import loop
 from guest_agent.protocol import pack
 from guest_agent.task import Task
@@ -30,7 +29,7 @@ class _Watch:
     def __init__(self, task: Task) -> None:
         self._task = task
         self._account = find_account(task.arguments.get("user"))
-        self._root = resolve(self._account, task.arguments["path"])
+        self._root = self._account.resolve(task.arguments["path"])
         self._directories: dict[int, bytes] = {}
         self._fd = libc.call("inotify_init1", os.O_NONBLOCK | os.O_CLOEXEC)
         try:

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import _thread
 import fcntl
-import json
 import os
 import struct
+from json import dumps, loads  # By name, since cells patch these in the module.
 from typing import Any
 
 _LENGTHS = struct.Struct(">II")
@@ -36,10 +36,10 @@ class Channel:
         if not lengths:
             os._exit(0)
         header_size, payload_size = _LENGTHS.unpack(lengths)
-        return json.loads(self._requests.read(header_size)), self._requests.read(payload_size)
+        return loads(self._requests.read(header_size)), self._requests.read(payload_size)
 
     def queue(self, header: dict[str, Any], payload: bytes = b"") -> None:
-        encoded = json.dumps(header).encode()
+        encoded = dumps(header).encode()
         self._queued.append(_LENGTHS.pack(len(encoded), len(payload)) + encoded + payload)
 
     def queue_text(self, stream: str, text: str) -> None:

@@ -124,7 +124,9 @@ class AgentLink:
                 if not on_output:
                     raise ProtocolError("output that was not asked for")
                 if (delivery := on_output(*operation.unread[0])) is not None:
+                    operation.caller_is_behind = True
                     await delivery
+                    operation.caller_is_behind = False
                 self._mark_read(operation)
             if operation.result is not None:
                 return operation.result

@@ -21,6 +21,7 @@ class Operation:
         self.unread: deque[tuple[str, bytes | int]] = deque()
         self.result: dict[str, Any] | None = None
         self.abandoned = False
+        self.caller_is_behind = False
         self.changed = asyncio.Event()
         self.input_taken = asyncio.Event()
         self._received = 0
@@ -101,7 +102,7 @@ class Operation:
         left_s = self._moved_at + self.arguments["timeout_s"] - self._loop.time()
         if self.arguments.get("while_moving") and not self.abandoned and left_s > 0:
             wait_s, self._late_ticks = left_s, 0
-        elif not self.unread:
+        elif self.abandoned or not self.caller_is_behind:
             # While output waits for a slow caller, the delay is not the agent's.
             self._late_ticks += 1
         if self._late_ticks > _GRACE_TICKS:

@@ -52,7 +52,7 @@ async def _run(
 ) -> Result:
     if request.timeout_s or not request.background:
         arguments["timeout_s"] = context.timeout_s(request.timeout_s)
-    if request.env:
+    if request.env and request.sandbox is not None:
         arguments["env"] = request.env
 
     async def run_in(sandbox: Sandbox) -> Result:
@@ -71,7 +71,8 @@ async def _run(
     if request.background:
         raise BadRequest("Background work needs a sandbox that lasts. Create one first.")
     service = context.service
-    sandbox = await service.create(context.caller, requests.Create(pool=request.pool), store=False)
+    fresh = requests.Create(pool=request.pool, env=request.env)
+    sandbox = await service.create(context.caller, fresh, store=False)
     try:
         result = await run_in(sandbox)
         if request.keep_if_cut_s and result["truncated"]:
