@@ -26,12 +26,12 @@ class Command:
         self._task = task
         self._output = Output(task)
         self._pipes: list[OutputPipe] = []
-        self._witness = memory.KillWitness(self.tag)
         try:
             self.pid = self._spawn()
         except BaseException:
             self._close_stdin()
             raise
+        self._witness = memory.KillWitness(self.tag)
         attach(self._pipes, self._output)
         task.on_stop = lambda: processes.kill_tree(self.tag, self.pid)
         if not task.arguments.get("warm_up"):

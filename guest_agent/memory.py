@@ -19,6 +19,7 @@ _SETTLE_S = 0.3
 
 _timer: Timer | None = None
 _killed_tags: set[int | None] = set()
+_witnesses: "set[KillWitness]" = set()
 
 
 def start_watching() -> None:
@@ -69,10 +70,13 @@ class KillWitness:
     def __init__(self, tag: int) -> None:
         self._tag = tag
         self._kernel_kills = _kernel_kills()
+        _witnesses.add(self)
 
     def saw_kill(self, failed: bool) -> bool:
-        # The kernel does not say whom it killed, so its kills are laid only to work that failed.
-        return self._tag in _killed_tags or (failed and _kernel_kills() > self._kernel_kills)
+        _witnesses.discard(self)
+        # The kernel does not say whom it killed, so its kills are laid to work that failed or ran alone.
+        suspect = failed or not _witnesses
+        return self._tag in _killed_tags or (suspect and _kernel_kills() > self._kernel_kills)
 
 
 @cache

@@ -13,6 +13,8 @@ from guest_agent.writer import Writer
 Handler = Callable[[Operation], None]
 
 _REMEMBERED_NAMES = 4096
+# Linux spreads a larger vsock packet over several buffers, which Firecracker before 1.14 garbles.
+_VSOCK_WRITE_BYTES = 31 << 10
 
 
 class Server:
@@ -54,7 +56,7 @@ class Server:
             previous.close()
         self._connection = connection
         connection.writer.stop()
-        connection.writer = Writer(loop, connection.write_fd)
+        connection.writer = connection.new_writer()
         version = max(set(versions) & set(protocol.VERSIONS), default=protocol.VERSIONS[-1])
         offsets = {name: operation.acknowledged for name, operation in self._operations.items()}
         self._outbox.append(protocol.greeting(connection.reader.epoch, [protocol.HELLO, version, offsets]))
@@ -129,9 +131,12 @@ class _Connection:
         self.read_fd = read_fd
         self.write_fd = write_fd
         self.reader = protocol.FrameReader()
-        self.writer = Writer(loop, write_fd)
+        self.writer = self.new_writer()
         os.set_blocking(read_fd, False)
         os.set_blocking(write_fd, False)
+
+    def new_writer(self) -> Writer:
+        return Writer(loop, self.write_fd, _VSOCK_WRITE_BYTES if self.read_fd == self.write_fd else None)
 
     def close(self) -> None:
         self.writer.stop()

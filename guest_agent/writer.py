@@ -15,8 +15,9 @@ class _Loop(Protocol):
 class Writer:
     """Calls `on_drain` when a backlog is gone. Once the reader has left, it drops what it is given."""
 
-    def __init__(self, loop: _Loop, fd: int, on_drain: Callable[[], None] | None = None) -> None:
-        self.on_drain = on_drain
+    def __init__(self, loop: _Loop, fd: int, piece_bytes: int | None = None) -> None:
+        self.on_drain: Callable[[], None] | None = None
+        self._piece_bytes = piece_bytes
         self.backlog = 0
         self.broken = False
         self._loop = loop
@@ -44,7 +45,7 @@ class Writer:
         was_waiting = self._waiting
         try:
             while self._chunks:
-                written = os.write(self._fd, self._chunks[0])
+                written = os.write(self._fd, self._chunks[0][: self._piece_bytes])
                 self.backlog -= written
                 if rest := self._chunks.popleft()[written:]:
                     self._chunks.appendleft(rest)

@@ -14,7 +14,6 @@ from vmpool.images.cache import Artifact, Progress, content_key, recipe_dir
 from vmpool.images.tools import debian_tree, run_tool
 
 KERNEL = "kernel"
-# Firecracker before 1.14 corrupts the vsock data of 6.17 and later.
 _SOURCE = "linux-source-6.12"
 _TARGETS = {"x86_64": "vmlinux", "aarch64": "arch/arm64/boot/Image"}
 _OPTION = re.compile(r"^(?:(CONFIG_\w+)=(.*)|# (CONFIG_\w+) is not set)$", re.MULTILINE)
