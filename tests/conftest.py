@@ -7,7 +7,9 @@ import uvloop
 from tests.support.daemon import Daemon, settings_for, share_snapshots
 from vmpool.deadlines import SCALE
 
-hypothesis.settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=200)
+hypothesis.settings.register_profile(
+    "seeded", derandomize=True, database=None, deadline=None, max_examples=200
+)
 hypothesis.settings.load_profile("seeded")
 
 _token_numbers = itertools.count()
@@ -40,7 +42,9 @@ def runtime(request):
 def daemon(runtime, tmp_path_factory):
     """Shared by the tests that leave a daemon as they found it."""
     pools = {"default": {}, "sudo": {"sudo": True, "min_ready": 0, "max_ready": 0}}
-    shared = Daemon(tmp_path_factory.mktemp("shared"), settings_for(runtime, pools, server={"listen": "127.0.0.1:0"}))
+    shared = Daemon(
+        tmp_path_factory.mktemp("shared"), settings_for(runtime, pools, server={"listen": "127.0.0.1:0"})
+    )
     try:
         yield shared.start()
     finally:

@@ -1,6 +1,7 @@
 """What the tests need besides the code. `scripts/test` builds it here, so that no test downloads anything."""
 
 import hashlib
+import re
 import shutil
 import sys
 import tomllib
@@ -25,7 +26,7 @@ _CARRIED = {
     "firecracker": "b99ea49b8d8b7bfa307d3845585d6a97f7642aa17a985749900370070d8ca930",
     "jailer": "86622337f91df329cca72bb21cd1324fb8b6fa47931601d65ee4b2c72ef2cae5",
 }
-# The first covers the handshake revisions. The second covers 2026-07-28, and needs Node.js 22.
+# The first covers the handshake revisions, and the second 2026-07-28.
 _CONFORMANCE = [
     "legacy@npm:@modelcontextprotocol/conformance@0.1.13",
     "current@npm:@modelcontextprotocol/conformance@0.2.0-alpha.12",
@@ -92,7 +93,12 @@ def wheels(progress):
 
 def conformance(progress):
     def install(output, _):
-        run_tool("npm", "install", "--ignore-scripts", "--no-audit", "--no-fund", "--prefix", output, *_CONFORMANCE)
+        run_tool(
+            "npm", "install", "--ignore-scripts", "--no-audit", "--no-fund", "--prefix", output, *_CONFORMANCE
+        )
+        # Debian's Node.js lacks this function, which the server scenarios never call.
+        script = output / "node_modules/current/dist/index.js"
+        script.write_text(re.sub(r"globSync as \w+,", "", script.read_text(), count=1))
 
     CONFORMANCE.ensure(progress, install)
 

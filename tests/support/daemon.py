@@ -12,8 +12,10 @@ from pathlib import Path
 
 from tests.support.assets import firecracker_settings
 from vmpool import Client, DaemonUnavailable
+from vmpool.config import load_config
 from vmpool.deadlines import SCALE
 from vmpool.host import cgroups
+from vmpool.pool.source import CloneSource
 
 VMPOOL = [sys.executable, "-m", "vmpool"]
 MEMORY_MIB, DISK_MIB, MAX_PROCESSES = 512, 512, 64
@@ -39,7 +41,10 @@ def settings_for(runtime, pools=None, **sections):
         "disk_mib": DISK_MIB,
         "max_processes": MAX_PROCESSES,
     }
-    settings = {"pools": {name: standard | pool for name, pool in (pools or {"default": {}}).items()}, **sections}
+    settings = {
+        "pools": {name: standard | pool for name, pool in (pools or {"default": {}}).items()},
+        **sections,
+    }
     settings["limits"] = {"timeout_s": 60 * SCALE, **settings.get("limits", {})}
     if runtime == "firecracker":
         settings.setdefault("firecracker", firecracker_settings())
@@ -66,10 +71,10 @@ def processes_naming(text):
 
 def leftovers(home, machine_ids):
     """Whatever on the host still belongs to these machines. Their namespaces die with their processes."""
-    found = [*home.glob("machines/*"), *home.glob("snapshots/*.partial")]
+    found = list(home.glob("snapshots/*.partial"))
     found += [line for line in Path("/proc/self/mounts").read_text().splitlines() if str(home) in line]
     for machine_id in machine_ids:
-        found += processes_naming(machine_id)
+        found += [*home.glob(f"machines/{machine_id}"), *processes_naming(machine_id)]
         found += [path for parent in set(cgroups.parents()) for path in parent.glob(f"vmpool-{machine_id}")]
         found += [path for parent in ("/run", "/tmp") for path in Path(parent).glob(f"*{machine_id}*")]
     return found
@@ -78,7 +83,9 @@ def leftovers(home, machine_ids):
 def share_snapshots(source_home, home):
     """Saves a boot, which is slow in the lab."""
     if (source_home / "snapshots").exists():
-        shutil.copytree(source_home / "snapshots", home / "snapshots", copy_function=os.link, dirs_exist_ok=True)
+        shutil.copytree(
+            source_home / "snapshots", home / "snapshots", copy_function=os.link, dirs_exist_ok=True
+        )
 
 
 class Daemon:
@@ -88,7 +95,9 @@ class Daemon:
         self.url = f"unix://{self.socket}"
         self.config = home / "vmpool.toml"
         self.config.write_text(as_toml(settings))
-        inherited = {name: value for name, value in os.environ.items() if name not in ("VMPOOL_URL", "VMPOOL_TOKEN")}
+        inherited = {
+            name: value for name, value in os.environ.items() if name not in ("VMPOOL_URL", "VMPOOL_TOKEN")
+        }
         self.env = inherited | {"VMPOOL_HOME": str(home), "VMPOOL_CONFIG": str(self.config)}
         self.process = None
         self._seen = set()
@@ -127,14 +136,23 @@ class Daemon:
         self._seen |= found
         return found
 
+    def records(self, prefix=""):
+        files = self.home.glob(f"machines/{prefix}*/machine.json")
+        return [{"id": file.parent.name, **json.loads(file.read_text())} for file in files]
+
     def record_of(self, box):
-        """The record of a sandbox's machine, with its id and directory."""
-        prefix = box.run_command("hostname").stdout.strip().removeprefix("sandbox-")
-        (directory,) = self.home.glob(f"machines/{prefix}*")
-        return {"id": directory.name, "directory": directory, **json.loads((directory / "machine.json").read_text())}
+        (record,) = self.records(box.run_command("hostname").stdout.strip().removeprefix("sandbox-"))
+        return record
+
+    def clone_source(self):
+        """Starts machines in the test's own process, as this daemon would."""
+        config = load_config(str(self.config))
+        return CloneSource(config, config.pools["default"], self.home)
 
     def peak_memory_mib(self):
-        status = dict(line.split(":") for line in Path(f"/proc/{self.process.pid}/status").read_text().splitlines())
+        status = dict(
+            line.split(":") for line in Path(f"/proc/{self.process.pid}/status").read_text().splitlines()
+        )
         return int(status["VmHWM"].split()[0]) / 1024
 
     def crash(self):
@@ -151,6 +169,7 @@ class Daemon:
         self.machines()
         self.process.send_signal(signal.SIGTERM)
         self.process.wait(60 * SCALE)
+        assert self.machines() == set()
         assert leftovers(self.home, self._seen) == []
         assert "Traceback" not in self.log(), self.log()
         assert self.process.returncode == 0, self.log()

@@ -1,0 +1,38 @@
+"""Grades 100 candidate programs at once, each in a sandbox of its own. Some loop, crash or eat memory."""
+
+import asyncio
+from collections import Counter
+
+from vmpool import AsyncClient, AtCapacity
+
+CORRECT = "def median(values): return sorted(values)[len(values) // 2]"
+FAULTY = [
+    "def median(values): return values[0]",
+    "def median(values): return values[len(values)]",
+    "def median(values):\n    while True: pass",
+    "import ctypes\ndef median(values): return ctypes.string_at(0)",
+    "def median(values):\n    while True: values.append(b'm' * 50_000_000)",
+]
+CANDIDATES = [CORRECT] * 90 + FAULTY * 2
+
+
+async def grade(client: AsyncClient, candidate: str) -> str:
+    while True:
+        try:
+            cell = await client.run_code(f"{candidate}\nmedian([9, 1, 5])", timeout_s=20)
+        except AtCapacity as error:
+            await asyncio.sleep(error.retry_after_s)
+        else:
+            # The answer is compared out here, where the candidate cannot reach it.
+            return cell.error.kind if cell.error else "correct" if cell.value == "5" else "wrong"
+
+
+async def main() -> None:
+    async with AsyncClient() as client:
+        grades = await asyncio.gather(*(grade(client, candidate) for candidate in CANDIDATES))
+    for verdict, count in sorted(Counter(grades).items()):
+        print(f"{count:3} {verdict}")
+
+
+if __name__ == "__main__":
+    asyncio.run(main())

@@ -1,0 +1,150 @@
+"""What a newcomer meets: an install, a daemon that starts on demand, and clear errors."""
+
+import json
+import shutil
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from tests.support.assets import CHECKOUT, WHEELS
+from tests.support.daemon import VMPOOL
+from vmpool.config import Config
+from vmpool.images.releases import find_runsc
+
+
+def check(*argv, **options):
+    done = subprocess.run(list(map(str, argv)), capture_output=True, text=True, **options)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+def only_line(done):
+    assert done.returncode != 0
+    (line,) = done.stderr.splitlines()
+    return line
+
+
+def in_private_mounts(daemon, preparation, *arguments):
+    command = ["unshare", "--mount", "sh", "-c", f'{preparation} && exec "$@"', "sh", *VMPOOL, *arguments]
+    return subprocess.run(command, env=daemon.env, stdin=subprocess.DEVNULL, capture_output=True, text=True)
+
+
+@pytest.mark.parametrize("source", ["wheel", "git"])
+def test_an_install_sets_up_and_runs_outside_the_checkout(make_daemon, tmp_path, source):
+    repository, offline = tmp_path / "repository", ["--no-index", "--find-links", WHEELS.require()]
+    ignored = shutil.ignore_patterns(".git", *(CHECKOUT / ".gitignore").read_text().replace("/", "").split())
+    shutil.copytree(CHECKOUT, repository, ignore=ignored)
+    if source == "wheel":
+        check(sys.executable, "-m", "pip", "wheel", *offline, "--no-deps", "-w", tmp_path, repository)
+        (requirement,) = tmp_path.glob("*.whl")
+    else:
+        identity = "-c user.name=Test -c user.email=test@example.com"
+        check("sh", "-c", f"git init -q && git add . && git {identity} commit -qm Test", cwd=repository)
+        requirement = f"git+file://{repository}"
+    check(sys.executable, "-m", "venv", "--without-pip", tmp_path / "venv")
+    check(
+        sys.executable,
+        "-m",
+        "pip",
+        "--python",
+        tmp_path / "venv/bin/python",
+        "install",
+        *offline,
+        requirement,
+    )
+    shutil.rmtree(repository)
+    # The runtime is named, so that nothing is downloaded. The agent image is built from the installed files.
+    daemon = make_daemon(gvisor={"binary": str(find_runsc(Config()))})
+    (tmp_path / "cache").mkdir()
+    check(
+        "cp",
+        "-al",
+        *(path for pattern in ("template-*", "agent-python-*") for path in WHEELS.path.parent.glob(pattern)),
+        tmp_path / "cache",
+    )
+    place = {"cwd": tmp_path, "env": daemon.env | {"VMPOOL_CACHE": str(tmp_path / "cache")}}
+    check(tmp_path / "venv/bin/vmpool", "setup", **place)
+    try:
+        assert check(tmp_path / "venv/bin/vmpool", "run", "-c", "6 * 7", **place) == "42\n"
+    finally:
+        daemon.cli("stop")
+
+
+def test_clients_that_come_at_once_start_one_daemon_and_other_commands_start_none(make_daemon):
+    daemon = make_daemon()
+    for command in ("ls", "status", "stop"):
+        assert "Start one with `vmpool serve`" in only_line(daemon.cli(command))
+    assert "No daemon answers" in only_line(
+        daemon.cli("run", "-c", "1", env=daemon.env | {"VMPOOL_URL": daemon.url})
+    )
+    try:
+        with ThreadPoolExecutor(3) as threads:
+            created = list(threads.map(lambda _: daemon.cli("create").stdout.strip(), range(3)))
+        assert sorted(box["id"] for box in json.loads(daemon.cli("ls", "--json").stdout)) == sorted(created)
+    finally:
+        daemon.cli("stop")
+    assert daemon.machines() == set()
+
+
+def test_a_daemon_started_on_demand_exits_when_it_is_unused(make_daemon):
+    daemon = make_daemon()
+    assert daemon.cli("serve", "--on-demand", "0.2").returncode == 0
+    assert daemon.machines() == set()
+
+
+@pytest.mark.parametrize("command", [["serve"], ["setup"], ["mcp"], ["run", "-c", "1"]], ids=" ".join)
+def test_bad_configuration_is_named(make_daemon, command):
+    line = only_line(make_daemon({"default": {"memory_mb": 1}}).cli(*command))
+    assert "pools.default.memory_mb is not a known key. Did you mean memory_mib?" in line
+
+
+def test_a_missing_binary_is_named(make_daemon):
+    daemon = make_daemon(gvisor={"binary": "/nowhere/runsc"})
+    assert "gvisor.binary is /nowhere/runsc, which is not an executable file. Correct" in only_line(
+        daemon.cli("serve")
+    )
+    report = daemon.cli("doctor")
+    assert report.returncode == 1
+    assert "Correct the path" in report.stdout
+    assert "is not runsc" in only_line(make_daemon(gvisor={"binary": "/bin/true"}).cli("serve"))
+
+
+@pytest.mark.parametrize("command", ["serve", "setup", "mcp", "token list"])
+def test_without_root_the_remedy_is_sudo(tmp_path, command):
+    # Python may lie where other users cannot read, so only the user id that vmpool sees is changed.
+    as_user = ["unshare", "--map-user=1000", "--map-group=1000", *VMPOOL, *command.split()]
+    env = {"HOME": str(tmp_path), "VMPOOL_HOME": str(tmp_path), "PATH": "/usr/bin:/bin"}
+    line = only_line(
+        subprocess.run(as_user, env=env, stdin=subprocess.DEVNULL, capture_output=True, text=True)
+    )
+    assert "needs root" in line
+    assert "sudo" in line
+
+
+def test_firecracker_without_kvm_is_refused_and_never_falls_back(make_daemon):
+    daemon = make_daemon({"default": {"runtime": "firecracker"}})
+    line = only_line(in_private_mounts(daemon, "mount -t tmpfs none /dev && touch /dev/null", "serve"))
+    assert "this host has no /dev/kvm. Use a host with working KVM, or set runtime" in line
+
+
+@pytest.mark.parametrize(
+    ("variable", "size", "command"),
+    [("HOME", "4k", "serve"), ("HOME", "1m", "serve"), ("CACHE", "1m", "setup")],
+)
+def test_a_full_disk_is_named(make_daemon, tmp_path, variable, size, command):
+    daemon = make_daemon(gvisor={"binary": str(find_runsc(Config()))})
+    daemon.env[f"VMPOOL_{variable}"] = str(tmp_path)
+    done = in_private_mounts(daemon, f"mount -t tmpfs -o size={size} none {tmp_path}", command)
+    assert done.returncode == 1
+    assert "Traceback" not in done.stderr
+    assert "the disk is full" in done.stderr.splitlines()[-1]
+    assert "Free some space" in done.stderr.splitlines()[-1]
+
+
+def test_mcp_before_setup_says_to_run_setup(make_daemon, tmp_path):
+    daemon = make_daemon()
+    done = daemon.cli("mcp", env=daemon.env | {"VMPOOL_CACHE": str(tmp_path)})
+    assert "Run `vmpool setup`" in only_line(done)
+    assert done.stdout == ""

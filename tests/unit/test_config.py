@@ -1,0 +1,63 @@
+import pytest
+
+from vmpool import HostError
+from vmpool.config import Config, load_config
+
+SAMPLE = "# Zoë's pools\n[pools.default]\nmin_ready = 3\n\n[limits]\ntimeout_s = 1.5\n"
+
+
+@pytest.fixture
+def load(tmp_path):
+    def load(content):
+        (tmp_path / "vmpool.toml").write_bytes(content if isinstance(content, bytes) else content.encode())
+        return load_config(str(tmp_path / "vmpool.toml"))
+
+    return load
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("line_end", ["\n", "\r\n", "\r"])
+def test_a_file_works_however_an_editor_saved_it(load, encoding, line_end):
+    config = load(SAMPLE.replace("\n", line_end).encode(encoding))
+    assert (config.pools["default"].min_ready, config.limits.timeout_s) == (3, 1.5)
+
+
+def test_every_key_is_optional(load):
+    assert load("") == Config()
+    assert load("[pools.big]\nmin_ready = 50").pools["big"].max_ready == 50
+    assert load("[pools.lazy]\nmax_ready = 0").pools["lazy"].min_ready == 0
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (
+            "[pools.default]\nmemory_mb = 1",
+            "pools.default.memory_mb is not a known key. Did you mean memory_mib?",
+        ),
+        ("[pool.default]", "Did you mean pools?"),
+        ("[pools]\nmin_ready = 1", "Put its keys under a line such as [pools.default]"),
+        ('[pools.default]\nmemory_mib = "1G"', "memory_mib is '1G': it must be a valid integer"),
+        ("[pools.default]\nvcpus = 0", "vcpus is 0: it must be greater than or equal to 1"),
+        ('[pools.default]\nruntime = "docker"', "'auto', 'firecracker' or 'gvisor'"),
+        ("[pools.default]\nmin_ready = 3\nmax_ready = 2", "must not be above max_ready"),
+        ('[pools."a\\u001b"]', "pools.a\\x1b"),
+        ('[server]\nlisten = "7420"', "write HOST:PORT"),
+        ('[server]\nsocket = "here.sock"', "give an absolute path"),
+        ('[server]\nsocket_group = "no-such-group"', "groupadd"),
+        ('[firecracker]\nbinary = "/a"', "set both binary and jailer"),
+        ("[limits]\ntimeout_s = nan", "limits.timeout_s is nan"),
+        ("[limits]\ntimeout_s = ", "not valid TOML"),
+        (b"\n# caf\xe9", "line 2 is not UTF-8"),
+        pytest.param("#" * (2 << 20), "larger than 1 MiB", id="huge"),
+    ],
+)
+def test_a_mistake_is_named_with_its_fix(load, content, message):
+    with pytest.raises(HostError) as refused:
+        load(content)
+    assert message in str(refused.value)
+
+
+def test_a_named_file_must_exist(tmp_path):
+    with pytest.raises(HostError, match="does not exist"):
+        load_config(str(tmp_path / "missing.toml"))

@@ -1,0 +1,52 @@
+import os
+from pathlib import Path
+
+import pytest
+
+from vmpool import HostError
+from vmpool.config import Config, PoolConfig
+from vmpool.host import kvm
+from vmpool.pool import source
+from vmpool.runtimes import selection
+
+
+@pytest.fixture(autouse=True)
+def home(tmp_path, monkeypatch):
+    monkeypatch.setenv("VMPOOL_HOME", str(tmp_path))
+
+
+def test_pvm_is_recognised_without_a_boot_and_only_auto_falls_back(monkeypatch):
+    plain_open = os.open
+    monkeypatch.setattr(
+        kvm.os, "open", lambda path, *more: plain_open(os.devnull if path == "/dev/kvm" else path, *more)
+    )
+    monkeypatch.setattr(Path, "exists", lambda path: str(path) == "/sys/module/kvm_pvm")
+    choice = selection.choose_runtime("auto")
+    assert choice.name == "gvisor"
+    assert "PVM" in choice.why
+    with pytest.raises(HostError, match=r"asks for Firecracker, but .*PVM"):
+        selection.choose_runtime("firecracker")
+
+
+async def test_after_a_failed_boot_only_auto_falls_back_and_it_remembers(monkeypatch, tmp_path):
+    boots = []
+
+    class Source:
+        def __init__(self, _config, pool, _state_dir):
+            self.choice = self.runtime = selection.choose_runtime(pool.runtime)
+
+        async def first_clone(self):
+            boots.append(self.choice.name)
+            if self.choice.name == "firecracker":
+                raise source.BootFailed("its agent never answered")
+
+    monkeypatch.setattr(selection, "kvm_problem", lambda: None)
+    monkeypatch.setattr(source, "CloneSource", Source)
+    with pytest.raises(source.BootFailed):
+        await source.open_source(Config(), PoolConfig(runtime="firecracker"), tmp_path)
+    for _ in range(2):
+        opened, _ = await source.open_source(Config(), PoolConfig(), tmp_path)
+        assert "a trial guest did not boot" in opened.choice.why
+    assert boots == ["firecracker", "firecracker", "gvisor", "gvisor"]
+    selection.forget_failed_boot()
+    assert selection.choose_runtime("auto").name == "firecracker"
