@@ -52,6 +52,11 @@ class _Context:
         self._cell: _Cell | None = None
         self._count = 0
         self._unreported_death: Result | None = None
+        self._may_have_timers = True
+
+    @property
+    def dormant(self) -> bool:
+        return bool(self._interpreter and not self._cell and not self._may_have_timers)
 
     def submit(self, task: Task) -> None:
         def leave_queue() -> None:
@@ -126,6 +131,7 @@ class _Context:
                     **{key: str(error[key])[:10_000] for key in ("kind", "name", "message")},
                     "exit_code": int(error.get("exit_code", 1)) & 0xFF,
                 }
+            self._may_have_timers = bool(header.get("timers", True))
             cell.result["has_value"] = bool(header["has_value"])
             self._end(cell, failed=bool(error))
             self._next()
@@ -153,6 +159,10 @@ class _Context:
         for pipe in self._interpreter.pipes:
             pipe.detach()
         cell.output.finish(cell.result)
+
+
+def dormant_interpreters() -> int:
+    return sum(context.dormant for context in _contexts.values())
 
 
 def _key(task: Task) -> tuple[str, str]:

@@ -4,13 +4,14 @@ import fcntl
 import os
 import struct
 import termios
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 
 from guest_agent import memory, processes
 from guest_agent.accounts import acting_as, environment, find_account
 from guest_agent.operation import Operation
 from guest_agent.output import Output
 from guest_agent.pipes import InputPipe, OutputPipe, attach
+from guest_agent.plain_commands import plain_argv
 from guest_agent.task import Refusal, Task
 
 _MAX_ARGUMENT_BYTES = 120 << 10
@@ -59,8 +60,12 @@ class Command:
                 script = _READ_LONG_SCRIPT.encode()
             cwd = os.fsdecode(account.resolve(arguments.get("cwd") or b""))
             env = environment(account, arguments)
-            argv = ["/bin/bash", "-c", "--", script, "bash"]
-            return processes.spawn(argv, account, env, cwd, descriptors, self.tag, self._exited)
+            place = (cwd, descriptors, self.tag, self._exited)
+            if argv := plain_argv(script, env):
+                # If it cannot be run as it is, bash says why in its usual words, or runs it as a script.
+                with suppress(OSError):
+                    return processes.spawn(argv, account, env, *place, as_bash_would=True)
+            return processes.spawn(["/bin/bash", "-c", "--", script, "bash"], account, env, *place)
 
     def _open_pipes(self, childs_ends: ExitStack) -> list[int | str]:
         descriptors: list[int | str] = ["/dev/null"]

@@ -154,8 +154,12 @@ def _running_command(operation: Operation) -> Command:
     return job.command
 
 
+def running() -> int:
+    return sum(job.result is None for job in _jobs.values())
+
+
 def start(operation: Operation) -> None:
-    if sum(job.result is None for job in _jobs.values()) >= MAX_RUNNING:
+    if running() >= MAX_RUNNING:
         raise Refusal(f"The sandbox is at its limit of {MAX_RUNNING} running jobs. Stop one first.")
     job = Job(next(_numbers), operation.arguments["work"], operation.source)
     try:

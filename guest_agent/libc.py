@@ -29,3 +29,11 @@ def system_info() -> SystemInfo:
     info = SystemInfo()
     call("sysinfo", ctypes.byref(info))
     return info
+
+
+def keep_freed_memory() -> None:
+    """Otherwise each buffer for a read is mapped, faulted in and unmapped, which costs more than the read."""
+    trim_threshold, mmap_threshold = -1, -3
+    if tune := getattr(_libc, "mallopt", None):
+        tune(mmap_threshold, 4 << 20)
+        tune(trim_threshold, 8 << 20)

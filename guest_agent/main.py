@@ -5,12 +5,23 @@ import socket
 
 from guest_agent import accounts, cells, commands, files, jobs, machine, processes, sudo_service
 from guest_agent.layout import VSOCK_PORT
+from guest_agent.libc import keep_freed_memory, system_info
 from guest_agent.loop import loop
+from guest_agent.operation import Operation
 from guest_agent.server import Handler, Server
+
+
+def _report_idleness(operation: Operation) -> None:
+    """Idle means that no user work could notice if the machine stood still until the next call."""
+    operation.finish(
+        {"idle": not jobs.running() and system_info().threads == 1 + cells.dormant_interpreters()}
+    )
+
 
 HANDLERS: dict[str, Handler] = {
     "configure": machine.configure,
     "renew": machine.renew,
+    "idle": _report_idleness,
     "cell": cells.run_cell,
     "context.close": cells.close_context,
     "command": commands.run_command,
@@ -49,6 +60,7 @@ def _serve_stdio(server: Server) -> None:
 
 
 def main(channel: str) -> None:
+    keep_freed_memory()
     if channel == "vsock":
         machine.mount_file_systems()
     machine.prepare_for_children()

@@ -77,6 +77,7 @@ def spawn(
     descriptors: Sequence[int | str],
     tag: int,
     on_exit: Callable[[int], None],
+    as_bash_would: bool = False,
 ) -> int:
     """Starts a session leader. `descriptors` become its 0, 1, 2 and so on; a string is a path to open.
 
@@ -99,6 +100,8 @@ def spawn(
         _enter(cwd)
         with acting_as(account, really=True):
             program = _find_program(argv[0], env.get("PATH", ""))
+            if as_bash_would:
+                env = {**env, "PWD": os.getcwd(), "SHLVL": "0", "_": program}
             restored = (signal.SIGPIPE, signal.SIGXFSZ)
             pid = os.posix_spawn(program, argv, env, file_actions=actions, setsid=True, setsigdef=restored)
     except BlockingIOError:

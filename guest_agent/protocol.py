@@ -12,7 +12,7 @@ VERSIONS = [1]
 
 CHUNK_BYTES = 256 << 10
 MAX_FRAME_BYTES = CHUNK_BYTES + (4 << 10)
-WINDOW_BYTES = 1 << 20
+WINDOW_BYTES = 4 << 20
 """How far either end may send ahead of what the other has taken, for each operation."""
 RECORD_OVERHEAD = 128
 """Added to each output record's size, so that the window also bounds their number."""

@@ -34,7 +34,7 @@ class Server:
 
     def _read(self, connection: "_Connection") -> None:
         try:
-            data = os.read(connection.read_fd, protocol.CHUNK_BYTES)
+            data = os.read(connection.read_fd, 4 * protocol.CHUNK_BYTES)
         except BlockingIOError:
             return
         except OSError:

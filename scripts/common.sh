@@ -1,4 +1,4 @@
-# Shared by quickstart and test. Source it: it becomes root and moves to the top of the checkout.
+# Shared by the scripts here. Source it: it becomes root and moves to the top of the checkout.
 
 if ((EUID != 0)); then
   echo "Sandboxes need root, so this goes on under sudo." >&2
@@ -48,4 +48,19 @@ install_project() {
     pip install --quiet --editable "$1"
     touch "$stamp"
   fi
+}
+
+kvm_may_work() {
+  python -c 'import sys, vmpool.host.kvm as kvm; sys.exit(bool(kvm.kvm_problem()))'
+}
+
+# Takes what pip is to install, and leaves the host ready to run sandboxes.
+set_up() {
+  install_packages "${IMAGE_PACKAGES[@]}"
+  install_project "$1"
+  if kvm_may_work; then
+    install_packages "${FIRECRACKER_PACKAGES[@]}"
+  fi
+  step "Setting up"
+  vmpool setup
 }

@@ -78,7 +78,7 @@ class ServerConfig(_Section):
 
 
 class PoolConfig(_Section):
-    template: Literal["python"] = "python"
+    template: Literal["python", "data"] = "python"
     runtime: Literal["auto", "firecracker", "gvisor"] = "auto"
     min_ready: int = Field(default=2, ge=0, le=10_000)
     max_ready: int = Field(default=16, ge=0, le=10_000)

@@ -73,7 +73,8 @@ class Runner:
         error, traceback = failures.describe(failure)
         self._channel.queue_text("value", text or "")
         self._channel.queue_text("traceback", traceback)
-        self._channel.queue({"type": "done", "error": error, "has_value": text is not None})
+        timers = callable(signal.getsignal(signal.SIGALRM))
+        self._channel.queue({"type": "done", "error": error, "has_value": text is not None, "timers": timers})
         self._channel.flush()
 
     def _execute(

@@ -21,6 +21,37 @@ def test_the_script_arrives_unchanged(box):
     assert box.run_command("yes | head -1").stderr == ""
 
 
+def test_a_plain_command_that_skips_bash_behaves_as_if_it_had_not(box):
+    box.write_file("no-shebang", "echo $0", mode=0o755)
+    box.write_file("not-executable", "")
+    box.write_file("suicide", "#!/bin/sh\nkill -9 $$", mode=0o755)
+    scripts = [
+        "env",
+        "ls -d . /tmp",
+        "true",
+        "false",
+        "true --help",
+        "echo -e a",
+        "pwd",
+        "A=b env",
+        "time true",
+    ]
+    scripts += ["missing", "./no-shebang", "./not-executable", "./suicide", "/tmp", "cat /proc/self/cmdline"]
+
+    def outcome(script, **options):
+        done = box.run_command(script, **options)
+        return (
+            sorted(done.stdout.splitlines()),
+            done.stderr[: 6 if "time" in script else None],
+            done.exit_code,
+        )
+
+    for script in scripts:
+        assert outcome(script) == outcome(f"{script} # for bash"), script
+    box.write_file("profile", "export FROM_PROFILE=1")
+    assert output_of(box, "printenv FROM_PROFILE", env={"BASH_ENV": "profile"}) == "1\n"
+
+
 def test_stdin_is_at_its_end_unless_given(box):
     assert output_of(box, "sort; echo after") == "after\n"
     assert output_of(box, "sort", stdin="b\na\n") == "a\nb\n"

@@ -70,12 +70,12 @@ def test_a_machine_that_dies_fails_its_call_and_a_dead_ready_clone_is_replaced(d
     with pytest.raises(SandboxGone) as gone:
         box.run_command("echo begun; sleep 600", on_output=lambda *_: os.kill(pid, signal.SIGKILL))
     assert gone.value.reason == "crashed"
-    wait_until(lambda: (pool := daemon.pool())["ready"] == pool["target"] == len(daemon.machines()))
+    wait_until(lambda: all(daemon.pool(name)["settled"] for name in ("default", "sudo")))
     dead = daemon.records()
     for record in dead:
         os.kill(record["pid"], signal.SIGKILL)
     wait_until(lambda: not daemon.machines() & {record["id"] for record in dead} and daemon.pool()["ready"])
-    assert value_of(client, "6 * 7") == "42"
+    assert value_of(client, "6 * 7") == value_of(client, "6 * 7", pool="sudo") == "42"
 
 
 @pytest.mark.slow
@@ -121,15 +121,15 @@ def test_after_a_crash_claimed_sandboxes_are_adopted_and_the_rest_is_removed(mak
             on_output=lambda *_: flowing.append(1),
         )
         wait_until(lambda: flowing)
-        claimed = daemon.machines()
-        starting = threads.submit(client.create)
-        wait_until(lambda: daemon.machines() - claimed)
+        starting = threads.submit(lambda: [client.run_code("1") for _ in range(1000)])
+        wait_until(lambda: daemon.pool()["starting"])
         daemon.crash()
+        before = daemon.machines()
         assert isinstance(starting.exception(), DaemonUnavailable)
         assert isinstance(flood.exception(), DaemonUnavailable)
         os.kill(dying_pid, signal.SIGKILL)
         daemon.start()
-        wait_until(lambda: daemon.machines() == kept)
+        assert daemon.machines() & before == kept
         assert {box.id for box in client.list()} == {box.id for box in boxes}
         for number, box in enumerate(boxes):
             assert value_of(box, "kept") == f"'{number}'"

@@ -3,6 +3,7 @@
 import asyncio
 import errno
 import functools
+import gc
 import inspect
 import itertools
 import os
@@ -77,6 +78,8 @@ class Faults:
 
 
 def held_by_this_process():
+    # requests leaves the socket of a refused connection to the collector.
+    gc.collect()
     children = "".join(path.read_text() for path in Path("/proc/self/task").glob("*/children"))
     return sorted(children.split()), len(os.listdir("/proc/self/fd"))
 
@@ -111,7 +114,9 @@ async def test_a_restore_that_ends_at_any_step_leaks_nothing(make_daemon, monkey
     unstarted = make_daemon()
     source = unstarted.clone_source()
     await (await source.clone()).remove()
-    struck = await strike_at_each_step(Faults(monkeypatch, kind), unstarted.home, source.clone)
+    struck = await strike_at_each_step(
+        Faults(monkeypatch, kind), unstarted.home, lambda: source.clone(True, lambda: asyncio.sleep(0))
+    )
     assert {"create", "enter_private_mounts", "spawn", "connect", "call"} <= set(struck)
 
 

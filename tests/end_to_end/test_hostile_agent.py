@@ -22,6 +22,8 @@ ENDLESS = range(1_000_000)
 
 class Impostor:
     def __init__(self, daemon, box):
+        # With work running, the daemon never halts the sandbox itself, and so never wakes it.
+        box.start("sleep 600")
         record = daemon.record_of(box)
         os.kill(record["pid"], signal.SIGSTOP)
         directory = daemon.home / "machines" / record["id"]
@@ -38,7 +40,7 @@ class Impostor:
 
     def play(self, attack):
         with self._requests, self._replies, suppress(BrokenPipeError):
-            while (message := self._receive())[0] != protocol.START:
+            while (message := self._receive())[0] != protocol.START or message[2] == "idle":
                 pass
             self.name = message[1]
             attack(self)

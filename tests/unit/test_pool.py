@@ -2,18 +2,30 @@
 
 import asyncio
 from contextlib import asynccontextmanager
+from types import SimpleNamespace
 
 import pytest
 
 from vmpool import AtCapacity, HostError
 from vmpool.config import LimitsConfig, PoolConfig
+from vmpool.pool import lull as lull_module
 from vmpool.pool import pool as pool_module
+from vmpool.pool.lull import Lull
 from vmpool.pool.pool import Pool
+from vmpool.pool.removals import Removals
+
+NO_LULL = Lull()
+NO_LULL.disturb = lambda: None
 
 
 class FakeGuest:
     ended = removed = False
     on_failure = None
+
+    machine = SimpleNamespace(halt=lambda: None)
+
+    def rest(self):
+        pass
 
     def end(self):
         self.ended = True
@@ -27,7 +39,9 @@ class Source:
         self.made = []
         self._outcomes = asyncio.Queue()
 
-    async def clone(self):
+    async def clone(self, yielding, pause):
+        if pause:
+            await pause()
         if error := await self._outcomes.get():
             raise error
         self.made.append(FakeGuest())
@@ -45,11 +59,9 @@ async def settle():
 
 
 @asynccontextmanager
-async def open_pool(min_ready=0, max_ready=0, **limits):
-    source = Source()
-    pool = Pool(
-        "p", PoolConfig(min_ready=min_ready, max_ready=max_ready), LimitsConfig(**limits), source.clone
-    )
+async def open_pool(min_ready=0, max_ready=0, lull=NO_LULL, **limits):
+    source, config = Source(), PoolConfig(min_ready=min_ready, max_ready=max_ready)
+    pool = Pool("p", config, LimitsConfig(**limits), source.clone, lull, Removals(NO_LULL))
     pool.start(FakeGuest())
     try:
         yield pool, source
@@ -142,3 +154,25 @@ async def test_closing_refuses_the_waiting_and_removes_the_ready():
         (claim,) = await claims(pool, "a")
     with pytest.raises(AtCapacity, match="stopping"):
         await claim
+
+
+async def test_refill_waits_out_a_burst_unless_a_caller_is_waiting(monkeypatch):
+    monkeypatch.setattr(lull_module, "time", SimpleNamespace(monotonic=lambda: 100))
+    async with open_pool(2, 2, Lull()) as (pool, source):
+        await source.finish()
+        await claims(pool, "aa")
+        assert pool.status()["starting"] == 0
+        (claim,) = await claims(pool, "a")
+        await source.finish()
+        assert claim.result() is source.made[1]
+
+
+def test_demand_that_lasts_holds_nothing_back(monkeypatch):
+    lull, held = Lull(), []
+    for step in range(100):
+        monkeypatch.setattr(
+            lull_module, "time", SimpleNamespace(monotonic=lambda step=step: 100 + step / 100)
+        )
+        lull.disturb()
+        held.append(lull.due_in_s() > 0)
+    assert held == [True] * 50 + [False] * 50

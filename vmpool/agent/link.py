@@ -41,6 +41,10 @@ class AgentLink:
         self._release_timer: asyncio.TimerHandle | None = None
         self._gone: SandboxGone | None = None
 
+    @property
+    def busy(self) -> bool:
+        return bool(self._operations)
+
     async def connect(self, within_s: float, quiesced: bool = False) -> None:
         """Raises TimeoutError. `quiesced` promises that the channel holds no half-sent frame."""
         patience_s = deadlines.HANDSHAKE_S

@@ -7,7 +7,7 @@ import sys
 import click
 
 from vmpool import __version__
-from vmpool.cli import copy, operate, run, sandboxes, shell, token
+from vmpool.cli import bench, copy, operate, run, sandboxes, shell, token
 from vmpool.errors import VmpoolError, host_error
 
 _PASS_ON_STATUS = ("run", "exec", "shell")
@@ -19,7 +19,15 @@ def vmpool() -> None:
     """Runs untrusted code in warm Firecracker microVMs or gVisor sandboxes."""
 
 
-for _command in (*operate.COMMANDS, *run.COMMANDS, *sandboxes.COMMANDS, shell.shell, copy.cp, token.token):
+for _command in (
+    *operate.COMMANDS,
+    *run.COMMANDS,
+    *sandboxes.COMMANDS,
+    shell.shell,
+    copy.cp,
+    token.token,
+    bench.bench,
+):
     vmpool.add_command(_command)
 
 

@@ -1,5 +1,6 @@
 """Options and output that several subcommands share."""
 
+import signal
 import sys
 from collections.abc import Iterable, Sequence
 
@@ -30,6 +31,12 @@ env_option = click.option(
 label_option = click.option(
     "--label", "labels", multiple=True, callback=_pairs, metavar="NAME=VALUE", help="Label it."
 )
+
+
+def stop_on_signals() -> None:
+    """Makes a request to end unwind and clean up, as Ctrl-C does."""
+    for number in (signal.SIGTERM, signal.SIGHUP):
+        signal.signal(number, lambda *_: signal.raise_signal(signal.SIGINT))
 
 
 def print_json(value: object) -> None:

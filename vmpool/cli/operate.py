@@ -6,7 +6,14 @@ from contextlib import closing, suppress
 
 import click
 
-from vmpool.cli.common import config_option, json_option, pool_option, print_json, print_table
+from vmpool.cli.common import (
+    config_option,
+    json_option,
+    pool_option,
+    print_json,
+    print_table,
+    stop_on_signals,
+)
 from vmpool.client.blocking import Transport
 from vmpool.client.call import raw
 from vmpool.errors import HostError, VmpoolError
@@ -27,14 +34,11 @@ def _log_to_stderr(verbose: bool) -> None:
 @config_option
 def setup(config_path: str | None) -> None:
     """Get the runtime and build the images. It is safe to interrupt and to run again."""
-    import signal
-
     from vmpool.cli.progress import ProgressLines
     from vmpool.config import load_config
     from vmpool.daemon.setup import set_up
 
-    for number in (signal.SIGTERM, signal.SIGHUP):
-        signal.signal(number, lambda *_: signal.raise_signal(signal.SIGINT))
+    stop_on_signals()
     set_up(load_config(config_path), ProgressLines())
 
 

@@ -4,6 +4,7 @@ import os
 import socket
 
 from vmpool import paths
+from vmpool.client.wire import SOCKET_BUFFER_BYTES
 from vmpool.errors import BadRequest, DaemonUnavailable, HostError, NotAllowed, host_error
 from vmpool.text import printable
 
@@ -12,6 +13,7 @@ _IDLE_EXIT_S = 900
 
 def connect(path: str) -> socket.socket:
     stream = socket.socket(socket.AF_UNIX)
+    stream.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, SOCKET_BUFFER_BYTES)
     try:
         with paths.socket_address(path) as address:
             stream.connect(address)

@@ -15,6 +15,8 @@ VERSION = 1
 RESULT, ERROR, EVENT, ALIVE = range(4)
 ALIVE_EVERY_S = 10
 BLOCK_BYTES = 256 << 10
+SOCKET_BUFFER_BYTES = 1 << 20
+"""With the default, which holds less than a block, the two ends would take turns."""
 
 
 def frame(message: object) -> bytes:

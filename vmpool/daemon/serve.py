@@ -1,16 +1,19 @@
 """Runs the daemon until it is told to stop."""
 
 import asyncio
+import gc
 import logging
 import os
 import resource
 import signal
+import sys
 import time
 from collections.abc import Callable
 from contextlib import AsyncExitStack, closing
 
 import uvloop
 
+from guest_agent.libc import keep_freed_memory
 from vmpool.config import Config
 from vmpool.daemon.endpoints import locked_state, tcp_listener, unix_listener
 from vmpool.fronts.rpc import RpcFront
@@ -30,6 +33,9 @@ def serve(config: Config, on_ready: Callable[[], None], idle_exit_s: float | Non
     os.umask(0o022)
     most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     resource.setrlimit(resource.RLIMIT_NOFILE, (min(most, _OPEN_FILES), most))
+    keep_freed_memory()
+    # A worker thread must not keep the loop from a caller for the default 5 ms.
+    sys.setswitchinterval(0.0005)
     uvloop.run(_run(config, on_ready, idle_exit_s))
 
 
@@ -52,6 +58,8 @@ async def _run(config: Config, on_ready: Callable[[], None], idle_exit_s: float 
 
                 await stack.enter_async_context(serving_http(tcp, config.server, service, tokens))
             await rpc.start(listener)
+            # What exists by now lasts, and a collection that walked it would stall a claim.
+            gc.freeze()
             log.info("Ready at %s", config.server.socket)
             on_ready()
             await _wait_for_stop(stop, lambda: bool(rpc.connections or len(service) or tcp), idle_exit_s)

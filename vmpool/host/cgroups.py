@@ -85,10 +85,29 @@ class Cgroup:
             (self._cpu / "cpu.max").write_text(f"{quota_us} {_PERIOD_US}")
         else:
             (self._cpu / "cpu.cfs_quota_us").write_text(str(quota_us))
+        # One period's unused share may be spent later, so a short call is not throttled. The average holds.
+        with suppress(OSError):
+            (self._cpu / ("cpu.max.burst" if version() == 2 else "cpu.cfs_burst_us")).write_text(
+                str(quota_us)
+            )
 
     def limit_memory(self, memory_mib: int) -> None:
         file = "memory.max" if version() == 2 else "memory.limit_in_bytes"
         (self._memory / file).write_text(str(memory_mib << 20))
+
+    def yield_cpu(self, yielding: bool) -> None:
+        """A group that yields runs only where nothing else wants to. Linux before 5.15 cannot do that."""
+        with suppress(OSError):
+            (self._cpu / "cpu.idle").write_text(str(int(yielding)))
+
+    def members(self) -> list[int]:
+        # A process of another pid namespace shows as 0, which to `kill` means our own group.
+        return [int(pid) for pid in (self._pids / "cgroup.procs").read_text().split() if int(pid)]
+
+    def signal(self, number: int) -> None:
+        for pid in self.members():
+            with suppress(ProcessLookupError):
+                os.kill(pid, number)
 
     def ran_out_of_memory(self) -> bool:
         return (
@@ -106,11 +125,9 @@ class Cgroup:
         for directory in map(Path, self.directories):
             while directory.exists():
                 try:
-                    for pid in (directory / "cgroup.procs").read_text().split():
-                        # A process of another pid namespace shows as 0, which would mean our own group.
-                        with suppress(ProcessLookupError):
-                            if int(pid):
-                                os.kill(int(pid), signal.SIGKILL)
+                    # A process joins this group first, so none is in the others alone.
+                    if directory == self._pids:
+                        self.signal(signal.SIGKILL)
                     directory.rmdir()
                 except OSError as error:
                     if error.errno != errno.EBUSY or time.monotonic() > give_up:

@@ -5,7 +5,16 @@ import platform
 from functools import cache
 from pathlib import Path
 
-_IDENTITY = ("vendor_id", "model", "stepping", "flags", "CPU implementer", "CPU part", "Features")
+_IDENTITY = (
+    "vendor_id",
+    "model",
+    "model name",
+    "stepping",
+    "flags",
+    "CPU implementer",
+    "CPU part",
+    "Features",
+)
 
 
 @cache

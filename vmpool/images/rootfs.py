@@ -12,6 +12,8 @@ from vmpool.images.tools import SUITE, debian_tree, run_tool
 
 IMAGE = "image.erofs"
 TREE = "tree"
+_BORROWED_IMAGES = {"data": "python"}
+"""These templates differ from another only in their warm-up."""
 _AGENT_SOURCE = Path(guest_agent.__file__).parent
 
 
@@ -41,6 +43,7 @@ def agent_image() -> Artifact:
 
 @cache
 def template_image(name: str) -> Artifact:
+    name = _BORROWED_IMAGES.get(name, name)
     return Artifact(f"template-{name}", _recipe_key(name), f"template `{name}`", needs_mib=3000)
 
 
@@ -59,7 +62,7 @@ def _pack(tree: Path, image: Path) -> None:
 def build_template(name: str, mirror: str | None, progress: Progress) -> None:
     def build(output: Path, scratch: Path) -> None:
         require_programs("mmdebstrap", "mkfs.erofs")
-        _follow_recipe(name, scratch / TREE, scratch, mirror, progress)
+        _follow_recipe(_BORROWED_IMAGES.get(name, name), scratch / TREE, scratch, mirror, progress)
         progress.tick("packing the image")
         _pack(scratch / TREE, output / IMAGE)
 

@@ -2,11 +2,15 @@
 
 import asyncio
 from collections.abc import Callable
+from contextlib import suppress
 
+from vmpool import deadlines
 from vmpool.agent.link import AgentLink
-from vmpool.errors import SandboxGone
+from vmpool.errors import SandboxGone, VmpoolError
 from vmpool.runtimes.machine import Machine
 from vmpool.runtimes.selection import RUNTIMES
+
+_IDLE_S = 2
 
 
 class Guest:
@@ -17,12 +21,45 @@ class Guest:
         self.on_failure: Callable[[str, str], None] | None = None
         """Tells the current owner a reason and its detail. The owner ends the guest."""
         self.ended = False
+        self._calls_begun = 0
+        self._resting: asyncio.Task[None] | None = None
         machine.exited.add_done_callback(self._on_exit)
+
+    def rest(self) -> None:
+        """Halts a machine that would spin. No user work may be running in it."""
+        if self.machine.spins:
+            self.machine.halt()
+
+    def wake(self) -> None:
+        """Comes before each of the owner's calls."""
+        self._calls_begun += 1
+        self.machine.wake()
+
+    def rest_when_idle(self) -> None:
+        if self.machine.spins and not (self._resting or self.ended or self.machine.halted):
+            self._resting = asyncio.create_task(self._wait_for_idleness())
+
+    async def _wait_for_idleness(self) -> None:
+        with suppress(VmpoolError):
+            while not await self._stays_idle():
+                pass
+            self.rest()
+        self._resting = None
+
+    async def _stays_idle(self) -> bool:
+        calls_begun = self._calls_begun
+        await asyncio.sleep(_IDLE_S)
+        if self.link.busy or calls_begun != self._calls_begun:
+            return False
+        answer = await self.link.call("idle", {"timeout_s": deadlines.RUNTIME_CALL_S})
+        return answer.get("idle") is True and calls_begun == self._calls_begun
 
     def end(self, error: SandboxGone | None = None) -> None:
         """Fails all calls from now on. The machine is then the owner's to remove."""
         self.ended = True
         self.on_failure = None
+        if self._resting:
+            self._resting.cancel()
         self.link.close(error or SandboxGone("The sandbox was removed.", "killed"))
 
     async def remove(self) -> None:

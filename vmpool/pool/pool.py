@@ -13,6 +13,8 @@ from vmpool.config import LimitsConfig, PoolConfig
 from vmpool.errors import AtCapacity, HostError
 from vmpool.host.tasks import Tasks
 from vmpool.pool.guest import Guest
+from vmpool.pool.lull import Lull
+from vmpool.pool.removals import Removals
 from vmpool.pool.waiting import FairQueue
 
 log = logging.getLogger(__name__)
@@ -22,11 +24,33 @@ _FIRST_BACKOFF_S, _MAX_BACKOFF_S = 0.1, 10.0
 _FAILURES_BEFORE_REFUSING = 2
 
 
+Clone = Callable[[bool, Callable[[], Awaitable[object]] | None], Awaitable[Guest]]
+"""As `CloneSource.clone`."""
+
+
+class _Spare:
+    """A start that is paused halfway, so that a caller who finds no clone waits only for the rest."""
+
+    def __init__(self) -> None:
+        self.prepared = False
+        self.wanted = asyncio.Event()
+
+    async def pause(self) -> None:
+        self.prepared = True
+        await self.wanted.wait()
+
+
 class Pool:
     """Each claim that finds no clone raises the target by one. Quiet time lowers it again."""
 
     def __init__(
-        self, name: str, config: PoolConfig, limits: LimitsConfig, clone: Callable[[], Awaitable[Guest]]
+        self,
+        name: str,
+        config: PoolConfig,
+        limits: LimitsConfig,
+        clone: Clone,
+        lull: Lull,
+        removals: Removals,
     ) -> None:
         self.name = name
         self.config = config
@@ -38,7 +62,10 @@ class Pool:
         self._starting = 0
         self._parallel_starts = len(os.sched_getaffinity(0))
         self._starts = Tasks()
-        self._removals = Tasks()
+        self._spare: _Spare | None = None
+        self._lull = lull
+        self._removals = removals
+        self._held_back: asyncio.TimerHandle | None = None
         self._start_s = 0.5
         self._failures = 0
         self._last_error: HostError | None = None
@@ -55,8 +82,10 @@ class Pool:
         if self._closed:
             raise _stopping()
         if self._ready:
-            asyncio.get_running_loop().call_soon(self._refill)
-            return self._take()
+            guest = self._take()
+            self._lull.disturb()
+            self._refill()
+            return guest
         if self._backoff and self._last_error and self._failures >= _FAILURES_BEFORE_REFUSING:
             raise HostError(str(self._last_error))
         place = self._waiting.join(
@@ -81,18 +110,21 @@ class Pool:
             "starting": self._starting,
             "waiting": len(self._waiting),
             "target": self._target,
+            "settled": len(self._ready) == self._target
+            and bool(self._spare and self._spare.prepared)
+            and not (self._starting or self._removals),
             "last_error": self._last_error and str(self._last_error),
         }
 
     async def close(self) -> None:
         self._closed = True
-        for timer in (self._backoff, self._shrink):
+        for timer in (self._backoff, self._shrink, self._held_back):
             if timer:
                 timer.cancel()
         self._refuse_waiting(_stopping())
         self._starts.cancel()
         while self._ready:
-            self._remove(self._take())
+            self._removals.start(self._take())
         await self._starts.wait()
         await self._removals.wait()
 
@@ -109,23 +141,43 @@ class Pool:
     def _refill(self) -> None:
         if self._closed or self._backoff:
             return
+        if not self._waiting and (wait_s := self._lull.due_in_s()):
+            if not self._held_back:
+                self._held_back = asyncio.get_running_loop().call_later(max(wait_s, 0.001), self._end_hold)
+            return
         wanted = self._target + len(self._waiting) - len(self._ready)
         while self._starting < min(wanted, self._parallel_starts):
             self._starting += 1
-            self._starts.start(self._start_one())
+            # While there are clones to give, the spare is kept for when it matters.
+            if self._spare and not self._ready:
+                self._spare.wanted.set()
+                self._spare = None
+            else:
+                self._starts.start(self._start_one(None))
+        if not (self._starting or self._spare):
+            self._spare = _Spare()
+            self._starts.start(self._start_one(self._spare))
 
-    async def _start_one(self) -> None:
+    def _end_hold(self) -> None:
+        self._held_back = None
+        self._refill()
+
+    async def _start_one(self, spare: _Spare | None) -> None:
         began = time.monotonic()
         try:
-            guest = await self._clone()
+            guest = await self._clone(not self._waiting, spare.pause if spare else None)
         except Exception as error:
             self._start_failed(error)
         else:
-            self._start_s += (time.monotonic() - began - self._start_s) / 4
+            if not spare:
+                self._start_s += (time.monotonic() - began - self._start_s) / 4
             self._failures, self._last_error = 0, None
             self._offer(guest)
         finally:
-            self._starting -= 1
+            if spare and spare is self._spare:
+                self._spare = None
+            else:
+                self._starting -= 1
         self._refill()
 
     def _start_failed(self, error: Exception) -> None:
@@ -149,29 +201,27 @@ class Pool:
 
     def _offer(self, guest: Guest) -> None:
         if self._closed or guest.ended:
-            self._remove(guest)
+            self._removals.start(guest)
         elif place := self._waiting.next():
+            self._lull.disturb()
             place.set_result(guest)
         elif len(self._ready) < self._target:
             guest.on_failure = lambda _, detail: self._replace(guest, detail)
+            guest.rest()
             self._ready.append(guest)
         else:
-            self._remove(guest)
+            self._removals.start(guest)
 
     def _replace(self, guest: Guest, detail: str) -> None:
         log.warning("Pool %s: replacing a ready clone, because %s", self.name, detail)
         self._ready.remove(guest)
-        self._remove(guest)
+        self._removals.start(guest)
         self._refill()
-
-    def _remove(self, guest: Guest) -> None:
-        guest.end()
-        self._removals.start(guest.remove())
 
     def _set_target(self, target: int) -> None:
         self._target = min(target, self.config.max_ready)
         while len(self._ready) > self._target:
-            self._remove(self._take())
+            self._removals.start(self._take())
         if self._shrink:
             self._shrink.cancel()
         if (surplus := self._target - self.config.min_ready) > 0:

@@ -9,7 +9,9 @@ from typing import Any
 
 from vmpool.config import Config
 from vmpool.host.tasks import in_thread
+from vmpool.pool.lull import Lull
 from vmpool.pool.pool import Pool
+from vmpool.pool.removals import Removals
 from vmpool.pool.source import CloneSource, open_source
 
 log = logging.getLogger(__name__)
@@ -17,6 +19,8 @@ log = logging.getLogger(__name__)
 
 class Pools:
     def __init__(self, config: Config, state_dir: Path) -> None:
+        self.lull = Lull()
+        self.removals = Removals(self.lull)
         self._config = config
         self._state_dir = state_dir
         self._pools: dict[str, Pool] = {}
@@ -33,7 +37,9 @@ class Pools:
         for name, settings in self._config.pools.items():
             source, first = await open_source(self._config, settings, self._state_dir)
             self._sources[name] = source
-            self._pools[name] = Pool(name, settings, self._config.limits, source.clone)
+            self._pools[name] = Pool(
+                name, settings, self._config.limits, source.clone, self.lull, self.removals
+            )
             self._pools[name].start(first)
             log.info(
                 "Pool %s runs on %s %s: %s",

@@ -1,9 +1,10 @@
 """Where a pool's clones come from: a template, booted once, warmed and snapshotted."""
 
+import asyncio
 import logging
 import os
 import shutil
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
 from pathlib import Path
 from typing import Any
@@ -26,6 +27,7 @@ from vmpool.text import printable
 log = logging.getLogger(__name__)
 
 _MAX_SAVED_OUTPUT_BYTES = 64 << 20
+_YIELD_S = 0.5
 
 
 class BootFailed(HostError):
@@ -42,13 +44,13 @@ class CloneSource:
         self.runtime = self.choice.open(config)
         self.warm_up = rootfs.warm_up(pool.template)
         self._pool = pool
-        self._spec = MachineSpec(
+        self.spec = MachineSpec(
             template, agent, pool.vcpus, pool.memory_mib, pool.disk_mib, pool.max_processes
         )
         self._machines = state_dir / "machines"
         host = (os.uname().release, cpu_identity())
         images = (file_identity(template), file_identity(agent / rootfs.IMAGE), self.warm_up)
-        key = content_key(map(repr, (self.runtime.fingerprint, host, images, self._spec)))
+        key = content_key(map(repr, (self.runtime.fingerprint, host, images, self.spec)))
         self.snapshot = state_dir / "snapshots" / f"{self.runtime.name}-{key}"
 
     async def first_clone(self) -> Guest:
@@ -66,20 +68,38 @@ class CloneSource:
             await in_thread(self._discard_snapshot)
             raise
 
-    async def clone(self) -> Guest:
+    async def clone(
+        self, yielding: bool = False, pause: Callable[[], Awaitable[object]] | None = None
+    ) -> Guest:
+        """With `pause`, it prepares the machine and waits for that before it restores."""
         async with self._starting() as start:
-            await self.runtime.restore(start.machine, self._spec, self.snapshot)
-            guest = await start.connect(deadlines.RECONNECT_S)
-            # Entropy first, since the interpreter's new seeds come from it. The cell also pages in what
-            # the first real cell needs. The clock is set again last, when a call is at its quickest.
-            await _call(
-                guest, "renew", {**self.runtime.renewal(), "hostname": f"sandbox-{guest.machine.id[:8]}"}
-            )
-            await self._configure(guest)
-            await _warm(guest, "cell", b"print(end=''); 1")
-            if renewal := self.runtime.renewal():
-                await _call(guest, "renew", renewal)
+            machine = start.machine
+            machine.yielding = yielding
+            # Not for long, or sandboxes that keep every core busy would starve the pool.
+            patience = asyncio.get_running_loop().call_later(_YIELD_S, machine.stop_yielding)
+            try:
+                if pause:
+                    await self.runtime.prepare(machine, self.spec, self.snapshot)
+                    machine.stop_yielding()
+                    machine.halt()
+                    await _unless_it_dies(machine, pause())
+                    machine.wake()
+                await self.runtime.restore(machine, self.spec, self.snapshot)
+                guest = await start.connect(deadlines.RECONNECT_S)
+                await self._make_unique(guest)
+            finally:
+                patience.cancel()
+            machine.stop_yielding()
             return guest
+
+    async def _make_unique(self, guest: Guest) -> None:
+        # Entropy first, since the interpreter's new seeds come from it. The cell also pages in what
+        # the first real cell needs. The clock is set again last, when a call is at its quickest.
+        await _call(guest, "renew", {**self.runtime.renewal(), "hostname": f"sandbox-{guest.machine.id[:8]}"})
+        await self._configure(guest)
+        await _warm(guest, "cell", b"print(end=''); 1")
+        if renewal := self.runtime.renewal():
+            await _call(guest, "renew", renewal)
 
     async def _build_snapshot(self) -> None:
         partial = self.snapshot.with_suffix(".partial")
@@ -91,7 +111,7 @@ class CloneSource:
         async with self._starting() as start:
             await in_thread(self._discard_snapshot)
             partial.mkdir(0o700, parents=True)
-            await self.runtime.boot(start.machine, self._spec)
+            await self.runtime.boot(start.machine, self.spec)
             try:
                 guest = await start.connect(deadlines.BOOT_S)
             except (TimeoutError, SandboxGone):
@@ -146,6 +166,16 @@ class _Start:
         self.guest = Guest(self.machine)
         await self.guest.link.connect(within_s, quiesced=True)
         return self.guest
+
+
+async def _unless_it_dies(machine: Machine, waiting: Awaitable[object]) -> None:
+    task: asyncio.Future[Any] = asyncio.ensure_future(waiting)
+    try:
+        await asyncio.wait([task, machine.exited], return_when=asyncio.FIRST_COMPLETED)
+    finally:
+        task.cancel()
+    if machine.exited.done():
+        raise machine.failure("a prepared machine stopped")
 
 
 async def _call(guest: Guest, kind: str, arguments: dict[str, Any], source: bytes = b"") -> None:

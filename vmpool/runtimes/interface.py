@@ -32,7 +32,11 @@ class Runtime(Protocol):
     async def save(self, machine: Machine, snapshot: Path) -> None:
         """Writes a quiesced machine into an empty directory. The machine does not run again."""
 
-    async def restore(self, machine: Machine, spec: MachineSpec, snapshot: Path) -> None: ...
+    async def prepare(self, machine: Machine, spec: MachineSpec, snapshot: Path) -> None:
+        """Does ahead of time all of `restore` that needs none of the guest's memory."""
+
+    async def restore(self, machine: Machine, spec: MachineSpec, snapshot: Path) -> None:
+        """Takes a new machine, or one that was prepared."""
 
     @staticmethod
     async def dial(machine: Machine) -> Channel:

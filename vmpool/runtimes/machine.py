@@ -8,6 +8,7 @@ import asyncio
 import json
 import os
 import shutil
+import signal
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
 from pathlib import Path
@@ -25,6 +26,10 @@ _RECORD = "machine.json"
 _CONSOLE = "console"
 
 
+def cgroup_of(directory: Path) -> Cgroup:
+    return Cgroup.named(f"vmpool-{directory.name}")
+
+
 class Machine:
     def __init__(self, directory: Path) -> None:
         self.directory = directory
@@ -32,6 +37,9 @@ class Machine:
         self.record: dict[str, Any] = {}
         self.exited: asyncio.Future[int | None] = asyncio.get_running_loop().create_future()
         """Resolves when the process that is the guest has ended."""
+        self.yielding = False
+        """Set before `create`, this makes its processes give way to all others until `stop_yielding`."""
+        self.halted = False
         self._children: list[asyncio.Future[int | None]] = []
         self._console: int | None = None
 
@@ -52,6 +60,7 @@ class Machine:
         same_boot = machine.record.get("boot_id") == process.boot_id()
         if pid and same_boot and process.start_time(pid) == machine.record["start_time"]:
             machine._follow(process.watch_exit(pid))
+            machine._signal(signal.SIGCONT)
         else:
             machine.exited.set_result(None)
         return machine
@@ -67,13 +76,34 @@ class Machine:
             "version": RECORD_VERSION,
             "runtime": runtime,
             "boot_id": process.boot_id(),
-            "cgroups": Cgroup.named(f"vmpool-{self.id}").directories,
+            "cgroups": cgroup_of(self.directory).directories,
             "strays": list(strays),
             **details,
         }
         self._write_record()
         os.mkfifo(self.directory / _CONSOLE, 0o600)
         self.cgroup.create(limits)
+        if self.yielding:
+            self.cgroup.yield_cpu(True)
+
+    def stop_yielding(self) -> None:
+        if self.yielding and self.record:
+            self.cgroup.yield_cpu(False)
+
+    @property
+    def spins(self) -> bool:
+        """Whether it uses CPU with nothing to do, so that it should be halted then."""
+        return bool(self.record.get("spins"))
+
+    def halt(self) -> None:
+        """Until `wake`, neither the guest nor its runtime's commands get an answer."""
+        self.halted = True
+        self._signal(signal.SIGSTOP)
+
+    def wake(self) -> None:
+        if self.halted:
+            self.halted = False
+            self._signal(signal.SIGCONT)
 
     async def spawn(
         self, argv: Sequence[str | Path], prepare: Callable[[ExitStack], Sequence[int] | None] | None = None
@@ -150,6 +180,11 @@ class Machine:
                 Path(stray).unlink(missing_ok=True)
         with suppress(FileNotFoundError):
             shutil.rmtree(self.directory)
+
+    def _signal(self, number: int) -> None:
+        if "pid" in self.record and not self.exited.done():
+            with suppress(ProcessLookupError):
+                os.kill(self.record["pid"], number)
 
     def _follow(self, exited: asyncio.Future[int | None]) -> None:
         self._children.append(exited)

@@ -1,5 +1,6 @@
 """Cells, commands and background jobs."""
 
+import asyncio
 from collections.abc import Callable
 from typing import Any
 
@@ -64,6 +65,7 @@ async def _run(
         if request.sandbox is None and not request.keep_if_cut_s:
             arguments["save"] = False
         reply = await sandbox.call(WorkReply, kind, arguments, source + stdin, on_output=output.add)
+        context.service.lull.disturb()
         return describe(reply, output, sandbox.lease, arguments["timeout_s"])
 
     if request.sandbox is not None:
@@ -83,7 +85,8 @@ async def _run(
         return result
     finally:
         if not sandbox.stored:
-            service.end(sandbox, "killed", "it was made for one call")
+            # After the reply.
+            asyncio.get_running_loop().call_soon(service.end, sandbox, "killed", "it was made for one call")
 
 
 def _describe_job(job: JobInfo) -> Result:

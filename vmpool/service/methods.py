@@ -41,7 +41,7 @@ async def _kill(context: Context, request: requests.OnSandbox) -> None:
         if error.reason == "not_found":
             raise
         return
-    if removal := context.service.end(sandbox, "killed", "it was killed on request"):
+    if removal := context.service.end(sandbox, "killed", "it was killed on request", awaited=True):
         await asyncio.wait([removal])
 
 

@@ -62,11 +62,14 @@ class Sandbox:
         more_data: AsyncIterable[bytes] | None = None,
         on_output: OnOutput | None = None,
     ) -> R:
+        self.guest.wake()
         self.hold()
         try:
             result = await self.guest.link.call(kind, arguments, data, more_data, on_output)
         finally:
             self.release()
+            if self.stored:
+                self.guest.rest_when_idle()
         if "failure" in result:
             raise self._explain(parse(Failure, result, self.guest.link), kind, arguments)
         return parse(reply_type, result, self.guest.link)

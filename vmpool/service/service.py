@@ -42,7 +42,8 @@ class Service:
         self._sandboxes: dict[str, Sandbox] = {}
         self._claiming = 0
         self._ends: dict[str, tuple[str, str, str, str]] = {}
-        self._removals = Tasks()
+        self._removals = self._pools.removals
+        self.lull = self._pools.lull
         self._upkeep = Tasks()
         self._started_at = time.time()
 
@@ -91,7 +92,7 @@ class Service:
         self._claiming += 1
         try:
             while (guest := await pool.claim(caller.tenant)).ended:
-                self._removals.start(guest.remove())
+                self._removals.start(guest)
         finally:
             self._claiming -= 1
         now = time.time()
@@ -122,6 +123,7 @@ class Service:
                 self.end(sandbox, "lost", "its lease could not be stored")
             raise
         sandbox.stored = True
+        sandbox.guest.rest_when_idle()
 
     def find(self, caller: Caller, sandbox_id: str) -> Sandbox:
         """Another tenant's sandbox looks exactly like none."""
@@ -152,7 +154,9 @@ class Service:
         sandbox.set_clock()
         self.store(sandbox)
 
-    def end(self, sandbox: Sandbox, reason: str, detail: str) -> asyncio.Task[None] | None:
+    def end(
+        self, sandbox: Sandbox, reason: str, detail: str, awaited: bool = False
+    ) -> asyncio.Task[None] | None:
         """The sandbox is gone at once. The task, given the first time only, removes its machine."""
         lease = sandbox.lease
         if not self._sandboxes.pop(lease.id, None):
@@ -165,7 +169,7 @@ class Service:
         self._remember_end(lease, reason, detail)
         if sandbox.stored:
             self._forget(lease)
-        return self._removals.start(sandbox.guest.remove())
+        return self._removals.start(sandbox.guest, awaited)
 
     def status(self, caller: Caller) -> dict[str, Any]:
         own = [
@@ -230,8 +234,9 @@ class Service:
                 self._remember_end(lease, "lost", "it stopped while the daemon was away")
                 self._forget(lease)
         for machine in machines.values():
-            self._removals.start(machine.remove())
+            self._upkeep.start(machine.remove())
         await asyncio.gather(*greetings)
+        await self._upkeep.wait()
         await self._removals.wait()
         if found:
             log.info("Adopted %d sandboxes and removed %d leftovers", len(self), len(found) - len(self))
@@ -239,6 +244,7 @@ class Service:
     async def _greet(self, sandbox: Sandbox) -> None:
         try:
             await sandbox.guest.link.connect(deadlines.RECONNECT_S)
+            sandbox.guest.rest_when_idle()
         except (TimeoutError, SandboxGone):
             self.end(sandbox, "lost", "its agent did not answer the restarted daemon")
 

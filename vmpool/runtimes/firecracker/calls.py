@@ -1,5 +1,7 @@
 """The API calls that boot, save and load a microVM. Paths are those inside its jail."""
 
+from collections.abc import Sequence
+
 from guest_agent.layout import agent_command
 from vmpool.runtimes.firecracker import network
 from vmpool.runtimes.firecracker.api import Request
@@ -20,28 +22,27 @@ def _console(version: Version) -> list[Request]:
     return [("PUT", "/serial", {"rate_limiter": _PER_SECOND})] if version >= (1, 16) else []
 
 
-def _drive(name: str, file: str, read_only: bool) -> Request:
-    body = {
-        "drive_id": name,
-        "path_on_host": file,
-        "is_root_device": name == "agent",
-        "is_read_only": read_only,
-    }
+def _drive(file: str, is_root: bool) -> Request:
+    name = file.partition(".")[0]
+    body = {"drive_id": name, "path_on_host": file, "is_root_device": is_root, "is_read_only": file != DISK}
     return "PUT", f"/drives/{name}", body
 
 
-def boot(spec: MachineSpec, version: Version) -> list[Request]:
-    init, *arguments = agent_command("vsock")
+def boot(
+    spec: MachineSpec,
+    version: Version,
+    command: Sequence[str] = tuple(agent_command("vsock")),
+    drives: Sequence[str] = (AGENT, TEMPLATE, DISK),
+) -> list[Request]:
+    """The drives become vda, the root, then vdb and so on."""
+    init, *arguments = command
     line = f"{_KERNEL_ARGUMENTS} {network.KERNEL_ARGUMENT} init={init} -- {' '.join(arguments)}"
     interface = {"iface_id": "eth0", "host_dev_name": network.TAP_NAME, "guest_mac": network.GUEST_MAC}
     return [
         *_console(version),
         ("PUT", "/machine-config", {"vcpu_count": spec.vcpus, "mem_size_mib": spec.memory_mib}),
         ("PUT", "/boot-source", {"kernel_image_path": KERNEL, "boot_args": line}),
-        # The agent expects these as vda, vdb and vdc.
-        _drive("agent", AGENT, read_only=True),
-        _drive("template", TEMPLATE, read_only=True),
-        _drive("disk", DISK, read_only=False),
+        *(_drive(file, is_root=file == drives[0]) for file in drives),
         ("PUT", "/network-interfaces/eth0", interface),
         ("PUT", "/vsock", {"guest_cid": 3, "uds_path": VSOCK}),
         ("PUT", "/entropy", {"rate_limiter": {"bandwidth": _PER_SECOND}}),

@@ -6,9 +6,11 @@ from pathlib import Path
 
 from vmpool.host import cgroups, namespaces
 from vmpool.runtimes.firecracker import network
-from vmpool.runtimes.machine import Machine
+from vmpool.runtimes.interface import MachineSpec
+from vmpool.runtimes.machine import Machine, cgroup_of
 
 API_SOCKET = "api.sock"
+_VMM_MIB = 128
 
 # Above the ranges that systemd and useradd hand out. So wide that daemons need not agree on ids.
 _FIRST_UID, _UID_COUNT = 1_900_000_000, 200_000_000
@@ -42,14 +44,19 @@ def hand_over(machine: Machine, name: str) -> None:
     os.chown(path, machine.record["uid"], machine.record["uid"])
 
 
-def command(machine: Machine, jailer: Path, binary: Path, largest_file_mib: int) -> list[str | Path]:
-    uid = str(machine.record["uid"])
+def limits(spec: MachineSpec, memory_mib: int) -> cgroups.Limits:
+    # The half CPU is for the thread that emulates devices.
+    return cgroups.Limits(memory_mib + _VMM_MIB, spec.vcpus + 0.5, tasks=spec.vcpus + 16)
+
+
+def command(directory: Path, uid: int, jailer: Path, binary: Path, spec: MachineSpec) -> list[str | Path]:
+    largest_file_mib = max(spec.disk_mib, spec.memory_mib)
     return [
         jailer,
-        *("--id", machine.id, "--exec-file", binary, "--uid", uid, "--gid", uid),
-        *("--chroot-base-dir", machine.directory),
+        *("--id", directory.name, "--exec-file", binary, "--uid", str(uid), "--gid", str(uid)),
+        *("--chroot-base-dir", directory),
         # The jailer starts inside this group. Left to its default, it could move to somebody else's.
-        *("--cgroup-version", str(cgroups.version()), "--parent-cgroup", machine.cgroup.name),
+        *("--cgroup-version", str(cgroups.version()), "--parent-cgroup", cgroup_of(directory).name),
         *("--resource-limit", f"fsize={largest_file_mib << 20}"),
         *("--", "--api-sock", f"/{API_SOCKET}", "--level", "Warning"),
     ]

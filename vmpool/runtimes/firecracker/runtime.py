@@ -15,7 +15,6 @@ from vmpool import deadlines, paths
 from vmpool.agent.connection import Channel
 from vmpool.config import Config
 from vmpool.errors import HostError
-from vmpool.host.cgroups import Limits
 from vmpool.host.files import clone_file, take_untrusted_file, untrusted_socket
 from vmpool.host.programs import find_program, version_text
 from vmpool.host.tasks import in_thread, start_thread
@@ -27,7 +26,6 @@ from vmpool.runtimes.interface import MachineSpec, file_identity
 from vmpool.runtimes.machine import Machine
 
 _OLDEST, _OLDEST_SOUND = (1, 12), (1, 17)
-_VMM_MIB = 128
 # No journal: the disk dies with its machine. No discard, and lazy tables, keep the file sparse.
 _MKFS_OPTIONS = (
     "-q",
@@ -101,11 +99,15 @@ class Firecracker:
         await _send(machine, calls.save())
         await in_thread(collect)
 
-    async def restore(self, machine: Machine, spec: MachineSpec, snapshot: Path) -> None:
+    async def prepare(self, machine: Machine, spec: MachineSpec, snapshot: Path) -> None:
         await self._lay_out(
             machine, spec, spec.memory_mib, lambda disk: clone_file(snapshot / calls.DISK, disk)
         )
         await self._launch(machine, spec, {name: snapshot / name for name in (calls.STATE, calls.MEMORY)})
+
+    async def restore(self, machine: Machine, spec: MachineSpec, snapshot: Path) -> None:
+        if not machine.record:
+            await self.prepare(machine, spec, snapshot)
         await _send(machine, calls.load(self._version))
 
     @staticmethod
@@ -128,8 +130,7 @@ class Firecracker:
         self, machine: Machine, spec: MachineSpec, memory_mib: int, make_disk: Callable[[Path], None]
     ) -> None:
         def lay_out() -> None:
-            # The half CPU is for the thread that emulates devices.
-            limits = Limits(memory_mib + _VMM_MIB, spec.vcpus + 0.5, tasks=spec.vcpus + 16)
+            limits = jail.limits(spec, memory_mib)
             machine.create(self.name, limits, uid=jail.new_uid(), program=self._binary.name)
             jail.root_of(machine).mkdir(parents=True)
             make_disk(jail.root_of(machine) / calls.DISK)
@@ -139,7 +140,7 @@ class Firecracker:
 
     async def _launch(self, machine: Machine, spec: MachineSpec, files: dict[str, Path]) -> None:
         shared = {**files, calls.AGENT: spec.agent_dir / IMAGE, calls.TEMPLATE: spec.template_image}
-        argv = jail.command(machine, self._jailer, self._binary, max(spec.disk_mib, spec.memory_mib))
+        argv = jail.command(machine.directory, machine.record["uid"], self._jailer, self._binary, spec)
         await machine.set_guest_process(*await machine.spawn(argv, lambda _: jail.furnish(machine, shared)))
         give_up = time.monotonic() + deadlines.RUNTIME_CALL_S
         while not _api_is_up(machine):

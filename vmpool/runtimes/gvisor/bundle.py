@@ -13,6 +13,31 @@ _CAPABILITIES = (
     "AUDIT_WRITE CHOWN DAC_OVERRIDE FOWNER FSETID KILL NET_BIND_SERVICE SETFCAP SETGID SETPCAP SETUID "
     "SYS_CHROOT SYS_ADMIN SYS_RESOURCE"
 )
+_SENTRY_MIB = 256
+FLAGS = (
+    "--network=none",
+    "--cpu-num-from-quota",
+    # The sentry then runs as nobody, with no way to open a host file.
+    "--directfs=false",
+    # The only bind mount is the agent's, which never changes.
+    "--file-access-mounts=exclusive",
+)
+
+
+def starting_limits(spec: MachineSpec) -> cgroups.Limits:
+    """The guest takes this memory limit as its own size, which its agent enforces."""
+    # Each guest process costs several host threads, and running out of those ends the sandbox.
+    return cgroups.Limits(spec.memory_mib, spec.vcpus, tasks=8 * spec.max_processes + 1024)
+
+
+def running_memory_mib(spec: MachineSpec) -> int:
+    """The host's backstop, which must also cover the sentry and the overlay, which is in memory."""
+    return spec.memory_mib + spec.disk_mib + _SENTRY_MIB
+
+
+def strays(machine_id: str) -> list[str]:
+    """runsc puts its socket there when the path under its root would be too long."""
+    return [f"{path}/runsc-{machine_id}.sock" for path in ("/var/run", "/tmp")]
 
 
 def describe(spec: MachineSpec, cgroup_name: str, overlay_dir: Path) -> dict[str, Any]:

@@ -11,7 +11,6 @@ from vmpool.agent.connection import Channel
 from vmpool.config import Config
 from vmpool.errors import HostError
 from vmpool.host import namespaces
-from vmpool.host.cgroups import Limits
 from vmpool.host.programs import version_text
 from vmpool.host.tasks import in_thread
 from vmpool.images import releases
@@ -22,15 +21,7 @@ from vmpool.runtimes.machine import Machine
 
 _TO_GUEST, _FROM_GUEST = "to-guest", "from-guest"
 _FIFO_BYTES = 1 << 20
-_SENTRY_MIB = 256
-_FLAGS = (
-    "--network=none",
-    "--cpu-num-from-quota",
-    # The sentry then runs as nobody, with no way to open a host file.
-    "--directfs=false",
-    # The only bind mount is the agent's, which never changes.
-    "--file-access-mounts=exclusive",
-)
+_FIRST_RESTFUL_RELEASE = "release-20260622"
 
 
 class Gvisor:
@@ -42,12 +33,13 @@ class Gvisor:
         if not text.startswith("runsc version "):
             raise HostError(f"{self._runsc} is not runsc. Correct gvisor.binary.")
         self.version = text.removeprefix("runsc version ")
-        self.fingerprint = f"{self.version} {file_identity(self._runsc)} {_FLAGS}"
+        self.fingerprint = f"{self.version} {file_identity(self._runsc)} {bundle.FLAGS}"
+        self._spins = not self.version.startswith("release-") or self.version < _FIRST_RESTFUL_RELEASE
         self.warning = None
         if not self.version.startswith("release-"):
             self.warning = (
-                f"runsc {self.version} is not an official release. Debian's lacks the fixes since July 2024 "
-                "and uses CPU while idle. Run `vmpool setup` where gVisor's release can be downloaded."
+                f"runsc {self.version} is not an official release. Debian's lacks the fixes since July 2024. "
+                "Run `vmpool setup` where gVisor's release can be downloaded."
             )
 
     @staticmethod
@@ -55,7 +47,7 @@ class Gvisor:
         releases.fetch_runsc(config, progress)
 
     async def boot(self, machine: Machine, spec: MachineSpec) -> None:
-        await self._create(machine, spec)
+        await self._create(machine, spec, "create")
         await machine.run(self._command(machine, "start"))
 
     async def save(self, machine: Machine, snapshot: Path) -> None:
@@ -63,10 +55,15 @@ class Gvisor:
             self._command(machine, "checkpoint", "--compression=none", f"--image-path={snapshot}")
         )
 
+    async def prepare(self, machine: Machine, spec: MachineSpec, snapshot: Path) -> None:
+        await self._create(machine, spec, "create")
+
     async def restore(self, machine: Machine, spec: MachineSpec, snapshot: Path) -> None:
-        await self._create(machine, spec)
-        options = ("--detach", f"--bundle={machine.directory}", f"--image-path={snapshot}")
-        await machine.run(self._command(machine, "restore", *options))
+        restore = ("restore", "--detach", f"--image-path={snapshot}")
+        if machine.record:
+            await machine.run(self._command(machine, *restore, f"--bundle={machine.directory}"))
+        else:
+            await self._create(machine, spec, *restore)
 
     @staticmethod
     async def dial(machine: Machine) -> Channel:
@@ -81,18 +78,15 @@ class Gvisor:
         return {}
 
     def _command(self, machine: Machine, *arguments: str) -> list[str | Path]:
-        return [self._runsc, f"--root={machine.directory / 'runsc'}", *_FLAGS, *arguments, machine.id]
+        return [self._runsc, f"--root={machine.directory / 'runsc'}", *bundle.FLAGS, *arguments, machine.id]
 
-    async def _create(self, machine: Machine, spec: MachineSpec) -> None:
+    async def _create(self, machine: Machine, spec: MachineSpec, *command: str) -> None:
         directory = machine.directory
         overlay_dir = directory / "overlay"
 
         def lay_out() -> None:
-            # Each guest process costs several host threads, and running out of those ends the sandbox.
-            limits = Limits(spec.memory_mib, spec.vcpus, tasks=8 * spec.max_processes + 1024)
-            # runsc puts its socket there when the path under its root would be too long.
             machine.create(
-                self.name, limits, [f"{path}/runsc-{machine.id}.sock" for path in ("/var/run", "/tmp")]
+                self.name, bundle.starting_limits(spec), bundle.strays(machine.id), spins=self._spins
             )
             (directory / "root").mkdir()
             (directory / "config.json").write_text(
@@ -101,7 +95,7 @@ class Gvisor:
             for name in (_TO_GUEST, _FROM_GUEST):
                 os.mkfifo(directory / name, 0o600)
 
-        def prepare(opened: ExitStack) -> list[int]:
+        def enter(opened: ExitStack) -> list[int]:
             namespaces.enter_private_mounts()
             namespaces.mount_tmpfs(overlay_dir, spec.disk_mib)
             # The guest holds its input open for writing too, so it sees no end when the daemon leaves.
@@ -117,14 +111,12 @@ class Gvisor:
             return stdio
 
         def make_room() -> int:
-            # The guest has taken the first limit as its memory, which its agent enforces. The host's
-            # limit is the backstop, and must also cover the sentry and the overlay, which is in memory.
-            machine.cgroup.limit_memory(spec.memory_mib + spec.disk_mib + _SENTRY_MIB)
+            machine.cgroup.limit_memory(bundle.running_memory_mib(spec))
             return int((directory / "pid").read_text())
 
         await in_thread(lay_out)
         options = (f"--bundle={directory}", f"--pid-file={directory / 'pid'}")
-        await machine.run(self._command(machine, "create", *options), prepare)
+        await machine.run(self._command(machine, *command, *options), enter)
         await machine.set_guest_process(await in_thread(make_room))
 
 

@@ -1,0 +1,85 @@
+"""What makes a claim quick must also be true. Nothing here is timed."""
+
+import asyncio
+import threading
+import time
+from contextlib import closing
+from pathlib import Path
+
+import pytest
+
+from tests.support.daemon import wait_until
+from tests.support.guest import value_of
+from vmpool.config import load_config
+from vmpool.deadlines import SCALE
+from vmpool.host import process
+from vmpool.pool import lull
+from vmpool.runtimes.firecracker import api
+from vmpool.service import methods
+from vmpool.service.caller import Caller
+from vmpool.service.context import Context
+from vmpool.service.service import Service
+from vmpool.service.store import Store
+
+
+@pytest.mark.lab
+@pytest.mark.slow
+async def test_a_claim_and_its_cell_call_no_runtime_and_start_no_process_or_thread(make_daemon, monkeypatch):
+    unstarted = make_daemon()
+    with closing(Store(unstarted.home)) as store:
+        service = Service(load_config(str(unstarted.config)), unstarted.home, store)
+        context, used = Context(service, Caller("tenant"), lambda *_: None), []
+        await service.start()
+        try:
+            while not service.status(context.caller)["pools"]["default"]["settled"]:
+                await asyncio.sleep(0.01 * SCALE)
+            with monkeypatch.context() as patch:
+                # The refill that follows is not part of the claim.
+                patch.setattr(lull.Lull, "due_in_s", lambda _: 0.01)
+                for owner, name in ((api, "send_all"), (process, "spawn"), (threading.Thread, "start")):
+                    patch.setattr(owner, name, lambda *_, name=name: used.append(name))
+                created = await methods.call(context, "create", {})
+                cell = await methods.call(context, "run_code", {"sandbox": created["id"], "code": "6 * 7"})
+            assert (cell["value"], used) == ("42", [])
+        finally:
+            await service.close()
+
+
+@pytest.mark.slow
+def test_the_data_template_has_its_libraries_loaded_and_freshly_seeded(make_daemon):
+    with make_daemon({"default": {"template": "data"}}).start().client() as client:
+        loaded = "import sys; {'numpy', 'pandas', 'matplotlib.pyplot'} <= sys.modules.keys(), 'pd' in dir()"
+        assert value_of(client, loaded) == "(True, False)"
+        assert len({value_of(client, "import numpy; numpy.random.rand()") for _ in range(3)}) == 3
+        assert len(client.run_code("import matplotlib.pyplot as plt; plt.plot([1, 2]);").displays) == 1
+
+
+@pytest.mark.gvisor
+@pytest.mark.slow
+def test_a_runtime_that_spins_is_halted_only_while_no_user_work_runs(make_daemon):
+    def halted(record):
+        return Path(f"/proc/{record['pid']}/stat").read_text().rpartition(")")[2].split()[0] == "T"
+
+    work = [
+        ("bash", "sleep 600 &"),
+        ("python", "import threading, time; threading.Thread(target=time.sleep, args=[600]).start()"),
+        ("python", "import signal; signal.signal(signal.SIGALRM, print); signal.alarm(600)"),
+        ("javascript", "setTimeout(console.log, 600_000); 0"),
+    ]
+    daemon = make_daemon().start()
+    with daemon.client() as client:
+        idle, *busy = (client.create() for _ in range(1 + len(work)))
+        idle_record, *records = map(daemon.record_of, (idle, *busy))
+        idle.run_code("kept = 42")
+        for box, (language, code) in zip(busy, work, strict=True):
+            value_of(box, code, language)
+        # Long enough for the daemon to have looked at each of them twice.
+        for _ in range(55):
+            assert not any(map(halted, records))
+            time.sleep(0.1)
+        wait_until(lambda: halted(idle_record) == idle_record["spins"])
+        assert value_of(idle, "kept") == "42"
+        wait_until(lambda: halted(idle_record) == idle_record["spins"])
+        daemon.crash()
+        daemon.start()
+        assert value_of(idle, "kept") == "42"

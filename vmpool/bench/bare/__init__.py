@@ -1,0 +1,15 @@
+"""The baselines that use a runtime with no daemon: the fewest blocking steps that reach an answer.
+
+They get the same images and limits as vmpool's sandboxes, and share none of its start-up code.
+"""
+
+from vmpool.bench.bare.firecracker import BareFirecracker
+from vmpool.bench.bare.guest import BareRuntime
+from vmpool.bench.bare.gvisor import BareGvisor
+from vmpool.bench.rig import Rig
+
+
+def bare_runtime(rig: Rig) -> BareRuntime:
+    return (BareGvisor if rig.pool.runtime == "gvisor" else BareFirecracker)(
+        rig.config, rig.source.spec, rig.home
+    )

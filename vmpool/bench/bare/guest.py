@@ -1,0 +1,115 @@
+"""A guest with no daemon, and the two things that can run in it: vmpool's agent, or a relay of raw bytes."""
+
+import os
+import select
+import shutil
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Protocol, TypeVar
+
+from guest_agent import protocol
+from guest_agent.layout import VSOCK_PORT
+from vmpool import deadlines
+from vmpool.errors import HostError
+from vmpool.host.cgroups import Limits
+from vmpool.runtimes.machine import cgroup_of
+
+T = TypeVar("T")
+
+_BLOCK = bytes(1 << 20)
+# Short, since under Firecracker it travels on the kernel's command line.
+_RELAY = f"""
+import os,sys
+def serve(i,o,most):
+ b=memoryview(bytearray(1<<20))
+ while h:=os.read(i,9):
+  os.set_blocking(i,True);os.set_blocking(o,True);n=int.from_bytes(h[1:])
+  while n:n-=os.readv(i,[b[:n]]) if h[0] else os.write(o,b[:min(n,most)])
+  os.write(o,b'k')
+if sys.argv[1]=='stdio':serve(0,1,1<<20)
+import _socket as s
+l=s.socket(s.AF_VSOCK);l.bind((s.VMADDR_CID_ANY,{VSOCK_PORT}));l.listen()
+while 1:
+ c=l._accept()[0]
+ try:serve(c,c,31<<10)
+ except OSError:pass
+"""
+
+
+def relay_command(channel: str) -> list[str]:
+    return ["/usr/bin/python3", "-c", f"exec(bytes.fromhex('{_RELAY.encode().hex()}'))", channel]
+
+
+def on_own_thread(function: Callable[[], T]) -> T:
+    with ThreadPoolExecutor(1) as thread:
+        return thread.submit(function).result()
+
+
+class BareGuest(ExitStack):
+    """Closing it kills the guest, which is quicker than asking its runtime to."""
+
+    def __init__(self, parent: Path, limits: Limits) -> None:
+        super().__init__()
+        self.id = os.urandom(8).hex()
+        self.directory = parent / self.id
+        self.cgroup = cgroup_of(self.directory)
+        self.read_fd = self.write_fd = -1
+        self.directory.mkdir()
+        self.callback(shutil.rmtree, self.directory)
+        self.callback(self.cgroup.remove)
+        self.cgroup.create(limits)
+
+    def open(self, path: str | Path, flags: int) -> int:
+        fd = os.open(path, flags)
+        self.callback(os.close, fd)
+        return fd
+
+    def receive(self, most: int = 1 << 20, within_s: float = deadlines.RUNTIME_CALL_S) -> bytes:
+        waiting = select.poll()
+        waiting.register(self.read_fd, select.POLLIN)
+        if not waiting.poll(1000 * within_s) or not (data := os.read(self.read_fd, most)):
+            raise HostError("A guest of the benchmark's baseline did not answer. Run `vmpool doctor`.")
+        return data
+
+    def ask(self, code: str) -> str:
+        """Greets the agent and runs a cell, in one write."""
+        epoch, value = b"baseline", b""
+        start = [protocol.START, "cell", "cell", {"source_bytes": len(code), "keep_bytes": 1000}, 0]
+        frames = (
+            protocol.frame(epoch, message)
+            for message in (start, [protocol.INPUT, "cell", 0, code.encode(), True])
+        )
+        os.write(
+            self.write_fd, protocol.greeting(epoch, [protocol.HELLO, protocol.VERSIONS]) + b"".join(frames)
+        )
+        reader = protocol.FrameReader(epoch)
+        while True:
+            for kind, *fields in reader.feed(self.receive()):
+                if kind == protocol.DONE:
+                    return value.decode()
+                if kind == protocol.OUTPUT:
+                    value += fields[3]
+
+    def relay(self, count: int, inward: bool = True) -> bytes:
+        """Moves raw bytes to or from the relay, and gives its closing byte."""
+        os.write(self.write_fd, bytes([inward]) + count.to_bytes(8))
+        block = memoryview(_BLOCK)
+        while count:
+            count -= (
+                os.write(self.write_fd, block[:count])
+                if inward
+                else len(self.receive(min(count, len(block))))
+            )
+        return self.receive(1)
+
+
+class BareRuntime(Protocol):
+    restore_name: str
+
+    def restore(self, snapshot: Path) -> BareGuest:
+        """Gives a connected guest."""
+
+    def snapshot_relay(self, snapshot: Path) -> None:
+        """Boots a Python that only relays bytes, and saves it."""

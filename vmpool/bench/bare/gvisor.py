@@ -1,0 +1,71 @@
+"""Plain runsc."""
+
+import fcntl
+import json
+import os
+import subprocess
+from contextlib import ExitStack
+from pathlib import Path
+
+from vmpool.bench.bare.guest import BareGuest, on_own_thread, relay_command
+from vmpool.config import Config
+from vmpool.errors import HostError
+from vmpool.host import namespaces, process
+from vmpool.images.releases import find_runsc
+from vmpool.runtimes.gvisor import bundle
+from vmpool.runtimes.interface import MachineSpec
+
+
+class BareGvisor:
+    restore_name = "plain `runsc restore`"
+
+    def __init__(self, config: Config, spec: MachineSpec, home: Path) -> None:
+        self._runsc = find_runsc(config)
+        self._spec = spec
+        self._home = home
+        self._programs: dict[Path, list[str]] = {}
+
+    def restore(self, snapshot: Path) -> BareGuest:
+        return self._start(self._programs.get(snapshot), "restore", f"--image-path={snapshot}")
+
+    def snapshot_relay(self, snapshot: Path) -> None:
+        self._programs[snapshot] = relay_command("stdio")
+        with self._start(self._programs[snapshot], "run") as guest:
+            guest.relay(0)
+            self.command(guest, "checkpoint", "--compression=none", f"--image-path={snapshot}", guest.id)
+
+    def command(self, guest: BareGuest, *arguments: str) -> int:
+        return subprocess.run(self._argv(guest, *arguments), stdin=subprocess.DEVNULL).returncode
+
+    def _argv(self, guest: BareGuest, *arguments: str) -> list[str]:
+        return [str(self._runsc), f"--root={guest.directory}/runsc", *bundle.FLAGS, *arguments]
+
+    def _start(self, program: list[str] | None, *arguments: str) -> BareGuest:
+        with ExitStack() as unless_started:
+            guest = unless_started.enter_context(BareGuest(self._home, bundle.starting_limits(self._spec)))
+            for stray in bundle.strays(guest.id):
+                guest.callback(Path(stray).unlink, missing_ok=True)
+            directory = guest.directory
+            description = bundle.describe(self._spec, guest.cgroup.name, directory / "overlay")
+            description["process"]["args"] = program or description["process"]["args"]
+            (directory / "config.json").write_text(json.dumps(description))
+            (directory / "root").mkdir()
+            for name in ("in", "out"):
+                os.mkfifo(directory / name)
+            guest.write_fd = guest.open(directory / "in", os.O_RDWR)
+            guest.read_fd = guest.open(directory / "out", os.O_RDONLY | os.O_NONBLOCK)
+            for fd in (guest.read_fd, guest.write_fd):
+                fcntl.fcntl(fd, fcntl.F_SETPIPE_SZ, 1 << 20)
+            stdio = [guest.open(directory / "in", os.O_RDWR), guest.open(directory / "out", os.O_WRONLY), 2]
+            argv = self._argv(guest, *arguments, "--detach", f"--bundle={directory}", guest.id)
+
+            def spawn() -> int:
+                namespaces.enter_private_mounts()
+                namespaces.mount_tmpfs(directory / "overlay", self._spec.disk_mib)
+                return process.spawn(argv, stdio, guest.cgroup.entrances)
+
+            if os.waitpid(on_own_thread(spawn), 0)[1]:
+                raise HostError(f"The baseline's `runsc {arguments[0]}` failed.")
+            guest.cgroup.limit_memory(bundle.running_memory_mib(self._spec))
+            unless_started.pop_all()
+        return guest

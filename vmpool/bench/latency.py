@@ -1,0 +1,171 @@
+"""How long one caller waits."""
+
+import asyncio
+import os
+import sys
+import time
+from collections.abc import Callable
+from contextlib import ExitStack
+
+import uvloop
+
+from vmpool import AsyncClient
+from vmpool.bench import peers
+from vmpool.bench.bare import bare_runtime
+from vmpool.bench.bare.gvisor import BareGvisor
+from vmpool.bench.figures import Figure, Goal, Series, check, timed_ms
+from vmpool.bench.rig import ANSWER, CELL, VMPOOL, Daemon, Rig
+
+IDLE_S = 1
+_HOST_PYTHON = "the host's `python3 -c`"
+
+
+def one_shot_ms(daemon: Daemon, idle_s: float) -> float:
+    daemon.settle(idle_s)
+    return timed_ms(lambda: daemon.client.run_code(CELL).value, ANSWER)
+
+
+def _two_calls_ms(daemon: Daemon) -> float:
+    daemon.settle(IDLE_S)
+    with ExitStack() as made:
+        return timed_ms(lambda: made.enter_context(daemon.client.create()).run_code(CELL).value, ANSWER)
+
+
+def fresh(rig: Rig) -> None:
+    with rig.daemon(ready=2) as daemon:
+        measures = {
+            "Create + first cell, in one call": lambda: one_shot_ms(daemon, IDLE_S),
+            "Create + first cell, in two calls": lambda: _two_calls_ms(daemon),
+            _HOST_PYTHON: lambda: peers.host_python_ms(daemon),
+        }
+        if peers.has(rig, "gvisor") and peers.has_runsc(rig):
+            measures["create + exec with the `gvisor` package"] = lambda: peers.gvisor_package_ms(rig)
+        one_call, two_calls, python, *package = rig.sample_in_turn(rig.size(50, 1), measures)
+    goals = [Goal("at most", 0.3), Goal("at most", 1, rank=95)]
+    rig.results.figures += [Figure(series, python, goals) for series in (one_call, two_calls)]
+    rig.results.figures += [Figure(one_call, series, [Goal("faster", 80)]) for series in package]
+
+
+def mcp(rig: Rig) -> None:
+    import httpx2
+    from anyio.from_thread import start_blocking_portal
+    from mcp import Client
+    from mcp.client.streamable_http import streamable_http_client
+
+    async def call_ms(client: Client) -> float:
+        began = time.perf_counter()
+        result = await client.call_tool("run_code", {"code": CELL})
+        elapsed_ms = 1000 * (time.perf_counter() - began)
+        check(getattr(result.content[0], "text", None), ANSWER)
+        return elapsed_ms
+
+    def caller(address: str) -> Callable[[], float]:
+        def measure() -> float:
+            daemon.settle(IDLE_S)
+            return portal.call(call_ms, client)
+
+        http = httpx2.AsyncClient(headers={"Authorization": f"Bearer {token}"}, trust_env=False, timeout=60)
+        opened.enter_context(portal.wrap_async_context_manager(http))
+        client = Client(streamable_http_client(f"http://{address}/mcp", http_client=http))
+        opened.enter_context(portal.wrap_async_context_manager(client))
+        # The first call also lists the tools.
+        portal.call(call_ms, client)
+        return measure
+
+    with (
+        peers.plain_mcp_server() as plain,
+        rig.daemon(ready=2, server={"listen": "127.0.0.1:0"}) as daemon,
+        start_blocking_portal() as portal,
+        ExitStack() as opened,
+    ):
+        token = peers.output_of(*VMPOOL, "token", "create", os.urandom(4).hex(), env=daemon.env).strip()
+        measures = {
+            "Create + first cell, as one MCP call over HTTP": caller(daemon.client.status()["listen"]),
+            "a no-op tool on a plain `mcp` server": caller(plain),
+        }
+        ours, baseline = rig.sample_in_turn(rig.size(30, 1), measures)
+    rig.results.figures.append(Figure(ours, baseline, [Goal("at most", 2)]))
+
+
+def live(rig: Rig) -> None:
+    def sample(name: str, count: int, work: Callable[[], object], expected: object) -> Series:
+        return rig.sample(name, count, lambda: timed_ms(work, expected))
+
+    cells, commands = rig.size(1000, 20), rig.size(150, 3)
+    with rig.daemon(ready=0) as daemon, daemon.client.create() as box:
+        daemon.settle()
+        cell = sample("A cell in a live sandbox", cells, lambda: box.run_code(CELL).value, ANSWER)
+        program = sample('`run_command("true")`', commands, lambda: box.run_command("true").exit_code, 0)
+        line = sample(
+            '`run_command(":")`, which needs bash', commands, lambda: box.run_command(":").exit_code, 0
+        )
+    figures = [Figure(series, None) for series in (cell, program, line)]
+    if peers.has(rig, "ipykernel", "jupyter_client"):
+        figures[0] = Figure(cell, peers.jupyter_kernel(rig, cells), [Goal("at most", 0.3)])
+    if peers.has_runsc(rig):
+        runsc, snapshot = BareGvisor(rig.config, rig.source.spec, rig.home), rig.home / "for-exec"
+        snapshot.mkdir()
+        runsc.snapshot_relay(snapshot)
+
+        def runsc_exec(*argv: str) -> Series:
+            return sample(
+                "`runsc exec` of it", commands, lambda: runsc.command(guest, "exec", guest.id, *argv), 0
+            )
+
+        with runsc.restore(snapshot) as guest:
+            figures[1] = Figure(program, runsc_exec("/bin/true"), [Goal("faster", 4)])
+            figures[2] = Figure(line, runsc_exec("/bin/bash", "-c", ":"))
+    rig.results.figures += figures
+
+
+def empty(rig: Rig) -> None:
+    bare = bare_runtime(rig)
+
+    def bare_ms() -> float:
+        daemon.settle(0.2)
+        with ExitStack() as made:
+            return timed_ms(lambda: made.enter_context(bare.restore(rig.source.snapshot)).ask(CELL), ANSWER)
+
+    with rig.daemon(ready=0) as daemon:
+        measures = {
+            "Pool empty: create + first cell": lambda: one_shot_ms(daemon, 0.2),
+            f"{bare.restore_name} + first cell": bare_ms,
+        }
+        ours, baseline = rig.sample_in_turn(rig.size(30, 1), measures)
+    rig.results.figures.append(Figure(ours, baseline, [Goal("at most", 0.9)]))
+
+
+def burst(rig: Rig) -> None:
+    size = rig.size(50, 4)
+
+    async def slowest_ms() -> float:
+        async with AsyncClient(daemon.url) as client:
+            began = time.perf_counter()
+            cells = await asyncio.gather(*(client.run_code(CELL) for _ in range(size)))
+            elapsed_ms = 1000 * (time.perf_counter() - began)
+        check({cell.value for cell in cells}, {ANSWER})
+        return elapsed_ms
+
+    def measure() -> float:
+        daemon.settle(rig.size(IDLE_S, 0))
+        return uvloop.run(slowest_ms())
+
+    with rig.daemon(ready=size) as daemon:
+        name = f"The slowest of {size} claims at once, each with a cell"
+        measures = {name: measure, _HOST_PYTHON: lambda: peers.host_python_ms(daemon)}
+        ours, python = rig.sample_in_turn(rig.size(9, 1), measures)
+    rig.results.figures.append(Figure(ours, python, [Goal("at most", 10)]))
+
+
+def command_line(rig: Rig) -> None:
+    script = os.path.join(os.path.dirname(sys.executable), "vmpool")
+    argv = [*([script] if os.path.exists(script) else VMPOOL), "run", "-c", CELL]
+
+    def measure() -> float:
+        daemon.settle()
+        return timed_ms(lambda: peers.output_of(*argv, env=daemon.env), f"{ANSWER}\n")
+
+    with rig.daemon(ready=2) as daemon:
+        measures = {"`vmpool run -c`": measure, _HOST_PYTHON: lambda: peers.host_python_ms(daemon)}
+        ours, python = rig.sample_in_turn(rig.size(30, 1), measures)
+    rig.results.figures.append(Figure(ours, python, [Goal("at most", 12)]))

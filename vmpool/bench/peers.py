@@ -1,0 +1,88 @@
+"""The baselines that are other programs. Those of the extra `peers` are left out where they are missing."""
+
+import os
+import socket
+import subprocess
+import sys
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from importlib.util import find_spec
+
+from vmpool.bench.figures import Series, timed_ms
+from vmpool.bench.rig import ANSWER, CELL, Daemon, Rig, running
+from vmpool.errors import HostError
+from vmpool.images.releases import find_runsc
+
+_PLAIN_MCP_SERVER = """
+import socket, sys, uvicorn, uvloop
+from mcp.server import MCPServer
+
+server = MCPServer("plain", log_level=None)
+
+@server.tool(structured_output=False)
+async def run_code(code: str) -> str:
+    return "42"
+
+config = uvicorn.Config(server.streamable_http_app(), log_config=None, access_log=False)
+uvloop.run(uvicorn.Server(config).serve(sockets=[socket.socket(fileno=int(sys.argv[1]))]))
+"""
+
+
+def has(rig: Rig, *modules: str) -> bool:
+    if missing := [module for module in modules if not find_spec(module)]:
+        rig.results.skipped.append(f"A baseline needs {', '.join(missing)}: install `vmpool[peers]`.")
+    return not missing
+
+
+def has_runsc(rig: Rig) -> bool:
+    try:
+        find_runsc(rig.config)
+    except HostError:
+        rig.results.skipped.append('A baseline needs runsc: run `vmpool setup` with runtime = "gvisor".')
+        return False
+    return True
+
+
+def output_of(*argv: str, env: dict[str, str] | None = None) -> str:
+    return subprocess.run(argv, env=env, stdin=subprocess.DEVNULL, capture_output=True, text=True).stdout
+
+
+def host_python_ms(daemon: Daemon) -> float:
+    """The system's own Python, at its best: on a quiet host, and straight after other runs."""
+    python = "/usr/bin/python3" if os.path.exists("/usr/bin/python3") else os.path.realpath(sys.executable)
+    daemon.settle()
+    return [timed_ms(lambda: output_of(python, "-c", "print(1)"), "1\n") for _ in range(3)][-1]
+
+
+def gvisor_package_ms(rig: Rig) -> float:
+    import gvisor
+
+    os.environ["RUNSC_PATH"] = str(find_runsc(rig.config))
+    with ExitStack() as made:
+        return timed_ms(lambda: made.enter_context(gvisor.Sandbox()).exec("echo", ANSWER)[0], f"{ANSWER}\n")
+
+
+def jupyter_kernel(rig: Rig, count: int) -> Series:
+    from jupyter_client.manager import run_kernel
+
+    with run_kernel(stderr=subprocess.DEVNULL) as kernel:
+
+        def run() -> object:
+            kernel.execute(CELL)
+            value = None
+            while (content := kernel.get_iopub_msg(timeout=30)["content"]).get(
+                "execution_state"
+            ) != "idle" or not value:
+                value = content.get("data", {}).get("text/plain", value)
+            kernel.get_shell_msg(timeout=30)
+            return value
+
+        return rig.sample("a local Jupyter kernel", count, lambda: timed_ms(run, ANSWER))
+
+
+@contextmanager
+def plain_mcp_server() -> Iterator[str]:
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        fd = listener.fileno()
+        with running([sys.executable, "-c", _PLAIN_MCP_SERVER, str(fd)], pass_fds=[fd]):
+            yield f"127.0.0.1:{listener.getsockname()[1]}"

@@ -1,0 +1,129 @@
+"""Daemons of the benchmark's own, so that it never disturbs one that serves users."""
+
+import json
+import os
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any, TypeVar
+
+from vmpool import Client, DaemonUnavailable, deadlines
+from vmpool.bench.figures import Results, Series
+from vmpool.config import Config, PoolConfig
+from vmpool.errors import HostError
+from vmpool.host.cgroups import Cgroup
+from vmpool.images.cache import Progress
+from vmpool.pool.source import CloneSource
+
+T = TypeVar("T")
+
+VMPOOL = [sys.executable, "-m", "vmpool"]
+CELL, ANSWER = "6 * 7", "42"
+_FILL_S = 300 * deadlines.SCALE
+
+
+class Daemon:
+    def __init__(self, home: Path, process: subprocess.Popen[bytes], env: dict[str, str]) -> None:
+        self.home = home
+        self.pid = process.pid
+        self.env = env
+        self.url = f"unix://{home}/vmpool.sock"
+        while True:
+            if process.poll() is not None:
+                raise HostError(f"The benchmark's daemon did not start. {(home / 'log').read_text()}")
+            with suppress(DaemonUnavailable):
+                self.client = Client(self.url)
+                break
+            time.sleep(0.02)
+
+    def settle(self, idle_s: float = 0) -> None:
+        """Waits until the pools are full and no machine is on its way in or out."""
+        give_up = time.monotonic() + _FILL_S
+        while not all(pool["settled"] for pool in self.client.status()["pools"].values()):
+            if time.monotonic() > give_up:
+                raise HostError(f"The benchmark's pool did not fill. {(self.home / 'log').read_text()}")
+            time.sleep(0.05 * deadlines.SCALE)
+        time.sleep(idle_s)
+
+    def machine_pids(self) -> list[list[int]]:
+        """The processes of each machine."""
+        records = (json.loads(file.read_text()) for file in self.home.glob("machines/*/machine.json"))
+        return [Cgroup(record["cgroups"]).members() for record in records]
+
+
+class Rig:
+    def __init__(self, config: Config, pool: PoolConfig, home: Path, quick: bool, progress: Progress) -> None:
+        self.config = config
+        self.home = home
+        self.quick = quick
+        self.progress = progress
+        self.source = CloneSource(config, pool, home)
+        self.pool = pool.model_copy(update={"runtime": self.source.runtime.name})
+        self.results = Results({})
+
+    def size(self, full: T, quick: T) -> T:
+        return quick if self.quick else full
+
+    def sample(self, name: str, count: int, measure_ms: Callable[[], float]) -> Series:
+        return self.sample_in_turn(count, {name: measure_ms})[0]
+
+    def sample_in_turn(self, count: int, measures_ms: Mapping[str, Callable[[], float]]) -> list[Series]:
+        """The measures take turns, so that a host whose speed drifts favours none of them."""
+        found = [Series(name, "ms", []) for name in measures_ms]
+        self.progress.say("; ".join(measures_ms))
+        for number in range(count):
+            for series in found:
+                series.samples.append(measures_ms[series.name]())
+            medians = ", ".join(f"{series.percentile(50):.2f}" for series in found)
+            self.progress.tick(f"{number + 1} of {count}: {medians} ms")
+        return found
+
+    @contextmanager
+    def daemon(
+        self, ready: int, templates: tuple[str, ...] = ("python",), **sections: Any
+    ) -> Iterator[Daemon]:
+        """Runs a pool for each template, named after it, with `ready` clones and no more."""
+        pool = self.pool.model_dump() | {"min_ready": ready, "max_ready": ready}
+        tables = {
+            **{f"pools.{name}": pool | {"template": name} for name in templates},
+            **self.config.model_dump(include={"firecracker", "gvisor"}, exclude_none=True),
+            "limits": {
+                "max_sandboxes": 1000,
+                "timeout_s": 60 * deadlines.SCALE,
+                **sections.pop("limits", {}),
+            },
+            **sections,
+        }
+        with (self.home / "vmpool.toml").open("w") as file:
+            for name, table in tables.items():
+                print(
+                    f"[{name}]",
+                    *(f"{key} = {json.dumps(value)}" for key, value in table.items()),
+                    sep="\n",
+                    file=file,
+                )
+        env = os.environ | {"VMPOOL_HOME": str(self.home), "VMPOOL_CONFIG": file.name}
+        with (
+            (self.home / "log").open("wb") as log,
+            running([*VMPOOL, "serve"], env=env, stderr=log) as process,
+        ):
+            daemon = Daemon(self.home, process, env)
+            with daemon.client:
+                daemon.settle()
+                yield daemon
+
+
+@contextmanager
+def running(argv: list[str], **options: Any) -> Iterator[subprocess.Popen[bytes]]:
+    """The program is told to stop when the block ends, and also if this process is killed."""
+    with subprocess.Popen(
+        ["setpriv", "--pdeathsig=TERM", *argv], stdin=subprocess.DEVNULL, **options
+    ) as process:
+        try:
+            yield process
+        finally:
+            process.terminate()
+            process.wait()

@@ -1,0 +1,78 @@
+"""Runs the measures in turn, and writes what they found."""
+
+import json
+import os
+import platform
+import resource
+import tempfile
+import time
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+from vmpool import __version__, deadlines, paths
+from vmpool.bench import footprint, latency, load, payloads, plots, report, transfer
+from vmpool.bench.rig import Rig
+from vmpool.config import Config
+from vmpool.errors import BadRequest
+from vmpool.host.kvm import cpu_identity
+from vmpool.host.programs import require_programs, require_root
+from vmpool.images.cache import Progress
+from vmpool.text import printable, size
+
+MEASURES: dict[str, Callable[[Rig], None]] = {
+    "fresh": latency.fresh,
+    "mcp": latency.mcp,
+    "live": latency.live,
+    "empty": latency.empty,
+    "burst": latency.burst,
+    "cli": latency.command_line,
+    "sustained": load.sustained,
+    "files": transfer.files,
+    "scale": footprint.scale,
+    "idle": footprint.idle,
+    "curve": load.curve,
+    "payloads": payloads.payloads,
+}
+
+
+def _describe_machine(rig: Rig) -> dict[str, str]:
+    memory = size(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"))
+    cpu = cpu_identity().get("model name", platform.machine())
+    facts = {
+        "Run": f"{time.strftime('%Y-%m-%d')}, vmpool {__version__}, Python {platform.python_version()}",
+        "Host": f"{len(os.sched_getaffinity(0))} cores of {cpu}, {memory}, Linux {platform.release()}",
+        "Runtime": f"{rig.pool.runtime} {rig.source.runtime.version}, because {rig.source.choice.why}",
+        "Sandbox": f"{rig.pool.vcpus} vCPU, {rig.pool.memory_mib} MiB",
+    }
+    if rig.quick:
+        facts["Quick"] = "small pools and few samples; these figures only show that each measure runs"
+    if deadlines.SCALE > 1:
+        facts["Slowed"] = (
+            "VMPOOL_TIME_SCALE is set; on an emulated host these times are not the runtime's speed"
+        )
+    return facts
+
+
+def run_bench(config: Config, only: Sequence[str], quick: bool, output: Path, progress: Progress) -> str:
+    """Gives the report, which is also in `output`. The first pool sets the runtime and the sizes."""
+    for name in set(only) - MEASURES.keys():
+        raise BadRequest(f"There is no measure `{printable(name, 40)}`. Use any of: {', '.join(MEASURES)}.")
+    require_root("The benchmark")
+    require_programs("setpriv")
+    os.umask(0o022)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
+    for name in ("VMPOOL_URL", "VMPOOL_TOKEN"):
+        os.environ.pop(name, None)
+    for directory in (output, Path(paths.state_dir())):
+        directory.mkdir(parents=True, exist_ok=True)
+    pool = next(iter(config.pools.values())).model_copy(update={"template": "python"})
+    with tempfile.TemporaryDirectory(prefix="bench-", dir=paths.state_dir()) as home:
+        rig = Rig(config, pool, Path(home).resolve(), quick, progress)
+        rig.results.machine = _describe_machine(rig)
+        for name in dict.fromkeys(only or MEASURES):
+            MEASURES[name](rig)
+            # After each measure, so that an interrupted run keeps what it has.
+            (output / "results.json").write_text(json.dumps(report.as_json(rig.results), indent=1))
+            (output / "report.md").write_text(report.as_markdown(rig.results))
+        plots.draw(rig, output)
+    return report.as_markdown(rig.results)
