@@ -5,7 +5,6 @@ from __future__ import annotations
 import ast
 import builtins
 import ctypes
-import io
 import linecache
 import os
 import signal
@@ -18,6 +17,7 @@ from guest_agent.python_cell import failures, magics
 from guest_agent.python_cell.channel import Channel
 from guest_agent.python_cell.displays import Displays
 from guest_agent.python_cell.imports import ImportHooks
+from guest_agent.python_cell.streams import open_stream
 
 _CO_COROUTINE = 0x80
 _flush_c_streams = ctypes.CDLL(None).fflush
@@ -108,13 +108,11 @@ class Runner:
         return text, failure
 
     def _open_streams(self) -> None:
-        """Line buffering keeps prints in order with children's output. A cell may have closed a stream."""
+        """A cell may have closed one."""
         for fd, name in enumerate(("stdin", "stdout", "stderr")):
             if name not in self._streams or _is_closed(getattr(sys, name, None)):
                 with suppress(OSError):
-                    binary = open(fd, "wb" if fd else "rb", closefd=False)  # noqa: SIM115
-                    stream = io.TextIOWrapper(binary, "utf-8", "backslashreplace", line_buffering=True)
-                    self._streams[name] = stream
+                    stream = self._streams[name] = open_stream(fd)
                     vars(sys).update({name: stream, f"__{name}__": stream})
 
     def _flush_streams(self) -> None:

@@ -47,7 +47,6 @@ def test_a_flood_keeps_its_ends_and_its_value_in_flat_memory(make_daemon):
         cell = box.run_code(
             f'for i in range({lines}): print(i, "." * 90)\n"finished"',
             max_output_bytes=1 << 20,
-            timeout_s=150 * SCALE,
         )
         assert (cell.value, cell.error, cell.truncated) == ("'finished'", None, True)
         assert cell.stdout.startswith("0 ...")
@@ -119,6 +118,23 @@ def test_all_that_a_cell_wrote_belongs_to_its_result(box):
     for _ in range(10):
         assert len(box.run_code("os.system('head -c 300000 /dev/zero');").stdout) == 300_000
         assert box.run_code("1").stdout == ""
+
+
+def test_a_flood_of_lines_stays_in_order_with_what_follows_it(box):
+    flood = "import multiprocessing, os, subprocess, sys, time\nfor n in range(9000): print(n)\n"
+    lines = "".join(f"{number}\n" for number in range(9000))
+    for after in [
+        "print('last')",
+        "os.system('echo last');",
+        "subprocess.run(['echo', 'last']);",
+        "child = multiprocessing.Process(target=print, args=['last']); child.start(); child.join()",
+        "sys.stdout.flush(); os.write(1, b'last\\n');",
+        "print('last', flush=True); os._exit(1)",
+    ]:
+        cell = box.run_code(flood + after)
+        assert (cell.stdout, cell.stderr) == (f"{lines}last\n", ""), after
+    wait = "print('last')\nwhile not os.path.exists('go'): time.sleep(0.01)"
+    value_of(box, flood + wait, on_output=lambda _, text: "last" in text and box.write_file("go", ""))
 
 
 def test_output_arrives_while_the_work_still_runs(box):
