@@ -7,7 +7,7 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 
 from vmpool.bench.bare import bare_runtime
-from vmpool.bench.figures import Figure, Goal, Series, check
+from vmpool.bench.figures import Figure, Goal, Series
 from vmpool.bench.latency import one_shot_ms
 from vmpool.bench.rig import Rig
 
@@ -51,7 +51,7 @@ def idle(rig: Rig) -> None:
     with ExitStack() as made:
         for _ in range(count):
             guests.append(made.enter_context(bare.restore(snapshot)))
-            check(guests[-1].relay(0), b"k")
+            guests[-1].ping()
             # Some runsc versions spin while idle, and so many would starve the next restore.
             guests[-1].cgroup.signal(signal.SIGSTOP)
         baseline = Series(

@@ -37,6 +37,7 @@ def files(rig: Rig) -> None:
     snapshot.mkdir()
     bare.snapshot_relay(snapshot)
     with bare.restore(snapshot) as guest:
+        guest.ping()
         raw = [
             rate("raw bytes in", lambda: timed_ms(lambda: guest.relay(len(content), inward=True), b"k")),
             rate("raw bytes out", lambda: timed_ms(lambda: guest.relay(len(content), inward=False), b"k")),

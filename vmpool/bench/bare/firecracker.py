@@ -41,7 +41,7 @@ class BareFirecracker:
     def snapshot_relay(self, snapshot: Path) -> None:
         requests = calls.boot(self._spec, (), relay_command("vsock"), [calls.TEMPLATE])
         with self._start({calls.KERNEL: kernel.guest_kernel().require() / kernel.KERNEL}, requests) as guest:
-            guest.relay(0)
+            guest.ping()
             guest.cgroup.limit_memory(3 * self._spec.memory_mib)
             _send(self._root(guest), calls.save())
             for name in (calls.STATE, calls.MEMORY):
@@ -73,11 +73,17 @@ class BareFirecracker:
                 argv = jail.command(guest.directory, uid, self._jailer, self._binary, spec)
                 return process.spawn(argv, [guest.open(os.devnull, os.O_RDWR)] * 3, guest.cgroup.entrances)
 
+            def dial() -> None:
+                # This closes the connection before, which the relay is waiting on.
+                with _connect(root / calls.VSOCK, _reach_guest) as stream:
+                    os.dup2(stream.fileno(), guest.read_fd, inheritable=False)
+
+            guest.read_fd = guest.write_fd = guest.open(os.devnull, os.O_RDWR)
             guest.callback(os.waitpid, on_own_thread(spawn), 0)
             guest.callback(guest.cgroup.remove)
             _send(root, requests)
-            stream = guest.enter_context(_connect(root / calls.VSOCK, _reach_guest))
-            guest.read_fd = guest.write_fd = stream.fileno()
+            guest.redial = dial
+            dial()
             unless_started.pop_all()
         return guest
 

@@ -56,6 +56,7 @@ class BareGuest(ExitStack):
         self.directory = parent / self.id
         self.cgroup = cgroup_of(self.directory)
         self.read_fd = self.write_fd = -1
+        self.redial: Callable[[], None] | None = None
         self.directory.mkdir()
         self.callback(shutil.rmtree, self.directory)
         self.callback(self.cgroup.remove)
@@ -66,12 +67,29 @@ class BareGuest(ExitStack):
         self.callback(os.close, fd)
         return fd
 
-    def receive(self, most: int = 1 << 20, within_s: float = deadlines.RUNTIME_CALL_S) -> bytes:
+    def _answers(self, within_s: float) -> bool:
         waiting = select.poll()
         waiting.register(self.read_fd, select.POLLIN)
-        if not waiting.poll(1000 * within_s) or not (data := os.read(self.read_fd, most)):
+        return bool(waiting.poll(1000 * within_s))
+
+    def receive(self, most: int = 1 << 20) -> bytes:
+        if not self._answers(deadlines.RUNTIME_CALL_S) or not (data := os.read(self.read_fd, most)):
             raise HostError("A guest of the benchmark's baseline did not answer. Run `vmpool doctor`.")
         return data
+
+    def _open_with(self, request: bytes) -> None:
+        """A vsock connection just after a restore can open and then stay silent."""
+        os.write(self.write_fd, request)
+        for attempt in range(5):
+            if not self.redial or self._answers(deadlines.HANDSHAKE_S * 2**attempt):
+                return
+            self.redial()
+            os.write(self.write_fd, request)
+
+    def ping(self) -> None:
+        """The first exchange with the relay."""
+        self._open_with(bytes(9))
+        self.receive(1)
 
     def ask(self, code: str) -> str:
         """Greets the agent and runs a cell, in one write."""
@@ -81,9 +99,7 @@ class BareGuest(ExitStack):
             protocol.frame(epoch, message)
             for message in (start, [protocol.INPUT, "cell", 0, code.encode(), True])
         )
-        os.write(
-            self.write_fd, protocol.greeting(epoch, [protocol.HELLO, protocol.VERSIONS]) + b"".join(frames)
-        )
+        self._open_with(protocol.greeting(epoch, [protocol.HELLO, protocol.VERSIONS]) + b"".join(frames))
         reader = protocol.FrameReader(epoch)
         while True:
             for kind, *fields in reader.feed(self.receive()):
@@ -92,7 +108,7 @@ class BareGuest(ExitStack):
                 if kind == protocol.OUTPUT:
                     value += fields[3]
 
-    def relay(self, count: int, inward: bool = True) -> bytes:
+    def relay(self, count: int, inward: bool) -> bytes:
         """Moves raw bytes to or from the relay, and gives its closing byte."""
         os.write(self.write_fd, bytes([inward]) + count.to_bytes(8))
         block = memoryview(_BLOCK)

@@ -31,7 +31,7 @@ class BareGvisor:
     def snapshot_relay(self, snapshot: Path) -> None:
         self._programs[snapshot] = relay_command("stdio")
         with self._start(self._programs[snapshot], "run") as guest:
-            guest.relay(0)
+            guest.ping()
             self.command(guest, "checkpoint", "--compression=none", f"--image-path={snapshot}", guest.id)
 
     def command(self, guest: BareGuest, *arguments: str) -> int:
