@@ -34,6 +34,8 @@ QUIESCE = 6
 OUTPUT = 7  # agent: name, offset, stream, data or a count of bytes left out
 TAKEN = 8  # agent: name, offset up to which input was taken
 DONE = 9  # agent: name, result
+NUDGE = [RELEASE, ""]
+"""Names no operation, and so does nothing."""
 
 EPOCH_BYTES = 8
 _MAGIC = b"\xffvmpool-hello\xff"

@@ -23,6 +23,8 @@ RUNTIME_CALL_S = 30 * SCALE
 """One step of a runtime, such as writing or loading a snapshot."""
 HANDSHAKE_S = 0.25 * SCALE
 """The first try at a handshake. Each further try gets twice as long."""
+NUDGE_S = 0.005 * SCALE
+"""Between writes to a vsock connection that has not answered yet."""
 RECONNECT_S = 10 * SCALE
 """All tries at a handshake with an agent that is already running."""
 AGENT_GRACE_S = 10 * SCALE

@@ -53,7 +53,6 @@ class AgentLink:
             while not self._greeted:
                 self._check_open()
                 try:
-                    # A vsock connection just after a restore can open and then stay silent.
                     async with asyncio.timeout(patience_s):
                         await self._handshake(pad=not quiesced)
                 except TimeoutError:
@@ -184,11 +183,17 @@ class AgentLink:
 
     async def _handshake(self, pad: bool) -> None:
         channel = await self._dial()
-        self._reply = asyncio.get_running_loop().create_future()
-        self._connection = Connection(channel, pad, self._on_message, self._on_drop)
-        self._connection.when_drained(self._wake_feeders)
+        reply = self._reply = asyncio.get_running_loop().create_future()
+        connection = self._connection = Connection(channel, pad, self._on_message, self._on_drop)
+        connection.when_drained(self._wake_feeders)
         try:
-            if not await self._reply:
+            # A restored guest can reset a vsock connection that has just opened, and says so only
+            # when it is written to again.
+            while not (channel.outlives_connections or reply.done()):
+                if not (await asyncio.wait([reply], timeout=deadlines.NUDGE_S))[0] and not reply.done():
+                    connection.queue(protocol.NUDGE)
+                    connection.flush()
+            if not await reply:
                 raise ConnectionResetError
         finally:
             if not self._greeted:

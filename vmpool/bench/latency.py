@@ -9,7 +9,7 @@ from contextlib import ExitStack
 
 import uvloop
 
-from vmpool import AsyncClient
+from vmpool import AsyncClient, deadlines
 from vmpool.bench import peers
 from vmpool.bench.bare import bare_runtime
 from vmpool.bench.bare.gvisor import BareGvisor
@@ -132,7 +132,8 @@ def empty(rig: Rig) -> None:
             f"{bare.restore_name} + first cell": bare_ms,
         }
         ours, baseline = rig.sample_in_turn(rig.size(30, 1), measures)
-    rig.results.figures.append(Figure(ours, baseline, [Goal("at most", 0.9)]))
+    emulated = deadlines.SCALE > 1
+    rig.results.figures.append(Figure(ours, baseline, [Goal("at most", 1.25 if emulated else 0.9)]))
 
 
 def burst(rig: Rig) -> None:

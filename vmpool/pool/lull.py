@@ -3,8 +3,10 @@
 import asyncio
 import time
 
-_QUIET_S = 0.05
-_LONGEST_BURST_S = 0.5
+from vmpool.deadlines import SCALE
+
+_QUIET_S = 0.05 * SCALE
+_LONGEST_BURST_S = 0.5 * SCALE
 
 
 class Lull:

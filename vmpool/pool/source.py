@@ -27,7 +27,7 @@ from vmpool.text import printable
 log = logging.getLogger(__name__)
 
 _MAX_SAVED_OUTPUT_BYTES = 64 << 20
-_YIELD_S = 0.5
+_YIELD_S = 0.5 * deadlines.SCALE
 
 
 class BootFailed(HostError):

@@ -3,9 +3,10 @@
 import os
 import select
 import shutil
+import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Protocol, TypeVar
 
@@ -25,6 +26,7 @@ import os,sys
 def serve(i,o,most):
  b=memoryview(bytearray(1<<20))
  while h:=os.read(i,9):
+  if h[0]>1:continue
   os.set_blocking(i,True);os.set_blocking(o,True);n=int.from_bytes(h[1:])
   while n:n-=os.readv(i,[b[:n]]) if h[0] else os.write(o,b[:min(n,most)])
   os.write(o,b'k')
@@ -77,19 +79,23 @@ class BareGuest(ExitStack):
             raise HostError("A guest of the benchmark's baseline did not answer. Run `vmpool doctor`.")
         return data
 
-    def _open_with(self, request: bytes) -> None:
-        """A vsock connection just after a restore can open and then stay silent."""
-        os.write(self.write_fd, request)
-        for attempt in range(5):
-            if not self.redial or self._answers(deadlines.HANDSHAKE_S * 2**attempt):
-                return
+    def _first_exchange(self, request: bytes, nudge: bytes) -> bytes:
+        """A restored guest can reset a vsock connection that has just opened. A write brings that out."""
+        give_up = time.monotonic() + deadlines.RUNTIME_CALL_S
+        while self.redial and time.monotonic() < give_up:
+            with suppress(ConnectionError):
+                os.write(self.write_fd, request)
+                while not self._answers(deadlines.NUDGE_S) and time.monotonic() < give_up:
+                    os.write(self.write_fd, nudge)
+                if self._answers(0) and (data := os.read(self.read_fd, 1 << 16)):
+                    return data
             self.redial()
-            os.write(self.write_fd, request)
+        os.write(self.write_fd, request)
+        return self.receive()
 
     def ping(self) -> None:
         """The first exchange with the relay."""
-        self._open_with(bytes(9))
-        self.receive(1)
+        self._first_exchange(bytes(9), nudge=b"\2" * 9)
 
     def ask(self, code: str) -> str:
         """Greets the agent and runs a cell, in one write."""
@@ -99,14 +105,16 @@ class BareGuest(ExitStack):
             protocol.frame(epoch, message)
             for message in (start, [protocol.INPUT, "cell", 0, code.encode(), True])
         )
-        self._open_with(protocol.greeting(epoch, [protocol.HELLO, protocol.VERSIONS]) + b"".join(frames))
+        greeting = protocol.greeting(epoch, [protocol.HELLO, protocol.VERSIONS])
+        data = self._first_exchange(greeting + b"".join(frames), protocol.frame(epoch, protocol.NUDGE))
         reader = protocol.FrameReader(epoch)
         while True:
-            for kind, *fields in reader.feed(self.receive()):
+            for kind, *fields in reader.feed(data):
                 if kind == protocol.DONE:
                     return value.decode()
                 if kind == protocol.OUTPUT:
                     value += fields[3]
+            data = self.receive()
 
     def relay(self, count: int, inward: bool) -> bytes:
         """Moves raw bytes to or from the relay, and gives its closing byte."""

@@ -1,5 +1,7 @@
 """A microVM's tap device. Each is alone in its namespace, so all can have the addresses in the snapshot."""
 
+import socket
+
 from pyroute2 import IPRoute
 
 TAP_NAME = "tap0"
@@ -17,6 +19,6 @@ def create_tap(owner_uid: int) -> None:
     """Acts on the calling thread's network namespace."""
     with IPRoute() as links:
         links.link("add", ifname=TAP_NAME, kind="tuntap", mode="tap", uid=owner_uid)
-        (index,) = links.link_lookup(ifname=TAP_NAME)
+        index = socket.if_nametoindex(TAP_NAME)
         links.addr("add", index=index, address=TAP_ADDRESS, prefixlen=30)
         links.link("set", index=index, address=_TAP_MAC, state="up")
