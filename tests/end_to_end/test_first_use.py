@@ -148,3 +148,16 @@ def test_mcp_before_setup_says_to_run_setup(make_daemon, tmp_path):
     done = daemon.cli("mcp", env=daemon.env | {"VMPOOL_CACHE": str(tmp_path)})
     assert "Run `vmpool setup`" in only_line(done)
     assert done.stdout == ""
+
+
+def test_a_read_only_tmp_does_not_keep_machines_from_being_removed(make_daemon):
+    daemon = make_daemon()
+    own = f"mount --bind {daemon.home} {daemon.home}"
+    done = in_private_mounts(
+        daemon,
+        f"{own} && mount --rbind /tmp /tmp && mount -o remount,bind,ro /tmp",
+        "serve",
+        "--on-demand",
+        "0.2",
+    )
+    assert (done.returncode, daemon.machines()) == (0, set()), done.stderr

@@ -32,6 +32,12 @@ def clone_file(source: Path, target: Path) -> None:
                 position += os.copy_file_range(source_fd, target_fd, end - position, position, position)
 
 
+def remove_if_present(path: str) -> None:
+    """On a read-only file system, `unlink` fails even for a file that does not exist."""
+    if os.path.lexists(path):
+        os.unlink(path)
+
+
 def flush_files(directory: Path) -> None:
     """Keeps a power cut from leaving damaged files under a finished name."""
     for path in directory.iterdir():

@@ -18,6 +18,7 @@ from vmpool import deadlines
 from vmpool.errors import HostError, disk_full
 from vmpool.host import process
 from vmpool.host.cgroups import Cgroup, Limits
+from vmpool.host.files import remove_if_present
 from vmpool.host.tasks import in_thread
 from vmpool.text import printable
 
@@ -177,7 +178,7 @@ class Machine:
         if self.record:
             self.cgroup.remove()
             for stray in self.record["strays"]:
-                Path(stray).unlink(missing_ok=True)
+                remove_if_present(stray)
         with suppress(FileNotFoundError):
             shutil.rmtree(self.directory)
 

@@ -11,6 +11,7 @@ from vmpool.bench.bare.guest import BareGuest, on_own_thread, relay_command
 from vmpool.config import Config
 from vmpool.errors import HostError
 from vmpool.host import namespaces, process
+from vmpool.host.files import remove_if_present
 from vmpool.images.releases import find_runsc
 from vmpool.runtimes.gvisor import bundle
 from vmpool.runtimes.interface import MachineSpec
@@ -44,7 +45,7 @@ class BareGvisor:
         with ExitStack() as unless_started:
             guest = unless_started.enter_context(BareGuest(self._home, bundle.starting_limits(self._spec)))
             for stray in bundle.strays(guest.id):
-                guest.callback(Path(stray).unlink, missing_ok=True)
+                guest.callback(remove_if_present, stray)
             directory = guest.directory
             description = bundle.describe(self._spec, guest.cgroup.name, directory / "overlay")
             description["process"]["args"] = program or description["process"]["args"]
