@@ -11,6 +11,7 @@ import pytest
 from tests.support.assets import CHECKOUT, WHEELS
 from tests.support.daemon import VMPOOL
 from vmpool.config import Config
+from vmpool.images import rootfs
 from vmpool.images.releases import find_runsc
 
 
@@ -58,12 +59,9 @@ def test_an_install_sets_up_and_runs_outside_the_checkout(make_daemon, tmp_path,
     # The runtime is named, so that nothing is downloaded. The agent image is built from the installed files.
     daemon = make_daemon(gvisor={"binary": str(find_runsc(Config()))})
     (tmp_path / "cache").mkdir()
-    check(
-        "cp",
-        "-al",
-        *(path for pattern in ("template-*", "agent-python-*") for path in WHEELS.path.parent.glob(pattern)),
-        tmp_path / "cache",
-    )
+    template = rootfs.template_image("python").require()
+    (tmp_path / "cache" / template.name).symlink_to(template)
+    check("cp", "-a", *template.parent.glob("agent-python-*"), tmp_path / "cache")
     place = {"cwd": tmp_path, "env": daemon.env | {"VMPOOL_CACHE": str(tmp_path / "cache")}}
     check(tmp_path / "venv/bin/vmpool", "setup", **place)
     try:
