@@ -3,7 +3,7 @@
 import asyncio
 from collections import Counter
 
-from vmpool import AsyncClient, AtCapacity
+from vmpool import AsyncClient, AtCapacity, SandboxGone
 
 CORRECT = "def median(values): return sorted(values)[len(values) // 2]"
 FAULTY = [
@@ -22,6 +22,8 @@ async def grade(client: AsyncClient, candidate: str) -> str:
             cell = await client.run_code(f"{candidate}\nmedian([9, 1, 5])", timeout_s=20)
         except AtCapacity as error:
             await asyncio.sleep(error.retry_after_s)
+        except SandboxGone as error:
+            return error.reason
         else:
             # The answer is compared out here, where the candidate cannot reach it.
             return cell.error.kind if cell.error else "correct" if cell.value == "5" else "wrong"

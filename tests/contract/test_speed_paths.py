@@ -25,6 +25,7 @@ from vmpool.service.store import Store
 @pytest.mark.lab
 @pytest.mark.slow
 async def test_a_claim_and_its_cell_call_no_runtime_and_start_no_process_or_thread(make_daemon, monkeypatch):
+    monkeypatch.setattr("vmpool.service.service._CHECKPOINT_EVERY_S", 1e6)
     unstarted = make_daemon()
     with closing(Store(unstarted.home)) as store:
         service = Service(load_config(str(unstarted.config)), unstarted.home, store)

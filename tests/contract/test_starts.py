@@ -9,6 +9,7 @@ import itertools
 import os
 import shutil
 import threading
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
@@ -80,8 +81,12 @@ class Faults:
 def held_by_this_process():
     # requests leaves the socket of a refused connection to the collector.
     gc.collect()
-    children = "".join(path.read_text() for path in Path("/proc/self/task").glob("*/children"))
-    return sorted(children.split()), len(os.listdir("/proc/self/fd"))
+    children = set()
+    for entry in filter(str.isdigit, os.listdir("/proc")):
+        with suppress(OSError):
+            if int(Path("/proc", entry, "stat").read_bytes().rpartition(b")")[2].split()[1]) == os.getpid():
+                children.add(entry)
+    return children, len(os.listdir("/proc/self/fd"))
 
 
 async def strike_at_each_step(faults, home, start):
