@@ -1,4 +1,5 @@
 import itertools
+import signal
 
 import hypothesis
 import pytest
@@ -11,6 +12,9 @@ hypothesis.settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, max_examples=200
 )
 hypothesis.settings.load_profile("seeded")
+
+# In a background job SIGINT is ignored, and the commands that tests interrupt would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 _token_numbers = itertools.count()
 

@@ -35,6 +35,8 @@ label_option = click.option(
 
 def stop_on_signals() -> None:
     """Makes a request to end unwind and clean up, as Ctrl-C does."""
+    # A shell starts a background job with SIGINT ignored.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     for number in (signal.SIGTERM, signal.SIGHUP):
         signal.signal(number, lambda *_: signal.raise_signal(signal.SIGINT))
 
