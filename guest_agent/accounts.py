@@ -7,6 +7,7 @@ from functools import cache
 from typing import Any, NamedTuple
 
 from guest_agent.layout import AGENT_DIR
+from guest_agent.settings import settings
 from guest_agent.task import Refusal
 
 _SYSTEM_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
@@ -101,4 +102,4 @@ def environment(account: Account, arguments: dict[str, Any]) -> dict[str, str]:
             "DEBIAN_FRONTEND": "noninteractive",
         }
     chosen = {**arguments.get("sandbox_env", {}), **arguments.get("env", {})}
-    return {**base_environment(account), **interaction, **chosen}
+    return {**base_environment(account), **interaction, **settings.env, **chosen}

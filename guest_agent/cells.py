@@ -83,7 +83,7 @@ class _Context:
 
     def _begin(self, task: Task) -> None:
         arguments = task.arguments
-        sandbox_env = arguments.get("sandbox_env", {})
+        sandbox_env = {**settings.env, **arguments.get("sandbox_env", {})}
         # Only the warm interpreter, which started before the sandbox had variables, can be unsuited.
         if self._interpreter and not self._interpreter.suits(sandbox_env):
             self._interpreter.discard()

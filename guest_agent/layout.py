@@ -14,6 +14,10 @@ AGENT_PYTHON = [
 ]
 
 VSOCK_PORT = 52
+TUNNEL_VSOCK_PORT = 53
+TUNNEL_DIR = f"{AGENT_DIR}/tunnel"
+TUNNEL_FIFOS = ("to-guest", "from-guest")
+PROXY_PORT = 61080
 SUDO_SOCKET = "\0vmpool-sudo"
 
 

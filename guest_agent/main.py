@@ -1,10 +1,21 @@
 """Starts the agent."""
 
 import os
-import socket
 
-from guest_agent import accounts, cells, commands, files, jobs, machine, processes, sudo_service
-from guest_agent.layout import VSOCK_PORT
+from guest_agent import (
+    accounts,
+    cells,
+    commands,
+    files,
+    jobs,
+    machine,
+    network,
+    processes,
+    sudo_service,
+    tunnel,
+)
+from guest_agent.channel import listen_on_vsock
+from guest_agent.layout import TUNNEL_VSOCK_PORT, VSOCK_PORT
 from guest_agent.libc import keep_freed_memory, system_info
 from guest_agent.loop import loop
 from guest_agent.operation import Operation
@@ -21,6 +32,7 @@ def _report_idleness(operation: Operation) -> None:
 HANDLERS: dict[str, Handler] = {
     "configure": machine.configure,
     "renew": machine.renew,
+    "network": network.connect,
     "idle": _report_idleness,
     "cell": cells.run_cell,
     "context.close": cells.close_context,
@@ -37,23 +49,13 @@ HANDLERS: dict[str, Handler] = {
 
 
 def _serve_vsock(server: Server) -> None:
-    listener = socket.socket(socket.AF_VSOCK)
-    listener.bind((socket.VMADDR_CID_ANY, VSOCK_PORT))
-    listener.listen(16)
-    listener.setblocking(False)
-
-    def accept() -> None:
-        connection, (peer, _) = listener.accept()
-        with connection:
-            if peer == socket.VMADDR_CID_HOST:
-                fd = connection.detach()
-                server.accept(fd, fd)
-
-    loop.add_reader(listener.fileno(), accept)
+    listen_on_vsock(VSOCK_PORT, server.accept)
+    listen_on_vsock(TUNNEL_VSOCK_PORT, tunnel.tunnel.accept)
 
 
 def _serve_stdio(server: Server) -> None:
     server.accept(os.dup(0), os.dup(1))
+    tunnel.offer_proxy()
     with open(os.devnull, "r+b") as nothing:
         os.dup2(nothing.fileno(), 0)
         os.dup2(nothing.fileno(), 1)

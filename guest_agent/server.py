@@ -1,20 +1,17 @@
 """Serves the protocol: connections come and go, and the operations stay."""
 
-import os
 from collections.abc import Callable, Mapping
 from typing import Any
 
 from guest_agent import protocol
+from guest_agent.channel import Channel
 from guest_agent.loop import loop
 from guest_agent.operation import Operation
 from guest_agent.task import Refusal, describe_failure
-from guest_agent.writer import Writer
 
 Handler = Callable[[Operation], None]
 
 _REMEMBERED_NAMES = 4096
-# Linux spreads a larger vsock packet over several buffers, which Firecracker before 1.14 garbles.
-_VSOCK_WRITE_BYTES = 31 << 10
 
 
 class Server:
@@ -22,41 +19,35 @@ class Server:
         self._handlers = handlers
         self._operations: dict[str, Operation] = {}
         self._released: dict[str, None] = {}
-        self._connection: _Connection | None = None
+        self._connection: Channel | None = None
         self._outbox: list[bytes] = []
         # All that one turn of the loop produced goes out in one write: system calls are dear here.
         loop.before_wait = self._flush
 
     def accept(self, read_fd: int, write_fd: int) -> None:
         """Takes over a channel. It replaces the current one only when a greeting arrives on it."""
-        connection = _Connection(read_fd, write_fd)
+        connection = Channel(read_fd, write_fd)
         loop.add_reader(read_fd, lambda: self._read(connection))
 
-    def _read(self, connection: "_Connection") -> None:
-        try:
-            data = os.read(connection.read_fd, 4 * protocol.CHUNK_BYTES)
-        except BlockingIOError:
-            return
-        except OSError:
-            data = b""
-        if not data:
+    def _read(self, connection: Channel) -> None:
+        if (data := connection.read()) is None:
             if connection is self._connection:
                 self._disconnect()
             connection.close()
+            return
         for kind, *fields in connection.reader.feed(data):
             if kind == protocol.HELLO:
                 self._greet(connection, fields[0])
             elif connection is self._connection:
                 self._dispatch(kind, fields)
 
-    def _greet(self, connection: "_Connection", versions: list[int]) -> None:
+    def _greet(self, connection: Channel, versions: list[int]) -> None:
         previous = self._connection
         self._disconnect()
         if previous and previous is not connection:
             previous.close()
         self._connection = connection
-        connection.writer.stop()
-        connection.writer = connection.new_writer()
+        connection.renew_writer()
         version = max(set(versions) & set(protocol.VERSIONS), default=protocol.VERSIONS[-1])
         offsets = {name: operation.acknowledged for name, operation in self._operations.items()}
         self._outbox.append(protocol.greeting(connection.reader.epoch, [protocol.HELLO, version, offsets]))
@@ -124,22 +115,3 @@ class Server:
         if self._outbox and self._connection:
             self._connection.writer.write(b"".join(self._outbox))
             self._outbox.clear()
-
-
-class _Connection:
-    def __init__(self, read_fd: int, write_fd: int) -> None:
-        self.read_fd = read_fd
-        self.write_fd = write_fd
-        self.reader = protocol.FrameReader()
-        self.writer = self.new_writer()
-        os.set_blocking(read_fd, False)
-        os.set_blocking(write_fd, False)
-
-    def new_writer(self) -> Writer:
-        return Writer(loop, self.write_fd, _VSOCK_WRITE_BYTES if self.read_fd == self.write_fd else None)
-
-    def close(self) -> None:
-        self.writer.stop()
-        loop.remove_reader(self.read_fd)
-        for fd in {self.read_fd, self.write_fd}:
-            os.close(fd)

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Protocol
 
 
-class _Loop(Protocol):
+class WritingLoop(Protocol):
     def add_writer(self, fd: int, callback: Callable[[], None], /) -> object: ...
 
     def remove_writer(self, fd: int, /) -> object: ...
@@ -15,7 +15,7 @@ class _Loop(Protocol):
 class Writer:
     """Calls `on_drain` when a backlog is gone. Once the reader has left, it drops what it is given."""
 
-    def __init__(self, loop: _Loop, fd: int, piece_bytes: int | None = None) -> None:
+    def __init__(self, loop: WritingLoop, fd: int, piece_bytes: int | None = None) -> None:
         self.on_drain: Callable[[], None] | None = None
         self._piece_bytes = piece_bytes
         self.backlog = 0

@@ -60,10 +60,10 @@ def make_daemon(runtime, daemon, tmp_path_factory):
     """Gives daemons that are not started yet, and stops them afterwards."""
     made = []
 
-    def make(pools=None, **sections):
+    def make(pools=None, namespace=None, **sections):
         home = tmp_path_factory.mktemp("home")
         share_snapshots(daemon.home, home)
-        made.append(Daemon(home, settings_for(runtime, pools, **sections)))
+        made.append(Daemon(home, settings_for(runtime, pools, **sections), namespace))
         return made[-1]
 
     yield make

@@ -12,3 +12,6 @@ MAX_READ_BYTES = 1 << 30
 """Of a file that is read into the caller's memory."""
 MAX_ENTRIES = 200_000
 MAX_REQUEST_BYTES = MAX_CODE_BYTES + MAX_STDIN_BYTES + (1 << 20)
+MAX_RULES = 1000
+"""In one `allow` or `deny`, with its named lists filled in."""
+MAX_URLS = 64

@@ -3,6 +3,7 @@
 import os
 import socket
 import time
+from pathlib import Path
 
 import pytest
 
@@ -103,9 +104,9 @@ def test_nothing_of_the_host_is_visible_even_to_root(daemon, box, tmp_path):
 
 
 @pytest.mark.lab
-def test_there_is_no_route_out(box):
-    routes = [line.split() for line in output_of(box, "cat /proc/net/route").splitlines()[1:]]
-    assert [route for route in routes if route[1] == "00000000"] == []
+def test_no_link_leads_out_of_the_runtimes_namespace(daemon, box):
+    devices = Path(f"/proc/{daemon.record_of(box)['pid']}/net/dev").read_text().splitlines()[2:]
+    assert {line.split(":")[0].strip() for line in devices} <= {"lo", "tap0"}
     assert output_of(box, "tail -n +3 /proc/net/dev | cut -d: -f1").split() in (["lo"], ["lo", "eth0"])
 
 
@@ -114,6 +115,7 @@ def test_root_cannot_change_the_images_that_clones_share(box):
     for attempt in (
         "touch /.vmpool/mine",
         "echo >>/.vmpool/bin/sudo",
+        "touch /.vmpool/tunnel/mine",
         "umount -l /.vmpool",
         "echo >/dev/vdb && test -b /dev/vdb",
     ):

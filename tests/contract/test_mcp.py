@@ -208,7 +208,7 @@ async def test_schemas_are_strict_their_examples_work_and_a_wrong_type_is_named(
             "<job_id>": found("job_id", await ask(mcp, "run_command", command="true", background=True)),
             "<sandbox_id>": found("sandbox_id", await ask(mcp, "list_sandboxes")),
         }
-        assert len(tools) == 9
+        assert len(tools) == 10
         for name, tool in tools.items():
             schema = tool.input_schema
             jsonschema.Draft202012Validator.check_schema(schema)

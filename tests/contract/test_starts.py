@@ -20,6 +20,7 @@ from vmpool.errors import HostError
 from vmpool.host import namespaces, process
 from vmpool.host.cgroups import Cgroup
 from vmpool.pool import source as source_module
+from vmpool.pool.guest import Guest
 from vmpool.runtimes.firecracker import api, jail, network
 from vmpool.runtimes.machine import Machine
 
@@ -30,6 +31,8 @@ STEPS = [
     (jail, "hand_over"),
     (namespaces, "enter_private_mounts"),
     (network, "create_tap"),
+    (network, "load_rules"),
+    (Guest, "open_exits"),
     (process, "spawn"),
     (Machine, "run"),
     (api, "send_all"),

@@ -1,6 +1,7 @@
 """What the tests need besides the code. `scripts/test` builds it here, so that no test downloads anything."""
 
 import hashlib
+import platform
 import re
 import shutil
 import sys
@@ -31,11 +32,14 @@ _CONFORMANCE = [
     "legacy@npm:@modelcontextprotocol/conformance@0.1.13",
     "current@npm:@modelcontextprotocol/conformance@0.2.0-alpha.12",
 ]
+_VITE = "vite@7"
+_NPM_INSTALL = ("npm", "install", "--ignore-scripts", "--no-audit", "--no-fund", "--prefix")
 
 OLD_FIRECRACKER = Artifact("test-firecracker", content_key(_CARRIED.values()), "Firecracker 1.12.1 for tests")
 LAB_HOST = Artifact("test-lab-host", content_key([SUITE]), "kernel of the KVM lab", 1000)
 WHEELS = Artifact("test-wheels", content_key([sys.version, *_REQUIREMENTS]), "wheels of the dependencies")
 CONFORMANCE = Artifact("test-conformance", content_key(_CONFORMANCE), "MCP conformance suite")
+VITE = Artifact("test-vite", content_key([_VITE, platform.machine()]), "Vite development server")
 
 
 def firecracker_settings():
@@ -93,14 +97,20 @@ def wheels(progress):
 
 def conformance(progress):
     def install(output, _):
-        run_tool(
-            "npm", "install", "--ignore-scripts", "--no-audit", "--no-fund", "--prefix", output, *_CONFORMANCE
-        )
+        run_tool(*_NPM_INSTALL, output, *_CONFORMANCE)
         # Debian's Node.js lacks this function, which the server scenarios never call.
         script = output / "node_modules/current/dist/index.js"
         script.write_text(re.sub(r"globSync as \w+,", "", script.read_text(), count=1))
 
     CONFORMANCE.ensure(progress, install)
+
+
+def vite(progress):
+    def pack(output, scratch):
+        run_tool(*_NPM_INSTALL, scratch, _VITE)
+        run_tool("tar", "-cf", output / "vite.tar", "-C", scratch, "node_modules")
+
+    VITE.ensure(progress, pack)
 
 
 if __name__ == "__main__":

@@ -7,12 +7,13 @@ import signal
 import subprocess
 import sys
 import time
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from pathlib import Path
 
 from tests.support.assets import firecracker_settings
 from vmpool import Client, DaemonUnavailable
 from vmpool.config import load_config
+from vmpool.config.writing import as_toml
 from vmpool.deadlines import SCALE
 from vmpool.host import cgroups
 from vmpool.pool.source import CloneSource
@@ -51,15 +52,6 @@ def settings_for(runtime, pools=None, **sections):
     return settings
 
 
-def as_toml(settings):
-    tables = {f"pools.{name}": pool for name, pool in settings["pools"].items()}
-    tables |= {name: table for name, table in settings.items() if name != "pools"}
-    return "".join(
-        f"[{name}]\n" + "".join(f"{key} = {json.dumps(value)}\n" for key, value in table.items())
-        for name, table in tables.items()
-    )
-
-
 def processes_naming(text):
     found = []
     for entry in Path("/proc").iterdir():
@@ -89,8 +81,9 @@ def share_snapshots(source_home, home):
 
 
 class Daemon:
-    def __init__(self, home, settings):
+    def __init__(self, home, settings, namespace=None):
         self.home = home
+        self.inside = namespace.entered if namespace else nullcontext
         self.socket = Path(settings.get("server", {}).get("socket", home / "vmpool.sock"))
         self.url = f"unix://{self.socket}"
         self.config = home / "vmpool.toml"
@@ -103,7 +96,7 @@ class Daemon:
         self._seen = set()
 
     def start(self, *options):
-        with (self.home / "log").open("ab") as log:
+        with (self.home / "log").open("ab") as log, self.inside():
             self.process = subprocess.Popen(
                 [*VMPOOL, "serve", *options], env=self.env, stdin=subprocess.DEVNULL, stdout=log, stderr=log
             )
@@ -127,6 +120,10 @@ class Daemon:
     def pool(self, name="default"):
         with self.client() as client:
             return client.status()["pools"][name]
+
+    def gateway_pid(self):
+        with self.client() as client:
+            return client.status()["gateway_pid"]
 
     def log(self):
         return (self.home / "log").read_text()
@@ -167,8 +164,12 @@ class Daemon:
         if self.process.poll() is not None and self.machines():
             self.start()
         self.machines()
+        gateway = None
+        with suppress(DaemonUnavailable):
+            gateway = self.gateway_pid()
         self.process.send_signal(signal.SIGTERM)
         self.process.wait(60 * SCALE)
+        assert not (gateway and Path(f"/proc/{gateway}").exists())
         assert self.machines() == set()
         assert leftovers(self.home, self._seen) == []
         assert "Traceback" not in self.log(), self.log()

@@ -2,8 +2,10 @@ import pytest
 
 from vmpool import HostError
 from vmpool.config import Config, load_config
+from vmpool.gateway.settings import read_secrets
 
 SAMPLE = "# Zoë's pools\n[pools.default]\nmin_ready = 3\n\n[limits]\ntimeout_s = 1.5\n"
+SECRET = '[secrets.s]\nhosts = ["a.test"]\nvalue_env = "SOME_TOKEN"\n'
 
 
 @pytest.fixture
@@ -46,6 +48,21 @@ def test_every_key_is_optional(load):
         ('[server]\nsocket = "here.sock"', "give an absolute path"),
         ('[server]\nsocket_group = "no-such-group"', "groupadd"),
         ('[firecracker]\nbinary = "/a"', "set both binary and jailer"),
+        (
+            '[pools.p]\nallow = ["a.test", "https://b.test/"]',
+            "pools.p.allow: the rule `https://b.test/` is wrong",
+        ),
+        ('[pools.p]\ndeny = ["@none"]', "pools.p.deny: the rule `@none` names no list under [hosts]"),
+        ('[hosts]\nmine = ["a.test:0"]', "hosts.mine.0: the rule `a.test:0` is wrong: a port is a number"),
+        ('[pools.p]\nsecrets = ["s"]', "pools.p.secrets: there is no table [secrets.s]"),
+        (f'[pools.p]\nsecrets = ["s"]\n{SECRET}', "s is for a.test:443, which the pool does not allow"),
+        (SECRET.replace("a.test", "*"), "a secret goes only to hosts that are named"),
+        (SECRET + 'header = "Host"', "secrets.s.header: give only the name of a header"),
+        (SECRET + 'value_file = "/a"', "set either value_file or value_env"),
+        ('[network]\nresolvers = ["dns.test"]', "give an address"),
+        ('[network.addresses]\n"a.test" = "b.test"', "network.addresses.a.test is 'b.test'"),
+        ('[ports]\nlisten = "0.0.0.0:80"', "a listener beyond loopback needs url"),
+        ('[ports]\nlisten = "0.0.0.0:80"\nurl = "https://a.test"', "write a wildcard origin"),
         ("[limits]\ntimeout_s = nan", "limits.timeout_s is nan"),
         ("[limits]\ntimeout_s = ", "not valid TOML"),
         (b"\n# caf\xe9", "line 2 is not UTF-8"),
@@ -56,6 +73,27 @@ def test_a_mistake_is_named_with_its_fix(load, content, message):
     with pytest.raises(HostError) as refused:
         load(content)
     assert message in str(refused.value)
+
+
+@pytest.mark.parametrize("key", ["value", "value_file", "value_env", "header", "env"])
+@pytest.mark.parametrize("value", ["hunter2_hunter2", "hunter2 hunter2", "/hunter2"])
+def test_a_secret_that_is_pasted_into_the_file_is_in_no_error(load, key, value):
+    pool = '[pools.p]\nallow = ["a.test"]\nsecrets = ["s"]\n'
+    with pytest.raises(HostError) as refused:
+        read_secrets(load(f'{pool}[secrets.s]\nhosts = ["a.test"]\n{key} = "{value}"'))
+    assert "secrets.s" in str(refused.value)
+    assert "hunter2" not in str(refused.value)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_secret_works_however_its_file_was_saved(load, tmp_path, encoding):
+    pool = '[pools.p]\nallow = ["a.test"]\nsecrets = ["s"]\n'
+    config = load(f'{pool}[secrets.s]\nhosts = ["a.test"]\nvalue_file = "{tmp_path}/value"')
+    (tmp_path / "value").write_bytes("hunter2-hunter2 \r\n\r\n".encode(encoding))
+    assert read_secrets(config)["s"]["value"] == "hunter2-hunter2"
+    (tmp_path / "value").write_bytes("hunter2-hunter2\r\nX-Other: header".encode(encoding))
+    with pytest.raises(HostError, match="must be one line"):
+        read_secrets(config)
 
 
 def test_a_named_file_must_exist(tmp_path):

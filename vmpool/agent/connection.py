@@ -49,6 +49,10 @@ class Connection:
         self._writer.write(padding + protocol.greeting(self._epoch, [protocol.HELLO, protocol.VERSIONS]))
 
     @property
+    def backlog(self) -> int:
+        return self._writer.backlog
+
+    @property
     def congested(self) -> bool:
         return self._writer.backlog > _MAX_BACKLOG_BYTES
 

@@ -46,7 +46,7 @@ def payloads(rig: Rig) -> None:
         daemon.settle()
         return timed_ms(lambda: peers.output_of(sys.executable, "-c", code), printed)
 
-    with rig.daemon(ready=1, templates=_TEMPLATES) as daemon:
+    with rig.daemon(ready=1, pools={name: {"template": name} for name in _TEMPLATES}) as daemon:
         for name, payload in list(_PAYLOADS.items())[: rig.size(None, 1)]:
             places = {
                 f"template `{template}`": partial(sandbox_ms, *payload, template) for template in _TEMPLATES

@@ -13,6 +13,7 @@ from typing import Any, TypeVar
 from vmpool import Client, DaemonUnavailable, deadlines
 from vmpool.bench.figures import Results, Series
 from vmpool.config import Config, PoolConfig
+from vmpool.config.writing import as_toml
 from vmpool.errors import HostError
 from vmpool.host.cgroups import Cgroup
 from vmpool.images.cache import Progress
@@ -83,29 +84,20 @@ class Rig:
 
     @contextmanager
     def daemon(
-        self, ready: int, templates: tuple[str, ...] = ("python",), **sections: Any
+        self, ready: int, pools: Mapping[str, Mapping[str, Any]] | None = None, **sections: Any
     ) -> Iterator[Daemon]:
-        """Runs a pool for each template, named after it, with `ready` clones and no more."""
+        """Runs pools that differ from the rig's as `pools` says, each with `ready` clones and no more."""
         pool = self.pool.model_dump() | {"min_ready": ready, "max_ready": ready}
-        tables = {
-            **{f"pools.{name}": pool | {"template": name} for name in templates},
-            **self.config.model_dump(include={"firecracker", "gvisor"}, exclude_none=True),
-            "limits": {
-                "max_sandboxes": 1000,
-                "timeout_s": 60 * deadlines.SCALE,
-                **sections.pop("limits", {}),
-            },
+        limits = {"max_sandboxes": 1000, "timeout_s": 60 * deadlines.SCALE, **sections.pop("limits", {})}
+        settings = {
+            "pools": {name: {**pool, **changes} for name, changes in (pools or {"python": {}}).items()},
+            "limits": limits,
+            **self.config.model_dump(include={"firecracker", "gvisor"}),
             **sections,
         }
-        with (self.home / "vmpool.toml").open("w") as file:
-            for name, table in tables.items():
-                print(
-                    f"[{name}]",
-                    *(f"{key} = {json.dumps(value)}" for key, value in table.items()),
-                    sep="\n",
-                    file=file,
-                )
-        env = os.environ | {"VMPOOL_HOME": str(self.home), "VMPOOL_CONFIG": file.name}
+        file = self.home / "vmpool.toml"
+        file.write_text(as_toml(settings))
+        env = os.environ | {"VMPOOL_HOME": str(self.home), "VMPOOL_CONFIG": str(file)}
         with (
             (self.home / "log").open("wb") as log,
             running([*VMPOOL, "serve"], env=env, stderr=log) as process,

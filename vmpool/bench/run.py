@@ -10,9 +10,9 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from vmpool import __version__, deadlines, paths
-from vmpool.bench import footprint, latency, load, payloads, plots, report, transfer
+from vmpool.bench import footprint, latency, load, network, payloads, plots, report, transfer
 from vmpool.bench.rig import Rig
-from vmpool.config import Config
+from vmpool.config import Config, PoolConfig
 from vmpool.errors import BadRequest
 from vmpool.host.kvm import cpu_identity
 from vmpool.host.programs import require_programs, require_root
@@ -28,6 +28,7 @@ MEASURES: dict[str, Callable[[Rig], None]] = {
     "cli": latency.command_line,
     "sustained": load.sustained,
     "files": transfer.files,
+    "network": network.network,
     "scale": footprint.scale,
     "idle": footprint.idle,
     "curve": load.curve,
@@ -65,7 +66,8 @@ def run_bench(config: Config, only: Sequence[str], quick: bool, output: Path, pr
         os.environ.pop(name, None)
     for directory in (output, Path(paths.state_dir())):
         directory.mkdir(parents=True, exist_ok=True)
-    pool = next(iter(config.pools.values())).model_copy(update={"template": "python"})
+    sizes = {"runtime", "vcpus", "memory_mib", "disk_mib", "max_processes"}
+    pool = PoolConfig(**next(iter(config.pools.values())).model_dump(include=sizes))
     with tempfile.TemporaryDirectory(prefix="bench-", dir=paths.state_dir()) as home:
         rig = Rig(config, pool, Path(home).resolve(), quick, progress)
         rig.results.machine = _describe_machine(rig)

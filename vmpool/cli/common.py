@@ -2,7 +2,8 @@
 
 import signal
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from functools import wraps
 
 import click
 
@@ -31,6 +32,21 @@ env_option = click.option(
 label_option = click.option(
     "--label", "labels", multiple=True, callback=_pairs, metavar="NAME=VALUE", help="Label it."
 )
+
+
+def network_options(command: Callable[..., None]) -> Callable[..., None]:
+    """Gives the command `allow` and `deny`, as the daemon takes them."""
+
+    @click.option("--allow", multiple=True, metavar="RULE", help="Allow only this, of what the pool allows.")
+    @click.option("--deny", multiple=True, metavar="RULE", help="Deny this.")
+    @click.option("--no-network", is_flag=True, help="Allow nothing.")
+    @wraps(command)
+    def with_rules(allow: tuple[str, ...], deny: tuple[str, ...], no_network: bool, **others: object) -> None:
+        if allow and no_network:
+            raise click.UsageError("Give either --allow or --no-network.")
+        command(allow=[] if no_network else list(allow) or None, deny=list(deny) or None, **others)
+
+    return with_rules
 
 
 def stop_on_signals() -> None:

@@ -10,7 +10,7 @@ from contextlib import closing, suppress
 import click
 
 from vmpool.cli import common
-from vmpool.client import calls
+from vmpool.client import calls, file_calls
 from vmpool.client.blocking import Transport
 from vmpool.client.results import FileInfo
 from vmpool.errors import BadRequest, FileError
@@ -45,7 +45,7 @@ class Copier:
         """Each step opens one name under an open directory, and follows no link. No name can lead outside."""
         # The name comes from the command line, never from the guest.
         name = posixpath.basename(source.rstrip("/"))
-        entry = self._send(calls.stat(self._box, source, user=self._user))
+        entry = self._send(file_calls.stat(self._box, source, user=self._user))
         is_directory = entry.type == "directory" or (entry.type == "symlink" and self._is_directory(source))
         if os.path.isdir(destination) and name not in ("", ".", "..", "~"):
             parent = destination
@@ -62,7 +62,7 @@ class Copier:
 
     def _is_directory(self, path: str) -> bool:
         try:
-            self._send(calls.stat(self._box, f"{path}/.", user=self._user))
+            self._send(file_calls.stat(self._box, f"{path}/.", user=self._user))
         except FileError as error:
             if error.errno not in (errno.ENOENT, errno.ENOTDIR):
                 raise
@@ -72,14 +72,16 @@ class Copier:
     def _put(self, source: str, destination: str) -> None:
         mode = os.lstat(source).st_mode
         if stat.S_ISDIR(mode):
-            self._send(calls.make_directory(self._box, destination, user=self._user))
+            self._send(file_calls.make_directory(self._box, destination, user=self._user))
             for name in sorted(os.listdir(source)):
                 self._put(os.path.join(source, name), posixpath.join(destination, name))
         elif stat.S_ISLNK(mode):
-            self._send(calls.make_symlink(self._box, destination, os.readlink(source), user=self._user))
+            self._send(file_calls.make_symlink(self._box, destination, os.readlink(source), user=self._user))
         elif stat.S_ISREG(mode):
             with open(source, "rb") as file:
-                self._send(calls.write_file(self._box, destination, file, mode=mode & 0o777, user=self._user))
+                self._send(
+                    file_calls.write_file(self._box, destination, file, mode=mode & 0o777, user=self._user)
+                )
         else:
             _skip(source, "it is not a regular file")
 
@@ -88,7 +90,7 @@ class Copier:
             raise BadRequest(
                 f"{printable(source, 200)} lies more than {_MAX_DEPTH} directories deep, the limit."
             )
-        entries = self._send(calls.list_files(self._box, source, user=self._user))
+        entries = self._send(file_calls.list_files(self._box, source, user=self._user))
         with suppress(FileExistsError):
             os.mkdir(name, dir_fd=parent_fd)
         fd = os.open(name, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW, dir_fd=parent_fd)
@@ -121,7 +123,7 @@ class Copier:
         created = os.open(temporary, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode & 0o777, dir_fd=fd)
         try:
             with open(created, "wb") as file:
-                self._send(calls.download(self._box, source, file, user=self._user))
+                self._send(file_calls.download(self._box, source, file, user=self._user))
         except BaseException:
             os.unlink(temporary, dir_fd=fd)
             raise

@@ -9,7 +9,7 @@ import click
 
 from vmpool import limits
 from vmpool.cli import common
-from vmpool.client import calls
+from vmpool.client import calls, file_calls
 from vmpool.client.blocking import Transport
 from vmpool.client.call import Call, raw
 
@@ -58,6 +58,7 @@ def _run_cell(transport: Transport, **parameters: Any) -> NoReturn:
 @_stdin_option
 @click.argument("file", required=False, type=click.Path(exists=True, dir_okay=False, allow_dash=True))
 @click.argument("arguments", nargs=-1)
+@common.network_options
 def run(
     code: str | None,
     language: str | None,
@@ -79,14 +80,15 @@ def run(
         with click.open_file(file, "rb") as stream:
             code = read_script(stream, file, language)  # type: ignore[arg-type]
     assert code is not None
+    claim = {"pool": pool, "allow": options.pop("allow"), "deny": options.pop("deny")}
     with closing(Transport(may_start=True)) as transport:
         if file is None or file == "-":
-            _run_cell(transport, code=os.fsencode(code), language=language, pool=pool, **options)
+            _run_cell(transport, code=os.fsencode(code), language=language, **claim, **options)
         import shlex
 
-        box = calls.SandboxAddress(transport.send(raw("create", pool=pool, tied=True))["id"])
+        box = calls.SandboxAddress(transport.send(raw("create", tied=True, **claim))["id"])
         path = f"./{os.path.basename(file)}"
-        transport.send(calls.write_file(box, path, code))
+        transport.send(file_calls.write_file(box, path, code))
         command = shlex.join([_INTERPRETERS[language or "python"], path, *arguments])
         _run_command(transport, with_stdin, command, sandbox=box.id, **options)
 

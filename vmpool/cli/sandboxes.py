@@ -1,4 +1,4 @@
-"""The subcommands that create, list and kill sandboxes."""
+"""The subcommands that manage sandboxes."""
 
 import time
 from contextlib import closing
@@ -20,6 +20,7 @@ from vmpool.errors import SandboxGone
     "--idle-timeout", "idle_timeout_s", type=float, metavar="SECONDS", help="Kill it when unused so long."
 )
 @click.option("--max-lifetime", "max_lifetime_s", type=float, metavar="SECONDS", help="Kill it at this age.")
+@common.network_options
 def create(**options: Any) -> None:
     """Create a sandbox, and print its id."""
     with closing(Transport(may_start=True)) as transport:
@@ -61,4 +62,32 @@ def kill(sandboxes: tuple[str, ...]) -> None:
         raise SandboxGone(" ".join(unknown))
 
 
-COMMANDS = (create, ls, kill)
+@click.command()
+@click.argument("sandbox", metavar="ID")
+@click.option("--reset", is_flag=True, help="Allow all that the pool allows.")
+@common.network_options
+def network(sandbox: str, reset: bool, **rules: list[str] | None) -> None:
+    """Show what a sandbox may reach, or replace its rules."""
+    given = any(texts is not None for texts in rules.values())
+    if given and reset:
+        raise click.UsageError("Give either --reset or rules.")
+    with closing(Transport()) as transport:
+        if given or reset:
+            transport.send(raw("network.set", sandbox=sandbox, **rules))
+        info = transport.send(raw("get", sandbox=sandbox))
+    lines = [f"{key} {rule}" for key in ("allow", "deny") for rule in info[key]]
+    click.echo("\n".join(lines) if info["allow"] else "no network")
+
+
+@click.command()
+@click.option("--revoke", is_flag=True, help="End the port's URL and its connections.")
+@click.argument("sandbox", metavar="ID")
+@click.argument("port", type=int)
+def url(revoke: bool, **place: Any) -> None:
+    """Print a private URL to a server in a sandbox."""
+    with closing(Transport()) as transport:
+        if found := transport.send(raw("url.revoke" if revoke else "url", **place)):
+            click.echo(found)
+
+
+COMMANDS = (create, ls, kill, network, url)

@@ -9,7 +9,7 @@ from contextlib import closing, contextmanager, suppress
 import click
 
 from vmpool.cli import common
-from vmpool.client import calls
+from vmpool.client import calls, job_calls
 from vmpool.client.blocking import Transport
 from vmpool.client.call import Call, raw
 from vmpool.errors import VmpoolError
@@ -36,7 +36,7 @@ def _window() -> tuple[int, int]:
 def _forward_keys(transport: Transport, job: calls.JobState) -> None:
     with suppress(VmpoolError, OSError):
         while keys := os.read(0, 1 << 16):
-            transport.send(calls.write_to_job(job, keys))
+            transport.send(job_calls.write_to_job(job, keys))
 
 
 @click.command()
@@ -57,7 +57,7 @@ def shell(sandbox: str | None, pool: str | None, user: str | None) -> None:
 
         def resize(*_: object) -> None:
             with suppress(VmpoolError):
-                transport.send(calls.resize_job(job, *_window()))
+                transport.send(job_calls.resize_job(job, *_window()))
 
         signal.signal(signal.SIGWINCH, resize)
         for number in (signal.SIGTERM, signal.SIGHUP):
@@ -72,5 +72,5 @@ def shell(sandbox: str | None, pool: str | None, user: str | None) -> None:
         finally:
             if state["running"]:
                 with suppress(VmpoolError):
-                    transport.send(calls.stop_job(job))
+                    transport.send(job_calls.stop_job(job))
     sys.exit(state["exit_code"])

@@ -7,7 +7,7 @@ from contextlib import suppress
 from functools import wraps
 from typing import Any, Concatenate, ParamSpec, Self, TypeVar
 
-from vmpool.client import calls, wire
+from vmpool.client import calls, file_calls, job_calls, wire
 from vmpool.client.call import Call, outcome, raw
 from vmpool.client.connections import SILENCE_S, Connections, went_away
 from vmpool.errors import DaemonUnavailable, SandboxGone
@@ -88,23 +88,23 @@ class _JobHandle(calls.JobState):
         super().__init__(box.id, info)
         self._transport = box._transport
 
-    stop = _method(calls.stop_job)
+    stop = _method(job_calls.stop_job)
 
 
 class Job(_JobHandle):
     """A command or a cell that runs in the background."""
 
-    read = _method(calls.read_job)
-    wait = _method(calls.wait_for_job)
-    write = _method(calls.write_to_job)
-    signal = _method(calls.signal_job)
-    resize = _method(calls.resize_job)
+    read = _method(job_calls.read_job)
+    wait = _method(job_calls.wait_for_job)
+    write = _method(job_calls.write_to_job)
+    signal = _method(job_calls.signal_job)
+    resize = _method(job_calls.resize_job)
 
 
 class Watch(_JobHandle):
     """Records a directory's changes until it is stopped."""
 
-    read = _method(calls.read_events)
+    read = _method(job_calls.read_events)
 
     def __enter__(self) -> Self:
         return self
@@ -124,16 +124,19 @@ class Sandbox(calls.SandboxState):
     start = _giving(Job, calls.start)
     start_code = _giving(Job, calls.start_code)
     close_context = _method(calls.close_context)
-    read_file = _method(calls.read_file)
-    download = _method(calls.download)
-    write_file = _method(calls.write_file)
-    list_files = _method(calls.list_files)
-    stat = _method(calls.stat)
-    make_directory = _method(calls.make_directory)
-    make_symlink = _method(calls.make_symlink)
-    move = _method(calls.move)
-    remove = _method(calls.remove)
-    watch = _giving(Watch, calls.watch)
+    read_file = _method(file_calls.read_file)
+    download = _method(file_calls.download)
+    write_file = _method(file_calls.write_file)
+    list_files = _method(file_calls.list_files)
+    stat = _method(file_calls.stat)
+    make_directory = _method(file_calls.make_directory)
+    make_symlink = _method(file_calls.make_symlink)
+    move = _method(file_calls.move)
+    remove = _method(file_calls.remove)
+    watch = _giving(Watch, file_calls.watch)
+    set_network = _method(calls.set_network)
+    url = _method(calls.url)
+    revoke_url = _method(calls.revoke_url)
     extend = _method(calls.extend)
     kill = _method(calls.kill)
 

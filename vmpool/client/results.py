@@ -34,6 +34,8 @@ class CellResult(_Record):
     """The text of the last expression."""
     displays: list[dict[str, str | bytes]]
     error: CellError | None
+    denied: list[str]
+    """The destinations that the network policy stopped since the sandbox's last result."""
     notes: list[str]
     """What vmpool has to add, such as the limit that was reached, or where cut output can be found."""
 
@@ -46,6 +48,7 @@ class CommandResult(_Record):
     """128 plus the signal's number, if one ended the shell."""
     timed_out: bool
     out_of_memory: bool
+    denied: list[str]
     notes: list[str]
 
 
@@ -55,6 +58,7 @@ class JobOutput(_Record):
     stdout: str
     stderr: str
     truncated: bool
+    denied: list[str]
     notes: list[str]
     offset: int
     """Where the next read should start."""

@@ -12,10 +12,13 @@ from vmpool.client.blocking import Transport
 from vmpool.client.call import raw
 from vmpool.config import Config, PoolConfig, load_config
 from vmpool.errors import VmpoolError
+from vmpool.gateway.settings import read_ca_file, read_secrets
 from vmpool.host import cgroups
 from vmpool.host.kvm import kvm_problem
 from vmpool.host.programs import require_root
 from vmpool.images import rootfs
+from vmpool.policy.rules import in_words
+from vmpool.runtimes.interface import Runtime
 from vmpool.runtimes.selection import choose_runtime
 from vmpool.text import size
 
@@ -66,6 +69,9 @@ def examine(config_path: str | None) -> Iterator[Finding]:
     yield Finding(
         "configuration", "ok", file if os.path.exists(file) else f"Defaults; {file} does not exist."
     )
+    if config.secrets or config.network.ca_file:
+        # The daemon may have variables that this shell lacks.
+        yield _attempt("secrets", lambda: _describe_secrets(config), level="warning")
     yield _attempt("agent image", lambda: rootfs.agent_image().require())
     for name, pool in config.pools.items():
         yield from _examine_pool(config, f"pool {name}", pool)
@@ -80,6 +86,8 @@ def _examine_pool(config: Config, check: str, pool: PoolConfig) -> Iterator[Find
         yield _problem(f"{check}: runtime", "error", str(error))
         return
     yield Finding(f"{check}: runtime", "ok", f"{runtime.name} {runtime.version}, because {choice.why}.")
+    if os.geteuid() == 0:
+        yield _attempt(f"{check}: network", lambda: _describe_network(config, pool, runtime))
     if runtime.warning:
         yield _problem(f"{check}: runtime version", "warning", runtime.warning)
 
@@ -94,6 +102,16 @@ def _examine_disk() -> Iterator[Finding]:
         level = "ok" if free > _LOW_DISK_BYTES else "warning" if free > _LOW_DISK_BYTES // 16 else "error"
         remedy = "" if level == "ok" else f"Free some space, or move it with {variable}."
         yield Finding(check, level, f"{path} has {size(free)} free.", remedy)
+
+
+def _describe_secrets(config: Config) -> str:
+    read_ca_file(config)
+    return f"Readable: {', '.join(read_secrets(config)) or 'none is in use'}."
+
+
+def _describe_network(config: Config, pool: PoolConfig, runtime: Runtime) -> str:
+    runtime.check_network()
+    return f"Allows {in_words(config.rules_of(pool).as_text()[0])}."
 
 
 def _describe_user() -> str:

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from vmpool import paths
 from vmpool.client.locate import connect
-from vmpool.config import ServerConfig, split_address
+from vmpool.config import ServerConfig
 from vmpool.errors import DaemonUnavailable, HostError, host_error
 
 
@@ -68,14 +68,3 @@ def unix_listener(server: ServerConfig) -> Iterator[socket.socket]:
             for own in (path, pointer):
                 with suppress(OSError):
                     own.unlink()
-
-
-def tcp_listener(address: str) -> socket.socket:
-    host, port = split_address(address)
-    try:
-        return socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
-    except OSError as error:
-        reason = (error.strerror or "").partition(" (while")[0]
-        raise HostError(
-            f"Cannot listen on {address}: {reason}. Set server.listen to another address."
-        ) from None

@@ -15,8 +15,9 @@ import uvloop
 
 from guest_agent.libc import keep_freed_memory
 from vmpool.config import Config
-from vmpool.daemon.endpoints import locked_state, tcp_listener, unix_listener
+from vmpool.daemon.endpoints import locked_state, unix_listener
 from vmpool.fronts.rpc import RpcFront
+from vmpool.host.listeners import tcp_listener
 from vmpool.host.programs import require_root
 from vmpool.service.service import Service
 from vmpool.service.store import Store
@@ -46,7 +47,8 @@ async def _run(config: Config, on_ready: Callable[[], None], idle_exit_s: float 
     async with AsyncExitStack() as stack:
         state_dir = stack.enter_context(locked_state())
         listener = stack.enter_context(unix_listener(config.server))
-        tcp = stack.enter_context(tcp_listener(config.server.listen)) if config.server.listen else None
+        address = config.server.listen
+        tcp = stack.enter_context(tcp_listener(address, "server.listen")) if address else None
         store = stack.enter_context(closing(Store(state_dir)))
         service, tokens = Service(config, state_dir, store), Tokens(store)
         stack.push_async_callback(service.detach)

@@ -5,8 +5,11 @@ its last process, together with its mounts and devices: there is nothing to clea
 """
 
 import ctypes
+import errno
 import os
 from pathlib import Path
+
+from vmpool.host.process import start_time
 
 _libc = ctypes.CDLL(None, use_errno=True)
 _NEW_MOUNTS, _NEW_NETWORK = 0x0002_0000, 0x4000_0000
@@ -34,6 +37,14 @@ def enter_private_mounts() -> None:
 
 def enter_private_network() -> None:
     _check(_libc.unshare(_NEW_NETWORK), "a network namespace")
+
+
+def enter_network_of(pid: int, started_at: int) -> None:
+    with open(f"/proc/{pid}/ns/net", "rb") as namespace:
+        # Checked after opening, in case another process has the pid by now.
+        if start_time(pid) != started_at:
+            raise ProcessLookupError(errno.ESRCH, os.strerror(errno.ESRCH))
+        _check(_libc.setns(namespace.fileno(), _NEW_NETWORK), "a network namespace")
 
 
 def bind_read_only(source: Path, target: Path) -> None:

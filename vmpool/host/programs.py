@@ -17,6 +17,7 @@ _PACKAGES = {
     "/usr/include/gelf.h": "libelf-dev",
     "mkfs.erofs": "erofs-utils",
     "mkfs.ext4": "e2fsprogs",
+    "nft": "nftables",
     "setpriv": "util-linux",
     "unshare": "util-linux",
     "xz": "xz-utils",

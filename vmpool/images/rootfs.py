@@ -5,7 +5,7 @@ from functools import cache
 from pathlib import Path
 
 import guest_agent
-from guest_agent.layout import AGENT_PYTHON, APP_DIR
+from guest_agent.layout import AGENT_PYTHON, APP_DIR, TUNNEL_FIFOS
 from vmpool.host.programs import require_programs
 from vmpool.images.cache import Artifact, Progress, content_key, recipe_dir
 from vmpool.images.tools import SUITE, debian_tree, run_tool
@@ -81,6 +81,9 @@ def build_agent(mirror: str | None, progress: Progress) -> None:
             target = tree / "app" / "guest_agent" / file
             target.parent.mkdir(parents=True, exist_ok=True)
             shutil.copyfile(_AGENT_SOURCE / file, target)
+        (tree / "tunnel").mkdir()
+        for name in TUNNEL_FIFOS:
+            (tree / "tunnel" / name).touch()
         (tree / "bin").mkdir()
         sudo = tree / "bin" / "sudo"
         sudo.write_text(f'#!/bin/sh\nexec {" ".join(AGENT_PYTHON)} {APP_DIR}/guest_agent sudo "$@"\n')

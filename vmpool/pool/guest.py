@@ -5,8 +5,10 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from vmpool import deadlines
+from vmpool.agent.connection import Channel
 from vmpool.agent.link import AgentLink
 from vmpool.errors import SandboxGone, VmpoolError
+from vmpool.pool.exits import Exits
 from vmpool.runtimes.machine import Machine
 from vmpool.runtimes.selection import RUNTIMES
 
@@ -20,10 +22,28 @@ class Guest:
         self.link = AgentLink(lambda: RUNTIMES[self.runtime].dial(machine), self._fail)
         self.on_failure: Callable[[str, str], None] | None = None
         """Tells the current owner a reason and its detail. The owner ends the guest."""
+        self.exits = Exits()
         self.ended = False
         self._calls_begun = 0
         self._resting: asyncio.Task[None] | None = None
         machine.exited.add_done_callback(self._on_exit)
+
+    @property
+    def has_only_a_proxy(self) -> bool:
+        return RUNTIMES[self.runtime].resolver is None
+
+    async def open_exits(self) -> None:
+        if not self.exits.fds:
+            opened: dict[str, int] = {}
+            try:
+                await RUNTIMES[self.runtime].open_exits(self.machine, opened)
+            finally:
+                self.exits.fds = opened
+                if self.ended:
+                    self.exits.close()
+
+    async def dial_tunnel(self) -> Channel:
+        return await RUNTIMES[self.runtime].dial_tunnel(self.machine)
 
     def rest(self) -> None:
         """Halts a machine that would spin. No user work may be running in it."""
@@ -60,6 +80,7 @@ class Guest:
         self.on_failure = None
         if self._resting:
             self._resting.cancel()
+        self.exits.close()
         self.link.close(error or SandboxGone("The sandbox was removed.", "killed"))
 
     async def remove(self) -> None:

@@ -12,6 +12,7 @@ from typing import Any
 from vmpool import deadlines
 from vmpool.config import Config, PoolConfig
 from vmpool.errors import HostError, SandboxGone, host_error
+from vmpool.gateway.settings import guest_settings
 from vmpool.host import cgroups
 from vmpool.host.files import flush_files
 from vmpool.host.kvm import cpu_identity
@@ -44,6 +45,7 @@ class CloneSource:
         self.runtime = self.choice.open(config)
         self.warm_up = rootfs.warm_up(pool.template)
         self._pool = pool
+        self._network = guest_settings(config, pool, state_dir) | {"resolver": self.runtime.resolver}
         self.spec = MachineSpec(
             template, agent, pool.vcpus, pool.memory_mib, pool.disk_mib, pool.max_processes
         )
@@ -97,6 +99,8 @@ class CloneSource:
         # the first real cell needs. The clock is set again last, when a call is at its quickest.
         await _call(guest, "renew", {**self.runtime.renewal(), "hostname": f"sandbox-{guest.machine.id[:8]}"})
         await self._configure(guest)
+        await guest.open_exits()
+        await _call(guest, "network", self._network)
         await _warm(guest, "cell", b"print(end=''); 1")
         if renewal := self.runtime.renewal():
             await _call(guest, "renew", renewal)

@@ -26,6 +26,8 @@ class Runtime(Protocol):
     fingerprint: str
     """Changes whenever this runtime could no longer restore its earlier snapshots."""
     warning: str | None
+    resolver: str | None
+    """The address of the guest's DNS server. None means that the guest has only a proxy."""
 
     async def boot(self, machine: Machine, spec: MachineSpec) -> None: ...
 
@@ -41,6 +43,17 @@ class Runtime(Protocol):
     @staticmethod
     async def dial(machine: Machine) -> Channel:
         """Opens a channel to the agent, or raises OSError. It needs nothing but the machine's record."""
+
+    @staticmethod
+    async def dial_tunnel(machine: Machine) -> Channel:
+        """As `dial`, for the tunnel between the agent and the gateway."""
+
+    @staticmethod
+    async def open_exits(machine: Machine, into: dict[str, int]) -> None:
+        """Adds the descriptors that become readable when the guest wants the network."""
+
+    def check_network(self) -> None:
+        """Blocks, and raises if the host cannot give a guest its network. It changes nothing."""
 
     def renewal(self) -> dict[str, Any]:
         """What the agent's `renew` must set for a restored guest that the runtime does not set itself."""

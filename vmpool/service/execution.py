@@ -66,14 +66,18 @@ async def _run(
             arguments["save"] = False
         reply = await sandbox.call(WorkReply, kind, arguments, source + stdin, on_output=output.add)
         context.service.lull.disturb()
-        return describe(reply, output, sandbox.lease, arguments["timeout_s"])
+        return await _with_denials(
+            context, sandbox, describe(reply, output, sandbox.lease, arguments["timeout_s"])
+        )
 
     if request.sandbox is not None:
+        if request.allow is not None or request.deny is not None:
+            raise BadRequest("allow and deny are for a fresh sandbox. Set this one's network instead.")
         return await run_in(context.sandbox(request.sandbox))
     if request.background:
         raise BadRequest("Background work needs a sandbox that lasts. Create one first.")
     service = context.service
-    fresh = requests.Create(pool=request.pool, env=request.env)
+    fresh = requests.Create(pool=request.pool, env=request.env, allow=request.allow, deny=request.deny)
     sandbox = await service.create(context.caller, fresh, store=False)
     try:
         result = await run_in(sandbox)
@@ -87,6 +91,16 @@ async def _run(
         if not sandbox.stored:
             # After the reply.
             asyncio.get_running_loop().call_soon(service.end, sandbox, "killed", "it was made for one call")
+
+
+async def _with_denials(context: Context, sandbox: Sandbox, result: Result) -> Result:
+    network = context.service.network
+    if denials := await network.take_denials(sandbox):
+        result["denied"] = list(denials)
+        result["notes"].insert(0, outcomes.denial_note(denials, network.policies.allowed(sandbox.lease)))
+    elif sandbox.guest.has_only_a_proxy and outcomes.ignored_the_proxy(result):
+        result["notes"].insert(0, outcomes.proxy_note(network.policies.allowed(sandbox.lease)))
+    return result
 
 
 def _describe_job(job: JobInfo) -> Result:
@@ -117,6 +131,8 @@ async def read_job(context: Context, request: requests.ReadJob) -> Result:
     reply = await sandbox.call(JobRead, "job.read", arguments, on_output=output.add)
     describe = outcomes.cell_result if reply.job.kind == "cell" else outcomes.command_result
     result = describe(reply, output, sandbox.lease, None)
+    if reply.job.kind != "watch":
+        await _with_denials(context, sandbox, result)
     if reply.job.missed:
         result["notes"].append(
             f"{reply.job.missed} bytes of older output are gone: a job keeps its last 2 MiB."

@@ -19,19 +19,43 @@ async def _create(context: Context, request: requests.Create) -> dict[str, Any]:
     if request.tied:
         sandbox.hold()
         context.tied.append(sandbox)
-    return sandbox.describe()
+    return context.service.describe(sandbox)
 
 
 async def _get(context: Context, request: requests.OnSandbox) -> dict[str, Any]:
-    return context.sandbox(request.sandbox).describe()
+    return context.service.describe(context.sandbox(request.sandbox))
 
 
 async def _list(context: Context, _: requests.Request) -> list[dict[str, Any]]:
-    return [sandbox.describe() for sandbox in context.service.list_for(context.caller)]
+    return [context.service.describe(sandbox) for sandbox in context.service.list_for(context.caller)]
 
 
 async def _extend(context: Context, request: requests.Extend) -> None:
     context.service.extend(context.sandbox(request.sandbox), request.seconds)
+
+
+async def _set_network(context: Context, request: requests.SetNetwork) -> None:
+    service, sandbox = context.service, context.sandbox(request.sandbox)
+    service.amend(sandbox, **service.network.policies.narrow(sandbox.lease.pool, request.allow, request.deny))
+    await service.network.enforce(sandbox)
+
+
+async def _url(context: Context, request: requests.OnPort) -> str:
+    service, sandbox = context.service, context.sandbox(request.sandbox)
+    url, fields = service.urls.grant(sandbox.lease, request.port)
+    service.amend(sandbox, **fields)
+    await service.network.publish(sandbox)
+    # It may have ended meanwhile.
+    context.sandbox(request.sandbox).note_visit()
+    return url
+
+
+async def _revoke_url(context: Context, request: requests.OnPort) -> None:
+    service, sandbox = context.service, context.sandbox(request.sandbox)
+    service.amend(
+        sandbox, urls={key: port for key, port in sandbox.lease.urls.items() if port != request.port}
+    )
+    await service.network.enforce(sandbox)
 
 
 async def _kill(context: Context, request: requests.OnSandbox) -> None:
@@ -52,6 +76,9 @@ METHODS: dict[str, tuple[type[requests.Request], Callable[[Context, Any], Awaita
     "list": (requests.Request, _list),
     "extend": (requests.Extend, _extend),
     "kill": (requests.OnSandbox, _kill),
+    "network.set": (requests.SetNetwork, _set_network),
+    "url": (requests.OnPort, _url),
+    "url.revoke": (requests.OnPort, _revoke_url),
     "run_code": (requests.RunCode, execution.run_code),
     "run_command": (requests.RunCommand, execution.run_command),
     "context.close": (requests.CloseContext, execution.close_context),

@@ -4,12 +4,15 @@ import signal
 from typing import Any
 
 from vmpool.agent.replies import Death, WorkReply
+from vmpool.policy.decision import Reason
+from vmpool.policy.rules import in_words
 from vmpool.service.collector import Collector
 from vmpool.service.store import Lease
 from vmpool.text import printable, size
 
 _NO_SPACE = ("No space left on device", "ENOSPC")
 _NO_PROCESSES = ("Resource temporarily unavailable", "can't start new thread", "Cannot fork", "EAGAIN")
+_NO_ROUTE = ("Temporary failure in name resolution", "Network is unreachable", "EAI_AGAIN", "ENETUNREACH")
 _LOST = "The interpreter was restarted, so its variables are lost. Files are kept."
 
 
@@ -53,6 +56,27 @@ def _notes(reply: WorkReply, lease: Lease, complaints: str) -> list[str]:
     return notes
 
 
+def denial_note(denials: dict[str, str], allowed: list[str]) -> str:
+    stopped = ", ".join(f"{place} ({reason})" for place, reason in denials.items())
+    if set(denials.values()) == {Reason.LIMIT}:
+        return f"The network policy stopped {stopped}. Close some connections first."
+    return f"The network policy stopped {stopped}. Trying again will not help: {_reach(allowed)}."
+
+
+def _reach(allowed: list[str]) -> str:
+    return f"this sandbox may reach only {in_words(allowed)}" if allowed else "this sandbox has no network"
+
+
+def ignored_the_proxy(result: dict[str, Any]) -> bool:
+    complaints = result["stderr"][-4000:] + (result.get("error") or {}).get("message", "")
+    return any(sign in complaints for sign in _NO_ROUTE)
+
+
+def proxy_note(allowed: list[str]) -> str:
+    how = ", through the HTTP and SOCKS5 proxy in $HTTPS_PROXY" if allowed else ""
+    return f"A program could not connect, because {_reach(allowed)}{how}."
+
+
 def _common(reply: WorkReply, output: Collector, lease: Lease) -> dict[str, Any]:
     stderr = output.text("stderr")
     complaints = stderr[-4000:] + (reply.error.message if reply.error else "")
@@ -60,6 +84,7 @@ def _common(reply: WorkReply, output: Collector, lease: Lease) -> dict[str, Any]
         "stdout": output.text("stdout"),
         "stderr": stderr,
         "truncated": output.truncated,
+        "denied": [],
         "notes": _notes(reply, lease, complaints),
     }
 
@@ -143,6 +168,8 @@ def command_as_cell(done: dict[str, Any]) -> dict[str, Any]:
         if kind == "timeout":
             error["exit_code"] = 124
     shared: dict[str, Any] = {
-        key: done[key] for key in ("stdout", "stderr", "truncated", "notes", "sandbox_id") if key in done
+        key: done[key]
+        for key in ("stdout", "stderr", "truncated", "denied", "notes", "sandbox_id")
+        if key in done
     }
     return {**shared, "value": None, "displays": [], "error": error}

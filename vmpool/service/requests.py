@@ -46,6 +46,7 @@ Word = Annotated[str, Field(min_length=1, max_length=128)]
 Seconds = Annotated[float, Field(gt=0, le=1e9)]
 Count = Annotated[int, Field(ge=0, lt=1 << 62)]
 Cells = Annotated[int, Field(ge=1, le=10_000)]
+RuleList = Annotated[list[str], Field(max_length=limits.MAX_RULES)]
 Language = Annotated[Literal["python", "javascript", "bash"], BeforeValidator(_language)]
 
 
@@ -62,7 +63,8 @@ class Create(Request):
     ) = None
     idle_timeout_s: Seconds | None = None
     max_lifetime_s: Seconds | None = None
-    allow: list[str] | None = None
+    allow: RuleList | None = None
+    deny: RuleList | None = None
     tied: bool = False
     """Ends the sandbox with the caller's connection, and not for being idle."""
 
@@ -73,6 +75,15 @@ class OnSandbox(Request):
 
 class Extend(OnSandbox):
     seconds: Seconds
+
+
+class SetNetwork(OnSandbox):
+    allow: RuleList | None = None
+    deny: RuleList | None = None
+
+
+class OnPort(OnSandbox):
+    port: Annotated[int, Field(ge=1, le=65535)]
 
 
 class Collecting(Request):
@@ -87,6 +98,8 @@ class Run(Collecting):
     sandbox: str | None = None
     """None stands for a fresh sandbox of `pool`, used once."""
     pool: str | None = None
+    allow: RuleList | None = None
+    deny: RuleList | None = None
     keep_if_cut_s: Seconds | None = None
     env: Env | None = None
     timeout_s: Seconds | None = None

@@ -30,10 +30,6 @@ class Sandbox:
         guest.on_failure = self._end
         self.set_clock()
 
-    def describe(self) -> dict[str, Any]:
-        shown = ("id", "tenant", "pool", "labels", "created_at", "expires_at", "idle_timeout_s")
-        return {"runtime": self.guest.runtime, **{key: getattr(self.lease, key) for key in shown}}
-
     def hold(self) -> None:
         """Keeps the sandbox from counting as idle until `release`."""
         self._users += 1
@@ -41,6 +37,12 @@ class Sandbox:
     def release(self) -> None:
         self._users -= 1
         self._idle_since = time.monotonic()
+
+    def note_visit(self) -> None:
+        """Traffic to a URL counts as use."""
+        self._idle_since = time.monotonic()
+        self.guest.wake()
+        self.guest.rest_when_idle()
 
     def stop_clock(self) -> None:
         if self._timer:

@@ -2,6 +2,7 @@
 
 import asyncio
 import base64
+import dataclasses
 import logging
 import os
 import time
@@ -16,9 +17,11 @@ from vmpool.pool.guest import Guest
 from vmpool.pool.pools import Pools
 from vmpool.runtimes.machine import Machine
 from vmpool.service.caller import Caller
+from vmpool.service.network import Network
 from vmpool.service.requests import Create
 from vmpool.service.sandbox import Sandbox
 from vmpool.service.store import Lease, Store
+from vmpool.service.urls import Urls
 from vmpool.text import printable
 
 log = logging.getLogger(__name__)
@@ -37,6 +40,8 @@ class Service:
         self.limits = config.limits
         self.http_address: str | None = None
         self._pools = Pools(config, state_dir)
+        self.network = Network(config, state_dir)
+        self.urls = Urls(config, self.network.gateway)
         self._machines = state_dir / "machines"
         self._store = store
         self._sandboxes: dict[str, Sandbox] = {}
@@ -53,7 +58,9 @@ class Service:
     async def start(self) -> None:
         """If this fails, `detach` leaves adopted sandboxes for the next daemon."""
         self._store.keep_off_the_disk()
+        await self.network.start()
         await self._adopt()
+        self.urls.start([sandbox.lease for sandbox in self._sandboxes.values()])
         await self._pools.open()
         self._upkeep.start(self._checkpoint_forever())
 
@@ -73,6 +80,7 @@ class Service:
             sandbox.stop_clock()
             sandbox.guest.end()
         self._upkeep.cancel()
+        await self.network.close()
         await self._pools.close()
         await self._upkeep.wait()
         await self._removals.wait()
@@ -82,8 +90,7 @@ class Service:
         pool = self._pools[self._pool_name(caller, request.pool)]
         idle_timeout_s = self._within("idle_timeout_s", request.idle_timeout_s)
         lifetime_s = self._within("max_lifetime_s", request.max_lifetime_s)
-        if request.allow:
-            raise NotAllowed(f"The pool `{pool.name}` allows no network, and `allow` can only narrow that.")
+        rules = self.network.policies.narrow(pool.name, request.allow, request.deny)
         if len(self._sandboxes) + self._claiming >= self.limits.max_sandboxes:
             raise AtCapacity(
                 f"The host is at capacity, with {self.limits.max_sandboxes} sandboxes "
@@ -109,8 +116,10 @@ class Service:
             memory_mib=pool.config.memory_mib,
             disk_mib=pool.config.disk_mib,
             max_processes=pool.config.max_processes,
+            **rules,
         )
         sandbox = self._sandboxes[lease.id] = Sandbox(lease, guest, self.end)
+        self.network.watch(sandbox)
         if store:
             self.store(sandbox)
         return sandbox
@@ -124,6 +133,21 @@ class Service:
             raise
         sandbox.stored = True
         sandbox.guest.rest_when_idle()
+
+    def amend(self, sandbox: Sandbox, **fields: Any) -> None:
+        """Changes the lease, unless that cannot be stored."""
+        if sandbox.stored:
+            self._store.save_lease(dataclasses.replace(sandbox.lease, **fields))
+        vars(sandbox.lease).update(fields)
+
+    def describe(self, sandbox: Sandbox) -> dict[str, Any]:
+        lease = sandbox.lease
+        shown = ("id", "tenant", "pool", "labels", "created_at", "expires_at", "idle_timeout_s", "deny")
+        return {
+            "runtime": sandbox.guest.runtime,
+            "allow": self.network.policies.allowed(lease),
+            **{key: getattr(lease, key) for key in shown},
+        }
 
     def find(self, caller: Caller, sandbox_id: str) -> Sandbox:
         """Another tenant's sandbox looks exactly like none."""
@@ -166,6 +190,7 @@ class Service:
         )
         sandbox.stop_clock()
         sandbox.guest.end(_gone(lease.id, reason, detail))
+        self.network.forget(sandbox)
         self._remember_end(lease, reason, detail)
         if sandbox.stored:
             self._forget(lease)
@@ -182,6 +207,8 @@ class Service:
             "pid": os.getpid(),
             "uptime_s": time.time() - self._started_at,
             "listen": self.http_address,
+            "ports_listen": self.urls.address,
+            "gateway_pid": self.network.gateway.pid,
             "sandboxes": len(own),
             "pools": {
                 name: {**status, "sandboxes": sum(lease.pool == name for lease in own)}
@@ -245,7 +272,8 @@ class Service:
         try:
             await sandbox.guest.link.connect(deadlines.RECONNECT_S)
             sandbox.guest.rest_when_idle()
-        except (TimeoutError, SandboxGone):
+            await self.network.resume(sandbox)
+        except (OSError, SandboxGone):
             self.end(sandbox, "lost", "its agent did not answer the restarted daemon")
 
     async def _checkpoint_forever(self) -> None:

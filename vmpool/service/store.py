@@ -5,7 +5,7 @@ import os
 import sqlite3
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -39,6 +39,12 @@ class Lease:
     disk_mib: int
     max_processes: int
     idle_not_before: float = 0
+    allow: list[str] | None = None
+    """None stands for all that the pool allows."""
+    deny: list[str] = field(default_factory=list)
+    urls: dict[str, int] = field(default_factory=dict)
+    """The port of each key."""
+    url_address: str | None = None
 
 
 class Store:

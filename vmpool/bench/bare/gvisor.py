@@ -47,10 +47,10 @@ class BareGvisor:
             for stray in bundle.strays(guest.id):
                 guest.callback(remove_if_present, stray)
             directory = guest.directory
-            description = bundle.describe(self._spec, guest.cgroup.name, directory / "overlay")
+            description = bundle.describe(self._spec, guest.cgroup.name, directory)
             description["process"]["args"] = program or description["process"]["args"]
             (directory / "config.json").write_text(json.dumps(description))
-            (directory / "root").mkdir()
+            bundle.make_directories(directory)
             for name in ("in", "out"):
                 os.mkfifo(directory / name)
             guest.write_fd = guest.open(directory / "in", os.O_RDWR)
@@ -62,7 +62,7 @@ class BareGvisor:
 
             def spawn() -> int:
                 namespaces.enter_private_mounts()
-                namespaces.mount_tmpfs(directory / "overlay", self._spec.disk_mib)
+                namespaces.mount_tmpfs(directory / bundle.OVERLAY, self._spec.disk_mib)
                 return process.spawn(argv, stdio, guest.cgroup.entrances)
 
             if os.waitpid(on_own_thread(spawn), 0)[1]:

@@ -10,7 +10,7 @@ from pydantic import Field
 
 from guest_agent.excerpt import continuation_bytes, whole_characters
 from guest_agent.layout import APP_DIR
-from vmpool.client import calls
+from vmpool.client import calls, file_calls
 from vmpool.client.call import Call, raw
 from vmpool.errors import BadRequest
 from vmpool.fronts.mcp import render
@@ -70,7 +70,9 @@ class FileTools:
         with suppress(ValueError):
             image = base64.b64decode(done["stdout"].strip(), validate=True)
         if not image and file["size"] <= render.IMAGE_BYTES:
-            image = await self._backend.send(calls.read_file(box, file["path"], length=render.IMAGE_BYTES))
+            image = await self._backend.send(
+                file_calls.read_file(box, file["path"], length=render.IMAGE_BYTES)
+            )
         if render.image_type(image) and len(image) <= render.IMAGE_BYTES:
             return CallToolResult(content=[render.image_block(image)])
         return render.text_result(
@@ -95,14 +97,16 @@ class FileTools:
         except (binascii.Error, ValueError) as error:
             raise BadRequest(f"Bad content: it is not valid {encoding} ({error}).") from None
         async with self._backend.sandbox(sandbox_id) as found:
-            await self._backend.send(calls.write_file(_lasting(found), path, data))
+            await self._backend.send(file_calls.write_file(_lasting(found), path, data))
         return render.text_result(f"Wrote {len(data)} bytes to {printable(path)}.")
 
     async def list_files(self, path: str = ".", sandbox_id: str | None = None) -> CallToolResult:
         """List a directory. Relative paths start at /home/user.
         Example: {"path": "."}"""
         async with self._backend.sandbox(sandbox_id) as found:
-            entries = await self._backend.send(calls.list_files(_lasting(found), path, limit=_MAX_LISTED + 1))
+            entries = await self._backend.send(
+                file_calls.list_files(_lasting(found), path, limit=_MAX_LISTED + 1)
+            )
         lines: list[str] = []
         room = _PAGE_BYTES
         for line in map(render.listing_line, entries[:_MAX_LISTED]):

@@ -9,6 +9,7 @@ from vmpool.client.call import raw
 from vmpool.errors import BadRequest
 from vmpool.fronts.mcp import render
 from vmpool.fronts.mcp.backend import Backend
+from vmpool.policy.rules import in_words
 
 Timeout = Annotated[float, Field(gt=0)] | None
 
@@ -31,8 +32,8 @@ class RunTools:
         background: bool = False,
     ) -> CallToolResult:
         """Run code in an isolated Linux sandbox, as in a notebook: the last expression's value, plots and
-        images come back. Has numpy, pandas, matplotlib and Node.js, and no network. {default_sandbox}
-        Set background for anything that may take a minute.
+        images come back. Has numpy, pandas, matplotlib and Node.js. Network access is limited.
+        {default_sandbox} Set background for anything that may take a minute.
         Example: {"code": "6 * 7"}"""
         parameters = {"code": code, "language": language, "image_bytes": render.IMAGE_BYTES}
         return await self._run("run_code", sandbox_id, background, timeout_s=timeout_s, **parameters)
@@ -97,13 +98,26 @@ class RunTools:
         )
         return render.work_result(result, state)
 
+    async def port_url(
+        self, port: Annotated[int, Field(ge=1, le=65535)], sandbox_id: str | None = None
+    ) -> CallToolResult:
+        """Get a private URL at which the user can open a web server that runs in the sandbox.
+        Example: {"port": 8000}"""
+        async with self._backend.sandbox(sandbox_id) as sandbox:
+            if sandbox is None:
+                raise BadRequest(
+                    "A URL needs a sandbox that lasts. Call create_sandbox, and pass its sandbox_id."
+                )
+            return render.text_result(await self._backend.send(raw("url", sandbox=sandbox, port=port)))
+
     async def create_sandbox(self, pool: str | None = None) -> CallToolResult:
         """Create a sandbox that keeps variables and files between calls, until it is killed or long unused.
         Example: {}"""
         info = await self._backend.send(raw("create", pool=pool))
         return render.text_result(
             f"sandbox_id={info['id']} (runtime {info['runtime']}). "
-            f"It expires after {info['idle_timeout_s']:g} s without a call."
+            f"It expires after {info['idle_timeout_s']:g} s without a call, "
+            f"and may reach {in_words(info['allow'])}."
         )
 
     async def list_sandboxes(self) -> CallToolResult:

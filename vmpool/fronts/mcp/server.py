@@ -23,6 +23,7 @@ _PROGRESS_EVERY_S = 5
 _READS = ToolAnnotations(read_only_hint=True, open_world_hint=False)
 _ADDS = ToolAnnotations(destructive_hint=False, open_world_hint=False)
 _CHANGES = ToolAnnotations(open_world_hint=False)
+_RUNS = ToolAnnotations(open_world_hint=True)
 
 
 def _plain_schema(schema: dict[str, Any]) -> dict[str, Any]:
@@ -42,12 +43,13 @@ class ToolServer(MCPServer[Any]):
         self._offered: dict[str, Tool] = {}
         run, files = RunTools(backend), FileTools(backend)
         tools: list[tuple[Any, ToolAnnotations]] = [
-            (run.run_code, _CHANGES),
-            (run.run_command, _CHANGES),
+            (run.run_code, _RUNS),
+            (run.run_command, _RUNS),
             (run.job, _CHANGES),
             (files.read_file, _READS),
             (files.write_file, _CHANGES),
             (files.list_files, _READS),
+            (run.port_url, _ADDS),
             (run.create_sandbox, _ADDS),
             (run.list_sandboxes, _READS),
             (run.kill_sandbox, _CHANGES),

@@ -35,6 +35,7 @@ def furnish(machine: Machine, shared: dict[str, Path]) -> None:
     for name, source in shared.items():
         namespaces.bind_read_only(source, root_of(machine) / name)
     namespaces.enter_private_network()
+    network.load_rules()
     network.create_tap(machine.record["uid"])
 
 

@@ -6,22 +6,24 @@ import re
 import socket
 import time
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from guest_agent.layout import VSOCK_PORT
+from guest_agent.layout import TUNNEL_VSOCK_PORT, VSOCK_PORT
 from vmpool import deadlines, paths
 from vmpool.agent.connection import Channel
 from vmpool.config import Config
-from vmpool.errors import HostError
+from vmpool.errors import HostError, host_error
+from vmpool.host import namespaces
 from vmpool.host.files import clone_file, take_untrusted_file, untrusted_socket
-from vmpool.host.programs import find_program, version_text
+from vmpool.host.programs import find_program, require_programs, version_text
 from vmpool.host.tasks import in_thread, start_thread
 from vmpool.images import kernel, releases
 from vmpool.images.cache import Progress
 from vmpool.images.rootfs import IMAGE
-from vmpool.runtimes.firecracker import api, calls, jail
+from vmpool.runtimes.firecracker import api, calls, jail, network
 from vmpool.runtimes.interface import MachineSpec, file_identity
 from vmpool.runtimes.machine import Machine
 
@@ -46,6 +48,7 @@ def _version_of(program: Path, name: str) -> calls.Version:
 
 class Firecracker:
     name = "firecracker"
+    resolver: str | None = network.TAP_ADDRESS
 
     def __init__(self, config: Config) -> None:
         self._binary, self._jailer = releases.find_firecracker(config)
@@ -64,6 +67,7 @@ class Firecracker:
                 f"{paths.state_dir()} is mounted nodev or noexec, where no jail works. "
                 "Move it with VMPOOL_HOME."
             )
+        require_programs("mkfs.ext4", "nft")
         self._mkfs = find_program("mkfs.ext4")
         self.fingerprint = f"{self.version} {file_identity(self._binary)} {file_identity(self._kernel)}"
         self.warning = None
@@ -112,16 +116,30 @@ class Firecracker:
 
     @staticmethod
     async def dial(machine: Machine) -> Channel:
-        loop = asyncio.get_running_loop()
-        with socket.socket(socket.AF_UNIX, socket.SOCK_STREAM | socket.SOCK_NONBLOCK) as stream:
-            with untrusted_socket(jail.root_of(machine) / calls.VSOCK) as address:
-                stream.connect(address)
-            stream.send(f"CONNECT {VSOCK_PORT}\n".encode())
-            # The agent says nothing until it is greeted, so no byte of its own can follow this line.
-            if not (await loop.sock_recv(stream, 32)).startswith(b"OK "):
-                raise ConnectionRefusedError
-            fd = os.dup(stream.fileno())
-        return Channel(fd, fd, outlives_connections=False)
+        return await _dial(machine, VSOCK_PORT)
+
+    @staticmethod
+    async def dial_tunnel(machine: Machine) -> Channel:
+        return await _dial(machine, TUNNEL_VSOCK_PORT)
+
+    @staticmethod
+    async def open_exits(machine: Machine, into: dict[str, int]) -> None:
+        def open_inside() -> None:
+            namespaces.enter_network_of(machine.record["pid"], machine.record["start_time"])
+            into.update(network.open_listeners())
+
+        await in_thread(open_inside)
+
+    def check_network(self) -> None:
+        def try_out() -> None:
+            namespaces.enter_private_network()
+            network.load_rules()
+
+        try:
+            with ThreadPoolExecutor(1) as own_thread:
+                own_thread.submit(try_out).result()
+        except OSError as error:
+            raise host_error(error, "set up a microVM's network") from None
 
     def renewal(self) -> dict[str, Any]:
         return {"entropy": os.urandom(64), "clock_ns": time.time_ns()}
@@ -147,6 +165,19 @@ class Firecracker:
             if machine.exited.done() or time.monotonic() > give_up:
                 raise machine.failure("the jailer did not start Firecracker")
             await asyncio.sleep(0.001 * deadlines.SCALE)
+
+
+async def _dial(machine: Machine, port: int) -> Channel:
+    loop = asyncio.get_running_loop()
+    with socket.socket(socket.AF_UNIX, socket.SOCK_STREAM | socket.SOCK_NONBLOCK) as stream:
+        with untrusted_socket(jail.root_of(machine) / calls.VSOCK) as address:
+            stream.connect(address)
+        stream.send(f"CONNECT {port}\n".encode())
+        # The agent says nothing until it is greeted, so no byte of its own can follow this line.
+        if not (await loop.sock_recv(stream, 32)).startswith(b"OK "):
+            raise ConnectionRefusedError
+        fd = os.dup(stream.fileno())
+    return Channel(fd, fd, outlives_connections=False)
 
 
 def _api_is_up(machine: Machine) -> bool:

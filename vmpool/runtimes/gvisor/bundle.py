@@ -1,9 +1,10 @@
 """The OCI description of a gVisor sandbox."""
 
+import os
 from pathlib import Path
 from typing import Any
 
-from guest_agent.layout import AGENT_DIR, agent_command
+from guest_agent.layout import AGENT_DIR, TUNNEL_DIR, TUNNEL_FIFOS, agent_command
 from vmpool.host import cgroups
 from vmpool.images.rootfs import TREE
 from vmpool.runtimes.interface import MachineSpec
@@ -19,9 +20,11 @@ FLAGS = (
     "--cpu-num-from-quota",
     # The sentry then runs as nobody, with no way to open a host file.
     "--directfs=false",
-    # The only bind mount is the agent's, which never changes.
+    # The only bind mounts are the agent's and the tunnel's, which never change.
     "--file-access-mounts=exclusive",
+    "--host-fifo=open",
 )
+TUNNEL, OVERLAY = "tunnel", "overlay"
 
 
 def starting_limits(spec: MachineSpec) -> cgroups.Limits:
@@ -40,7 +43,18 @@ def strays(machine_id: str) -> list[str]:
     return [f"{path}/runsc-{machine_id}.sock" for path in ("/var/run", "/tmp")]
 
 
-def describe(spec: MachineSpec, cgroup_name: str, overlay_dir: Path) -> dict[str, Any]:
+def make_directories(directory: Path) -> None:
+    (directory / "root").mkdir()
+    (directory / TUNNEL).mkdir(0o700)
+    for name in TUNNEL_FIFOS:
+        os.mkfifo(directory / TUNNEL / name, 0o600)
+
+
+def _bind(source: Path, destination: str, access: str) -> dict[str, Any]:
+    return {"destination": destination, "type": "bind", "source": str(source), "options": ["bind", access]}
+
+
+def describe(spec: MachineSpec, cgroup_name: str, directory: Path) -> dict[str, Any]:
     capabilities = [f"CAP_{name}" for name in _CAPABILITIES.split()]
     shared_memory = ["nosuid", "nodev", "mode=1777", f"size={spec.memory_mib // 4}m"]
     return {
@@ -57,12 +71,9 @@ def describe(spec: MachineSpec, cgroup_name: str, overlay_dir: Path) -> dict[str
         "mounts": [
             {"destination": "/proc", "type": "proc", "source": "proc"},
             {"destination": "/dev/shm", "type": "tmpfs", "source": "shm", "options": shared_memory},
-            {
-                "destination": AGENT_DIR,
-                "type": "bind",
-                "source": str(spec.agent_dir / TREE),
-                "options": ["bind", "ro"],
-            },
+            _bind(spec.agent_dir / TREE, AGENT_DIR, "ro"),
+            # One by one, so that the guest can write to no directory of the host's.
+            *(_bind(directory / TUNNEL / name, f"{TUNNEL_DIR}/{name}", "rw") for name in TUNNEL_FIFOS),
         ],
         "linux": {
             "namespaces": [{"type": kind} for kind in ("pid", "network", "ipc", "uts", "mount")],
@@ -72,6 +83,6 @@ def describe(spec: MachineSpec, cgroup_name: str, overlay_dir: Path) -> dict[str
         "annotations": {
             "dev.gvisor.spec.rootfs.type": "erofs",
             "dev.gvisor.spec.rootfs.source": str(spec.template_image),
-            "dev.gvisor.spec.rootfs.overlay": f"dir={overlay_dir}",
+            "dev.gvisor.spec.rootfs.overlay": f"dir={directory / OVERLAY}",
         },
     }

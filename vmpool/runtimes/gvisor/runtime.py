@@ -7,6 +7,7 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
 
+from guest_agent.layout import TUNNEL_FIFOS
 from vmpool.agent.connection import Channel
 from vmpool.config import Config
 from vmpool.errors import HostError
@@ -19,13 +20,14 @@ from vmpool.runtimes.gvisor import bundle
 from vmpool.runtimes.interface import MachineSpec, file_identity
 from vmpool.runtimes.machine import Machine
 
-_TO_GUEST, _FROM_GUEST = "to-guest", "from-guest"
+_TO_GUEST, _FROM_GUEST = TUNNEL_FIFOS
 _FIFO_BYTES = 1 << 20
 _FIRST_RESTFUL_RELEASE = "release-20260622"
 
 
 class Gvisor:
     name = "gvisor"
+    resolver: str | None = None
 
     def __init__(self, config: Config) -> None:
         self._runsc = releases.find_runsc(config)
@@ -67,11 +69,18 @@ class Gvisor:
 
     @staticmethod
     async def dial(machine: Machine) -> Channel:
-        with ExitStack() as opened:
-            from_guest = _open_fifo(opened, machine.directory / _FROM_GUEST, os.O_RDONLY)
-            to_guest = _open_fifo(opened, machine.directory / _TO_GUEST, os.O_WRONLY)
-            opened.pop_all()
-        return Channel(from_guest, to_guest, outlives_connections=True)
+        return _open_channel(machine.directory)
+
+    @staticmethod
+    async def dial_tunnel(machine: Machine) -> Channel:
+        return _open_channel(machine.directory / bundle.TUNNEL)
+
+    @staticmethod
+    async def open_exits(machine: Machine, into: dict[str, int]) -> None:
+        into["knocks"] = os.open(machine.directory / bundle.TUNNEL / _FROM_GUEST, os.O_RDWR | os.O_NONBLOCK)
+
+    def check_network(self) -> None:
+        """FIFOs need nothing of the host."""
 
     def renewal(self) -> dict[str, Any]:
         # The guest's clock and random bytes come from the host.
@@ -82,15 +91,15 @@ class Gvisor:
 
     async def _create(self, machine: Machine, spec: MachineSpec, *command: str) -> None:
         directory = machine.directory
-        overlay_dir = directory / "overlay"
+        overlay_dir = directory / bundle.OVERLAY
 
         def lay_out() -> None:
             machine.create(
                 self.name, bundle.starting_limits(spec), bundle.strays(machine.id), spins=self._spins
             )
-            (directory / "root").mkdir()
+            bundle.make_directories(directory)
             (directory / "config.json").write_text(
-                json.dumps(bundle.describe(spec, machine.cgroup.name, overlay_dir))
+                json.dumps(bundle.describe(spec, machine.cgroup.name, directory))
             )
             for name in (_TO_GUEST, _FROM_GUEST):
                 os.mkfifo(directory / name, 0o600)
@@ -101,14 +110,10 @@ class Gvisor:
             # The guest holds its input open for writing too, so it sees no end when the daemon leaves.
             # It must not be able to read its output, which a checkpoint would then drain.
             _open_fifo(opened, directory / _FROM_GUEST, os.O_RDONLY)
-            stdio = [
+            return [
                 _open_fifo(opened, directory / _TO_GUEST, os.O_RDWR),
                 _open_fifo(opened, directory / _FROM_GUEST, os.O_WRONLY),
             ]
-            for fd in stdio:
-                with suppress(PermissionError):
-                    fcntl.fcntl(fd, fcntl.F_SETPIPE_SZ, _FIFO_BYTES)
-            return stdio
 
         def make_room() -> int:
             machine.cgroup.limit_memory(bundle.running_memory_mib(spec))
@@ -120,7 +125,17 @@ class Gvisor:
         await machine.set_guest_process(await in_thread(make_room))
 
 
+def _open_channel(directory: Path) -> Channel:
+    with ExitStack() as opened:
+        from_guest = _open_fifo(opened, directory / _FROM_GUEST, os.O_RDONLY)
+        to_guest = _open_fifo(opened, directory / _TO_GUEST, os.O_WRONLY)
+        opened.pop_all()
+    return Channel(from_guest, to_guest, outlives_connections=True)
+
+
 def _open_fifo(opened: ExitStack, path: Path, mode: int) -> int:
     fd = os.open(path, mode | os.O_NONBLOCK)
     opened.callback(os.close, fd)
+    with suppress(PermissionError):
+        fcntl.fcntl(fd, fcntl.F_SETPIPE_SZ, _FIFO_BYTES)
     return fd

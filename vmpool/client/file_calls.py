@@ -1,0 +1,140 @@
+"""The client's methods on a sandbox's files."""
+
+import os
+import posixpath
+from collections.abc import Iterator
+from typing import Any, BinaryIO
+
+from vmpool import limits
+from vmpool.client import results, wire
+from vmpool.client.call import Call, raw, void
+from vmpool.client.calls import GuestPath, Info, SandboxAddress, guest_path
+from vmpool.client.results import FileInfo
+from vmpool.errors import BadRequest
+
+
+def _on_path(box: SandboxAddress, path: GuestPath, user: str | None, **more: object) -> Info:
+    return {"sandbox": box.id, "path": guest_path(path), "user": user, **more}
+
+
+def read_file(
+    box: SandboxAddress,
+    path: GuestPath,
+    *,
+    offset: int = 0,
+    length: int | None = None,
+    user: str | None = None,
+    timeout_s: float | None = None,
+) -> Call[bytes]:
+    blocks: list[bytes] = []
+    part = {"offset": offset, "length": length, "max_bytes": limits.MAX_READ_BYTES}
+    parameters = _on_path(box, path, user, timeout_s=timeout_s, **part)
+    return Call("file.read", parameters, lambda _: b"".join(blocks), lambda _, data: blocks.append(data))
+
+
+def download(
+    box: SandboxAddress,
+    path: GuestPath,
+    target: BinaryIO,
+    *,
+    user: str | None = None,
+    timeout_s: float | None = None,
+) -> Call[None]:
+    """Streams a file into `target`, which is open for writing bytes."""
+    parameters = _on_path(box, path, user, timeout_s=timeout_s)
+    return Call("file.read", parameters, lambda _: None, lambda _, data: target.write(data))
+
+
+def _blocks(content: bytes | BinaryIO) -> Iterator[bytes]:
+    if isinstance(content, bytes):
+        for start in range(0, len(content), wire.BLOCK_BYTES):
+            yield content[start : start + wire.BLOCK_BYTES]
+        return
+    while block := content.read(wire.BLOCK_BYTES):
+        if not isinstance(block, bytes):
+            raise BadRequest("Bad content: open the file in binary mode.")
+        yield block
+
+
+def _remaining_bytes(content: bytes | BinaryIO) -> int | None:
+    try:
+        return (
+            len(content)
+            if isinstance(content, bytes)
+            else max(0, os.fstat(content.fileno()).st_size - content.tell())
+        )
+    except (OSError, AttributeError):
+        return None
+
+
+def write_file(
+    box: SandboxAddress,
+    path: GuestPath,
+    content: bytes | str | BinaryIO,
+    *,
+    mode: int | None = None,
+    user: str | None = None,
+    timeout_s: float | None = None,
+) -> Call[None]:
+    """Replaces a file whole or not at all, and makes its directories. An open file is streamed."""
+    if isinstance(content, str):
+        content = content.encode(errors="surrogateescape")
+    elif isinstance(content, bytearray | memoryview):
+        content = bytes(content)
+    elif not isinstance(content, bytes) and not hasattr(content, "read"):
+        raise BadRequest("Bad content: it must be bytes, text, or a file that is open for reading bytes.")
+    parameters = _on_path(box, path, user, mode=mode, size=_remaining_bytes(content), timeout_s=timeout_s)
+    return Call("file.write", parameters, lambda _: None, upload=_blocks(content))
+
+
+def list_files(
+    box: SandboxAddress,
+    path: GuestPath = ".",
+    *,
+    recursive: bool = False,
+    limit: int | None = None,
+    user: str | None = None,
+    timeout_s: float | None = None,
+) -> Call[list[FileInfo]]:
+    """Lists a directory by name, depth first. With `limit`, it stops after that many entries."""
+    entries: list[Any] = []
+
+    def parse(reply: Info) -> list[FileInfo]:
+        return [results.file_info(posixpath.join(reply["path"], entry[0]), entry) for entry in entries]
+
+    parameters = _on_path(box, path, user, recursive=recursive, first=limit, timeout_s=timeout_s)
+    return Call("file.list", parameters, parse, lambda _, batch: entries.extend(batch))
+
+
+def stat(box: SandboxAddress, path: GuestPath, *, user: str | None = None) -> Call[FileInfo]:
+    return Call("file.stat", _on_path(box, path, user), lambda reply: results.file_info(*reply))
+
+
+def make_directory(box: SandboxAddress, path: GuestPath, *, user: str | None = None) -> Call[None]:
+    """Makes a directory and its parents. It may exist already."""
+    return void("file.make_directory", **_on_path(box, path, user))
+
+
+def make_symlink(
+    box: SandboxAddress, path: GuestPath, target: GuestPath, *, user: str | None = None
+) -> Call[None]:
+    return void("file.make_symlink", **_on_path(box, path, user, target=guest_path(target)))
+
+
+def move(
+    box: SandboxAddress, path: GuestPath, destination: GuestPath, *, user: str | None = None
+) -> Call[None]:
+    return void("file.move", **_on_path(box, path, user, destination=guest_path(destination)))
+
+
+def remove(
+    box: SandboxAddress, path: GuestPath, *, recursive: bool = False, user: str | None = None
+) -> Call[None]:
+    return void("file.remove", **_on_path(box, path, user, recursive=recursive))
+
+
+def watch(
+    box: SandboxAddress, path: GuestPath = ".", *, recursive: bool = False, user: str | None = None
+) -> Call[Info]:
+    """Starts recording a directory's changes."""
+    return raw("file.watch", **_on_path(box, path, user, recursive=recursive))

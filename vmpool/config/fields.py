@@ -1,0 +1,50 @@
+"""The kinds of value that several sections share."""
+
+import codecs
+import os
+from typing import Annotated
+
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field
+
+
+def _absolute(path: str) -> str:
+    path = os.path.expanduser(path)
+    if not os.path.isabs(path) or "\0" in path:
+        raise ValueError("give an absolute path")
+    return path
+
+
+def _name(name: str) -> str:
+    if not (0 < len(name) <= 64 and name.isascii() and all(c.isalnum() or c in "-_." for c in name)):
+        raise ValueError("use 1 to 64 letters, digits, hyphens, underscores and dots")
+    return name
+
+
+AbsolutePath = Annotated[str, AfterValidator(_absolute)]
+Name = Annotated[str, AfterValidator(_name)]
+Seconds = Annotated[float, Field(gt=0, le=10 * 365 * 86400)]
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", strict=True, frozen=True)
+
+
+def split_address(address: str) -> tuple[str, int]:
+    host, _, port = address.rpartition(":")
+    if not host or not (port.isascii() and port.isdigit()) or int(port) > 65535:
+        raise ValueError('write HOST:PORT, such as "127.0.0.1:7420"')
+    return host.removeprefix("[").removesuffix("]"), int(port)
+
+
+def _listen_address(address: str) -> str:
+    split_address(address)
+    return address
+
+
+ListenAddress = Annotated[str, AfterValidator(_listen_address)]
+
+
+def decode(raw: bytes) -> str:
+    """Reads a text file however an editor saved it."""
+    is_utf16 = raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    return raw.decode("utf-16" if is_utf16 else "utf-8-sig").replace("\r\n", "\n").replace("\r", "\n")

@@ -1,0 +1,149 @@
+"""The configuration's keys and their defaults."""
+
+import grp
+from collections.abc import Callable
+from typing import Any, Literal, Self
+
+from pydantic import Field, field_validator, model_validator
+
+from vmpool import paths
+from vmpool.config.fields import AbsolutePath, ListenAddress, Name, Seconds, Section
+from vmpool.config.network import NetworkConfig, PortsConfig, RuleText, SecretConfig
+from vmpool.policy.decision import Rules
+from vmpool.policy.rules import expand
+from vmpool.text import printable
+
+
+class ServerConfig(Section):
+    socket: AbsolutePath = Field(default_factory=paths.default_socket)
+    socket_group: str | None = None
+    listen: ListenAddress | None = None
+    allowed_hosts: list[str] = []
+    allowed_origins: list[str] = []
+
+    @field_validator("socket_group")
+    @classmethod
+    def _check_group(cls, group: str) -> str:
+        try:
+            grp.getgrnam(group)
+        except KeyError:
+            raise ValueError("no such group exists; create it with `groupadd`") from None
+        return group
+
+
+class PoolConfig(Section):
+    template: Literal["python", "data"] = "python"
+    runtime: Literal["auto", "firecracker", "gvisor"] = "auto"
+    min_ready: int = Field(default=2, ge=0, le=10_000)
+    max_ready: int = Field(default=16, ge=0, le=10_000)
+    vcpus: int = Field(default=1, ge=1, le=32)
+    memory_mib: int = Field(default=512, ge=128, le=1 << 20)
+    disk_mib: int = Field(default=1024, ge=16, le=1 << 22)
+    max_processes: int = Field(default=256, ge=16, le=16_384)
+    sudo: bool = False
+    allow: list[str] = []
+    deny: list[str] = []
+    secrets: list[str] = []
+    max_connections: int = Field(default=128, ge=1, le=4096)
+    bandwidth_mib_s: float | None = Field(default=None, ge=0.01, le=1 << 20)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _fit_ready_defaults(cls, table: Any) -> Any:
+        """Setting one end of the range moves the default of the other end out of its way."""
+        if isinstance(table, dict):
+            low, high = table.get("min_ready"), table.get("max_ready")
+            if isinstance(low, int) and high is None:
+                return {**table, "max_ready": max(low, cls.model_fields["max_ready"].default)}
+            if isinstance(high, int) and low is None:
+                return {**table, "min_ready": max(0, min(high, cls.model_fields["min_ready"].default))}
+        return table
+
+    @model_validator(mode="after")
+    def _check_ready(self) -> Self:
+        if self.min_ready > self.max_ready:
+            raise ValueError(f"min_ready ({self.min_ready}) must not be above max_ready ({self.max_ready})")
+        return self
+
+
+class LimitsConfig(Section):
+    max_sandboxes: int = Field(default=100, ge=1)
+    max_waiting: int = Field(default=128, ge=1)
+    claim_timeout_s: Seconds = 60
+    idle_timeout_s: Seconds = 900
+    max_lifetime_s: Seconds = 86400
+    timeout_s: Seconds = 60
+    max_timeout_s: Seconds = 3600
+
+    @model_validator(mode="after")
+    def _check_timeouts(self) -> Self:
+        if self.timeout_s > self.max_timeout_s:
+            raise ValueError(
+                f"timeout_s ({self.timeout_s:g}) must not be above max_timeout_s ({self.max_timeout_s:g})"
+            )
+        return self
+
+
+class FirecrackerConfig(Section):
+    binary: AbsolutePath | None = None
+    jailer: AbsolutePath | None = None
+
+    @model_validator(mode="after")
+    def _check_pair(self) -> Self:
+        if (self.binary is None) != (self.jailer is None):
+            raise ValueError("set both binary and jailer, from one release, or neither")
+        return self
+
+
+class GvisorConfig(Section):
+    binary: AbsolutePath | None = None
+
+
+class ImagesConfig(Section):
+    debian_mirror: str | None = None
+
+
+class Config(Section):
+    server: ServerConfig = Field(default_factory=ServerConfig)
+    pools: dict[Name, PoolConfig] = Field(default_factory=lambda: {"default": PoolConfig()}, min_length=1)
+    limits: LimitsConfig = LimitsConfig()
+    firecracker: FirecrackerConfig = FirecrackerConfig()
+    gvisor: GvisorConfig = GvisorConfig()
+    images: ImagesConfig = ImagesConfig()
+    hosts: dict[Name, list[RuleText]] = {}
+    network: NetworkConfig = NetworkConfig()
+    secrets: dict[Name, SecretConfig] = {}
+    ports: PortsConfig = PortsConfig()
+
+    def rules_of(self, pool: PoolConfig) -> Rules:
+        return Rules(expand(pool.allow, self.hosts), expand(pool.deny, self.hosts))
+
+    @model_validator(mode="after")
+    def _check_references(self) -> Self:
+        for name, secret in self.secrets.items():
+            _explained(f"secrets.{name}.hosts", secret.rules, self.hosts)
+        for name, pool in self.pools.items():
+            _explained(f"pools.{name}.allow", expand, pool.allow, self.hosts)
+            _explained(f"pools.{name}.deny", expand, pool.deny, self.hosts)
+            _explained(f"pools.{name}.secrets", self._check_secrets, pool)
+        return self
+
+    def _check_secrets(self, pool: PoolConfig) -> None:
+        variables: dict[str, str] = {}
+        for name in pool.secrets:
+            if not (secret := self.secrets.get(name)):
+                raise ValueError(f"there is no table [secrets.{printable(name, 64)}]; add one")
+            if (other := variables.setdefault(secret.variable(name), name)) != name:
+                raise ValueError(f"{other} and {name} use the same variable; give one of them another `env`")
+            for rule in secret.rules(self.hosts):
+                if not self.rules_of(pool).cover(rule):
+                    raise ValueError(
+                        f"{name} is for {rule}, which the pool does not allow; add it to `allow`"
+                    )
+
+
+def _explained(key: str, check: Callable[..., object], *arguments: object) -> None:
+    try:
+        check(*arguments)
+    except ValueError as error:
+        raise ValueError(f"{key}: {error}") from None

@@ -1,0 +1,3 @@
+from vmpool.gateway.main import main
+
+main()

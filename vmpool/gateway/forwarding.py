@@ -1,0 +1,204 @@
+"""Passes HTTP/1.1 on, request by request: for the proxy, for hosts that get secrets, and for ports."""
+
+import re
+from collections.abc import Callable, Hashable
+from contextlib import AbstractAsyncContextManager, AsyncExitStack, suppress
+from dataclasses import dataclass, field
+from http import HTTPStatus
+from typing import Any
+
+import h11
+
+from vmpool import deadlines
+from vmpool.gateway.secrets import Headers, Mask
+from vmpool.gateway.warden import Denied
+from vmpool.gateway.wires import Wire, pour, say_goodbye, together, within
+from vmpool.text import printable
+
+_MAX_HEAD_BYTES = 64 << 10
+_HEAD_S = 60 * deadlines.SCALE
+_FOR_THE_GATEWAY = (b"host", b"proxy-connection", b"proxy-authorization")
+
+
+class Refusal(Exception):
+    """The gateway's own answer to a request."""
+
+    def __init__(self, status: int, text: str, headers: Headers | None = None) -> None:
+        self.status = status
+        self.text = text
+        self.headers = headers or []
+
+
+class Peer:
+    def __init__(self, wire: Wire, our_role: Any) -> None:
+        self.wire = wire
+        self.http = h11.Connection(our_role, _MAX_HEAD_BYTES)
+
+    async def next(self) -> Any:
+        while (event := self.http.next_event()) is h11.NEED_DATA:
+            self.http.receive_data(await self.wire.read())
+        return event
+
+    async def send(self, event: Any) -> None:
+        await self.wire.write(self.http.send(event) or b"")
+
+    @property
+    def reusable(self) -> bool:
+        return self.http.our_state is h11.DONE and self.http.their_state is h11.DONE
+
+
+@dataclass
+class Hop:
+    """Where one request goes, and as what."""
+
+    key: Hashable
+    """Requests with the same key may share a connection."""
+    connect: Callable[[], AbstractAsyncContextManager[Wire]]
+    host: str
+    target: bytes
+    headers: Headers
+    edit_response: Callable[[Headers], Headers] = lambda headers: headers
+    mask: Mask = field(default_factory=lambda: Mask([]))
+
+
+def header_text(request: h11.Request, name: bytes) -> str:
+    return next((value for key, value in request.headers if key == name), b"").decode("latin-1")
+
+
+def passed_on(request: h11.Request) -> Headers:
+    return [header for header in request.headers.raw_items() if header[0].lower() not in _FOR_THE_GATEWAY]
+
+
+def split_url(target: bytes, scheme: bytes) -> tuple[str, bytes] | None:
+    """Gives the authority and the rest of a target in absolute form."""
+    match = re.fullmatch(scheme + rb"://([^/?#@]+)([/?].*)?", target, re.IGNORECASE)
+    return (match[1].decode("latin-1"), b"/" + (match[2] or b"").removeprefix(b"/")) if match else None
+
+
+async def forward(wire: Wire, route: Callable[[h11.Request], Hop]) -> None:
+    client = Peer(wire, h11.SERVER)
+    try:
+        await _forward_all(client, route)
+    except Refusal as refusal:
+        await refuse(client, refusal)
+    else:
+        await say_goodbye(wire)
+
+
+async def next_request(client: Peer) -> h11.Request | None:
+    try:
+        request = await within(_HEAD_S, client.next())
+    except TimeoutError:
+        return None
+    except h11.RemoteProtocolError as error:
+        raise Refusal(error.error_status_hint, "The request is malformed") from None
+    if not isinstance(request, h11.Request):
+        return None
+    if {b"content-length", b"transfer-encoding"} <= {name for name, _ in request.headers}:
+        raise Refusal(400, "The request has both Content-Length and Transfer-Encoding")
+    return request
+
+
+def as_refusal(error: OSError) -> Refusal:
+    return Refusal(403 if isinstance(error, Denied) else 502, str(error))
+
+
+async def refuse(client: Peer, refusal: Refusal) -> None:
+    text = printable(refusal.text, 500).encode("ascii", "replace")
+    headers = [
+        *refusal.headers,
+        (b"Content-Type", b"text/plain"),
+        (b"Content-Length", b"%d" % (len(text) + 2)),
+        (b"Connection", b"close"),
+    ]
+    # Of a refused CONNECT, most programs show only the status line.
+    reason = text if refusal.status in (403, 502) else HTTPStatus(refusal.status).phrase.encode()
+    await client.send(h11.Response(status_code=refusal.status, reason=reason, headers=headers))
+    # The answer to HEAD has no body.
+    with suppress(h11.LocalProtocolError):
+        await client.send(h11.Data(text + b".\n"))
+    await say_goodbye(client.wire)
+
+
+async def _forward_all(client: Peer, route: Callable[[h11.Request], Hop]) -> None:
+    server, key = None, None
+    async with AsyncExitStack() as upstream:
+        while request := await next_request(client):
+            if request.method == b"CONNECT":
+                raise Refusal(405, "CONNECT is not possible here")
+            hop = route(request)
+            fresh = not (server and key == hop.key and server.reusable and not server.wire.has_news())
+            if server and not fresh:
+                server.http.start_next_cycle()
+            else:
+                await upstream.aclose()
+                try:
+                    server, key = Peer(await upstream.enter_async_context(hop.connect()), h11.CLIENT), hop.key
+                except OSError as error:
+                    raise as_refusal(error) from None
+            try:
+                await _exchange(client, server, request, hop)
+            except (OSError, h11.ProtocolError):
+                # On a connection that was used before, a client tries again if it hears nothing.
+                if fresh and client.http.our_state is h11.SEND_RESPONSE:
+                    raise Refusal(502, f"{hop.host} gave no proper answer") from None
+                raise
+            if not client.reusable:
+                return
+            client.http.start_next_cycle()
+
+
+async def _exchange(client: Peer, server: Peer, request: h11.Request, hop: Hop) -> None:
+    headers = [(b"Host", hop.host.encode()), *hop.headers]
+    await server.send(h11.Request(method=request.method, target=hop.target, headers=headers))
+
+    async def pass_request() -> None:
+        await _pass_request_body(client, server)
+        # A response may stream for hours, and must end when its reader leaves.
+        if not header_text(request, b"upgrade") and not client.http.trailing_data[0]:
+            if not (data := await client.wire.read()):
+                raise ConnectionResetError
+            client.http.receive_data(data)
+
+    async def pass_response() -> None:
+        await _pass_response(server, client, hop)
+        raise _Answered
+
+    with suppress(_Answered):
+        await together(pass_request(), pass_response())
+    if client.http.our_state is h11.SWITCHED_PROTOCOL:
+        await server.wire.write(client.http.trailing_data[0])
+        await client.wire.write(hop.mask.whole(server.http.trailing_data[0]))
+        await together(pour(client.wire, server.wire), pour(server.wire, client.wire, hop.mask.whole))
+
+
+class _Answered(Exception):
+    pass
+
+
+async def _pass_request_body(client: Peer, server: Peer) -> None:
+    # A server may answer and hang up before it has read it all. That answer still goes back.
+    while isinstance(event := await client.next(), h11.Data):
+        with suppress(OSError):
+            await server.send(h11.Data(event.data))
+    with suppress(OSError):
+        await server.send(h11.EndOfMessage())
+
+
+async def _pass_response(server: Peer, client: Peer, hop: Hop) -> None:
+    mask = hop.mask
+    while not isinstance(event := await server.next(), h11.EndOfMessage):
+        if isinstance(event, h11.Data):
+            if data := mask.piece(bytes(event.data)):
+                await client.send(h11.Data(data))
+        elif isinstance(event, h11.Response | h11.InformationalResponse):
+            headers = [(mask.whole(name), mask.whole(value)) for name, value in event.headers.raw_items()]
+            head = {"reason": mask.whole(event.reason), "headers": hop.edit_response(headers)}
+            await client.send(type(event)(status_code=event.status_code, **head))  # type: ignore[arg-type]
+            if event.status_code == HTTPStatus.SWITCHING_PROTOCOLS:
+                return
+        else:
+            raise ConnectionResetError
+    if rest := mask.rest():
+        await client.send(h11.Data(rest))
+    await client.send(h11.EndOfMessage())

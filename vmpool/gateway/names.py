@@ -1,0 +1,70 @@
+"""DNS for a guest that has a network device.
+
+An allowed name gets a stand-in address, so a connection to that address tells which name is meant. The real
+address is looked up, checked and dialled on the host, and the guest never learns it.
+"""
+
+import hashlib
+import itertools
+from ipaddress import IPv4Address
+
+import dns.exception
+import dns.flags
+import dns.message
+import dns.opcode
+import dns.rcode
+import dns.rdataclass
+import dns.rdatatype
+import dns.rrset
+
+from vmpool.gateway.warden import Denied, Warden
+from vmpool.policy.hosts import STAND_INS, Host, parse_name
+
+MAX_QUESTION_BYTES = 1232
+_MAX_NAMES = 4096
+_TTL_S = 5
+_ADDRESS_TYPES = (dns.rdatatype.A, dns.rdatatype.AAAA)
+
+
+class Names:
+    def __init__(self, warden: Warden) -> None:
+        self._warden = warden
+        self._names: dict[IPv4Address, str] = {}
+
+    def meant_by(self, address: IPv4Address) -> Host:
+        return self._names.get(address, address)
+
+    async def answer(self, packet: bytes) -> bytes | None:
+        try:
+            query = dns.message.from_wire(packet, question_only=True)
+            response = dns.message.make_response(query, recursion_available=True)
+        except (dns.exception.DNSException, ValueError):
+            return None
+        if query.opcode() != dns.opcode.QUERY or len(query.question) != 1:
+            return None
+        question = query.question[0]
+        # Other kinds of record get an empty answer: each would be a way to talk to the outside.
+        if question.rdclass == dns.rdataclass.IN and question.rdtype in _ADDRESS_TYPES:
+            try:
+                name = parse_name(question.name.to_text())
+                if not await self._warden.resolve(name, None):
+                    response.set_rcode(dns.rcode.NXDOMAIN)
+                elif question.rdtype == dns.rdatatype.A:
+                    record = dns.rrset.from_text(question.name, _TTL_S, "IN", "A", str(self._stand_in(name)))
+                    response.answer.append(record)
+            except (Denied, ValueError):
+                response.set_rcode(dns.rcode.NXDOMAIN)
+            except OSError:
+                response.set_rcode(dns.rcode.SERVFAIL)
+        return response.to_wire()
+
+    def _stand_in(self, name: str) -> IPv4Address:
+        """By a hash, so that an address which the guest kept from an earlier gateway means no other name."""
+        first = int.from_bytes(hashlib.sha256(name.encode()).digest()[:4])
+        candidates = (STAND_INS[1 + n % (STAND_INS.num_addresses - 2)] for n in itertools.count(first))
+        address = next(address for address in candidates if self._names.get(address, name) == name)
+        self._names.pop(address, None)
+        self._names[address] = name
+        if len(self._names) > _MAX_NAMES:
+            del self._names[next(iter(self._names))]
+        return address

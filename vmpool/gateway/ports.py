@@ -1,0 +1,128 @@
+"""Serves the URLs that lead to ports in sandboxes.
+
+Each URL's key is a host name of its own, so that no two pages share an origin. With no domain configured
+that name ends in `.localhost`, which browsers resolve and many libraries do not. So the URL that callers get
+has the key in its path instead, and a browser that opens it is sent on to the name.
+"""
+
+import asyncio
+import re
+import socket
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, suppress
+from dataclasses import dataclass, field
+from typing import Any
+
+import h11
+
+from vmpool.gateway.forwarding import Hop, Refusal, forward, header_text, passed_on
+from vmpool.gateway.post import CONNECTION_FAILURES, Post, accept
+from vmpool.gateway.secrets import Headers, basic_credentials
+from vmpool.gateway.wires import SocketWire, Wire
+from vmpool.host.tasks import Tasks
+
+_MAX_STRANGERS = 1024
+_API_TOKEN = re.compile(rb"vmp_[0-9a-f]{48}")
+_KEY_IN_PATH = re.compile(rb"/([a-z0-9]+)([/?].*)?")
+_PAGES = ("document", "iframe", "frame")
+
+
+@dataclass(eq=False)
+class _Door:
+    post: Post
+    port: int
+    visitors: set[asyncio.Task[Any]] = field(default_factory=set)
+
+
+class Ports:
+    def __init__(self, url: str | None) -> None:
+        self._url = url
+        self._doors: dict[str, _Door] = {}
+        self._strangers: dict[asyncio.Task[Any], None] = {}
+        self._tasks = Tasks()
+
+    def listen(self, listener: socket.socket) -> None:
+        listener.setblocking(False)
+        self._tasks.start(self._accept_forever(listener))
+
+    def set_doors(self, post: Post, ports: dict[str, int]) -> set[asyncio.Task[Any]]:
+        """Takes the port of each key. Gives the tasks of the visitors that are turned out."""
+        evicted = set()
+        for key in [key for key, door in self._doors.items() if door.post is post and key not in ports]:
+            evicted |= self._doors.pop(key).visitors
+        for task in evicted:
+            task.cancel()
+        for key, port in ports.items():
+            self._doors.setdefault(key, _Door(post, port))
+        return evicted
+
+    async def _accept_forever(self, listener: socket.socket) -> None:
+        while True:
+            connection = await accept(listener)
+            # Those who have shown no key yet make room, oldest first.
+            if len(self._strangers) >= _MAX_STRANGERS:
+                oldest = next(iter(self._strangers))
+                del self._strangers[oldest]
+                oldest.cancel()
+            task = self._tasks.start(self._serve(connection))
+            self._strangers[task] = None
+            task.add_done_callback(lambda done: self._strangers.pop(done, None))
+
+    async def _serve(self, connection: socket.socket) -> None:
+        with suppress(*CONNECTION_FAILURES), SocketWire(connection) as wire:
+            await forward(wire, self._route)
+
+    def _route(self, request: h11.Request) -> Hop:
+        host, target = header_text(request, b"host").lower(), request.target
+        key, prefix = host.partition(".")[0], b""
+        if key not in self._doors and not self._url and (in_path := _KEY_IN_PATH.fullmatch(target)):
+            key, prefix = in_path[1].decode(), b"/" + in_path[1]
+            target = b"/" + (in_path[2] or b"").removeprefix(b"/")
+        if not (door := self._doors.get(key)):
+            raise Refusal(404, "No sandbox is at this URL. It may have ended, or the URL was revoked")
+        if not target.startswith(b"/"):
+            raise Refusal(400, "The request's target is not a path")
+        if prefix and header_text(request, b"sec-fetch-dest") in _PAGES:
+            port = re.search(r"(:[0-9]+)?$", host)
+            own = f"http://{key}.localhost{port[0] if port else ''}".encode()
+            raise Refusal(307, "This page has an origin of its own", [(b"Location", own + target)])
+        task = asyncio.current_task()
+        assert task
+        self._strangers.pop(task, None)
+
+        @asynccontextmanager
+        async def connect() -> AsyncIterator[Wire]:
+            if self._doors.get(key) is not door:
+                raise ConnectionResetError("The URL was revoked")
+            door.visitors.add(task)
+            try:
+                async with door.post.visit(door.port) as wire:
+                    yield wire
+            finally:
+                door.visitors.discard(task)
+
+        # The server is addressed as if from inside, since development servers refuse any other name.
+        inside = f"localhost:{door.port}"
+        outside = (self._url.replace("*", key) if self._url else f"http://{host}").encode("latin-1")
+        headers = _for_the_guest(passed_on(request), outside, f"http://{inside}".encode())
+        target = _API_TOKEN.sub(b"", target)
+        return Hop(door, connect, inside, target, headers, lambda h: _for_the_visitor(h, door.port, prefix))
+
+
+def _for_the_guest(headers: Headers, outside: bytes, inside: bytes) -> Headers:
+    return [
+        (name, inside if name.lower() == b"origin" and value.lower() == outside else value)
+        for name, value in headers
+        if not _API_TOKEN.search(basic_credentials(value) or value)
+    ]
+
+
+def _for_the_visitor(headers: Headers, port: int, prefix: bytes) -> Headers:
+    own = re.compile(rb"^(?:http://(?:localhost|127\.0\.0\.1):%d(?:/|$)|/)(?![/\\])" % port)
+    edited = [
+        (name, own.sub(prefix + b"/", value) if name.lower() == b"location" else value)
+        for name, value in headers
+    ]
+    # The first keeps the key from other sites. The second keeps a page from running in the shared origin.
+    edited.append((b"Referrer-Policy", b"same-origin"))
+    return [*edited, (b"Content-Security-Policy", b"sandbox")] if prefix else edited

@@ -1,0 +1,96 @@
+"""Puts secrets into requests, and keeps them out of what comes back."""
+
+import base64
+import binascii
+import re
+from dataclasses import dataclass, field
+from typing import Any
+
+from vmpool.policy.hosts import Host
+from vmpool.policy.rules import Rule, parse_rule
+
+Headers = list[tuple[bytes, bytes]]
+
+
+@dataclass(frozen=True)
+class Secret:
+    hosts: list[Rule]
+    header: bytes
+    placeholder: bytes
+    value: bytes = field(repr=False)
+
+    @classmethod
+    def parse(cls, fields: dict[str, Any]) -> "Secret":
+        texts = (fields["header"].lower(), fields["placeholder"], fields["value"])
+        return cls([parse_rule(text) for text in fields["hosts"]], *(text.encode() for text in texts))
+
+    def is_for(self, host: Host, port: int) -> bool:
+        return any(rule.names(host) and port in rule.ports for rule in self.hosts)
+
+
+def basic_credentials(value: bytes) -> bytes | None:
+    scheme, _, encoded = value.partition(b" ")
+    try:
+        return base64.b64decode(encoded.strip(), validate=True) if scheme.lower() == b"basic" else None
+    except binascii.Error:
+        return None
+
+
+class Mask:
+    """Overwrites values with as many asterisks, so that no length changes."""
+
+    def __init__(self, values: list[bytes]) -> None:
+        self._values = sorted(set(values), key=len, reverse=True)
+        self._held = b""
+
+    def whole(self, data: bytes) -> bytes:
+        for value in self._values:
+            data = data.replace(value, b"*" * len(value))
+        return data
+
+    def piece(self, data: bytes) -> bytes:
+        """Holds back an ending that may be the start of a value. `rest` gives the last one."""
+        data = self.whole(self._held + data)
+        cut = min((_start_of_part(value, data) for value in self._values), default=len(data))
+        self._held = data[cut:]
+        return data[:cut]
+
+    def rest(self) -> bytes:
+        held, self._held = self._held, b""
+        return held
+
+
+def _start_of_part(value: bytes, data: bytes) -> int:
+    start = max(0, len(data) - len(value) + 1)
+    while (start := data.find(value[:1], start)) >= 0:
+        if value.startswith(data[start:]):
+            return start
+        start += 1
+    return len(data)
+
+
+def fill_in(secrets: list[Secret], headers: Headers) -> tuple[Headers, Mask]:
+    """Replaces each placeholder in its secret's header, also inside Basic credentials."""
+    sent = [secret.value for secret in secrets]
+    filled = []
+    for name, value in headers:
+        if values := {
+            secret.placeholder: secret.value for secret in secrets if secret.header == name.lower()
+        }:
+            credentials = basic_credentials(value)
+            if credentials and (real := _replace(values, credentials)) != credentials:
+                sent.append(base64.b64encode(real))
+                value = b"Basic " + sent[-1]
+            else:
+                value = _replace(values, value)
+        filled.append((name, value))
+    if filled != headers:
+        # A server that echoes its request must do so in a form that the mask can read.
+        filled = [header for header in filled if header[0].lower() != b"accept-encoding"]
+        filled.append((b"Accept-Encoding", b"identity"))
+    return filled, Mask(sent)
+
+
+def _replace(values: dict[bytes, bytes], text: bytes) -> bytes:
+    pattern = b"|".join(map(re.escape, sorted(values, key=len, reverse=True)))
+    return re.sub(pattern, lambda match: values[match[0]], text, count=4)

@@ -1,0 +1,128 @@
+"""The daemon's hold on the gateway's process, which it starts when there is something to tell it."""
+
+import asyncio
+import itertools
+import logging
+import os
+import signal
+import socket
+import sys
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from typing import Any
+
+from vmpool import deadlines
+from vmpool.errors import HostError, host_error
+from vmpool.gateway.control import Control, channel_pair, close_all
+from vmpool.host.process import watch_exit
+
+log = logging.getLogger(__name__)
+
+_INHERITED = ("SSL_CERT_FILE", "SSL_CERT_DIR", "VMPOOL_TIME_SCALE", "LD_LIBRARY_PATH")
+
+
+class Supervisor:
+    """The gateway keeps nothing that the daemon cannot tell it again, so it is killed at any doubt."""
+
+    def __init__(self, on_event: Callable[[str, str], None], on_exit: Callable[[], None]) -> None:
+        self.pid: int | None = None
+        self.settings: dict[str, Any] = {}
+        self._on_event = on_event
+        self._on_exit = on_exit
+        self._control: Control | None = None
+        self._listener: socket.socket | None = None
+        self._exited: asyncio.Future[int | None] | None = None
+        self._numbers = itertools.count(1)
+        self._replies: dict[int, asyncio.Future[Any]] = {}
+        self._stopping = False
+
+    def start(self) -> Control:
+        if self._control:
+            return self._control
+        if self._stopping:
+            raise HostError("The daemon is stopping. Try again once it is back.")
+        env = {name: os.environ[name] for name in _INHERITED if name in os.environ}
+        try:
+            ours, theirs = channel_pair()
+            with theirs:
+                self.pid = os.posix_spawn(
+                    sys.executable,
+                    [sys.executable, "-P", "-m", "vmpool.gateway"],
+                    env | {"PYTHONPATH": os.pathsep.join(sys.path)},
+                    file_actions=[(os.POSIX_SPAWN_DUP2, theirs.fileno(), 0), (os.POSIX_SPAWN_DUP2, 2, 1)],
+                    setsid=True,
+                    setsigmask=[],
+                )
+        except OSError as error:
+            raise host_error(error, "start the gateway") from None
+        self._exited = watch_exit(self.pid)
+        self._control = Control(ours, self._receive, self._lost)
+        self._control.send([0, "configure", self.settings])
+        self._share_listener()
+        return self._control
+
+    def listen(self, listener: socket.socket) -> None:
+        """The daemon keeps the listener for sandboxes' ports, so that it outlasts any one gateway."""
+        self._listener = listener
+        self._share_listener()
+
+    def tell(self, kind: str, arguments: dict[str, Any], fds: Sequence[int] = ()) -> None:
+        try:
+            control = self.start()
+        except HostError:
+            close_all(fds)
+            raise
+        control.send([0, kind, arguments], fds)
+
+    async def ask(self, kind: str, arguments: dict[str, Any]) -> Any:
+        """If this raises HostError, the gateway is gone, and every connection with it."""
+        control, number = self.start(), next(self._numbers)
+        reply = self._replies[number] = asyncio.get_running_loop().create_future()
+        patience = asyncio.get_running_loop().call_later(deadlines.RECONNECT_S, control.close)
+        try:
+            control.send([number, kind, arguments])
+            return await reply
+        finally:
+            patience.cancel()
+            self._replies.pop(number, None)
+
+    def poll(self) -> None:
+        if self._control:
+            self._control.poll()
+
+    async def close(self) -> None:
+        self._stopping = True
+        if self._control:
+            self._control.close()
+        if self._listener:
+            self._listener.close()
+        if self._exited:
+            await asyncio.wait([self._exited], timeout=deadlines.TEARDOWN_S)
+
+    def _share_listener(self) -> None:
+        if self._control and self._listener:
+            self._control.send([0, "listen", {}], [os.dup(self._listener.fileno())])
+
+    def _receive(self, message: Any, fds: list[int]) -> None:
+        close_all(fds)
+        match message:
+            case [int(number), value]:
+                if (reply := self._replies.get(number)) and not reply.done():
+                    reply.set_result(value)
+            case [str(event), str(sandbox_id)]:
+                self._on_event(event, sandbox_id)
+            case _ if self._control:
+                self._control.close()
+
+    def _lost(self) -> None:
+        assert self.pid and self._exited
+        if not self._exited.done():
+            with suppress(ProcessLookupError):
+                os.kill(self.pid, signal.SIGKILL)
+        self.pid = self._control = None
+        if not self._stopping:
+            log.warning("The gateway stopped or did not answer. Sandboxes have no network until it is back")
+        for reply in self._replies.values():
+            if not reply.done():
+                reply.set_exception(HostError("The gateway stopped. Try again, or see the daemon's log."))
+        self._on_exit()

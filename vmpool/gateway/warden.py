@@ -1,0 +1,158 @@
+"""Holds one sandbox to its policy. Every connection that leaves the gateway is dialled here."""
+
+import asyncio
+import errno
+import os
+import socket
+from collections.abc import AsyncIterator, Callable, Iterator
+from contextlib import asynccontextmanager, contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+from vmpool import deadlines
+from vmpool.gateway.resolver import Resolver
+from vmpool.gateway.routes import is_the_hosts
+from vmpool.gateway.wires import SocketWire, within, writable
+from vmpool.policy.decision import Policy, Reason
+from vmpool.policy.hosts import Address, Host, authority
+
+_MAX_DENIALS = 20
+_CONNECT_S = 10 * deadlines.SCALE
+_MAX_ATTEMPTS = 4
+
+
+class Denied(OSError):
+    def __init__(self, destination: str, reason: Reason) -> None:
+        super().__init__(f"The sandbox's network policy stopped {destination}: {reason}")
+
+
+class Unreachable(OSError):
+    pass
+
+
+@dataclass(eq=False)
+class Passage:
+    """An open connection, with all that was checked to allow it."""
+
+    task: asyncio.Task[Any]
+    host: Host
+    port: int
+    address: Address
+    server_name: str | None = None
+
+
+class Warden:
+    def __init__(self, policy: Policy, resolver: Resolver, on_denial: Callable[[], None]) -> None:
+        """`on_denial` comes for the first denial after each `take_denials`, before the guest learns of it."""
+        self._policy = policy
+        self._resolver = resolver
+        self._on_denial = on_denial
+        self._denials: dict[str, Reason] = {}
+        self._passages: set[Passage] = set()
+
+    def deny(self, destination: str, reason: Reason) -> Denied:
+        if not self._denials:
+            self._on_denial()
+        if len(self._denials) < _MAX_DENIALS:
+            self._denials.setdefault(destination, reason)
+        return Denied(destination, reason)
+
+    def take_denials(self) -> dict[str, Reason]:
+        denials, self._denials = self._denials, {}
+        return denials
+
+    def replace_policy(self, policy: Policy) -> set[asyncio.Task[Any]]:
+        """Gives the tasks of the connections that it does not allow, which are cancelled."""
+        self._policy = policy
+        stopped = set()
+        for passage in self._passages:
+            try:
+                self._check(passage.host, passage.port)
+                self._sift(passage.host, passage.port, [passage.address])
+                self.check_server_name(passage)
+            except Denied:
+                passage.task.cancel()
+                stopped.add(passage.task)
+        return stopped
+
+    async def resolve(self, host: Host, port: int | None) -> list[Address]:
+        """Gives the addresses that may be dialled. With no port, those that may for some port."""
+        self._check(host, port)
+        if not isinstance(host, str):
+            return self._sift(host, port, [host])
+        addresses = await self._resolver.addresses_of(host)
+        self._check(host, port)
+        return self._sift(host, port, addresses)
+
+    def check_server_name(self, passage: Passage) -> None:
+        """One address often serves many names, and TLS chooses among them."""
+        if (name := passage.server_name) and name != passage.host:
+            if isinstance(passage.host, str):
+                self._check(name, passage.port)
+            elif self._policy.denies(name, passage.port):
+                raise self.deny(name, Reason.DENIED)
+
+    @asynccontextmanager
+    async def connect(self, host: Host, port: int) -> AsyncIterator[tuple[SocketWire, Passage]]:
+        """The task that enters this is cancelled if a new policy forbids the connection."""
+        problem = "there is no such name"
+        for address in (await self.resolve(host, port))[:_MAX_ATTEMPTS]:
+            with self._passage(host, port, address) as passage:
+                try:
+                    connection = await within(_CONNECT_S, _dial(address, port))
+                except OSError as error:
+                    problem = error.strerror or "no answer"
+                    continue
+                with SocketWire(connection) as wire:
+                    yield wire, passage
+                return
+        raise Unreachable(f"Cannot reach {authority(host, port)}: {problem}")
+
+    @contextmanager
+    def _passage(self, host: Host, port: int, address: Address) -> Iterator[Passage]:
+        # The policy may have changed during an earlier attempt.
+        self._check(host, port)
+        self._sift(host, port, [address])
+        task = asyncio.current_task()
+        assert task
+        passage = Passage(task, host, port, address)
+        self._passages.add(passage)
+        try:
+            yield passage
+        finally:
+            self._passages.remove(passage)
+
+    def _check(self, host: Host, port: int | None) -> None:
+        if reason := self._policy.refuses(host, port):
+            raise self.deny(_destination(host, None if self._policy.refuses(host, None) else port), reason)
+
+    def _sift(self, host: Host, port: int | None, addresses: list[Address]) -> list[Address]:
+        def refusals(port: int | None) -> list[Reason | None]:
+            return [self._policy.refuses_address(host, a, port, is_the_hosts(a)) for a in addresses]
+
+        reasons = refusals(port)
+        if reasons and all(reasons):
+            raise self.deny(
+                _destination(host, None if all(refusals(None)) else port), Reason(str(reasons[0]))
+            )
+        return [address for address, reason in zip(addresses, reasons, strict=True) if not reason]
+
+
+def _destination(host: Host, port: int | None) -> str:
+    """The port is named only where another port would have been allowed."""
+    return authority(host, port) if port else str(host)
+
+
+async def _dial(address: Address, port: int) -> socket.socket:
+    family = socket.AF_INET if address.version == 4 else socket.AF_INET6
+    connection = socket.socket(family, socket.SOCK_STREAM | socket.SOCK_NONBLOCK)
+    try:
+        if (error := connection.connect_ex((str(address), port))) == errno.EINPROGRESS:
+            await writable(connection)
+            error = connection.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR)
+        if error:
+            raise OSError(error, os.strerror(error))
+    except BaseException:
+        connection.close()
+        raise
+    return connection

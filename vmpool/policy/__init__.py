@@ -1,0 +1,1 @@
+"""What a sandbox may reach. Pure functions: nothing here opens a socket."""

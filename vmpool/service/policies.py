@@ -1,0 +1,53 @@
+"""Each pool's network policy, and how a caller may narrow it."""
+
+from typing import Any
+
+from vmpool.config import Config, PoolConfig
+from vmpool.errors import BadRequest, NotAllowed
+from vmpool.policy.decision import Rules
+from vmpool.policy.rules import Rule, expand, in_words
+from vmpool.service.store import Lease
+
+
+class Policies:
+    def __init__(self, config: Config) -> None:
+        self._config = config
+        self._rules = {name: config.rules_of(pool) for name, pool in config.pools.items()}
+        self._texts = {name: rules.as_text() for name, rules in self._rules.items()}
+
+    def narrow(self, pool: str, allow: list[str] | None, deny: list[str] | None) -> dict[str, Any]:
+        """Gives the lease's fields. `allow` of None stands for all that the pool allows."""
+        allowed = None if allow is None else self._parse("allow", allow)
+        for rule in allowed or ():
+            if not self._rules.get(pool, Rules(())).cover(rule):
+                raise NotAllowed(
+                    f"The pool `{pool}` does not allow `{rule}`, and a sandbox can only have less than its "
+                    f"pool. The pool allows {in_words(self._pool_texts(pool)[0])}."
+                )
+        return {
+            "allow": None if allowed is None else [str(rule) for rule in allowed],
+            "deny": [str(rule) for rule in self._parse("deny", deny)] if deny else [],
+        }
+
+    def allowed(self, lease: Lease) -> list[str]:
+        return self._pool_texts(lease.pool)[0] if lease.allow is None else lease.allow
+
+    def terms(self, lease: Lease) -> dict[str, Any]:
+        """For the gateway. A sandbox whose pool is no longer configured gets nothing."""
+        pool = self._config.pools.get(lease.pool) or PoolConfig()
+        return {
+            "pool_rules": self._pool_texts(lease.pool),
+            "own_rules": [self.allowed(lease), lease.deny],
+            "secrets": pool.secrets,
+            "max_connections": pool.max_connections,
+            "bytes_per_s": pool.bandwidth_mib_s and pool.bandwidth_mib_s * (1 << 20),
+        }
+
+    def _pool_texts(self, pool: str) -> list[list[str]]:
+        return self._texts.get(pool, [[], []])
+
+    def _parse(self, key: str, texts: list[str]) -> tuple[Rule, ...]:
+        try:
+            return expand(texts, self._config.hosts)
+        except ValueError as error:
+            raise BadRequest(f"Bad {key}: {error}.") from None

@@ -1,0 +1,48 @@
+"""The URLs of sandboxes' ports, and the listener that they lead to."""
+
+import base64
+import logging
+import os
+from typing import Any
+
+from vmpool import limits
+from vmpool.config import Config, split_address
+from vmpool.errors import BadRequest, HostError
+from vmpool.gateway.supervisor import Supervisor
+from vmpool.host.listeners import tcp_listener
+from vmpool.service.store import Lease
+
+log = logging.getLogger(__name__)
+
+
+class Urls:
+    def __init__(self, config: Config, gateway: Supervisor) -> None:
+        self._config = config.ports
+        self._gateway = gateway
+        self.address: str | None = None
+
+    def start(self, adopted: list[Lease]) -> None:
+        """A listener that was opened on demand comes back on the same port, if there are URLs to it."""
+        if self._config.listen:
+            self._listen(self._config.listen)
+        elif address := next((lease.url_address for lease in adopted if lease.urls), None):
+            try:
+                self._listen(f"127.0.0.1:{split_address(address)[1]}")
+            except HostError as error:
+                log.warning("Sandboxes' URLs no longer work, and must be asked for again. %s", error)
+
+    def grant(self, lease: Lease, port: int) -> tuple[str, dict[str, Any]]:
+        """Gives the port's URL, which is the same until it is revoked, and the lease's new fields."""
+        if not self.address:
+            self._listen("127.0.0.1:0")
+        if not (key := next((key for key, known in lease.urls.items() if known == port), None)):
+            if len(lease.urls) >= limits.MAX_URLS:
+                raise BadRequest(f"The sandbox is at its limit of {limits.MAX_URLS} URLs. Revoke one first.")
+            key = base64.b32encode(os.urandom(20)).decode().lower()
+        url = self._config.url.replace("*", key) if self._config.url else f"http://{self.address}/{key}"
+        return url, {"urls": {**lease.urls, key: port}, "url_address": self.address}
+
+    def _listen(self, address: str) -> None:
+        listener = tcp_listener(address, "ports.listen")
+        self.address = f"{address.rpartition(':')[0]}:{listener.getsockname()[1]}"
+        self._gateway.listen(listener)
