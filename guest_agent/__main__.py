@@ -12,4 +12,4 @@ if sys.argv[1] == "sudo":
 else:
     from guest_agent.main import main
 
-    main(sys.argv[1])
+    main(sys.argv[1], containers="containers" in sys.argv)

@@ -20,11 +20,15 @@ class Account(NamedTuple):
     groups: list[int]
     home: str
 
+    @property
+    def workdir(self) -> str:
+        return settings.workdir or self.home
+
     def resolve(self, path: bytes) -> bytes:
-        """Relative paths, and those that begin with `~/`, start at home."""
+        """Relative paths start in the template's directory, and those that begin with `~/` at home."""
         if path == b"~" or path.startswith(b"~/"):
-            path = path[1:].lstrip(b"/")
-        return os.path.join(os.fsencode(self.home), path)
+            return os.path.join(os.fsencode(self.home), path[1:].lstrip(b"/"))
+        return os.path.join(os.fsencode(self.workdir), path)
 
 
 def _table(path: str) -> list[list[str]]:
@@ -37,25 +41,35 @@ def _table(path: str) -> list[list[str]]:
     return [row for row in rows if len(row) >= 4 and row[2].isdigit()]
 
 
-def _look_up(name: str) -> Account:
-    for row in _table("/etc/passwd"):
-        if row[0] == name and len(row) >= 6 and row[3].isdigit():
-            groups = [int(group[2]) for group in _table("/etc/group") if name in group[3].split(",")]
-            return Account(name, int(row[2]), int(row[3]), [int(row[3]), *groups], row[5])
-    raise Refusal(f"The sandbox has no user {name!r}. Use 'user' or 'root'.")
+def _look_up(spec: str) -> Account:
+    """Takes a name or a number, and perhaps a group after a colon."""
+    name, _, group = spec.partition(":")
+    rows = (row for row in _table("/etc/passwd") if len(row) >= 6 and row[3].isdigit())
+    if row := next((row for row in rows if name in (row[0], row[2])), None):
+        name, uid, gid, home = row[0], int(row[2]), int(row[3]), row[5]
+    elif name == "root" or name.isdecimal():
+        uid, gid, home = 0 if name == "root" else int(name), 0, "/"
+    else:
+        raise Refusal(f"The sandbox has no user {name!r}. Use {settings.user!r} or 'root'.")
+    if not group:
+        groups = [int(row[2]) for row in _table("/etc/group") if name in row[3].split(",")]
+        return Account(name, uid, gid, [gid, *groups], home)
+    if not (number := next((row[2] for row in _table("/etc/group") if row[0] == group), group)).isdecimal():
+        raise Refusal(f"The sandbox has no group {group!r}.")
+    return Account(name, uid, int(number), [int(number)], home)
 
 
-@cache
-def _built_in(name: str) -> Account:
-    """Looked up once, so that these two work whatever happens to /etc/passwd."""
-    try:
-        return _look_up(name)
-    except Refusal:
-        return Account(name, 0, 0, [0], "/root") if name == "root" else Account(name, 1000, 1000, [1000], "/")
+# Looked up once, so that the template's user and root work whatever happens to /etc/passwd.
+_lasting = cache(_look_up)
 
 
 def find_account(name: str | None) -> Account:
-    return _built_in(name or "user") if name in (None, "user", "root") else _look_up(str(name))
+    return (_lasting if name in (None, settings.user, "root") else _look_up)(name or settings.user)
+
+
+@cache
+def shell() -> str:
+    return next((path for path in ("/bin/bash", "/usr/bin/bash") if os.path.exists(path)), "/bin/sh")
 
 
 def owner_names(path: str) -> dict[int, str]:
@@ -77,15 +91,16 @@ def acting_as(account: Account, really: bool = False) -> Iterator[None]:
 
 
 def base_environment(account: Account) -> dict[str, str]:
-    return {
-        "PATH": f"{AGENT_DIR}/bin:{account.home.rstrip('/')}/.local/bin:{_SYSTEM_PATH}",
+    usual = {
         "HOME": account.home,
         "USER": account.name,
         "LOGNAME": account.name,
-        "SHELL": "/bin/bash",
+        "SHELL": shell(),
         "LANG": "C.UTF-8",
         "PYTHONUNBUFFERED": "1",
     }
+    path = settings.template_env.get("PATH") or f"{account.home.rstrip('/')}/.local/bin:{_SYSTEM_PATH}"
+    return {**usual, **settings.template_env, "PATH": f"{AGENT_DIR}/bin:{path}"}
 
 
 def environment(account: Account, arguments: dict[str, Any]) -> dict[str, str]:
@@ -102,4 +117,4 @@ def environment(account: Account, arguments: dict[str, Any]) -> dict[str, str]:
             "DEBIAN_FRONTEND": "noninteractive",
         }
     chosen = {**arguments.get("sandbox_env", {}), **arguments.get("env", {})}
-    return {**base_environment(account), **interaction, **settings.env, **chosen}
+    return {**interaction, **base_environment(account), **settings.network_env, **chosen}

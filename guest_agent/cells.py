@@ -7,6 +7,7 @@ from typing import Any
 
 from guest_agent import memory, processes
 from guest_agent.interpreter import Interpreter
+from guest_agent.layout import RESEED_SIGNAL
 from guest_agent.loop import Timer, loop
 from guest_agent.operation import Operation
 from guest_agent.output import Output
@@ -20,6 +21,7 @@ _INTERRUPT_TRIES = 3
 _INTERRUPT_WAIT_S = 0.6
 
 _contexts: dict[tuple[str, str], "_Context"] = {}
+_generation = 0
 
 
 class _Cell:
@@ -55,6 +57,10 @@ class _Context:
         self._may_have_timers = True
 
     @property
+    def has_interpreter(self) -> bool:
+        return self._interpreter is not None
+
+    @property
     def dormant(self) -> bool:
         return bool(self._interpreter and not self._cell and not self._may_have_timers)
 
@@ -66,6 +72,15 @@ class _Context:
         task.on_stop = leave_queue
         self._waiting.append(task)
         self._next()
+
+    def become_a_copy(self) -> None:
+        """The calls that were running are the original's. Background cells go on in both."""
+        for task in [*self._waiting, *([self._cell.task] if self._cell else [])]:
+            if isinstance(task, Operation):
+                task.stop("cancelled")
+        # The next cell reseeds in any case. The signal is for threads and for a cell that runs.
+        if self._interpreter and self._count and self._interpreter.has_answered:
+            processes.send_signal(self._interpreter.pid, RESEED_SIGNAL)
 
     def close(self) -> None:
         for task in list(self._waiting):
@@ -83,9 +98,9 @@ class _Context:
 
     def _begin(self, task: Task) -> None:
         arguments = task.arguments
-        sandbox_env = {**settings.env, **arguments.get("sandbox_env", {})}
-        # Only the warm interpreter, which started before the sandbox had variables, can be unsuited.
-        if self._interpreter and not self._interpreter.suits(sandbox_env):
+        sandbox_env = {**settings.network_env, **arguments.get("sandbox_env", {})}
+        # The warm interpreter started before the sandbox had variables. One that was used is never dropped.
+        if self._interpreter and not self._count and not self._interpreter.suits(sandbox_env):
             self._interpreter.discard()
             self._interpreter = None
         if not self._interpreter:
@@ -104,7 +119,8 @@ class _Context:
         request: Result = {
             key: arguments[key] for key in ("env", "warm_up", "image_bytes") if key in arguments
         }
-        self._interpreter.send({**request, "number": self._count, "sandbox_env": sandbox_env}, task.source)
+        request |= {"number": self._count, "sandbox_env": sandbox_env, "generation": _generation}
+        self._interpreter.send(request, task.source)
 
     def _interrupt(self) -> None:
         """Tries SIGINT a few times, since one can arrive too early or be caught. Then it kills."""
@@ -165,12 +181,22 @@ def dormant_interpreters() -> int:
     return sum(context.dormant for context in _contexts.values())
 
 
+def become_a_copy() -> None:
+    global _generation
+    _generation += 1
+    for context in _contexts.values():
+        context.become_a_copy()
+
+
 def _key(task: Task) -> tuple[str, str]:
     return task.arguments.get("language", "python"), task.arguments.get("context") or "default"
 
 
 def run_cell(task: Task) -> None:
     key = _key(task)
+    if task.arguments.get("if_running") and not (key in _contexts and _contexts[key].has_interpreter):
+        task.finish({})
+        return
     if key not in _contexts:
         if len(_contexts) >= MAX_CONTEXTS:
             raise Refusal(f"The sandbox is at its limit of {MAX_CONTEXTS} contexts. Close or reuse one.")

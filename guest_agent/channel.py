@@ -34,6 +34,17 @@ class Channel:
         self.writer.stop()
         self.writer = self._new_writer()
 
+    def let_go(self) -> None:
+        """Closes the descriptors, and keeps what is half read or half written for `take_up`."""
+        self.writer.hold()
+        loop.remove_reader(self._read_fd)
+        os.close(self._read_fd)
+        os.close(self._write_fd)
+
+    def take_up(self, read_fd: int, write_fd: int) -> None:
+        self._read_fd, self._write_fd = read_fd, write_fd
+        self.writer.move_to(write_fd)
+
     def close(self) -> None:
         self.writer.stop()
         loop.remove_reader(self._read_fd)

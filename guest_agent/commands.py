@@ -5,9 +5,10 @@ import os
 import struct
 import termios
 from contextlib import ExitStack, suppress
+from typing import Any
 
 from guest_agent import memory, processes
-from guest_agent.accounts import acting_as, environment, find_account
+from guest_agent.accounts import acting_as, environment, find_account, shell
 from guest_agent.operation import Operation
 from guest_agent.output import Output
 from guest_agent.pipes import InputPipe, OutputPipe, attach
@@ -57,7 +58,7 @@ class Command:
                 file.write(script)
                 file.seek(0)
                 descriptors.append(file.fileno())
-                script = _READ_LONG_SCRIPT.encode()
+                script = _READ_LONG_SCRIPT.encode() if shell().endswith("bash") else b'eval "$(cat <&3)"'
             cwd = os.fsdecode(account.resolve(arguments.get("cwd") or b""))
             env = environment(account, arguments)
             place = (cwd, descriptors, self.tag, self._exited)
@@ -65,7 +66,7 @@ class Command:
                 # If it cannot be run as it is, bash says why in its usual words, or runs it as a script.
                 with suppress(OSError):
                     return processes.spawn(argv, account, env, *place, as_bash_would=True)
-            return processes.spawn(["/bin/bash", "-c", "--", script, "bash"], account, env, *place)
+            return _start_shell(script, account, env, *place)
 
     def _open_pipes(self, childs_ends: ExitStack) -> list[int | str]:
         descriptors: list[int | str] = ["/dev/null"]
@@ -105,6 +106,13 @@ class Command:
                 "out_of_memory": self._witness.saw_kill(failed=status != 0 and not stopped),
             }
         )
+
+
+def _start_shell(script: bytes, *details: Any) -> int:
+    try:
+        return processes.spawn([shell(), "-c", "--", script, os.path.basename(shell())], *details)
+    except FileNotFoundError:
+        raise Refusal("This sandbox has no shell. Give only a program and plain arguments.") from None
 
 
 def run_command(operation: Operation) -> None:

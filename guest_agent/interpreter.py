@@ -42,6 +42,7 @@ class Interpreter:
         self._on_message = on_message
         self._on_exit = on_exit
         self._buffer = bytearray()
+        self.has_answered = False
         account = find_account(None)
         with ExitStack() as childs_ends, ExitStack() as our_ends:
 
@@ -59,7 +60,7 @@ class Interpreter:
             descriptors = ["/dev/null", *theirs]
             try:
                 self.pid = processes.spawn(
-                    argv, account, env, account.home, descriptors, processes.new_tag(), self._exited
+                    argv, account, env, account.workdir, descriptors, processes.new_tag(), self._exited
                 )
             except FileNotFoundError:
                 raise Refusal(f"This sandbox has no {argv[0]} on its PATH. Run a command instead.") from None
@@ -114,6 +115,7 @@ class Interpreter:
             header = json.loads(self._buffer[_LENGTHS.size : middle])
             payload = bytes(self._buffer[middle : middle + payload_size])
             del self._buffer[: middle + payload_size]
+            self.has_answered = True
             self._on_message(header, payload)
 
     def _exited(self, status: int) -> None:

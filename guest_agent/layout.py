@@ -18,9 +18,11 @@ TUNNEL_VSOCK_PORT = 53
 TUNNEL_DIR = f"{AGENT_DIR}/tunnel"
 TUNNEL_FIFOS = ("to-guest", "from-guest")
 PROXY_PORT = 61080
+RESEED_SIGNAL = 30
+"""SIGPWR, which Node.js can catch too, and which programs leave alone."""
 SUDO_SOCKET = "\0vmpool-sudo"
 
 
-def agent_command(channel: str) -> list[str]:
+def agent_command(channel: str, containers: bool = False) -> list[str]:
     """The guest's first process. `channel` is `vsock` or `stdio`."""
-    return [*AGENT_PYTHON, f"{APP_DIR}/guest_agent", channel]
+    return [*AGENT_PYTHON, f"{APP_DIR}/guest_agent", channel, *(["containers"] if containers else [])]

@@ -9,7 +9,7 @@ import struct
 import time
 from contextlib import suppress
 
-from guest_agent import libc
+from guest_agent import cells, libc
 from guest_agent.layout import AGENT_DIR
 from guest_agent.operation import Operation
 from guest_agent.settings import settings
@@ -21,6 +21,8 @@ _DROP_FROM_BOUNDING_SET, _CAP_SYS_ADMIN, _CAP_SYS_RESOURCE = 24, 21, 24
 _OPEN_FILES = 16384
 _BOOT_ID = "/dev/.boot_id"
 
+_has_disk = False
+
 
 def _mount(source: str, target: str, kind: str = "", flags: int = 0, options: str = "") -> None:
     if not os.path.exists(target):
@@ -30,8 +32,10 @@ def _mount(source: str, target: str, kind: str = "", flags: int = 0, options: st
     )
 
 
-def mount_file_systems() -> None:
+def mount_file_systems(containers: bool) -> None:
     """Under Firecracker: replaces the agent image, as the root, by the template under an overlay."""
+    global _has_disk
+    _has_disk = True
     _mount("tmpfs", "/mnt", "tmpfs")
     _mount("/dev/vdb", "/mnt/template", "erofs", _READ_ONLY)
     _mount("/dev/vdc", "/mnt/disk", "ext4", _NO_ACCESS_TIME, "noinit_itable")
@@ -39,6 +43,10 @@ def mount_file_systems() -> None:
         os.makedirs(f"/mnt/disk/{name}", exist_ok=True)
     layers = "lowerdir=/mnt/template,upperdir=/mnt/disk/upper,workdir=/mnt/disk/work,redirect_dir=on"
     _mount("overlay", "/mnt/root", "overlay", _NO_ACCESS_TIME, layers)
+    if containers:
+        # Docker's own overlays cannot lie on another.
+        os.makedirs("/mnt/disk/docker", exist_ok=True)
+        _mount("/mnt/disk/docker", "/mnt/root/var/lib/docker", flags=_BIND)
     _mount("/dev", "/mnt/root/dev", flags=_MOVE)
     os.makedirs(f"/mnt/root{AGENT_DIR}", exist_ok=True)
     libc.call("syscall", _PIVOT_ROOT[os.uname().machine], b"/mnt/root", f"/mnt/root{AGENT_DIR}".encode())
@@ -46,6 +54,8 @@ def mount_file_systems() -> None:
     libc.call("umount2", f"{AGENT_DIR}/mnt".encode(), 2)
     _mount("proc", "/proc", "proc", _NO_SETUID | _NO_DEVICES)
     _mount("sysfs", "/sys", "sysfs", _NO_SETUID | _NO_DEVICES | _READ_ONLY)
+    if containers:
+        _mount("cgroup2", "/sys/fs/cgroup", "cgroup2", _NO_SETUID | _NO_DEVICES)
     _mount("devpts", "/dev/pts", "devpts", _NO_SETUID, "gid=5,mode=620,ptmxmode=666")
     _mount("tmpfs", "/dev/shm", "tmpfs", _NO_SETUID | _NO_DEVICES, "size=25%")
     for name, target in (("fd", ""), ("stdin", "/0"), ("stdout", "/1"), ("stderr", "/2")):
@@ -58,12 +68,12 @@ def mount_file_systems() -> None:
     os.setsid()
 
 
-def prepare_for_children() -> None:
+def prepare_for_children(containers: bool) -> None:
     os.umask(0o022)
     resource.setrlimit(resource.RLIMIT_NOFILE, (_OPEN_FILES, _OPEN_FILES))
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-    # Not even root's commands may unmount the agent or raise their limits.
-    for capability in (_CAP_SYS_ADMIN, _CAP_SYS_RESOURCE):
+    # Not even root may unmount the agent or raise its limits, unless it is to make containers.
+    for capability in () if containers else (_CAP_SYS_ADMIN, _CAP_SYS_RESOURCE):
         libc.call("prctl", _DROP_FROM_BOUNDING_SET, ctypes.c_ulong(capability), 0, 0, 0)
 
 
@@ -73,10 +83,29 @@ def _write(path: str, text: str) -> None:
 
 
 def configure(operation: Operation) -> None:
-    for key in ("sudo", "max_processes", "saved_output_bytes", "time_scale"):
+    settings.template_env = operation.arguments.get("env", {})
+    for key in ("sudo", "max_processes", "saved_output_bytes", "time_scale", "user", "workdir"):
         if key in operation.arguments:
             setattr(settings, key, operation.arguments[key])
     operation.finish({})
+
+
+def settle(operation: Operation) -> None:
+    """Comes before a save."""
+    if operation.arguments.get("flush") and _has_disk:
+        os.sync()
+    operation.finish({})
+
+
+def _name_in_hosts_file(hostname: str) -> None:
+    try:
+        with open("/etc/hosts", errors="replace") as file:
+            lines = [line for line in file.read().splitlines() if not line.startswith("127.0.1.1")]
+    except FileNotFoundError:
+        lines = []
+    if not any("localhost" in line.split() for line in lines):
+        lines += ["127.0.0.1 localhost", "::1 localhost"]
+    _write("/etc/hosts", "\n".join([*lines, f"127.0.1.1 {hostname}\n"]))
 
 
 def renew(operation: Operation) -> None:
@@ -90,10 +119,11 @@ def renew(operation: Operation) -> None:
         socket.sethostname(hostname)
         with suppress(OSError):
             _write("/etc/hostname", f"{hostname}\n")
-            _write("/etc/hosts", f"127.0.0.1 localhost\n::1 localhost\n127.0.1.1 {hostname}\n")
+            _name_in_hosts_file(hostname)
         if entropy:
             with open("/proc/sys/kernel/random/uuid") as fresh:
                 _write(_BOOT_ID, fresh.read())
+        cells.become_a_copy()
     if now_ns := arguments.get("clock_ns"):
         time.clock_settime_ns(time.CLOCK_REALTIME, now_ns)
     operation.finish({})

@@ -32,6 +32,7 @@ def _report_idleness(operation: Operation) -> None:
 HANDLERS: dict[str, Handler] = {
     "configure": machine.configure,
     "renew": machine.renew,
+    "settle": machine.settle,
     "network": network.connect,
     "idle": _report_idleness,
     "cell": cells.run_cell,
@@ -61,13 +62,15 @@ def _serve_stdio(server: Server) -> None:
         os.dup2(nothing.fileno(), 1)
 
 
-def main(channel: str) -> None:
+def main(channel: str, containers: bool) -> None:
     keep_freed_memory()
     if channel == "vsock":
-        machine.mount_file_systems()
-    machine.prepare_for_children()
+        machine.mount_file_systems(containers)
+    machine.prepare_for_children(containers)
     accounts.find_account("root")
     processes.start_reaping()
     sudo_service.listen()
-    (_serve_vsock if channel == "vsock" else _serve_stdio)(Server(HANDLERS))
+    (_serve_vsock if channel == "vsock" else _serve_stdio)(
+        Server(HANDLERS, tunnel.tunnel.suspend, tunnel.tunnel.go_on)
+    )
     loop.run_forever()

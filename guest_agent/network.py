@@ -3,10 +3,11 @@
 import os
 from contextlib import suppress
 
-from guest_agent import tunnel
+from guest_agent.connections import reset_outside_connections
 from guest_agent.layout import APP_DIR, PROXY_PORT
 from guest_agent.operation import Operation
 from guest_agent.settings import settings
+from guest_agent.tunnel import tunnel
 
 _BUNDLE = "/etc/ssl/certs/ca-certificates.crt"
 # There, it outlasts `update-ca-certificates`.
@@ -32,21 +33,33 @@ def _write(path: str, text: str, mode: str = "w") -> None:
         file.write(text)
 
 
+def _trust(authority: str) -> None:
+    if authority != settings.authority:
+        _write(_AUTHORITY, authority)
+        _write(_BUNDLE, f"\n{authority}", "a")
+        settings.authority = authority
+
+
 def connect(operation: Operation) -> None:
-    """Runs once in each clone, since one snapshot may serve pools with different secrets."""
+    """Runs after each restore, since the pool's secrets may differ from those at the snapshot."""
     arguments = operation.arguments
     env = dict(arguments["env"])
     if resolver := arguments.get("resolver"):
-        with suppress(FileNotFoundError):
-            os.unlink("/etc/resolv.conf")
-        wait_s = min(30, int(5 * settings.time_scale))
-        _write("/etc/resolv.conf", f"nameserver {resolver}\noptions timeout:{wait_s}\n")
+        reset_outside_connections()
+        if not settings.connected:
+            with suppress(FileNotFoundError):
+                os.unlink("/etc/resolv.conf")
+            wait_s = min(30, int(5 * settings.time_scale))
+            _write("/etc/resolv.conf", f"nameserver {resolver}\noptions timeout:{wait_s}\n")
     else:
-        tunnel.open_fifos()
+        tunnel.start_afresh()
         env |= _proxy_variables()
     if authority := arguments.get("authority"):
-        _write(_AUTHORITY, authority)
-        _write(_BUNDLE, f"\n{authority}", "a")
+        # A sandbox whose disk is full must still resume.
+        with suppress(OSError):
+            _trust(authority)
         env |= {**dict.fromkeys(_BUNDLE_VARIABLES, _BUNDLE), "NODE_EXTRA_CA_CERTS": _AUTHORITY}
-    settings.env = env
+    if "NODE_OPTIONS" in env and (own := settings.template_env.get("NODE_OPTIONS")):
+        env["NODE_OPTIONS"] += f" {own}"
+    settings.network_env, settings.connected = env, True
     operation.finish({})

@@ -15,7 +15,11 @@ _REMEMBERED_NAMES = 4096
 
 
 class Server:
-    def __init__(self, handlers: Mapping[str, Handler]) -> None:
+    def __init__(
+        self, handlers: Mapping[str, Handler], on_quiesce: Callable[[], None], on_greeting: Callable[[], None]
+    ) -> None:
+        self._on_quiesce = on_quiesce
+        self._on_greeting = on_greeting
         self._handlers = handlers
         self._operations: dict[str, Operation] = {}
         self._released: dict[str, None] = {}
@@ -51,6 +55,7 @@ class Server:
         version = max(set(versions) & set(protocol.VERSIONS), default=protocol.VERSIONS[-1])
         offsets = {name: operation.acknowledged for name, operation in self._operations.items()}
         self._outbox.append(protocol.greeting(connection.reader.epoch, [protocol.HELLO, version, offsets]))
+        self._on_greeting()
 
     def _disconnect(self) -> None:
         self._connection = None
@@ -62,6 +67,7 @@ class Server:
         if kind == protocol.START:
             self._start(*fields[:4])
         elif kind == protocol.QUIESCE:
+            self._on_quiesce()
             self._send([protocol.QUIESCE])
             self._flush()
             self._disconnect()

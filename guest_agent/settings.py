@@ -6,10 +6,15 @@ class Settings:
     max_processes = 256
     saved_output_bytes = 64 << 20
     time_scale = 1.0
+    user = "user"
+    """As an image names it: a name or a number, perhaps with a group after a colon."""
+    workdir: str | None = None
+    connected = False
+    authority: str | None = None
 
     def __init__(self) -> None:
-        self.env: dict[str, str] = {}
-        """What every program needs to use the network."""
+        self.template_env: dict[str, str] = {}
+        self.network_env: dict[str, str] = {}
 
 
 settings = Settings()

@@ -8,6 +8,7 @@ import signal
 import socket
 import sys
 
+from guest_agent.accounts import shell
 from guest_agent.layout import SUDO_SOCKET
 
 _USAGE = "usage: sudo [-EHnS] [-u USER] [-i | -s] [NAME=VALUE...] [COMMAND...]"
@@ -32,7 +33,7 @@ def _request(arguments: list[str]) -> dict[str, object]:
         env[name] = value
     login = "-i" in options or "--login" in options
     if login or "-s" in options or "--shell" in options:
-        argv = ["/bin/bash", *(["-l"] if login else []), *(["-c", '"$@"', "bash", *argv] if argv else [])]
+        argv = [shell(), *(["-l"] if login else []), *(["-c", '"$@"', "sh", *argv] if argv else [])]
     if not argv and not options.keys() & {"-v", "-k"}:
         raise getopt.GetoptError("no command given")
     return {

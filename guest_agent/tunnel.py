@@ -27,6 +27,7 @@ _LOOPBACK = ((socket.AF_INET, "127.0.0.1"), (socket.AF_INET6, "::1"))
 class _Tunnel:
     def __init__(self) -> None:
         self._channel: Channel | None = None
+        self._has_fifos = self._suspended = False
         self._epoch = b""
         self._numbers = itertools.count(1, 2)
         self._dialling: dict[int, list[list[Any]]] = {}
@@ -36,6 +37,26 @@ class _Tunnel:
         self._drop()
         channel = self._channel = Channel(read_fd, write_fd)
         loop.add_reader(read_fd, lambda: self._read(channel))
+
+    def start_afresh(self) -> None:
+        """Opens the FIFOs of a machine that was just restored, and resets what its original had open."""
+        self.accept(*_open_fifos())
+        self._has_fifos = True
+        for stream in self._streams.open.values():
+            stream.offer(0)
+
+    def suspend(self) -> None:
+        """gVisor cannot save a machine that holds the FIFOs."""
+        if self._has_fifos and self._channel and not self._suspended:
+            self._suspended = True
+            self._channel.let_go()
+
+    def go_on(self) -> None:
+        if self._suspended and (channel := self._channel):
+            read_fd, write_fd = _open_fifos()
+            self._suspended = False
+            channel.take_up(read_fd, write_fd)
+            loop.add_reader(read_fd, lambda: self._read(channel))
 
     def carry_out(self, connection: socket.socket) -> None:
         if len(self._streams.open) >= _MAX_STREAMS:
@@ -121,6 +142,11 @@ class _Tunnel:
             finish(error)
 
 
+def _open_fifos() -> list[int]:
+    # Each for both reading and writing, so that neither end of the tunnel ever looks closed.
+    return [os.open(f"{TUNNEL_DIR}/{name}", os.O_RDWR | os.O_NONBLOCK) for name in TUNNEL_FIFOS]
+
+
 tunnel = _Tunnel()
 
 
@@ -133,9 +159,3 @@ def offer_proxy() -> None:
             tunnel.carry_out(listener.accept()[0])
 
     loop.add_reader(listener.fileno(), accept)
-
-
-def open_fifos() -> None:
-    """Only after a restore: gVisor cannot save a machine that holds them."""
-    # Each for both reading and writing, so that neither end of the tunnel ever looks closed.
-    tunnel.accept(*(os.open(f"{TUNNEL_DIR}/{name}", os.O_RDWR | os.O_NONBLOCK) for name in TUNNEL_FIFOS))

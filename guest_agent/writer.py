@@ -32,6 +32,16 @@ class Writer:
             if not self._waiting:
                 self._flush()
 
+    def hold(self) -> None:
+        """Lets go of the descriptor, and keeps the backlog for `move_to`."""
+        self._loop.remove_writer(self._fd)
+        self._waiting = True
+        self._fd = -1
+
+    def move_to(self, fd: int) -> None:
+        self._fd = fd
+        self._loop.add_writer(fd, self._flush)
+
     def stop(self) -> None:
         """Drops the backlog. The descriptor stays with its owner."""
         self.broken = True

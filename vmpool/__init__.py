@@ -13,10 +13,12 @@ from vmpool.client.results import (
     FileEvent,
     FileInfo,
     JobOutput,
+    SnapshotInfo,
 )
 from vmpool.errors import (
     AtCapacity,
     BadRequest,
+    CallInterrupted,
     DaemonUnavailable,
     FileError,
     HostError,
@@ -37,6 +39,7 @@ __all__ = [
     "AsyncWatch",
     "AtCapacity",
     "BadRequest",
+    "CallInterrupted",
     "CellError",
     "CellResult",
     "Client",
@@ -51,6 +54,7 @@ __all__ = [
     "NotAllowed",
     "Sandbox",
     "SandboxGone",
+    "SnapshotInfo",
     "VmpoolError",
     "Watch",
 ]

@@ -34,6 +34,10 @@ class SandboxGone(VmpoolError):
         self.reason = reason
 
 
+class CallInterrupted(VmpoolError):
+    """The sandbox was paused during the call. The work goes on when it is resumed; the result is lost."""
+
+
 class FileError(VmpoolError):
     """A file call failed in the sandbox, which is still usable. `errno` is Linux's."""
 
@@ -52,7 +56,16 @@ class HostError(VmpoolError):
 
 _BY_NAME: dict[str, type[VmpoolError]] = {
     kind.__name__: kind
-    for kind in (BadRequest, NotAllowed, AtCapacity, SandboxGone, FileError, DaemonUnavailable, HostError)
+    for kind in (
+        BadRequest,
+        NotAllowed,
+        AtCapacity,
+        SandboxGone,
+        CallInterrupted,
+        FileError,
+        DaemonUnavailable,
+        HostError,
+    )
 }
 
 

@@ -15,3 +15,4 @@ MAX_REQUEST_BYTES = MAX_CODE_BYTES + MAX_STDIN_BYTES + (1 << 20)
 MAX_RULES = 1000
 """In one `allow` or `deny`, with its named lists filled in."""
 MAX_URLS = 64
+MAX_FORKS = 100

@@ -10,6 +10,7 @@ const path = require("node:path");
 const util = require("node:util");
 const vm = require("node:vm");
 const { HELPERS, rewrite } = require("./rewrite.js");
+const { renewSeeds } = require("./seeds.js");
 
 const REQUEST_FD = 3;
 const REPLY_FD = 4;
@@ -21,6 +22,7 @@ const session = new inspector.Session();
 session.connect();
 let cell = null;
 let sandboxEnv = "{}";
+let generation;
 let handedOver;
 
 function send(header, payload = Buffer.alloc(0)) {
@@ -96,6 +98,8 @@ function abort(reason) {
 }
 
 async function run(request, source) {
+  if (request.generation !== (generation ?? request.generation)) renewSeeds();
+  generation = request.generation;
   if (JSON.stringify(request.sandbox_env) !== sandboxEnv) {
     sandboxEnv = JSON.stringify(request.sandbox_env);
     Object.assign(process.env, request.sandbox_env);
@@ -165,6 +169,7 @@ process.exit = (code) => {
   abort(exit);
   throw exit;
 };
+process.on("SIGPWR", renewSeeds);
 process.on("SIGINT", () => abort(new Error("The cell was interrupted")));
 for (const event of ["uncaughtException", "unhandledRejection"]) {
   process.on(event, (error) => {

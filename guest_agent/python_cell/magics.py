@@ -82,7 +82,8 @@ def run(magic: str, capture: bool = False) -> list[str] | None:
             return None
         script = f"{shlex.quote(sys.executable)} -m pip {rest}" if name == "%pip" else magic[1:]
     sys.stdout.flush()
-    done = subprocess.run(["/bin/bash", "-c", "--", script], stdout=subprocess.PIPE if capture else None)
+    shell = "/bin/bash" if os.path.exists("/bin/bash") else "/bin/sh"
+    done = subprocess.run([shell, "-c", "--", script], stdout=subprocess.PIPE if capture else None)
     if done.returncode:
         print(f"[exit code {done.returncode}]", file=sys.stderr)
     return done.stdout.decode(errors="replace").splitlines() if capture else None

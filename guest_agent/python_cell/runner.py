@@ -13,10 +13,12 @@ import types
 from contextlib import suppress
 from typing import Any
 
+from guest_agent.layout import RESEED_SIGNAL
 from guest_agent.python_cell import failures, magics
 from guest_agent.python_cell.channel import Channel
 from guest_agent.python_cell.displays import Displays
 from guest_agent.python_cell.imports import ImportHooks
+from guest_agent.python_cell.seeds import Seeds
 from guest_agent.python_cell.streams import open_stream
 
 _CO_COROUTINE = 0x80
@@ -27,7 +29,9 @@ class Runner:
     def __init__(self) -> None:
         self._channel = Channel()
         self._displays = Displays(self._channel)
-        self._hooks = ImportHooks(self._displays.adapters())
+        self._seeds = Seeds()
+        self._generation = 0
+        self._hooks = ImportHooks(self._displays.adapters() | self._seeds.adapters())
         self._sandbox_env: dict[str, str] = {}
         self._interruptible = False
         self._streams: dict[str, Any] = {}
@@ -41,6 +45,7 @@ class Runner:
 
     def serve(self) -> None:
         signal.signal(signal.SIGINT, self._on_interrupt)
+        signal.signal(RESEED_SIGNAL, lambda *_: self._seeds.renew())
         while True:
             request, source = self._channel.receive()
             self._run(request, source.decode(errors="replace"))
@@ -60,8 +65,11 @@ class Runner:
         os.environ.update(request.get("env", ()))
         namespace = self._namespace
         if request.get("warm_up"):
-            _reseed()
+            self._seeds.forget_choices()
             namespace = {}
+        if request["generation"] != self._generation:
+            self._generation = request["generation"]
+            self._seeds.renew()
         text, failure = self._execute(source, f"<cell {request['number']}>", namespace)
         self._flush_streams()
         if self._channel.forked:
@@ -141,13 +149,6 @@ def _compile(source: str, filename: str) -> list[types.CodeType]:
         parts.append((ast.Expression(last.value), "eval"))
     flags = ast.PyCF_ALLOW_TOP_LEVEL_AWAIT
     return [compile(part, filename, mode, flags, dont_inherit=True) for part, mode in parts]
-
-
-def _reseed() -> None:
-    """Gives a new clone its own random numbers. Modules that are not loaded yet seed themselves."""
-    for name in ("random", "numpy.random"):
-        if module := sys.modules.get(name):
-            module.seed()
 
 
 def main() -> None:

@@ -208,7 +208,7 @@ async def test_schemas_are_strict_their_examples_work_and_a_wrong_type_is_named(
             "<job_id>": found("job_id", await ask(mcp, "run_command", command="true", background=True)),
             "<sandbox_id>": found("sandbox_id", await ask(mcp, "list_sandboxes")),
         }
-        assert len(tools) == 10
+        assert len(tools) == 11
         for name, tool in tools.items():
             schema = tool.input_schema
             jsonschema.Draft202012Validator.check_schema(schema)
@@ -223,5 +223,5 @@ async def test_schemas_are_strict_their_examples_work_and_a_wrong_type_is_named(
             required = {key: example[key] for key in schema.get("required", ())}
             for arguments in [example] if required == example else [example, required]:
                 blocks = await ask(mcp, name, **arguments)
-            if name == "create_sandbox":
+            if name in ("create_sandbox", "fork_sandbox"):
                 await ask(mcp, "kill_sandbox", sandbox_id=found("sandbox_id", blocks))

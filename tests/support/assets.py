@@ -43,12 +43,14 @@ VITE = Artifact("test-vite", content_key([_VITE, platform.machine()]), "Vite dev
 
 
 def firecracker_settings():
+    """One kernel serves every test: the one with Docker's options, which only add to the usual one."""
+    settings = {"kernel": str(kernel.guest_kernel(docker=True).require() / kernel.KERNEL)}
     try:
         releases.find_firecracker(Config())
     except HostError:
         directory = OLD_FIRECRACKER.require()
-        return {"binary": str(directory / "firecracker"), "jailer": str(directory / "jailer")}
-    return {}
+        settings |= {"binary": str(directory / "firecracker"), "jailer": str(directory / "jailer")}
+    return settings
 
 
 def _pip(*arguments):
@@ -77,7 +79,7 @@ def firecracker(progress):
     except HostError as error:
         progress.say(str(error))
         OLD_FIRECRACKER.ensure(progress, unpack)
-    kernel.build_kernel(None, progress)
+    kernel.build_kernel(None, progress, docker=True)
 
 
 def lab(progress):

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import signal
 import subprocess
@@ -48,7 +49,7 @@ def settings_for(runtime, pools=None, **sections):
     }
     settings["limits"] = {"timeout_s": 60 * SCALE, **settings.get("limits", {})}
     if runtime == "firecracker":
-        settings.setdefault("firecracker", firecracker_settings())
+        settings["firecracker"] = firecracker_settings() | settings.get("firecracker", {})
     return settings
 
 
@@ -63,7 +64,7 @@ def processes_naming(text):
 
 def leftovers(home, machine_ids):
     """Whatever on the host still belongs to these machines. Their namespaces die with their processes."""
-    found = list(home.glob("snapshots/*.partial"))
+    found = [*home.glob("*/*.partial"), *home.glob("saved/transient-*")]
     found += [line for line in Path("/proc/self/mounts").read_text().splitlines() if str(home) in line]
     for machine_id in machine_ids:
         found += [*home.glob(f"machines/{machine_id}"), *processes_naming(machine_id)]
@@ -73,11 +74,10 @@ def leftovers(home, machine_ids):
 
 
 def share_snapshots(source_home, home):
-    """Saves a boot, which is slow in the lab."""
-    if (source_home / "snapshots").exists():
-        shutil.copytree(
-            source_home / "snapshots", home / "snapshots", copy_function=os.link, dirs_exist_ok=True
-        )
+    """Saves a boot and a copy of the images, which are slow in the lab."""
+    for name in ("snapshots", "kept"):
+        if (source_home / name).exists():
+            shutil.copytree(source_home / name, home / name, True, copy_function=os.link, dirs_exist_ok=True)
 
 
 class Daemon:
@@ -172,6 +172,6 @@ class Daemon:
         assert not (gateway and Path(f"/proc/{gateway}").exists())
         assert self.machines() == set()
         assert leftovers(self.home, self._seen) == []
-        assert "Traceback" not in self.log(), self.log()
+        assert not re.search("Traceback|imported late", self.log()), self.log()
         assert self.process.returncode == 0, self.log()
         assert not self.socket.exists()

@@ -1,6 +1,7 @@
 """Runs operations on one agent, across however many connections it takes."""
 
 import asyncio
+import copy
 from collections.abc import AsyncIterable, Awaitable, Callable
 from contextlib import suppress
 from typing import Any
@@ -10,7 +11,7 @@ from guest_agent.protocol import CHUNK_BYTES, MAX_OPERATIONS, ProtocolError
 from vmpool import deadlines
 from vmpool.agent.connection import Channel, Connection
 from vmpool.agent.operation import Operation
-from vmpool.errors import AtCapacity, SandboxGone
+from vmpool.errors import AtCapacity, VmpoolError
 
 OnOutput = Callable[[str, bytes | int], Awaitable[None] | None]
 
@@ -39,7 +40,8 @@ class AgentLink:
         self._reply: asyncio.Future[bool] | None = None
         self._redial: asyncio.Task[None] | None = None
         self._release_timer: asyncio.TimerHandle | None = None
-        self._gone: SandboxGone | None = None
+        self._gone: VmpoolError | None = None
+        self._quiesced = False
 
     @property
     def busy(self) -> bool:
@@ -51,7 +53,7 @@ class AgentLink:
         pause_s = 0.002
         async with asyncio.timeout(within_s):
             while not self._greeted:
-                self._check_open()
+                self.check_open()
                 try:
                     async with asyncio.timeout(patience_s):
                         await self._handshake(pad=not quiesced)
@@ -64,14 +66,19 @@ class AgentLink:
     async def quiesce(self) -> None:
         """Returns once the agent has stopped using the channel. `connect` resumes."""
         self._reply = asyncio.get_running_loop().create_future()
+        self._quiesced = True
         self._send([protocol.QUIESCE])
         async with asyncio.timeout(deadlines.AGENT_GRACE_S):
-            answered = await self._reply
-        self._check_open()
+            try:
+                answered = await self._reply
+            finally:
+                # So that `connect` greets anew, however this ended.
+                self._disconnect()
+        self.check_open()
         if not answered:
             raise ConnectionResetError("the agent hung up")
 
-    def close(self, error: SandboxGone) -> None:
+    def close(self, error: VmpoolError) -> None:
         """Fails every call, running or yet to come, with `error`."""
         self._gone = self._gone or error
         self._disconnect()
@@ -89,7 +96,7 @@ class AgentLink:
         on_output: OnOutput | None = None,
     ) -> dict[str, Any]:
         """Runs one operation. `arguments` must hold `timeout_s`. Leaving early stops the work."""
-        self._check_open()
+        self.check_open()
         if len(self._operations) >= MAX_OPERATIONS:
             raise AtCapacity(f"The sandbox is at its limit of {MAX_OPERATIONS} calls at once. Wait for one.")
         operation = Operation(kind, arguments, lambda: self._overdue(kind))
@@ -113,7 +120,7 @@ class AgentLink:
                 self._send([protocol.CANCEL, operation.name])
                 self._discard(operation)
 
-    def reject(self, error: ProtocolError) -> SandboxGone:
+    def reject(self, error: ProtocolError) -> VmpoolError:
         """Ends the sandbox of an agent that broke the protocol, and gives the error for its caller."""
         self._on_failure("protocol_error", f"its agent sent {error}")
         return self._error()
@@ -133,7 +140,7 @@ class AgentLink:
                 self._mark_read(operation)
             if operation.result is not None:
                 return operation.result
-            self._check_open()
+            self.check_open()
             if feeder and feeder.done():
                 feeder.result()
             await operation.changed.wait()
@@ -161,13 +168,15 @@ class AgentLink:
             self._mark_read(operation)
 
     def _overdue(self, kind: str) -> None:
-        self._on_failure("unresponsive", f"its agent did not end a call ({kind}) that was out of time")
+        # A guest's clock may stand still while it is being saved.
+        if not self._quiesced:
+            self._on_failure("unresponsive", f"its agent did not end a call ({kind}) that was out of time")
 
-    def _error(self) -> SandboxGone:
+    def _error(self) -> VmpoolError:
         assert self._gone
-        return SandboxGone(str(self._gone), self._gone.reason)
+        return copy.copy(self._gone)
 
-    def _check_open(self) -> None:
+    def check_open(self) -> None:
         if self._gone:
             raise self._error()
 
@@ -190,7 +199,8 @@ class AgentLink:
             # A restored guest can reset a vsock connection that has just opened, and says so only
             # when it is written to again.
             while not (channel.outlives_connections or reply.done()):
-                if not (await asyncio.wait([reply], timeout=deadlines.NUDGE_S))[0] and not reply.done():
+                await asyncio.wait([reply], timeout=deadlines.NUDGE_S)
+                if not reply.done():
                     connection.queue(protocol.NUDGE)
                     connection.flush()
             if not await reply:
@@ -220,14 +230,14 @@ class AgentLink:
         self._disconnect()
         if error:
             self.reject(error)
-        elif was_greeted:
+        elif was_greeted and not self._quiesced:
             if self._redial:
                 self._redial.cancel()
             self._redial = asyncio.create_task(self._reconnect())
 
     async def _reconnect(self) -> None:
         await asyncio.sleep(_REDIAL_PAUSE_S)
-        with suppress(SandboxGone):
+        with suppress(VmpoolError):
             try:
                 await self.connect(deadlines.RECONNECT_S)
             except TimeoutError:
@@ -264,6 +274,9 @@ class AgentLink:
         self._send(*([protocol.RELEASE, name] for name in known if name not in self._operations))
         for operation in self._operations.values():
             self._send(*operation.opening_messages())
+            if self._quiesced:
+                operation.restart_clock()
+        self._quiesced = False
         self._wake_feeders()
         self._answer(True)
 

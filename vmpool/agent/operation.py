@@ -90,6 +90,11 @@ class Operation:
         self._timer.cancel()
         self._tick()
 
+    def restart_clock(self) -> None:
+        self._timer.cancel()
+        self._moved_at, self._late_ticks = self._loop.time(), 0
+        self._timer = self._loop.call_later(0 if self.abandoned else self.arguments["timeout_s"], self._tick)
+
     def end(self, result: dict[str, Any] | None) -> None:
         self.result = result
         self._timer.cancel()

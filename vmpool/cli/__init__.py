@@ -7,7 +7,7 @@ import sys
 import click
 
 from vmpool import __version__
-from vmpool.cli import bench, copy, operate, run, sandboxes, shell, token
+from vmpool.cli import bench, copy, operate, run, sandboxes, shell, snapshot, token
 from vmpool.errors import VmpoolError, host_error
 
 _PASS_ON_STATUS = ("run", "exec", "shell")
@@ -25,6 +25,7 @@ for _command in (
     *sandboxes.COMMANDS,
     shell.shell,
     copy.cp,
+    snapshot.snapshot,
     token.token,
     bench.bench,
 ):

@@ -3,10 +3,14 @@
 import signal
 import sys
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import closing
 from functools import wraps
+from typing import Any
 
 import click
 
+from vmpool.client.blocking import Transport
+from vmpool.client.call import raw
 from vmpool.text import printable
 
 
@@ -47,6 +51,12 @@ def network_options(command: Callable[..., None]) -> Callable[..., None]:
         command(allow=[] if no_network else list(allow) or None, deny=list(deny) or None, **others)
 
     return with_rules
+
+
+def send(method: str, **parameters: Any) -> Any:
+    """Makes one call to a daemon that is running."""
+    with closing(Transport()) as transport:
+        return transport.send(raw(method, **parameters))
 
 
 def stop_on_signals() -> None:

@@ -28,6 +28,7 @@ def _log_to_stderr(verbose: bool) -> None:
         format="%(asctime)s %(levelname)s %(message)s", level="DEBUG" if verbose else "WARNING"
     )
     logging.getLogger("vmpool").setLevel("DEBUG" if verbose else "INFO")
+    logging.getLogger("pyroute2").setLevel("WARNING")
 
 
 @click.command()

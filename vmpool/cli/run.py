@@ -94,7 +94,7 @@ def run(
 
 
 @click.command("exec", context_settings=_OWN_OPTIONS_FIRST)
-@click.option("--cwd", metavar="DIRECTORY", help="Start there, and not at home.")
+@click.option("--cwd", metavar="DIRECTORY", help="Start there.")
 @common.user_option
 @common.env_option
 @common.timeout_option

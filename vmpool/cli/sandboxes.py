@@ -11,6 +11,13 @@ from vmpool.client.blocking import Transport
 from vmpool.client.call import raw
 from vmpool.errors import SandboxGone
 
+_from_disk_option = click.option(
+    "--from-disk", is_flag=True, help="Boot a saved microVM with its files, and without its memory."
+)
+_old_runtime_option = click.option(
+    "--accept-old-runtime", is_flag=True, help="Run it even on a runtime below the minimum version."
+)
+
 
 @click.command()
 @common.pool_option
@@ -20,6 +27,9 @@ from vmpool.errors import SandboxGone
     "--idle-timeout", "idle_timeout_s", type=float, metavar="SECONDS", help="Kill it when unused so long."
 )
 @click.option("--max-lifetime", "max_lifetime_s", type=float, metavar="SECONDS", help="Kill it at this age.")
+@click.option("--snapshot", metavar="NAME", help="Start from this snapshot.")
+@_from_disk_option
+@_old_runtime_option
 @common.network_options
 def create(**options: Any) -> None:
     """Create a sandbox, and print its id."""
@@ -31,20 +41,20 @@ def create(**options: Any) -> None:
 @common.json_option
 def ls(as_json: bool) -> None:
     """List sandboxes."""
-    with closing(Transport()) as transport:
-        found = transport.send(raw("list"))
+    found = common.send("list")
     if as_json:
         common.print_json(found)
         return
     rows = (
         (
             *(box[key] for key in ("id", "pool", "runtime", "tenant")),
+            "paused" if box["paused"] else "running",
             f"{time.time() - box['created_at']:.0f}s",
             ",".join(f"{name}={value}" for name, value in box["labels"].items()),
         )
         for box in found
     )
-    common.print_table(["ID", "POOL", "RUNTIME", "TENANT", "AGE", "LABELS"], rows)
+    common.print_table(["ID", "POOL", "RUNTIME", "TENANT", "STATE", "AGE", "LABELS"], rows)
 
 
 @click.command()
@@ -85,9 +95,33 @@ def network(sandbox: str, reset: bool, **rules: list[str] | None) -> None:
 @click.argument("port", type=int)
 def url(revoke: bool, **place: Any) -> None:
     """Print a private URL to a server in a sandbox."""
-    with closing(Transport()) as transport:
-        if found := transport.send(raw("url.revoke" if revoke else "url", **place)):
-            click.echo(found)
+    if found := common.send("url.revoke" if revoke else "url", **place):
+        click.echo(found)
 
 
-COMMANDS = (create, ls, kill, network, url)
+@click.command()
+@click.argument("sandbox", metavar="ID")
+def pause(sandbox: str) -> None:
+    """Move a sandbox to disk. Its next call resumes it."""
+    common.send("pause", sandbox=sandbox)
+
+
+@click.command()
+@_from_disk_option
+@_old_runtime_option
+@click.argument("sandbox", metavar="ID")
+def resume(**options: Any) -> None:
+    """Bring a paused sandbox back."""
+    common.send("resume", **options)
+
+
+@click.command()
+@click.option("-n", "--count", default=1, help="How many copies.")
+@click.argument("sandbox", metavar="ID")
+def fork(**options: Any) -> None:
+    """Copy a sandbox with its variables, files and processes, and print the copies' ids."""
+    for child in common.send("fork", **options):
+        click.echo(child["id"])
+
+
+COMMANDS = (create, ls, kill, network, url, pause, resume, fork)

@@ -52,7 +52,7 @@ def shell(sandbox: str | None, pool: str | None, user: str | None) -> None:
     with closing(Transport()) as transport:
         box = calls.SandboxAddress(sandbox or transport.send(raw("create", pool=pool, tied=True))["id"])
         job = calls.JobState(
-            box.id, transport.send(calls.start(box, "exec bash -i", user=user, terminal=_window()))
+            box.id, transport.send(calls.start(box, 'exec "$SHELL" -i', user=user, terminal=_window()))
         )
 
         def resize(*_: object) -> None:

@@ -139,9 +139,9 @@ class AsyncWatch(_AsyncJobHandle):
 class AsyncSandbox(calls.SandboxState):
     """`Sandbox`, with `await`."""
 
-    def __init__(self, client: "AsyncClient", info: calls.Info) -> None:
+    def __init__(self, owner: "AsyncClient | AsyncSandbox", info: calls.Info) -> None:
         super().__init__(info)
-        self._transport: AsyncTransport = client._transport
+        self._transport: AsyncTransport = owner._transport
 
     run_code = _method(calls.run_code)
     run_command = _method(calls.run_command)
@@ -161,8 +161,18 @@ class AsyncSandbox(calls.SandboxState):
     set_network = _method(calls.set_network)
     url = _method(calls.url)
     revoke_url = _method(calls.revoke_url)
+    pause = _method(calls.pause)
+    resume = _method(calls.resume)
+    snapshot = _method(calls.snapshot)
     extend = _method(calls.extend)
     kill = _method(calls.kill)
+
+    async def fork(self, count: int = 1) -> "list[AsyncSandbox]":
+        """Gives independent copies, with this one's variables, files and processes: all of them or none."""
+        return [
+            AsyncSandbox(self, info)
+            for info in await self._transport.send(raw("fork", sandbox=self.id, count=count))
+        ]
 
     async def jobs(self) -> list[AsyncJob]:
         found = await self._transport.send(raw("job.list", sandbox=self.id))
@@ -186,6 +196,9 @@ class AsyncClient:
     run_code = _method(calls.run_once)
     create = _giving(AsyncSandbox, calls.create)
     get = _giving(AsyncSandbox, calls.get)
+    list_snapshots = _method(calls.list_snapshots)
+    get_snapshot = _method(calls.get_snapshot)
+    remove_snapshot = _method(calls.remove_snapshot)
 
     async def list(self) -> builtins.list[AsyncSandbox]:
         return [AsyncSandbox(self, info) for info in await self._transport.send(raw("list"))]

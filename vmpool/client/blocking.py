@@ -115,9 +115,9 @@ class Watch(_JobHandle):
 
 
 class Sandbox(calls.SandboxState):
-    def __init__(self, client: "Client", info: calls.Info) -> None:
+    def __init__(self, owner: "Client | Sandbox", info: calls.Info) -> None:
         super().__init__(info)
-        self._transport: Transport = client._transport
+        self._transport: Transport = owner._transport
 
     run_code = _method(calls.run_code)
     run_command = _method(calls.run_command)
@@ -137,8 +137,17 @@ class Sandbox(calls.SandboxState):
     set_network = _method(calls.set_network)
     url = _method(calls.url)
     revoke_url = _method(calls.revoke_url)
+    pause = _method(calls.pause)
+    resume = _method(calls.resume)
+    snapshot = _method(calls.snapshot)
     extend = _method(calls.extend)
     kill = _method(calls.kill)
+
+    def fork(self, count: int = 1) -> "list[Sandbox]":
+        """Gives independent copies, with this one's variables, files and processes: all of them or none."""
+        return [
+            Sandbox(self, info) for info in self._transport.send(raw("fork", sandbox=self.id, count=count))
+        ]
 
     def jobs(self) -> list[Job]:
         """The background commands and cells that run, and the latest that have ended."""
@@ -163,6 +172,9 @@ class Client:
     run_code = _method(calls.run_once)
     create = _giving(Sandbox, calls.create)
     get = _giving(Sandbox, calls.get)
+    list_snapshots = _method(calls.list_snapshots)
+    get_snapshot = _method(calls.get_snapshot)
+    remove_snapshot = _method(calls.remove_snapshot)
 
     def list(self) -> builtins.list[Sandbox]:
         return [Sandbox(self, info) for info in self._transport.send(raw("list"))]

@@ -7,7 +7,7 @@ from typing import Any
 
 from vmpool.client import results
 from vmpool.client.call import Call, raw, void
-from vmpool.client.results import CellResult, CommandResult
+from vmpool.client.results import CellResult, CommandResult, SnapshotInfo
 from vmpool.errors import BadRequest
 
 OnOutput = Callable[[str, str], object]
@@ -29,6 +29,8 @@ class SandboxState(SandboxAddress):
         self.tenant: str = info["tenant"]
         self.labels: dict[str, str] = info["labels"]
         self.created_at: float = info["created_at"]
+        self.paused: bool = info["paused"]
+        """As of the call that gave this object."""
 
     def __repr__(self) -> str:
         return f"<{type(self).__name__} {self.id} on {self.runtime}>"
@@ -88,10 +90,13 @@ def create(
     max_lifetime_s: float | None = None,
     allow: list[str] | None = None,
     deny: list[str] | None = None,
+    snapshot: str | None = None,
+    from_disk: bool = False,
 ) -> Call[Info]:
     """Claims a fresh sandbox. As a context manager it is killed on exit. See `set_network` for the rules."""
     times = {"idle_timeout_s": idle_timeout_s, "max_lifetime_s": max_lifetime_s}
-    return raw("create", pool=pool, env=env, labels=labels, allow=allow, deny=deny, **times)
+    saved = {"snapshot": snapshot, "from_disk": from_disk or None}
+    return raw("create", pool=pool, env=env, labels=labels, allow=allow, deny=deny, **times, **saved)
 
 
 def get(_: object, sandbox_id: str) -> Call[Info]:
@@ -217,6 +222,34 @@ def url(box: SandboxAddress, port: int) -> Call[str]:
 def revoke_url(box: SandboxAddress, port: int) -> Call[None]:
     """Ends the port's URL and its open connections. `url` then gives a new one."""
     return void("url.revoke", sandbox=box.id, port=port)
+
+
+def pause(box: SandboxAddress) -> Call[None]:
+    """Moves the sandbox to disk, until its next call."""
+    return void("pause", sandbox=box.id)
+
+
+def resume(box: SandboxAddress, *, from_disk: bool = False) -> Call[None]:
+    """With `from_disk`, a paused microVM boots with its files, and loses its variables and processes."""
+    return void("resume", sandbox=box.id, from_disk=from_disk)
+
+
+def snapshot(box: SandboxAddress, name: str) -> Call[SnapshotInfo]:
+    """Saves the sandbox as it is now, for `create(snapshot=name)`. The sandbox goes on."""
+    return Call("snapshot", {"sandbox": box.id, "name": name}, SnapshotInfo)
+
+
+def list_snapshots(_: object) -> Call[list[SnapshotInfo]]:
+    return Call("snapshot.list", {}, lambda found: [SnapshotInfo(fields) for fields in found])
+
+
+def get_snapshot(_: object, name: str) -> Call[SnapshotInfo]:
+    return Call("snapshot.get", {"name": name}, SnapshotInfo)
+
+
+def remove_snapshot(_: object, name: str) -> Call[None]:
+    """Sandboxes that were created from it go on."""
+    return void("snapshot.remove", name=name)
 
 
 def extend(box: SandboxAddress, seconds: float) -> Call[None]:

@@ -92,6 +92,24 @@ class FileEvent(_Record):
     """Relative to the watched directory."""
 
 
+class SnapshotInfo(_Record):
+    name: str
+    tenant: str
+    created_at: float
+    size: int
+    """The bytes that it counts against the quota."""
+    in_use: bool
+    sandbox_id: str
+    """Of the sandbox that it was taken of, as are the fields below."""
+    pool: str
+    labels: dict[str, str]
+    template: str
+    runtime: str
+    runtime_version: str
+    memory_mib: int
+    disk_mib: int
+
+
 def with_error(fields: dict[str, Any]) -> dict[str, Any]:
     return {**fields, "error": CellError(fields["error"]) if fields.get("error") else None}
 

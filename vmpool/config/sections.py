@@ -2,7 +2,7 @@
 
 import grp
 from collections.abc import Callable
-from typing import Any, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
@@ -32,7 +32,8 @@ class ServerConfig(Section):
 
 
 class PoolConfig(Section):
-    template: Literal["python", "data"] = "python"
+    template: Name = "python"
+    snapshot: str | None = None
     runtime: Literal["auto", "firecracker", "gvisor"] = "auto"
     min_ready: int = Field(default=2, ge=0, le=10_000)
     max_ready: int = Field(default=16, ge=0, le=10_000)
@@ -41,6 +42,7 @@ class PoolConfig(Section):
     disk_mib: int = Field(default=1024, ge=16, le=1 << 22)
     max_processes: int = Field(default=256, ge=16, le=16_384)
     sudo: bool = False
+    on_idle: Literal["kill", "pause"] = "kill"
     allow: list[str] = []
     deny: list[str] = []
     secrets: list[str] = []
@@ -60,6 +62,12 @@ class PoolConfig(Section):
         return table
 
     @model_validator(mode="after")
+    def _check_snapshot(self) -> Self:
+        if self.snapshot is not None and "template" in self.model_fields_set:
+            raise ValueError("set either template or snapshot")
+        return self
+
+    @model_validator(mode="after")
     def _check_ready(self) -> Self:
         if self.min_ready > self.max_ready:
             raise ValueError(f"min_ready ({self.min_ready}) must not be above max_ready ({self.max_ready})")
@@ -74,6 +82,8 @@ class LimitsConfig(Section):
     max_lifetime_s: Seconds = 86400
     timeout_s: Seconds = 60
     max_timeout_s: Seconds = 3600
+    max_stored_mib: int = Field(default=20_480, ge=0)
+    max_paused_s: Seconds | None = None
 
     @model_validator(mode="after")
     def _check_timeouts(self) -> Self:
@@ -87,6 +97,8 @@ class LimitsConfig(Section):
 class FirecrackerConfig(Section):
     binary: AbsolutePath | None = None
     jailer: AbsolutePath | None = None
+    kernel: AbsolutePath | None = None
+    min_version: Annotated[str, Field(pattern=r"^[0-9]+(\.[0-9]+){0,2}$")] | None = None
 
     @model_validator(mode="after")
     def _check_pair(self) -> Self:
@@ -97,6 +109,7 @@ class FirecrackerConfig(Section):
 
 class GvisorConfig(Section):
     binary: AbsolutePath | None = None
+    min_version: Annotated[str, Field(pattern=r"^[0-9]{8}(\.[0-9]+)?$")] | None = None
 
 
 class ImagesConfig(Section):

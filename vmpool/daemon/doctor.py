@@ -17,6 +17,7 @@ from vmpool.host import cgroups
 from vmpool.host.kvm import kvm_problem
 from vmpool.host.programs import require_root
 from vmpool.images import rootfs
+from vmpool.images.templates import Templates
 from vmpool.policy.rules import in_words
 from vmpool.runtimes.interface import Runtime
 from vmpool.runtimes.selection import choose_runtime
@@ -78,10 +79,13 @@ def examine(config_path: str | None) -> Iterator[Finding]:
 
 
 def _examine_pool(config: Config, check: str, pool: PoolConfig) -> Iterator[Finding]:
-    yield _attempt(f"{check}: template", lambda: rootfs.template_image(pool.template).require())
+    if pool.snapshot:
+        return
+    templates = Templates(Path(paths.state_dir()))
+    yield (found := _attempt(f"{check}: template", lambda: templates.find(pool.template).image))
     try:
         choice = choose_runtime(pool.runtime)
-        runtime = choice.open(config)
+        runtime = choice.open(config, found.level == "ok" and templates.find(pool.template).containers)
     except VmpoolError as error:
         yield _problem(f"{check}: runtime", "error", str(error))
         return

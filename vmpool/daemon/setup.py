@@ -5,12 +5,14 @@ from pathlib import Path
 
 import uvloop
 
+from vmpool import paths
 from vmpool.config import Config, PoolConfig
 from vmpool.daemon.endpoints import StateInUse, locked_state
 from vmpool.errors import HostError, host_error
 from vmpool.host.programs import require_root
 from vmpool.images import rootfs
 from vmpool.images.cache import Progress
+from vmpool.images.templates import BUILT_IN, Templates
 from vmpool.pool.source import open_source
 from vmpool.runtimes.selection import choose_runtime, forget_failed_boot
 
@@ -21,7 +23,8 @@ def set_up(config: Config, progress: Progress) -> None:
     try:
         forget_failed_boot()
         for name, pool in config.pools.items():
-            _set_up_pool(config, name, pool, progress)
+            if not pool.snapshot:
+                _set_up_pool(config, name, pool, progress)
     except OSError as error:
         raise host_error(error, "set up") from None
 
@@ -29,9 +32,10 @@ def set_up(config: Config, progress: Progress) -> None:
 def _set_up_pool(config: Config, name: str, pool: PoolConfig, progress: Progress) -> None:
     choice = choose_runtime(pool.runtime)
     progress.say(f"pool {name}: runtime {choice.name}, because {choice.why}")
-    choice.install(config, progress)
+    if pool.template in BUILT_IN:
+        rootfs.build_template(pool.template, config.images.debian_mirror, progress)
+    choice.install(config, progress, Templates(Path(paths.state_dir())).find(pool.template).containers)
     rootfs.build_agent(config.images.debian_mirror, progress)
-    rootfs.build_template(pool.template, config.images.debian_mirror, progress)
     try:
         with locked_state() as state_dir:
             progress.say(f"pool {name}: trying its snapshot")

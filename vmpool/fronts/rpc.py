@@ -16,7 +16,6 @@ from vmpool.host.tasks import Tasks
 from vmpool.service import methods
 from vmpool.service.caller import Caller
 from vmpool.service.context import Context
-from vmpool.service.sandbox import Sandbox
 from vmpool.service.service import Service
 from vmpool.service.tokens import Tokens
 
@@ -63,7 +62,7 @@ class _Connection(asyncio.Protocol):
         self._arrived = asyncio.Event()
         self._writable = asyncio.Event()
         self._writable.set()
-        self._tied: list[Sandbox] = []
+        self._tied: list[str] = []
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = cast(asyncio.Transport, transport)
@@ -79,8 +78,8 @@ class _Connection(asyncio.Protocol):
     def connection_lost(self, error: Exception | None) -> None:
         self._front.connections.discard(self)
         self._task.cancel()
-        for sandbox in self._tied:
-            self._front.service.end(sandbox, "killed", "the client that it belonged to left")
+        for sandbox_id in self._tied:
+            self._front.service.pausing.kill_soon(sandbox_id, "the client that it belonged to left")
 
     def data_received(self, data: bytes) -> None:
         self._buffer += data

@@ -6,6 +6,10 @@ import logging
 import os
 import signal
 import socket
+import sys
+import time
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, suppress
 from functools import partial
 from typing import Any
 
@@ -14,6 +18,7 @@ import dns.rdata
 import uvloop
 
 from guest_agent import libc
+from vmpool import deadlines
 from vmpool.agent.connection import Channel
 from vmpool.gateway.control import Control
 from vmpool.gateway.outbound import Interception, Outbound
@@ -21,12 +26,14 @@ from vmpool.gateway.ports import Ports
 from vmpool.gateway.post import Post
 from vmpool.gateway.resolver import Resolver
 from vmpool.gateway.secrets import Secret
-from vmpool.gateway.warden import Warden
+from vmpool.gateway.warden import Unreachable, Warden
+from vmpool.gateway.wires import Wire, within
 from vmpool.host.tasks import Tasks
 from vmpool.policy.decision import Policy, Rules
 
 UID = 1_899_999_999
 """Just below the jails' range. It is fixed, so that a host's firewall can tell sandboxes' traffic by it."""
+_VISIT_NEWS_S = 0.5
 _NOBODY = 65534
 _SET_DEATH_SIGNAL, _SET_DUMPABLE, _SET_NO_NEW_PRIVILEGES = 1, 4, 38
 
@@ -39,6 +46,8 @@ class Gateway:
     def __init__(self, end: socket.socket) -> None:
         self._control = Control(end, self._obey, lambda: os._exit(0))
         self._posts: dict[str, Post] = {}
+        self._new_tunnel = asyncio.Event()
+        self._visit_told_at: dict[str, float] = {}
         self._tasks = Tasks()
 
     def _obey(self, message: list[Any], fds: list[int]) -> None:
@@ -65,7 +74,7 @@ class Gateway:
         self._interception = settings["authority"] and Interception(
             settings["authority"], settings["trusted"]
         )
-        self._ports = Ports(settings["ports_url"])
+        self._ports = Ports(settings["ports_url"], self._visit)
         _drop_privileges()
 
     def _on_listen(self, _: object, fds: list[int]) -> None:
@@ -76,8 +85,7 @@ class Gateway:
         self._on_detach(terms, [])
         warden = Warden(_policy(terms), self._resolver, lambda: report("denied"))
         outbound = Outbound(warden, [self._secrets[name] for name in terms["secrets"]], self._interception)
-        tunnel = Channel(named["tunnel_in"], named["tunnel_out"], terms["tunnel_outlives"])
-        post = Post(outbound, tunnel, terms["max_connections"], terms["bytes_per_s"], report)
+        post = Post(outbound, terms["max_connections"], terms["bytes_per_s"], report)
         self._posts[terms["sandbox"]] = post
         if "knocks" in named:
             os.close(named["knocks"])
@@ -85,13 +93,21 @@ class Gateway:
             post.watch_tap(
                 socket.socket(fileno=named["connections"]), socket.socket(fileno=named["questions"])
             )
-        self._ports.set_doors(post, terms["urls"])
 
-    def _on_update(self, terms: dict[str, Any], _: list[int]) -> set[asyncio.Task[Any]]:
-        """The reply waits for the connections that this ends."""
-        if not (post := self._posts.get(terms["sandbox"])):
-            return set()
-        return self._ports.set_doors(post, terms["urls"]) | post.warden.replace_policy(_policy(terms))
+    def _on_tunnel(self, arguments: dict[str, Any], fds: list[int]) -> None:
+        self._posts[arguments["sandbox"]].set_tunnel(Channel(fds[0], fds[1], arguments["outlives"]))
+        self._new_tunnel.set()
+        self._new_tunnel = asyncio.Event()
+
+    def _on_policy(self, terms: dict[str, Any], _: list[int]) -> set[asyncio.Task[Any]]:
+        """The reply to this and the next waits for the connections that they end."""
+        post = self._posts.get(terms["sandbox"])
+        return post.warden.replace_policy(_policy(terms)) if post else set()
+
+    def _on_urls(self, arguments: dict[str, Any], _: list[int]) -> set[asyncio.Task[Any]]:
+        if not arguments["urls"]:
+            self._visit_told_at.pop(arguments["sandbox"], None)
+        return self._ports.set_doors(arguments["sandbox"], arguments["urls"])
 
     def _on_denials(self, arguments: dict[str, Any], _: list[int]) -> dict[str, str]:
         post = self._posts.get(arguments["sandbox"])
@@ -99,19 +115,42 @@ class Gateway:
 
     def _on_detach(self, arguments: dict[str, Any], _: list[int]) -> None:
         if post := self._posts.pop(arguments["sandbox"], None):
-            self._ports.set_doors(post, {})
             post.close()
 
     def _report(self, sandbox_id: str, event: str) -> None:
-        if event == "dropped":
-            self._on_detach({"sandbox": sandbox_id}, [])
         self._control.send([event, sandbox_id])
+
+    @asynccontextmanager
+    async def _visit(self, sandbox_id: str, port: int) -> AsyncIterator[Wire]:
+        """The news of a visit makes the daemon wake the sandbox, or resume it, and bring its tunnel."""
+
+        def tell() -> None:
+            if time.monotonic() - self._visit_told_at.get(sandbox_id, 0) > _VISIT_NEWS_S:
+                self._visit_told_at[sandbox_id] = time.monotonic()
+                self._report(sandbox_id, "visited")
+
+        give_up = time.monotonic() + deadlines.RUNTIME_CALL_S
+        tell()
+        while not ((post := self._posts.get(sandbox_id)) and post.has_tunnel):
+            if time.monotonic() > give_up:
+                raise Unreachable("The sandbox did not answer")
+            self._report(sandbox_id, "visited")
+            with suppress(TimeoutError):
+                await within(_VISIT_NEWS_S, self._new_tunnel.wait())
+        async with post.visit(port, tell) as wire:
+            yield wire
+
+
+class _LateImports:
+    def find_spec(self, name: str, *_: object) -> None:
+        logging.warning("%s is imported late, which fails where only root can read vmpool's files", name)
 
 
 def _drop_privileges() -> None:
     # The program's own files may be out of reach afterwards, so whatever loads lazily is loaded now.
     dns.rdata.load_all_types()  # type: ignore[no-untyped-call]
     dns.asyncbackend.set_default_backend("asyncio")
+    sys.meta_path.insert(0, _LateImports())
     os.chdir("/")
     os.setgroups([])
     try:

@@ -25,6 +25,8 @@ class Interception:
 
     def __init__(self, authority_pem: str, also_trusted: str | None) -> None:
         self.authority = Authority(authority_pem)
+        # Loads what signing needs, while the process can still read it.
+        self.authority.context_for("localhost")
         self.verifying = ssl.create_default_context()
         self.verifying.set_alpn_protocols(["http/1.1"])
         if also_trusted:

@@ -8,15 +8,15 @@ has the key in its path instead, and a browser that opens it is sent on to the n
 import asyncio
 import re
 import socket
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager, suppress
+from collections.abc import AsyncIterator, Callable
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, suppress
 from dataclasses import dataclass, field
 from typing import Any
 
 import h11
 
 from vmpool.gateway.forwarding import Hop, Refusal, forward, header_text, passed_on
-from vmpool.gateway.post import CONNECTION_FAILURES, Post, accept
+from vmpool.gateway.post import CONNECTION_FAILURES, accept
 from vmpool.gateway.secrets import Headers, basic_credentials
 from vmpool.gateway.wires import SocketWire, Wire
 from vmpool.host.tasks import Tasks
@@ -29,13 +29,16 @@ _PAGES = ("document", "iframe", "frame")
 
 @dataclass(eq=False)
 class _Door:
-    post: Post
+    sandbox_id: str
     port: int
     visitors: set[asyncio.Task[Any]] = field(default_factory=set)
 
 
 class Ports:
-    def __init__(self, url: str | None) -> None:
+    def __init__(
+        self, url: str | None, visit: Callable[[str, int], AbstractAsyncContextManager[Wire]]
+    ) -> None:
+        self._visit = visit
         self._url = url
         self._doors: dict[str, _Door] = {}
         self._strangers: dict[asyncio.Task[Any], None] = {}
@@ -45,15 +48,17 @@ class Ports:
         listener.setblocking(False)
         self._tasks.start(self._accept_forever(listener))
 
-    def set_doors(self, post: Post, ports: dict[str, int]) -> set[asyncio.Task[Any]]:
+    def set_doors(self, sandbox_id: str, ports: dict[str, int]) -> set[asyncio.Task[Any]]:
         """Takes the port of each key. Gives the tasks of the visitors that are turned out."""
         evicted = set()
-        for key in [key for key, door in self._doors.items() if door.post is post and key not in ports]:
+        for key in [
+            key for key, door in self._doors.items() if door.sandbox_id == sandbox_id and key not in ports
+        ]:
             evicted |= self._doors.pop(key).visitors
         for task in evicted:
             task.cancel()
         for key, port in ports.items():
-            self._doors.setdefault(key, _Door(post, port))
+            self._doors.setdefault(key, _Door(sandbox_id, port))
         return evicted
 
     async def _accept_forever(self, listener: socket.socket) -> None:
@@ -96,7 +101,7 @@ class Ports:
                 raise ConnectionResetError("The URL was revoked")
             door.visitors.add(task)
             try:
-                async with door.post.visit(door.port) as wire:
+                async with self._visit(door.sandbox_id, door.port) as wire:
                     yield wire
             finally:
                 door.visitors.discard(task)

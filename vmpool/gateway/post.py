@@ -28,7 +28,6 @@ CONNECTION_FAILURES = (OSError, ssl.SSLError, h11.ProtocolError)
 _OPENINGS_PER_S = 500
 _QUESTIONS_PER_S = 500
 _MAX_QUESTIONS = 64
-_VISIT_NEWS_S = 0.5
 _NO_DESCRIPTORS_S = 0.1
 
 
@@ -47,7 +46,6 @@ class Post:
     def __init__(
         self,
         outbound: Outbound,
-        tunnel: Channel,
         max_connections: int,
         bytes_per_s: float | None,
         report: Callable[[str], None],
@@ -59,10 +57,23 @@ class Post:
         self._report = report
         self._names = Names(self.warden)
         self._openings = Pace(_OPENINGS_PER_S)
-        self._tunnel = Tunnel(tunnel, self._take_stream, lambda: report("dropped"))
+        self._tunnel: Tunnel | None = None
         self._listening, self._connections, self._questions = Tasks(), Tasks(), Tasks()
         self._visits = 0
-        self._visit_told_at = 0.0
+
+    @property
+    def has_tunnel(self) -> bool:
+        return self._tunnel is not None
+
+    def set_tunnel(self, channel: Channel) -> None:
+        """It may drop and be replaced, as at a microVM's snapshot, while the tap's connections go on."""
+
+        def dropped() -> None:
+            self._close_tunnel()
+            self._report("dropped")
+
+        self._close_tunnel()
+        self._tunnel = Tunnel(channel, self._take_stream, dropped)
 
     def watch_tap(self, connections: socket.socket, questions: socket.socket) -> None:
         for listener, serve in ((connections, self._take_connections), (questions, self._take_questions)):
@@ -72,36 +83,37 @@ class Post:
     def close(self) -> None:
         for tasks in (self._listening, self._connections, self._questions):
             tasks.cancel()
-        self._tunnel.close()
+        self._close_tunnel()
+
+    def _close_tunnel(self) -> None:
+        if self._tunnel is not None:
+            self._tunnel.close()
+        self._tunnel = None
 
     @asynccontextmanager
-    async def visit(self, port: int) -> AsyncIterator[Wire]:
+    async def visit(self, port: int, on_use: Callable[[], None]) -> AsyncIterator[Wire]:
         """Connects to a port in the guest. Visitors have a limit of their own, as large as the guest's."""
         if self._visits >= self._max_connections:
             raise Refusal(503, f"The sandbox is at its limit of {self._max_connections} visitors at once")
         self._visits += 1
         try:
-            self._note_visit()
+            assert self._tunnel is not None
             try:
                 connection, stream = await self._tunnel.open(port)
             except TimeoutError:
                 raise Unreachable("The sandbox did not answer") from None
             try:
-                with _WatchedWire(connection, self._paces, self._note_visit) as wire:
+                with _VisitorsWire(connection, self._paces, on_use) as wire:
+                    stream.on_reset = wire.note_reset
                     yield wire
             finally:
                 stream.reset()
         finally:
             self._visits -= 1
 
-    def _note_visit(self) -> None:
-        if (now := asyncio.get_running_loop().time()) - self._visit_told_at > _VISIT_NEWS_S:
-            self._visit_told_at = now
-            self._report("visited")
-
     def _is_full(self) -> bool:
         # A stream outlasts its task until the guest has read the last of it.
-        if max(len(self._connections), len(self._tunnel) - self._visits) < self._max_connections:
+        if max(len(self._connections), len(self._tunnel or ()) - self._visits) < self._max_connections:
             return False
         self.warden.deny(f"a connection beyond the limit of {self._max_connections}", Reason.LIMIT)
         return True
@@ -124,6 +136,7 @@ class Post:
         return task
 
     def _take_stream(self, number: int) -> None:
+        assert self._tunnel is not None
         try:
             if self._is_full():
                 raise OSError
@@ -171,15 +184,21 @@ def _succeeded(task: asyncio.Task[bool]) -> bool:
     return not task.cancelled() and not task.exception() and task.result()
 
 
-class _WatchedWire(SocketWire):
+class _VisitorsWire(SocketWire):
     def __init__(
         self, connection: socket.socket, paces: tuple[Pace, Pace] | None, on_use: Callable[[], None]
     ) -> None:
         super().__init__(connection, paces)
         self._on_use = on_use
+        self._was_reset = False
+
+    def note_reset(self) -> None:
+        self._was_reset = True
 
     async def read(self) -> bytes:
-        data = await super().read()
+        # A socket pair shows a reset as an ordinary end.
+        if not (data := await super().read()) and self._was_reset:
+            raise ConnectionResetError
         self._on_use()
         return data
 

@@ -24,9 +24,12 @@ _INHERITED = ("SSL_CERT_FILE", "SSL_CERT_DIR", "VMPOOL_TIME_SCALE", "LD_LIBRARY_
 class Supervisor:
     """The gateway keeps nothing that the daemon cannot tell it again, so it is killed at any doubt."""
 
-    def __init__(self, on_event: Callable[[str, str], None], on_exit: Callable[[], None]) -> None:
+    def __init__(
+        self, on_start: Callable[[], None], on_event: Callable[[str, str], None], on_exit: Callable[[], None]
+    ) -> None:
         self.pid: int | None = None
         self.settings: dict[str, Any] = {}
+        self._on_start = on_start
         self._on_event = on_event
         self._on_exit = on_exit
         self._control: Control | None = None
@@ -58,8 +61,14 @@ class Supervisor:
         self._exited = watch_exit(self.pid)
         self._control = Control(ours, self._receive, self._lost)
         self._control.send([0, "configure", self.settings])
+        # The URLs first, so that no visitor is told that there is none.
+        self._on_start()
         self._share_listener()
         return self._control
+
+    @property
+    def is_listening(self) -> bool:
+        return self._listener is not None
 
     def listen(self, listener: socket.socket) -> None:
         """The daemon keeps the listener for sandboxes' ports, so that it outlasts any one gateway."""

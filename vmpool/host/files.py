@@ -46,6 +46,29 @@ def flush_files(directory: Path) -> None:
                 os.fsync(file.fileno())
 
 
+def flush_directory(directory: str | Path) -> None:
+    fd = os.open(directory, os.O_RDONLY | os.O_DIRECTORY)
+    try:
+        os.fsync(fd)
+    finally:
+        os.close(fd)
+
+
+def flush_tree(top: Path) -> None:
+    for directory, _, names in os.walk(top):
+        for path in (Path(directory, name) for name in names):
+            # A file with another name was flushed when it was made.
+            if not path.is_symlink() and path.stat().st_nlink == 1:
+                with path.open("rb") as file:
+                    os.fsync(file.fileno())
+        flush_directory(directory)
+
+
+def file_identity(path: Path) -> str:
+    status = path.stat()
+    return f"{status.st_size}:{status.st_mtime_ns}"
+
+
 @contextmanager
 def untrusted_socket(path: Path) -> Iterator[str]:
     """Gives a short address for a socket in a directory that a jailed process owns. No link is followed."""
@@ -56,6 +79,18 @@ def untrusted_socket(path: Path) -> Iterator[str]:
         yield f"/proc/self/fd/{fd}"
     finally:
         os.close(fd)
+
+
+def copy_untrusted_file(source: Path, target: Path) -> None:
+    """Copies a file out of a jail, as root's and read-only. No link is followed."""
+    fd = os.open(source, os.O_PATH | os.O_NOFOLLOW)
+    try:
+        if not stat.S_ISREG(os.fstat(fd).st_mode):
+            raise OSError(errno.EINVAL, "Not a regular file", str(source))
+        clone_file(Path(f"/proc/self/fd/{fd}"), target)
+    finally:
+        os.close(fd)
+    target.chmod(0o444)
 
 
 def take_untrusted_file(source: Path, target: Path) -> None:

@@ -48,15 +48,20 @@ def require_root(doing: str) -> None:
         raise HostError(f"{doing} needs root, for cgroups, mounts and namespaces. Run it with sudo.")
 
 
-def version_text(program: Path) -> str:
-    """The first line of `program --version`."""
+def output_of(program: Path, argument: str) -> str:
+    """All that it prints, whether it succeeds or not."""
     try:
         done = subprocess.run(
-            [program, "--version"],
+            [program, argument],
             stdin=subprocess.DEVNULL,
             capture_output=True,
             timeout=deadlines.RUNTIME_CALL_S,
         )
     except (OSError, subprocess.TimeoutExpired) as error:
         raise HostError(f"{program} does not run on this host ({error}). Replace it.") from None
-    return printable(done.stdout.strip().partition(b"\n")[0], 100)
+    return (done.stdout + done.stderr).decode(errors="replace")
+
+
+def version_text(program: Path) -> str:
+    """The first line of `program --version`."""
+    return printable(output_of(program, "--version").strip().partition("\n")[0], 100)

@@ -8,6 +8,7 @@ import shutil
 from functools import cache
 from pathlib import Path
 
+from vmpool.config import Config
 from vmpool.errors import HostError
 from vmpool.host.programs import require_programs
 from vmpool.images.cache import Artifact, Progress, content_key, recipe_dir
@@ -24,8 +25,9 @@ def parse_options(text: str) -> dict[str, str]:
     return {on or off: value or "n" for on, value, off in _OPTION.findall(text)}
 
 
-def wanted_options(machine: str) -> dict[str, str]:
-    files = (recipe_dir("kernel-config") / f"{name}.config" for name in ("common", "hardening", machine))
+def wanted_options(machine: str, docker: bool = False) -> dict[str, str]:
+    names = ("common", "hardening", machine, *(["docker"] if docker else []))
+    files = (recipe_dir("kernel-config") / f"{name}.config" for name in names)
     return parse_options("\n".join(file.read_text() for file in files))
 
 
@@ -34,9 +36,21 @@ def _as_text(options: dict[str, str]) -> str:
 
 
 @cache
-def guest_kernel() -> Artifact:
-    key = content_key([_SOURCE, _as_text(wanted_options(platform.machine()))])
+def guest_kernel(docker: bool = False) -> Artifact:
+    key = content_key([_SOURCE, _as_text(wanted_options(platform.machine(), docker))])
+    if docker:
+        return Artifact("docker-kernel", key, "guest kernel for Docker", needs_mib=2500)
     return Artifact("kernel", key, "guest kernel", needs_mib=2500)
+
+
+def find_kernel(config: Config, docker: bool = False) -> Path:
+    if not (own := config.firecracker.kernel):
+        return guest_kernel(docker).require() / KERNEL
+    if not os.path.isfile(own):
+        raise HostError(
+            f"firecracker.kernel is {own}, which is not a file. Correct the path, or remove the key."
+        )
+    return Path(own).resolve()
 
 
 def check_options(wanted: dict[str, str], config_text: str) -> None:
@@ -47,7 +61,7 @@ def check_options(wanted: dict[str, str], config_text: str) -> None:
         raise HostError(f"The kernel's configuration lost {', '.join(lost)}. Correct kernel-config/.")
 
 
-def build_kernel(mirror: str | None, progress: Progress) -> None:
+def build_kernel(mirror: str | None, progress: Progress, docker: bool = False) -> None:
     def build(output: Path, scratch: Path) -> None:
         require_programs("mmdebstrap", "make", "gcc", "flex", "bison", "bc", "xz", "/usr/include/gelf.h")
         debian_tree(scratch / "debian", [_SOURCE], "extract", mirror, progress)
@@ -56,7 +70,7 @@ def build_kernel(mirror: str | None, progress: Progress) -> None:
         source = scratch / _SOURCE
         # Without these, /proc/version would tell every guest who built it and where.
         make = ["make", "-C", str(source), "KBUILD_BUILD_USER=vmpool", "KBUILD_BUILD_HOST=vmpool"]
-        wanted = wanted_options(platform.machine())
+        wanted = wanted_options(platform.machine(), docker)
         run_tool(*make, "tinyconfig")
         with (source / ".config").open("a") as config:
             config.write(_as_text(wanted))
@@ -73,4 +87,4 @@ def build_kernel(mirror: str | None, progress: Progress) -> None:
         shutil.copyfile(source / target, output / KERNEL)
         shutil.copyfile(source / ".config", output / "config")
 
-    guest_kernel().ensure(progress, build)
+    guest_kernel(docker).ensure(progress, build)

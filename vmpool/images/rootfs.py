@@ -54,7 +54,7 @@ def _follow_recipe(name: str, output: Path, scratch: Path, mirror: str | None, p
     run_tool("sh", _recipe(name) / "build", scratch / "debian", output, on_line=progress.tick)
 
 
-def _pack(tree: Path, image: Path) -> None:
+def pack(tree: Path, image: Path) -> None:
     # gVisor cannot map file data that is stored inline.
     run_tool("mkfs.erofs", "--quiet", "-E", "noinline_data", image, tree)
 
@@ -64,7 +64,7 @@ def build_template(name: str, mirror: str | None, progress: Progress) -> None:
         require_programs("mmdebstrap", "mkfs.erofs")
         _follow_recipe(_BORROWED_IMAGES.get(name, name), scratch / TREE, scratch, mirror, progress)
         progress.tick("packing the image")
-        _pack(scratch / TREE, output / IMAGE)
+        pack(scratch / TREE, output / IMAGE)
 
     template_image(name).ensure(progress, build)
 
@@ -90,11 +90,12 @@ def build_agent(mirror: str | None, progress: Progress) -> None:
         sudo.chmod(0o755)
         compile_all = ["-m", "compileall", "-q", "--invalidation-mode=unchecked-hash"]
         run_tool("chroot", tree, *AGENT_PYTHON, *compile_all, f"{APP_DIR}/guest_agent")
-        _pack(tree, output / IMAGE)
+        pack(tree, output / IMAGE)
 
     agent_image().ensure(progress, build)
 
 
-def warm_up(name: str) -> bytes:
+def warm_up(name: str) -> str | None:
     """The cell that runs before a template's snapshot is taken."""
-    return (_recipe(name) / "warm-up.py").read_bytes()
+    file = _recipe(name) / "warm-up.py"
+    return file.read_text() if file.exists() else None

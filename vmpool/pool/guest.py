@@ -1,16 +1,20 @@
 """A running machine together with the link to its agent."""
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Callable, Coroutine
 from contextlib import suppress
+from typing import Any, TypeVar
 
 from vmpool import deadlines
 from vmpool.agent.connection import Channel
 from vmpool.agent.link import AgentLink
-from vmpool.errors import SandboxGone, VmpoolError
+from vmpool.errors import AtCapacity, HostError, SandboxGone, VmpoolError
+from vmpool.host.tasks import to_the_end
 from vmpool.pool.exits import Exits
 from vmpool.runtimes.machine import Machine
 from vmpool.runtimes.selection import RUNTIMES
+
+T = TypeVar("T")
 
 _IDLE_S = 2
 
@@ -26,6 +30,7 @@ class Guest:
         self.ended = False
         self._calls_begun = 0
         self._resting: asyncio.Task[None] | None = None
+        self._exclusive: asyncio.Task[Any] | None = None
         machine.exited.add_done_callback(self._on_exit)
 
     @property
@@ -45,9 +50,39 @@ class Guest:
     async def dial_tunnel(self) -> Channel:
         return await RUNTIMES[self.runtime].dial_tunnel(self.machine)
 
+    async def exclusively(self, work: Callable[[], Coroutine[Any, Any, T]]) -> T:
+        """Runs work on the machine itself. If something else ends the guest, that stops the work."""
+        self.link.check_open()
+        self.wake()
+        self.machine.in_service = True
+        task = asyncio.create_task(work())
+        self._exclusive = task
+        try:
+            await to_the_end(asyncio.wait([task]))
+        finally:
+            self._exclusive = None
+        if task.cancelled() or task.exception():
+            self.link.check_open()
+        return task.result()
+
+    async def go_on(self) -> None:
+        """Lets the guest run and answer again after a save, or ends it."""
+        runtime = RUNTIMES[self.runtime]
+        try:
+            await runtime.go_on(self.machine)
+            await self.link.connect(deadlines.RUNTIME_CALL_S)
+            if renewal := runtime.renewal():
+                await self.link.call("renew", {"timeout_s": deadlines.RUNTIME_CALL_S, **renewal})
+        except AtCapacity:
+            # With every call taken, the clock stays behind by the length of the save.
+            pass
+        except (OSError, HostError):
+            self._fail("unresponsive", "it did not go on after it was stopped for a save")
+            self.link.check_open()
+
     def rest(self) -> None:
         """Halts a machine that would spin. No user work may be running in it."""
-        if self.machine.spins:
+        if self.machine.spins and not self._exclusive:
             self.machine.halt()
 
     def wake(self) -> None:
@@ -74,17 +109,21 @@ class Guest:
         answer = await self.link.call("idle", {"timeout_s": deadlines.RUNTIME_CALL_S})
         return answer.get("idle") is True and calls_begun == self._calls_begun
 
-    def end(self, error: SandboxGone | None = None) -> None:
+    def end(self, error: VmpoolError | None = None) -> None:
         """Fails all calls from now on. The machine is then the owner's to remove."""
-        self.ended = True
+        was_ended, self.ended = self.ended, True
         self.on_failure = None
         if self._resting:
             self._resting.cancel()
+        if self._exclusive and self._exclusive is not asyncio.current_task() and not was_ended:
+            self._exclusive.cancel()
         self.exits.close()
         self.link.close(error or SandboxGone("The sandbox was removed.", "killed"))
 
     async def remove(self) -> None:
         self.end()
+        if self._exclusive:
+            await asyncio.wait([self._exclusive])
         await self.machine.remove()
 
     def _fail(self, reason: str, detail: str) -> None:

@@ -11,7 +11,7 @@ from typing import Any
 from vmpool import deadlines
 from vmpool.config import LimitsConfig, PoolConfig
 from vmpool.errors import AtCapacity, HostError
-from vmpool.host.tasks import Tasks
+from vmpool.host.tasks import Tasks, to_the_end
 from vmpool.pool.guest import Guest
 from vmpool.pool.lull import Lull
 from vmpool.pool.removals import Removals
@@ -25,7 +25,7 @@ _FAILURES_BEFORE_REFUSING = 2
 
 
 Clone = Callable[[bool, Callable[[], Awaitable[object]] | None], Awaitable[Guest]]
-"""As `CloneSource.clone`."""
+"""As `Restorer.clone`."""
 
 
 class _Spare:
@@ -76,6 +76,18 @@ class Pool:
 
     def start(self, first: Guest) -> None:
         self._offer(first)
+        self._refill()
+
+    async def roll(self, clone: Clone, first: Guest) -> None:
+        """Takes clones from another source from now on. Returns when no old one is ready or on its way."""
+        old_starts, self._starts = self._starts, Tasks()
+        self._clone = clone
+        self._failures, self._last_error = 0, None
+        old_starts.cancel()
+        while self._ready:
+            self._removals.start(self._take())
+        self._offer(first)
+        await to_the_end(old_starts.wait())
         self._refill()
 
     async def claim(self, tenant: str) -> Guest:
@@ -154,10 +166,21 @@ class Pool:
                 self._spare.wanted.set()
                 self._spare = None
             else:
-                self._starts.start(self._start_one(None))
+                self._start(None)
         if not (self._starting or self._spare):
             self._spare = _Spare()
-            self._starts.start(self._start_one(self._spare))
+            self._start(self._spare)
+
+    def _start(self, spare: _Spare | None) -> None:
+        # A callback, since a task that is cancelled before it begins runs none of its own code.
+        self._starts.start(self._start_one(spare)).add_done_callback(lambda _: self._start_ended(spare))
+
+    def _start_ended(self, spare: _Spare | None) -> None:
+        if spare and spare is self._spare:
+            self._spare = None
+        else:
+            self._starting -= 1
+        self._refill()
 
     def _end_hold(self) -> None:
         self._held_back = None
@@ -174,12 +197,6 @@ class Pool:
                 self._start_s += (time.monotonic() - began - self._start_s) / 4
             self._failures, self._last_error = 0, None
             self._offer(guest)
-        finally:
-            if spare and spare is self._spare:
-                self._spare = None
-            else:
-                self._starting -= 1
-        self._refill()
 
     def _start_failed(self, error: Exception) -> None:
         expected = isinstance(error, HostError)

@@ -1,59 +1,58 @@
 """Where a pool's clones come from: a template, booted once, warmed and snapshotted."""
 
-import asyncio
 import logging
 import os
 import shutil
-from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import asynccontextmanager
 from pathlib import Path
-from typing import Any
 
-from vmpool import deadlines
 from vmpool.config import Config, PoolConfig
-from vmpool.errors import HostError, SandboxGone, host_error
-from vmpool.gateway.settings import guest_settings
+from vmpool.errors import HostError, host_error
 from vmpool.host import cgroups
-from vmpool.host.files import flush_files
+from vmpool.host.files import file_identity, flush_files
 from vmpool.host.kvm import cpu_identity
-from vmpool.host.tasks import in_thread, to_the_end
+from vmpool.host.tasks import in_thread
 from vmpool.images import rootfs
 from vmpool.images.cache import content_key
+from vmpool.images.templates import Templates
+from vmpool.pool import warm_up
 from vmpool.pool.guest import Guest
-from vmpool.runtimes.interface import MachineSpec, file_identity
-from vmpool.runtimes.machine import Machine
+from vmpool.pool.origin import Origin
+from vmpool.pool.restorer import BootFailed, Grants, Restorer
+from vmpool.runtimes.interface import MachineSpec
 from vmpool.runtimes.selection import choose_runtime, remember_failed_boot
-from vmpool.text import printable
+from vmpool.saved.kept import Kept
 
 log = logging.getLogger(__name__)
 
-_MAX_SAVED_OUTPUT_BYTES = 64 << 20
-_YIELD_S = 0.5 * deadlines.SCALE
 
+class CloneSource(Restorer):
+    _channel_is_clean = True
 
-class BootFailed(HostError):
-    """The runtime started a guest from nothing, and its agent never answered."""
-
-
-class CloneSource:
     def __init__(self, config: Config, pool: PoolConfig, state_dir: Path) -> None:
         """Blocks, and raises if the host lacks anything."""
         self.choice = choose_runtime(pool.runtime)
         cgroups.parents()
-        template = rootfs.template_image(pool.template).require() / rootfs.IMAGE
-        agent = rootfs.agent_image().require()
-        self.runtime = self.choice.open(config)
-        self.warm_up = rootfs.warm_up(pool.template)
-        self._pool = pool
-        self._network = guest_settings(config, pool, state_dir) | {"resolver": self.runtime.resolver}
-        self.spec = MachineSpec(
-            template, agent, pool.vcpus, pool.memory_mib, pool.disk_mib, pool.max_processes
-        )
-        self._machines = state_dir / "machines"
+        template = self.template = Templates(state_dir).find(pool.template)
+        image, agent = Path(template.image), rootfs.agent_image().require()
+        runtime = self.choice.open(config, template.containers)
+        sizes = (pool.vcpus, pool.memory_mib, pool.disk_mib, pool.max_processes)
+        spec = MachineSpec(image, agent, *sizes, template.containers)
+        grants = Grants.of(config, pool, state_dir)
+        try:
+            origin = Origin.of(runtime, spec, pool.template, template)
+            # Now, since an upgrade may replace them under a running sandbox.
+            for part in origin.programs.values():
+                Kept(state_dir).keep(part)
+        except OSError as error:
+            raise host_error(error, f"open the template `{pool.template}`") from None
+        # A start command sees the pool's variables, so its snapshot is that pool's alone.
+        self._boot_network = grants.network if template.start else {"env": {}}
         host = (os.uname().release, cpu_identity())
-        images = (file_identity(template), file_identity(agent / rootfs.IMAGE), self.warm_up)
-        key = content_key(map(repr, (self.runtime.fingerprint, host, images, self.spec)))
-        self.snapshot = state_dir / "snapshots" / f"{self.runtime.name}-{key}"
+        images = (file_identity(image), file_identity(agent / rootfs.IMAGE), template, self._boot_network)
+        key = content_key(map(repr, (runtime.fingerprint, host, images, spec)))
+        super().__init__(
+            origin, runtime, spec, state_dir / "snapshots" / f"{runtime.name}-{key}", grants, state_dir
+        )
 
     async def first_clone(self) -> Guest:
         """Builds the snapshot unless a sound one is cached. Either way, the clone is its proof."""
@@ -62,7 +61,9 @@ class CloneSource:
                 return await self.clone()
             except HostError as error:
                 log.warning("The cached snapshot does not restore, so it is built again. %s", error)
-        log.info("Booting the template `%s` on %s, to snapshot it", self._pool.template, self.runtime.name)
+        log.info(
+            "Booting the template `%s` on %s, to snapshot it", self.origin.template["name"], self.runtime.name
+        )
         try:
             await self._build_snapshot()
             return await self.clone()
@@ -70,40 +71,8 @@ class CloneSource:
             await in_thread(self._discard_snapshot)
             raise
 
-    async def clone(
-        self, yielding: bool = False, pause: Callable[[], Awaitable[object]] | None = None
-    ) -> Guest:
-        """With `pause`, it prepares the machine and waits for that before it restores."""
-        async with self._starting() as start:
-            machine = start.machine
-            machine.yielding = yielding
-            # Not for long, or sandboxes that keep every core busy would starve the pool.
-            patience = asyncio.get_running_loop().call_later(_YIELD_S, machine.stop_yielding)
-            try:
-                if pause:
-                    await self.runtime.prepare(machine, self.spec, self.snapshot)
-                    machine.stop_yielding()
-                    machine.halt()
-                    await _unless_it_dies(machine, pause())
-                    machine.wake()
-                await self.runtime.restore(machine, self.spec, self.snapshot)
-                guest = await start.connect(deadlines.RECONNECT_S)
-                await self._make_unique(guest)
-            finally:
-                patience.cancel()
-            machine.stop_yielding()
-            return guest
-
-    async def _make_unique(self, guest: Guest) -> None:
-        # Entropy first, since the interpreter's new seeds come from it. The cell also pages in what
-        # the first real cell needs. The clock is set again last, when a call is at its quickest.
-        await _call(guest, "renew", {**self.runtime.renewal(), "hostname": f"sandbox-{guest.machine.id[:8]}"})
-        await self._configure(guest)
-        await guest.open_exits()
-        await _call(guest, "network", self._network)
-        await _warm(guest, "cell", b"print(end=''); 1")
-        if renewal := self.runtime.renewal():
-            await _call(guest, "renew", renewal)
+    async def _warm(self, guest: Guest) -> None:
+        await warm_up.touch_interpreter(guest)
 
     async def _build_snapshot(self) -> None:
         partial = self.snapshot.with_suffix(".partial")
@@ -115,82 +84,18 @@ class CloneSource:
         async with self._starting() as start:
             await in_thread(self._discard_snapshot)
             partial.mkdir(0o700, parents=True)
-            await self.runtime.boot(start.machine, self.spec)
-            try:
-                guest = await start.connect(deadlines.BOOT_S)
-            except (TimeoutError, SandboxGone):
-                raise BootFailed(str(start.machine.failure("its agent never answered"))) from None
-            await self._configure(guest)
-            await _warm(guest, "cell", self.warm_up)
-            await _warm(guest, "command", b"true")
+            guest = await self._boot(start)
+            await self._configure(guest, self._boot_network)
+            await warm_up.warm_template(guest, self.origin.template["name"], self.template)
             await guest.link.quiesce()
             guest.end()
-            await self.runtime.save(start.machine, partial)
-            await in_thread(publish)
+            await self.runtime.save(start.machine, self.spec, partial)
             await start.machine.remove()
+            await in_thread(publish)
 
     def _discard_snapshot(self) -> None:
         for path in (self.snapshot, self.snapshot.with_suffix(".partial")):
             shutil.rmtree(path, ignore_errors=True)
-
-    async def _configure(self, guest: Guest) -> None:
-        settings = {
-            "sudo": self._pool.sudo,
-            "max_processes": self._pool.max_processes,
-            "saved_output_bytes": min(_MAX_SAVED_OUTPUT_BYTES, (self._pool.disk_mib << 20) // 16),
-            "time_scale": deadlines.SCALE,
-        }
-        await _call(guest, "configure", settings)
-
-    @asynccontextmanager
-    async def _starting(self) -> AsyncIterator["_Start"]:
-        """Removes the machine unless the block succeeds, and words the failure for an operator."""
-        start = _Start(Machine.new(self._machines))
-        try:
-            try:
-                self._machines.mkdir(0o700, exist_ok=True)
-                yield start
-            except TimeoutError:
-                raise start.machine.failure("its agent did not answer") from None
-            except SandboxGone as error:
-                raise start.machine.failure(str(error)) from None
-            except OSError as error:
-                raise host_error(error, "start a sandbox") from None
-        except BaseException:
-            await to_the_end((start.guest or start.machine).remove())
-            raise
-
-
-class _Start:
-    def __init__(self, machine: Machine) -> None:
-        self.machine = machine
-        self.guest: Guest | None = None
-
-    async def connect(self, within_s: float) -> Guest:
-        self.guest = Guest(self.machine)
-        await self.guest.link.connect(within_s, quiesced=True)
-        return self.guest
-
-
-async def _unless_it_dies(machine: Machine, waiting: Awaitable[object]) -> None:
-    task: asyncio.Future[Any] = asyncio.ensure_future(waiting)
-    try:
-        await asyncio.wait([task, machine.exited], return_when=asyncio.FIRST_COMPLETED)
-    finally:
-        task.cancel()
-    if machine.exited.done():
-        raise machine.failure("a prepared machine stopped")
-
-
-async def _call(guest: Guest, kind: str, arguments: dict[str, Any], source: bytes = b"") -> None:
-    arguments = {**arguments, "timeout_s": deadlines.RUNTIME_CALL_S}
-    result = await guest.link.call(kind, arguments, source, on_output=lambda *_: None)
-    if any(result.get(key) for key in ("failure", "error", "death", "stopped", "exit_code")):
-        raise guest.machine.failure(f"its first {kind} gave {printable(repr(result), 500)}")
-
-
-async def _warm(guest: Guest, kind: str, source: bytes) -> None:
-    await _call(guest, kind, {"warm_up": True, "source_bytes": len(source), "keep_bytes": 1024}, source)
 
 
 async def open_source(config: Config, pool: PoolConfig, state_dir: Path) -> tuple[CloneSource, Guest]:

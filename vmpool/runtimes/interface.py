@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol
 
+from vmpool import deadlines
 from vmpool.agent.connection import Channel
 from vmpool.runtimes.machine import Machine
 
@@ -16,6 +17,13 @@ class MachineSpec:
     memory_mib: int
     disk_mib: int
     max_processes: int
+    containers: bool = False
+    """Gives root in the guest, and nothing on the host, what it takes to make containers."""
+
+    @property
+    def save_s(self) -> float:
+        """How long writing or loading all of it may take."""
+        return deadlines.RUNTIME_CALL_S * (1 + (self.memory_mib + self.disk_mib) / 2048)
 
 
 class Runtime(Protocol):
@@ -29,10 +37,22 @@ class Runtime(Protocol):
     resolver: str | None
     """The address of the guest's DNS server. None means that the guest has only a proxy."""
 
-    async def boot(self, machine: Machine, spec: MachineSpec) -> None: ...
+    programs: dict[str, Path]
+    """What it was opened with."""
+    agent_part: str
+    """What it uses of the agent's directory."""
+    saves_a_disk: bool
+    prepares_without_snapshot: bool
 
-    async def save(self, machine: Machine, snapshot: Path) -> None:
-        """Writes a quiesced machine into an empty directory. The machine does not run again."""
+    async def boot(self, machine: Machine, spec: MachineSpec, disk_from: Path | None = None) -> None:
+        """`disk_from` is a snapshot, of a runtime that saves a disk."""
+
+    async def save(self, machine: Machine, spec: MachineSpec, snapshot: Path) -> None:
+        """Writes a quiesced machine into an empty directory. It then stands still until `go_on`."""
+
+    @staticmethod
+    async def go_on(machine: Machine) -> None:
+        """Lets a machine run again, wherever a save stopped. It needs nothing but the machine's record."""
 
     async def prepare(self, machine: Machine, spec: MachineSpec, snapshot: Path) -> None:
         """Does ahead of time all of `restore` that needs none of the guest's memory."""
@@ -55,10 +75,6 @@ class Runtime(Protocol):
     def check_network(self) -> None:
         """Blocks, and raises if the host cannot give a guest its network. It changes nothing."""
 
-    def renewal(self) -> dict[str, Any]:
+    @staticmethod
+    def renewal() -> dict[str, Any]:
         """What the agent's `renew` must set for a restored guest that the runtime does not set itself."""
-
-
-def file_identity(path: Path) -> str:
-    status = path.stat()
-    return f"{status.st_size}:{status.st_mtime_ns}"

@@ -7,6 +7,7 @@ So one routine serves a failed start, a normal end and the sweep after a crash.
 import asyncio
 import json
 import os
+import re
 import shutil
 import signal
 from collections.abc import Callable, Sequence
@@ -25,6 +26,7 @@ from vmpool.text import printable
 RECORD_VERSION = 1
 _RECORD = "machine.json"
 _CONSOLE = "console"
+_GO_FRAME = re.compile(rb"\s*(created by )?(gvisor\.dev|runtime)[/.]")
 
 
 def cgroup_of(directory: Path) -> Cgroup:
@@ -40,6 +42,9 @@ class Machine:
         """Resolves when the process that is the guest has ended."""
         self.yielding = False
         """Set before `create`, this makes its processes give way to all others until `stop_yielding`."""
+        self.details: dict[str, Any] = {}
+        """Set before `create`, these go into the record."""
+        self.in_service = False
         self.halted = False
         self._children: list[asyncio.Future[int | None]] = []
         self._console: int | None = None
@@ -79,6 +84,7 @@ class Machine:
             "boot_id": process.boot_id(),
             "cgroups": cgroup_of(self.directory).directories,
             "strays": list(strays),
+            **self.details,
             **details,
         }
         self._write_record()
@@ -130,14 +136,18 @@ class Machine:
             await in_thread(start)
         finally:
             self._children += map(process.watch_exit, pids)
+        self._children[:-1] = [child for child in self._children[:-1] if not child.done()]
         return pids[0], self._children[-1]
 
     async def run(
-        self, argv: Sequence[str | Path], prepare: Callable[[ExitStack], Sequence[int] | None] | None = None
+        self,
+        argv: Sequence[str | Path],
+        prepare: Callable[[ExitStack], Sequence[int] | None] | None = None,
+        within_s: float = deadlines.RUNTIME_CALL_S,
     ) -> None:
         """Like `spawn`, and waits for success."""
         _, exited = await self.spawn(argv, prepare)
-        await asyncio.wait([exited], timeout=deadlines.RUNTIME_CALL_S)
+        await asyncio.wait([exited], timeout=within_s)
         if not exited.done() or exited.result():
             raise self.failure(f"{Path(argv[0]).name} {'failed' if exited.done() else 'did not finish'}")
 
@@ -150,20 +160,21 @@ class Machine:
 
         await in_thread(record)
 
-    def console_text(self) -> str:
-        """The last lines that the runtime and the guest printed, made safe to show."""
-        data = b""
+    def _read_console(self) -> bytes:
         with suppress(OSError):
-            data = os.read(self._console, 1 << 16) if self._console is not None else b""
-        lines = [line.strip() for line in data.splitlines() if line.strip()]
-        return " | ".join(printable(line, 300) for line in lines[-8:])
+            return os.read(self._console, 1 << 16) if self._console is not None else b""
+        return b""
 
     def failure(self, what: str) -> HostError:
-        console = self.console_text()
-        if "no space left on device" in f"{what} {console}".lower():
-            return disk_full("Cannot start a sandbox", f" ({self.directory.parent})")
+        data = self._read_console()
+        # Without the frames of a Go stack trace, which would bury its cause.
+        lines = [line.strip() for line in data.splitlines() if line.strip() and not _GO_FRAME.match(line)]
+        console = " | ".join(printable(line, 300) for line in lines[-8:])
+        failure = "Cannot save the sandbox" if self.in_service else "Cannot start a sandbox"
+        if b"no space left on device" in (what.encode() + data).lower():
+            return disk_full(failure, f" ({self.directory.parent})")
         printed = f" It printed: {console}" if console else ""
-        return HostError(f"Cannot start a sandbox: {what}. Run `vmpool doctor` to check the host.{printed}")
+        return HostError(f"{failure}: {what}. Run `vmpool doctor` to check the host.{printed}")
 
     async def remove(self) -> None:
         """Frees everything, from any state. The processes die before their files go."""

@@ -1,6 +1,7 @@
 """Chooses a pool's runtime, and says why."""
 
 import platform
+import re
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -24,12 +25,31 @@ class Choice:
     why: str
     may_fall_back: bool = False
 
-    def install(self, config: Config, progress: Progress) -> None:
-        RUNTIMES[self.name].install(config, progress)
+    def install(self, config: Config, progress: Progress, containers: bool) -> None:
+        RUNTIMES[self.name].install(config, progress, containers)
 
-    def open(self, config: Config) -> Runtime:
+    def open(self, config: Config, containers: bool) -> Runtime:
         """Blocks, and raises if anything that the runtime needs is missing."""
-        return RUNTIMES[self.name](config)
+        runtime = RUNTIMES[self.name](RUNTIMES[self.name].find(config, containers))
+        if minimum := older_than_minimum(config, self.name, runtime.version):
+            raise HostError(
+                f"{self.name} is version {runtime.version}, below {self.name}.min_version ({minimum}). "
+                "Upgrade it, or lower that key."
+            )
+        return runtime
+
+
+def _version_numbers(text: str) -> list[int]:
+    """gVisor's versions are dates, behind a prefix that differs from one packager to the next."""
+    numbers = re.findall(r"[0-9]+", text)
+    first = next((index for index, number in enumerate(numbers) if len(number) == 8), 0)
+    return [int(number) for number in numbers[first:]]
+
+
+def older_than_minimum(config: Config, name: str, version: str) -> str | None:
+    """Gives the operator's minimum, if the version is below it."""
+    minimum: str | None = getattr(config, name).min_version
+    return minimum if minimum and _version_numbers(version) < _version_numbers(minimum) else None
 
 
 def _verdict_file() -> Path:

@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+from vmpool.errors import NotAllowed
+
 
 @dataclass(frozen=True)
 class Caller:
@@ -13,6 +15,12 @@ class Caller:
 
     def may_use(self, pool: str) -> bool:
         return self.pools is None or pool in self.pools
+
+    def consents(self, asked: bool) -> bool:
+        """To running a saved sandbox on a runtime below the minimum version."""
+        if asked and not self.admin:
+            raise NotAllowed("Only root or an admin token may accept an old runtime.")
+        return asked
 
     def may_reach(self, tenant: str, pool: str) -> bool:
         return (self.admin or tenant == self.tenant) and self.may_use(pool)

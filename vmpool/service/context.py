@@ -20,11 +20,12 @@ class Context:
     caller: Caller
     emit: Emit
     upload: AsyncIterable[bytes] | None = None
-    tied: list[Sandbox] = field(default_factory=list)
+    tied: list[str] = field(default_factory=list)
     """The sandboxes to end when the caller's connection does."""
 
-    def sandbox(self, sandbox_id: str) -> Sandbox:
-        return self.service.find(self.caller, sandbox_id)
+    async def sandbox(self, sandbox_id: str) -> Sandbox:
+        """Resumes it, if it is paused."""
+        return await self.service.pausing.awake(self.caller, sandbox_id)
 
     def timeout_s(self, wanted: float | None = None) -> float:
         limits = self.service.limits

@@ -73,24 +73,26 @@ async def _run(
     if request.sandbox is not None:
         if request.allow is not None or request.deny is not None:
             raise BadRequest("allow and deny are for a fresh sandbox. Set this one's network instead.")
-        return await run_in(context.sandbox(request.sandbox))
+        return await run_in(await context.sandbox(request.sandbox))
     if request.background:
         raise BadRequest("Background work needs a sandbox that lasts. Create one first.")
     service = context.service
     fresh = requests.Create(pool=request.pool, env=request.env, allow=request.allow, deny=request.deny)
-    sandbox = await service.create(context.caller, fresh, store=False)
+    sandbox = await service.create(context.caller, fresh, lasting=False)
     try:
         result = await run_in(sandbox)
         if request.keep_if_cut_s and result["truncated"]:
             sandbox.lease.idle_timeout_s = min(request.keep_if_cut_s, sandbox.lease.idle_timeout_s)
             sandbox.set_clock()
-            service.store(sandbox)
+            service.roster.store(sandbox)
             result["sandbox_id"] = sandbox.lease.id
         return result
     finally:
         if not sandbox.stored:
             # After the reply.
-            asyncio.get_running_loop().call_soon(service.end, sandbox, "killed", "it was made for one call")
+            asyncio.get_running_loop().call_soon(
+                service.roster.end, sandbox, "killed", "it was made for one call"
+            )
 
 
 async def _with_denials(context: Context, sandbox: Sandbox, result: Result) -> Result:
@@ -113,12 +115,12 @@ async def start_job(context: Context, sandbox: Sandbox, work: dict[str, Any], so
 
 
 async def list_jobs(context: Context, request: requests.OnSandbox) -> list[Result]:
-    reply = await context.sandbox(request.sandbox).call(JobList, "job.list", context.brief())
+    reply = await (await context.sandbox(request.sandbox)).call(JobList, "job.list", context.brief())
     return [_describe_job(job) for job in reply.jobs]
 
 
 async def read_job(context: Context, request: requests.ReadJob) -> Result:
-    sandbox = context.sandbox(request.sandbox)
+    sandbox = await context.sandbox(request.sandbox)
     most_s = context.service.limits.max_timeout_s
     wait_s = most_s if request.wait_s is None else min(request.wait_s, most_s)
     output = Collector(request, context.emit)
@@ -148,11 +150,13 @@ async def read_job(context: Context, request: requests.ReadJob) -> Result:
 def job_control(kind: str) -> Callable[[Context, requests.OnJob], Any]:
     async def control(context: Context, request: requests.OnJob) -> None:
         arguments = {**context.brief(), **request.model_dump(exclude={"sandbox", "data"})}
-        await context.sandbox(request.sandbox).call(Reply, kind, arguments, getattr(request, "data", b""))
+        await (await context.sandbox(request.sandbox)).call(
+            Reply, kind, arguments, getattr(request, "data", b"")
+        )
 
     return control
 
 
 async def close_context(context: Context, request: requests.CloseContext) -> None:
     arguments = {**context.brief(), "language": request.language, "context": request.context}
-    await context.sandbox(request.sandbox).call(Reply, "context.close", arguments)
+    await (await context.sandbox(request.sandbox)).call(Reply, "context.close", arguments)

@@ -32,12 +32,14 @@ async def read(context: Context, request: requests.ReadFile) -> dict[str, Any]:
         return context.emit("data", data)
 
     arguments = _arguments(context, request, while_moving=True)
-    reply = await context.sandbox(request.sandbox).call(ReadReply, "file.read", arguments, on_output=forward)
+    reply = await (await context.sandbox(request.sandbox)).call(
+        ReadReply, "file.read", arguments, on_output=forward
+    )
     return reply.model_dump()
 
 
 async def write(context: Context, request: requests.WriteFile) -> None:
-    sandbox = context.sandbox(request.sandbox)
+    sandbox = await context.sandbox(request.sandbox)
     most = min(limits.MAX_FILE_BYTES, sandbox.lease.disk_mib << 20)
 
     def check(count: int) -> None:
@@ -60,7 +62,9 @@ async def write(context: Context, request: requests.WriteFile) -> None:
 
 
 async def stat(context: Context, request: requests.OnPath) -> list[Any]:
-    reply = await context.sandbox(request.sandbox).call(StatReply, "file.stat", _arguments(context, request))
+    reply = await (await context.sandbox(request.sandbox)).call(
+        StatReply, "file.stat", _arguments(context, request)
+    )
     return [reply.path, reply.entry]
 
 
@@ -76,7 +80,9 @@ async def list_entries(context: Context, request: requests.ListFiles) -> dict[st
             raise ProtocolError("more entries than were asked for")
         return context.emit("entries", entries)
 
-    reply = await context.sandbox(request.sandbox).call(ListReply, "file.list", arguments, on_output=forward)
+    reply = await (await context.sandbox(request.sandbox)).call(
+        ListReply, "file.list", arguments, on_output=forward
+    )
     if reply.more and not request.first:
         raise BadRequest(
             f"{printable(request.path)} holds more than {limits.MAX_ENTRIES} entries, "
@@ -87,11 +93,11 @@ async def list_entries(context: Context, request: requests.ListFiles) -> dict[st
 
 async def watch(context: Context, request: requests.Recursive) -> dict[str, Any]:
     work = {"kind": "watch", **request.model_dump(include={"path", "user", "recursive"})}
-    return await start_job(context, context.sandbox(request.sandbox), work, request.path)
+    return await start_job(context, await context.sandbox(request.sandbox), work, request.path)
 
 
 def change(kind: str) -> Callable[[Context, requests.OnPath], Awaitable[None]]:
     async def call(context: Context, request: requests.OnPath) -> None:
-        await context.sandbox(request.sandbox).call(Reply, kind, _arguments(context, request))
+        await (await context.sandbox(request.sandbox)).call(Reply, kind, _arguments(context, request))
 
     return call

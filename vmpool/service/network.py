@@ -7,6 +7,7 @@ something or gets a URL, so a policy adds no message to a claim.
 import asyncio
 import logging
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -14,30 +15,29 @@ from typing import Any
 from vmpool import deadlines
 from vmpool.config import Config
 from vmpool.errors import HostError
+from vmpool.gateway.control import close_all
 from vmpool.gateway.settings import gateway_settings
 from vmpool.gateway.supervisor import Supervisor
 from vmpool.host.tasks import Tasks, in_thread
 from vmpool.service.policies import Policies
 from vmpool.service.sandbox import Sandbox
+from vmpool.service.store import Lease
 from vmpool.text import printable
 
 log = logging.getLogger(__name__)
 
-_FIRST_PAUSE_S, _MAX_PAUSE_S = 0.05, 5.0
+_FIRST_PAUSE_S, _MAX_PAUSE_S = 0.05, 2.0
+_RESTART_PAUSE_S = 1
 _MAX_DENIALS = 20
 
 
 class _Attachment:
     def __init__(self, sandbox: Sandbox) -> None:
         self.sandbox = sandbox
-        self.attached, self.dropped = asyncio.Event(), asyncio.Event()
+        self.attached = False
+        self.tunnel_dropped = asyncio.Event()
         self.has_denials = False
         self.task: asyncio.Task[None] | None = None
-
-    def drop(self) -> None:
-        self.attached.clear()
-        self.dropped.set()
-        self.has_denials = False
 
 
 class Network:
@@ -46,8 +46,11 @@ class Network:
         self._config = config
         self._state_dir = state_dir
         self._attachments: dict[str, _Attachment] = {}
+        self._urls: dict[str, dict[str, int]] = {}
         self._tasks = Tasks()
-        self.gateway = Supervisor(self._on_event, self._on_gateway_exit)
+        self._closed = False
+        self.on_visit: Callable[[str], None] = lambda _: None
+        self.gateway = Supervisor(self._on_gateway_start, self._on_event, self._on_gateway_exit)
 
     async def start(self) -> None:
         self.gateway.settings = await in_thread(lambda: gateway_settings(self._config, self._state_dir))
@@ -55,6 +58,7 @@ class Network:
             self.gateway.start()
 
     async def close(self) -> None:
+        self._closed = True
         self._tasks.cancel()
         await self._tasks.wait()
         await self.gateway.close()
@@ -70,37 +74,42 @@ class Network:
             await sandbox.guest.open_exits()
             self.watch(sandbox)
 
-    def attach(self, sandbox: Sandbox) -> _Attachment:
-        if not (attachment := self._attachments.get(sandbox.lease.id)):
+    def attach(self, sandbox: Sandbox) -> None:
+        if sandbox.lease.id not in self._attachments and not (self._closed or sandbox.guest.ended):
             attachment = self._attachments[sandbox.lease.id] = _Attachment(sandbox)
             attachment.task = self._tasks.start(self._keep_attached(attachment))
-        return attachment
 
     def forget(self, sandbox: Sandbox) -> None:
         if attachment := self._attachments.pop(sandbox.lease.id, None):
             assert attachment.task
             attachment.task.cancel()
-            if attachment.attached.is_set():
+            if attachment.attached:
                 self.gateway.tell("detach", {"sandbox": sandbox.lease.id})
-            # Wakes those who wait for it.
-            attachment.attached.set()
 
-    async def enforce(self, sandbox: Sandbox) -> None:
+    async def enforce(self, lease: Lease) -> None:
         """Returns once nothing is open that the lease does not allow."""
         # Otherwise nothing is open, and the lease is read when the sandbox is attached.
-        if (attachment := self._attachments.get(sandbox.lease.id)) and attachment.attached.is_set():
+        if (attachment := self._attachments.get(lease.id)) and attachment.attached:
             with suppress(HostError):
-                await self.gateway.ask("update", self._terms(sandbox))
+                await self.gateway.ask("policy", self._terms(attachment.sandbox))
 
-    async def publish(self, sandbox: Sandbox) -> None:
-        """Returns once the lease's URLs work."""
-        try:
-            await asyncio.wait_for(self.attach(sandbox).attached.wait(), deadlines.RECONNECT_S)
-        except TimeoutError:
-            raise HostError(
-                "The gateway cannot reach the sandbox. Try again, or see the daemon's log."
-            ) from None
-        await self.gateway.ask("update", self._terms(sandbox))
+    def set_urls(self, sandbox_id: str, urls: dict[str, int]) -> None:
+        """They stay while the sandbox is paused."""
+        self._urls.pop(sandbox_id, None)
+        if urls:
+            self._urls[sandbox_id] = urls
+        if self.gateway.pid:
+            self.gateway.tell("urls", {"sandbox": sandbox_id, "urls": urls})
+        elif urls:
+            self.gateway.start()
+
+    async def publish(self, lease: Lease) -> None:
+        """Returns once the lease's URLs work, and its revoked ones have no visitor."""
+        if lease.urls:
+            self._urls[lease.id] = lease.urls
+        elif not self._urls.pop(lease.id, None):
+            return
+        await self.gateway.ask("urls", {"sandbox": lease.id, "urls": lease.urls})
 
     async def take_denials(self, sandbox: Sandbox) -> dict[str, str]:
         """The destinations that were stopped since the last time, each with the reason."""
@@ -119,7 +128,7 @@ class Network:
 
     def _terms(self, sandbox: Sandbox) -> dict[str, Any]:
         lease = sandbox.lease
-        return {"sandbox": lease.id, "urls": lease.urls, **self.policies.terms(lease)}
+        return {"sandbox": lease.id, **self.policies.terms(lease)}
 
     async def _keep_attached(self, attachment: _Attachment) -> None:
         sandbox, pause_s = attachment.sandbox, _FIRST_PAUSE_S
@@ -127,7 +136,7 @@ class Network:
             began = time.monotonic()
             try:
                 await self._hand_over(attachment)
-                await attachment.dropped.wait()
+                await attachment.tunnel_dropped.wait()
             except (OSError, HostError) as error:
                 log.log(
                     logging.WARNING if pause_s == _MAX_PAUSE_S else logging.DEBUG,
@@ -136,31 +145,49 @@ class Network:
                     error,
                 )
             # A guest can break its tunnel at will, and must not keep the daemon busy that way.
-            pause_s = _FIRST_PAUSE_S if time.monotonic() - began > 2 * _MAX_PAUSE_S else pause_s
+            if attachment.tunnel_dropped.is_set() and time.monotonic() - began > 1:
+                pause_s = _FIRST_PAUSE_S
             await asyncio.sleep(pause_s)
             pause_s = min(2 * pause_s, _MAX_PAUSE_S)
 
     async def _hand_over(self, attachment: _Attachment) -> None:
-        guest = attachment.sandbox.guest
-        await guest.open_exits()
+        sandbox, guest = attachment.sandbox, attachment.sandbox.guest
+        if not attachment.attached:
+            await guest.open_exits()
+            fds = guest.exits.take()
+            self.gateway.tell("attach", self._terms(sandbox) | {"fds": list(fds)}, list(fds.values()))
+            attachment.attached = True
         async with asyncio.timeout(deadlines.RECONNECT_S):
             tunnel = await guest.dial_tunnel()
-        fds = {"tunnel_in": tunnel.read_fd, "tunnel_out": tunnel.write_fd, **guest.exits.take()}
-        details = {"fds": list(fds), "tunnel_outlives": tunnel.outlives_connections}
-        self.gateway.tell("attach", self._terms(attachment.sandbox) | details, list(fds.values()))
-        attachment.dropped.clear()
-        attachment.attached.set()
+        ends = [tunnel.read_fd, tunnel.write_fd]
+        if not attachment.attached:
+            close_all(ends)
+            return
+        self.gateway.tell(
+            "tunnel", {"sandbox": sandbox.lease.id, "outlives": tunnel.outlives_connections}, ends
+        )
+        attachment.tunnel_dropped.clear()
 
     def _on_event(self, event: str, sandbox_id: str) -> None:
-        if not (attachment := self._attachments.get(sandbox_id)):
-            return
-        if event == "denied":
+        attachment = self._attachments.get(sandbox_id)
+        if event == "visited" and sandbox_id in self._urls:
+            self.on_visit(sandbox_id)
+        elif event == "denied" and attachment:
             attachment.has_denials = True
-        elif event == "visited":
-            attachment.sandbox.note_visit()
-        elif event == "dropped":
-            attachment.drop()
+        elif event == "dropped" and attachment:
+            attachment.tunnel_dropped.set()
+
+    def _on_gateway_start(self) -> None:
+        for sandbox_id, urls in self._urls.items():
+            self.gateway.tell("urls", {"sandbox": sandbox_id, "urls": urls})
 
     def _on_gateway_exit(self) -> None:
         for attachment in self._attachments.values():
-            attachment.drop()
+            attachment.attached = attachment.has_denials = False
+            attachment.tunnel_dropped.set()
+        if self.gateway.is_listening and not self._closed:
+            self._tasks.start(self._restart_for_visitors())
+
+    async def _restart_for_visitors(self) -> None:
+        await asyncio.sleep(_RESTART_PAUSE_S)
+        self.gateway.start()

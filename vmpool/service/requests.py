@@ -6,6 +6,7 @@ from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Fie
 
 from guest_agent.protocol import MAX_ITEMS
 from vmpool import limits
+from vmpool.config.fields import Name
 from vmpool.errors import BadRequest
 from vmpool.text import printable, size
 
@@ -54,8 +55,14 @@ class Request(BaseModel):
     model_config = ConfigDict(extra="forbid", strict=True)
 
 
-class Create(Request):
+class Restoring(Request):
+    from_disk: bool = False
+    accept_old_runtime: bool = False
+
+
+class Create(Restoring):
     pool: str | None = None
+    snapshot: str | None = None
     env: Env | None = None
     labels: (
         Annotated[dict[Word, Annotated[str, Field(max_length=1024)]], Field(max_length=limits.MAX_LABELS)]
@@ -75,6 +82,22 @@ class OnSandbox(Request):
 
 class Extend(OnSandbox):
     seconds: Seconds
+
+
+class Resume(OnSandbox, Restoring):
+    pass
+
+
+class Fork(OnSandbox):
+    count: Annotated[int, Field(ge=1, le=limits.MAX_FORKS)] = 1
+
+
+class Snapshot(OnSandbox):
+    name: Name
+
+
+class Named(Request):
+    name: Annotated[str, Field(max_length=256)]
 
 
 class SetNetwork(OnSandbox):

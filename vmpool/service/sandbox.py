@@ -3,7 +3,8 @@
 import asyncio
 import errno
 import time
-from collections.abc import AsyncIterable, Callable
+from collections.abc import AsyncIterable, Callable, Coroutine, Iterator
+from contextlib import contextmanager
 from typing import Any, TypeVar
 
 from vmpool.agent.link import OnOutput
@@ -13,6 +14,7 @@ from vmpool.pool.guest import Guest
 from vmpool.service.store import Lease
 from vmpool.text import printable
 
+T = TypeVar("T")
 R = TypeVar("R", bound=Reply)
 
 
@@ -37,6 +39,30 @@ class Sandbox:
     def release(self) -> None:
         self._users -= 1
         self._idle_since = time.monotonic()
+
+    @contextmanager
+    def held(self) -> Iterator[None]:
+        self.hold()
+        try:
+            yield
+        finally:
+            self.release()
+
+    @property
+    def in_use(self) -> bool:
+        return self._users > 0
+
+    async def exclusively(self, work: Callable[[], Coroutine[Any, Any, T]]) -> T:
+        """For work on the machine itself, such as a save."""
+        try:
+            with self.held():
+                return await self.guest.exclusively(work)
+        finally:
+            self.guest.rest_when_idle()
+
+    def restart_idle_clock(self) -> None:
+        self._idle_since = time.monotonic()
+        self.set_clock()
 
     def note_visit(self) -> None:
         """Traffic to a URL counts as use."""
@@ -99,7 +125,7 @@ class Sandbox:
     def _check_clock(self) -> None:
         life_s, idle_s = self._time_left()
         if life_s <= 0:
-            lifetime_s = round(self.lease.expires_at - self.lease.created_at, 1)
+            lifetime_s = round(self.lease.lifetime_s, 1)
             self._end("lifetime", f"it reached the end of its lifetime of {lifetime_s:g} s")
         elif idle_s <= 0:
             self._end("idle", f"it expired after {self.lease.idle_timeout_s:g} s without a call")

@@ -45,6 +45,12 @@ class Lease:
     urls: dict[str, int] = field(default_factory=dict)
     """The port of each key."""
     url_address: str | None = None
+    pauses_when_idle: bool = False
+    paused_s: float = 0
+
+    @property
+    def lifetime_s(self) -> float:
+        return self.expires_at - self.created_at - self.paused_s
 
 
 class Store:

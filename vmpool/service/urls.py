@@ -31,16 +31,20 @@ class Urls:
             except HostError as error:
                 log.warning("Sandboxes' URLs no longer work, and must be asked for again. %s", error)
 
-    def grant(self, lease: Lease, port: int) -> tuple[str, dict[str, Any]]:
-        """Gives the port's URL, which is the same until it is revoked, and the lease's new fields."""
+    def grant(self, lease: Lease, port: int) -> dict[str, Any]:
+        """The lease's fields with a key for the port, which is the same until it is revoked."""
         if not self.address:
             self._listen("127.0.0.1:0")
-        if not (key := next((key for key, known in lease.urls.items() if known == port), None)):
-            if len(lease.urls) >= limits.MAX_URLS:
-                raise BadRequest(f"The sandbox is at its limit of {limits.MAX_URLS} URLs. Revoke one first.")
-            key = base64.b32encode(os.urandom(20)).decode().lower()
-        url = self._config.url.replace("*", key) if self._config.url else f"http://{self.address}/{key}"
-        return url, {"urls": {**lease.urls, key: port}, "url_address": self.address}
+        if port in lease.urls.values():
+            return {"url_address": self.address}
+        if len(lease.urls) >= limits.MAX_URLS:
+            raise BadRequest(f"The sandbox is at its limit of {limits.MAX_URLS} URLs. Revoke one first.")
+        key = base64.b32encode(os.urandom(20)).decode().lower()
+        return {"urls": {**lease.urls, key: port}, "url_address": self.address}
+
+    def url_of(self, lease: Lease, port: int) -> str:
+        key = next(key for key, known in lease.urls.items() if known == port)
+        return self._config.url.replace("*", key) if self._config.url else f"http://{self.address}/{key}"
 
     def _listen(self, address: str) -> None:
         listener = tcp_listener(address, "ports.listen")

@@ -32,6 +32,7 @@ class BareFirecracker:
 
     def __init__(self, config: Config, spec: MachineSpec, home: Path) -> None:
         self._binary, self._jailer = find_firecracker(config)
+        self._kernel = kernel.find_kernel(config)
         self._spec = spec
         self._home = home
 
@@ -40,12 +41,12 @@ class BareFirecracker:
 
     def snapshot_relay(self, snapshot: Path) -> None:
         requests = calls.boot(self._spec, (), relay_command("vsock"), [calls.TEMPLATE])
-        with self._start({calls.KERNEL: kernel.guest_kernel().require() / kernel.KERNEL}, requests) as guest:
+        with self._start({calls.KERNEL: self._kernel}, requests) as guest:
             guest.ping()
             guest.cgroup.limit_memory(3 * self._spec.memory_mib)
             _send(self._root(guest), calls.save())
             for name in (calls.STATE, calls.MEMORY):
-                (self._root(guest) / name).rename(snapshot / name).chmod(0o444)
+                (self._root(guest) / (calls.NEW + name)).rename(snapshot / name).chmod(0o444)
 
     def _root(self, guest: BareGuest) -> Path:
         return guest.directory / self._binary.name / guest.id / "root"

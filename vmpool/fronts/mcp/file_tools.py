@@ -101,7 +101,7 @@ class FileTools:
         return render.text_result(f"Wrote {len(data)} bytes to {printable(path)}.")
 
     async def list_files(self, path: str = ".", sandbox_id: str | None = None) -> CallToolResult:
-        """List a directory. Relative paths start at /home/user.
+        """List a directory. Relative paths start where commands do.
         Example: {"path": "."}"""
         async with self._backend.sandbox(sandbox_id) as found:
             entries = await self._backend.send(

@@ -9,6 +9,7 @@ from vmpool.client.call import raw
 from vmpool.errors import BadRequest
 from vmpool.fronts.mcp import render
 from vmpool.fronts.mcp.backend import Backend
+from vmpool.limits import MAX_FORKS
 from vmpool.policy.rules import in_words
 
 Timeout = Annotated[float, Field(gt=0)] | None
@@ -116,9 +117,17 @@ class RunTools:
         info = await self._backend.send(raw("create", pool=pool))
         return render.text_result(
             f"sandbox_id={info['id']} (runtime {info['runtime']}). "
-            f"It expires after {info['idle_timeout_s']:g} s without a call, "
-            f"and may reach {in_words(info['allow'])}."
+            f"It {'is paused' if info['pauses'] else 'expires'} after {info['idle_timeout_s']:g} s "
+            f"without a call, and may reach {in_words(info['allow'])}."
         )
+
+    async def fork_sandbox(
+        self, sandbox_id: str, count: Annotated[int, Field(ge=1, le=MAX_FORKS)] = 1
+    ) -> CallToolResult:
+        """Copy a sandbox with its variables, files and processes, to try several things from one state.
+        Example: {"sandbox_id": "<sandbox_id>"}"""
+        children = await self._backend.send(raw("fork", sandbox=sandbox_id, count=count))
+        return render.text_result("\n".join(f"sandbox_id={child['id']}" for child in children))
 
     async def list_sandboxes(self) -> CallToolResult:
         """List your sandboxes.

@@ -51,6 +51,7 @@ class ToolServer(MCPServer[Any]):
             (files.list_files, _READS),
             (run.port_url, _ADDS),
             (run.create_sandbox, _ADDS),
+            (run.fork_sandbox, _ADDS),
             (run.list_sandboxes, _READS),
             (run.kill_sandbox, _CHANGES),
         ]

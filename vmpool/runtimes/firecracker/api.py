@@ -26,7 +26,9 @@ class _OneConnection(requests_unixsocket.UnixAdapter):  # type: ignore[misc]
         return super().get_connection(f"{scheme}//{socket_name}")
 
 
-def send_all(socket_address: str, calls: Iterable[Request]) -> None:
+def send_all(
+    socket_address: str, calls: Iterable[Request], within_s: float = deadlines.RUNTIME_CALL_S
+) -> None:
     base = f"http+unix://{quote(socket_address, safe='')}"
     with requests.Session() as session:
         session.trust_env = False
@@ -34,7 +36,7 @@ def send_all(socket_address: str, calls: Iterable[Request]) -> None:
         for method, path, body in calls:
             try:
                 with session.request(
-                    method, base + path, json=body, timeout=deadlines.RUNTIME_CALL_S, allow_redirects=False
+                    method, base + path, json=body, timeout=within_s, allow_redirects=False
                 ) as response:
                     if response.status_code != 204:
                         raise ApiError(f"Firecracker refused {method} {path}: {_fault(response)}")

@@ -12,6 +12,8 @@ Version = tuple[int, ...]
 # A snapshot stores these names, and a load opens them again.
 KERNEL, AGENT, TEMPLATE, DISK = "kernel", "agent.erofs", "template.erofs", "disk.ext4"
 STATE, MEMORY, VSOCK = "state", "memory", "vsock.sock"
+NEW = "new-"
+"""Before the names of a snapshot that is being written, since the one that was loaded is still in use."""
 
 _KERNEL_ARGUMENTS = "reboot=k panic=1 pci=off console=ttyS0 quiet swiotlb=noforce rootfstype=erofs"
 _PER_SECOND = {"size": 64 << 10, "refill_time": 1000}
@@ -31,11 +33,11 @@ def _drive(file: str, is_root: bool) -> Request:
 def boot(
     spec: MachineSpec,
     version: Version,
-    command: Sequence[str] = tuple(agent_command("vsock")),
+    command: Sequence[str] = (),
     drives: Sequence[str] = (AGENT, TEMPLATE, DISK),
 ) -> list[Request]:
     """The drives become vda, the root, then vdb and so on."""
-    init, *arguments = command
+    init, *arguments = command or agent_command("vsock", spec.containers)
     line = f"{_KERNEL_ARGUMENTS} {network.KERNEL_ARGUMENT} init={init} -- {' '.join(arguments)}"
     interface = {"iface_id": "eth0", "host_dev_name": network.TAP_NAME, "guest_mac": network.GUEST_MAC}
     return [
@@ -56,9 +58,13 @@ def save() -> list[Request]:
         (
             "PUT",
             "/snapshot/create",
-            {"snapshot_type": "Full", "snapshot_path": STATE, "mem_file_path": MEMORY},
+            {"snapshot_type": "Full", "snapshot_path": NEW + STATE, "mem_file_path": NEW + MEMORY},
         ),
     ]
+
+
+def go_on() -> list[Request]:
+    return [("PATCH", "/vm", {"state": "Resumed"})]
 
 
 def load(version: Version) -> list[Request]:

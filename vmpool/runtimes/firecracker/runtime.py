@@ -17,14 +17,21 @@ from vmpool.agent.connection import Channel
 from vmpool.config import Config
 from vmpool.errors import HostError, host_error
 from vmpool.host import namespaces
-from vmpool.host.files import clone_file, take_untrusted_file, untrusted_socket
+from vmpool.host.files import (
+    clone_file,
+    copy_untrusted_file,
+    file_identity,
+    remove_if_present,
+    take_untrusted_file,
+    untrusted_socket,
+)
 from vmpool.host.programs import find_program, require_programs, version_text
 from vmpool.host.tasks import in_thread, start_thread
 from vmpool.images import kernel, releases
 from vmpool.images.cache import Progress
 from vmpool.images.rootfs import IMAGE
 from vmpool.runtimes.firecracker import api, calls, jail, network
-from vmpool.runtimes.interface import MachineSpec, file_identity
+from vmpool.runtimes.interface import MachineSpec
 from vmpool.runtimes.machine import Machine
 
 _OLDEST, _OLDEST_SOUND = (1, 12), (1, 17)
@@ -49,9 +56,13 @@ def _version_of(program: Path, name: str) -> calls.Version:
 class Firecracker:
     name = "firecracker"
     resolver: str | None = network.TAP_ADDRESS
+    agent_part = IMAGE
+    saves_a_disk = True
+    prepares_without_snapshot = False
 
-    def __init__(self, config: Config) -> None:
-        self._binary, self._jailer = releases.find_firecracker(config)
+    def __init__(self, programs: dict[str, Path]) -> None:
+        self.programs = programs
+        self._binary, self._jailer, self._kernel = (programs[role] for role in ("binary", "jailer", "kernel"))
         self._version = _version_of(self._binary, "firecracker")
         self.version = ".".join(map(str, self._version))
         if self._version < _OLDEST or _version_of(self._jailer, "jailer") != self._version:
@@ -59,7 +70,6 @@ class Firecracker:
                 f"{self._binary} is version {self.version}. It must be 1.12 or later, with the jailer of the "
                 "same release. Correct the paths under [firecracker], or remove them and run `vmpool setup`."
             )
-        self._kernel = kernel.guest_kernel().require() / kernel.KERNEL
         if os.path.exists(paths.state_dir()) and os.statvfs(paths.state_dir()).f_flag & (
             os.ST_NODEV | os.ST_NOEXEC
         ):
@@ -78,35 +88,53 @@ class Firecracker:
             )
 
     @staticmethod
-    def install(config: Config, progress: Progress) -> None:
-        releases.fetch_firecracker(config, progress)
-        kernel.build_kernel(config.images.debian_mirror, progress)
+    def find(config: Config, containers: bool) -> dict[str, Path]:
+        binary, jailer = releases.find_firecracker(config)
+        return {"binary": binary, "jailer": jailer, "kernel": kernel.find_kernel(config, containers)}
 
-    async def boot(self, machine: Machine, spec: MachineSpec) -> None:
+    @staticmethod
+    def install(config: Config, progress: Progress, containers: bool) -> None:
+        releases.fetch_firecracker(config, progress)
+        if not config.firecracker.kernel:
+            kernel.build_kernel(config.images.debian_mirror, progress, containers)
+
+    async def boot(self, machine: Machine, spec: MachineSpec, disk_from: Path | None = None) -> None:
         def make_disk(disk: Path) -> None:
+            if disk_from:
+                clone_file(disk_from / calls.DISK, disk)
+                return
             with disk.open("xb") as file:
                 file.truncate(spec.disk_mib << 20)
 
-        # Saving the machine puts a second copy of its memory in the page cache.
-        await self._lay_out(machine, spec, 2 * spec.memory_mib, make_disk)
-        await machine.run([self._mkfs, *_MKFS_OPTIONS, jail.root_of(machine) / calls.DISK])
+        await self._lay_out(machine, spec, make_disk)
+        if not disk_from:
+            await machine.run([self._mkfs, *_MKFS_OPTIONS, jail.root_of(machine) / calls.DISK])
         await self._launch(machine, spec, {calls.KERNEL: self._kernel})
         await _send(machine, calls.boot(spec, self._version))
 
-    async def save(self, machine: Machine, snapshot: Path) -> None:
+    async def save(self, machine: Machine, spec: MachineSpec, snapshot: Path) -> None:
         def collect() -> None:
-            # Killed while paused, so that the disk stays exactly as the saved memory knows it.
-            machine.cgroup.remove()
-            for name in (calls.STATE, calls.MEMORY, calls.DISK):
-                take_untrusted_file(jail.root_of(machine) / name, snapshot / name)
+            # While it is paused, so that the disk is exactly as the saved memory knows it.
+            copy_untrusted_file(jail.root_of(machine) / calls.DISK, snapshot / calls.DISK)
+            for name in (calls.STATE, calls.MEMORY):
+                take_untrusted_file(jail.root_of(machine) / (calls.NEW + name), snapshot / name)
 
-        await _send(machine, calls.save())
+        # Saving puts a second copy of its memory in the page cache.
+        machine.cgroup.limit_memory(jail.limits(spec, 2 * spec.memory_mib).memory_mib)
+        await _send(machine, calls.save(), spec.save_s)
         await in_thread(collect)
 
+    @staticmethod
+    async def go_on(machine: Machine) -> None:
+        def tidy() -> None:
+            for name in (calls.STATE, calls.MEMORY):
+                remove_if_present(str(jail.root_of(machine) / (calls.NEW + name)))
+
+        await _send(machine, calls.go_on())
+        await in_thread(tidy)
+
     async def prepare(self, machine: Machine, spec: MachineSpec, snapshot: Path) -> None:
-        await self._lay_out(
-            machine, spec, spec.memory_mib, lambda disk: clone_file(snapshot / calls.DISK, disk)
-        )
+        await self._lay_out(machine, spec, lambda disk: clone_file(snapshot / calls.DISK, disk))
         await self._launch(machine, spec, {name: snapshot / name for name in (calls.STATE, calls.MEMORY)})
 
     async def restore(self, machine: Machine, spec: MachineSpec, snapshot: Path) -> None:
@@ -141,14 +169,13 @@ class Firecracker:
         except OSError as error:
             raise host_error(error, "set up a microVM's network") from None
 
-    def renewal(self) -> dict[str, Any]:
+    @staticmethod
+    def renewal() -> dict[str, Any]:
         return {"entropy": os.urandom(64), "clock_ns": time.time_ns()}
 
-    async def _lay_out(
-        self, machine: Machine, spec: MachineSpec, memory_mib: int, make_disk: Callable[[Path], None]
-    ) -> None:
+    async def _lay_out(self, machine: Machine, spec: MachineSpec, make_disk: Callable[[Path], None]) -> None:
         def lay_out() -> None:
-            limits = jail.limits(spec, memory_mib)
+            limits = jail.limits(spec, spec.memory_mib)
             machine.create(self.name, limits, uid=jail.new_uid(), program=self._binary.name)
             jail.root_of(machine).mkdir(parents=True)
             make_disk(jail.root_of(machine) / calls.DISK)
@@ -192,10 +219,12 @@ def _api_is_up(machine: Machine) -> bool:
     return False
 
 
-async def _send(machine: Machine, requests: list[api.Request]) -> None:
+async def _send(
+    machine: Machine, requests: list[api.Request], within_s: float = deadlines.RUNTIME_CALL_S
+) -> None:
     def send() -> None:
         with untrusted_socket(jail.root_of(machine) / jail.API_SOCKET) as address:
-            api.send_all(address, requests)
+            api.send_all(address, requests, within_s)
 
     try:
         # A cancelled caller does not wait for the thread: it removes the machine, which ends the call.

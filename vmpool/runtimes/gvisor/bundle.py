@@ -14,6 +14,7 @@ _CAPABILITIES = (
     "AUDIT_WRITE CHOWN DAC_OVERRIDE FOWNER FSETID KILL NET_BIND_SERVICE SETFCAP SETGID SETPCAP SETUID "
     "SYS_CHROOT SYS_ADMIN SYS_RESOURCE"
 )
+_FOR_CONTAINERS = "MKNOD NET_ADMIN NET_RAW SYS_PTRACE"
 _SENTRY_MIB = 256
 FLAGS = (
     "--network=none",
@@ -54,15 +55,30 @@ def _bind(source: Path, destination: str, access: str) -> dict[str, Any]:
     return {"destination": destination, "type": "bind", "source": str(source), "options": ["bind", access]}
 
 
+def _container_mounts(spec: MachineSpec) -> list[dict[str, Any]]:
+    """All of these are gVisor's own. Docker's overlays cannot lie on the root's."""
+    images = {
+        "destination": "/var/lib/docker",
+        "type": "tmpfs",
+        "options": ["suid", "dev", f"size={spec.disk_mib}m"],
+    }
+    mounts = [
+        {"destination": "/sys", "type": "sysfs"},
+        {"destination": "/sys/fs/cgroup", "type": "cgroup"},
+        images,
+    ]
+    return [{"source": mount["type"], **mount} for mount in mounts]  # type: ignore[index, dict-item]
+
+
 def describe(spec: MachineSpec, cgroup_name: str, directory: Path) -> dict[str, Any]:
-    capabilities = [f"CAP_{name}" for name in _CAPABILITIES.split()]
+    capabilities = [f"CAP_{name}" for name in f"{_CAPABILITIES} {_FOR_CONTAINERS * spec.containers}".split()]
     shared_memory = ["nosuid", "nodev", "mode=1777", f"size={spec.memory_mib // 4}m"]
     return {
         "ociVersion": "1.0.2",
         "hostname": "sandbox",
         "root": {"path": "root", "readonly": False},
         "process": {
-            "args": agent_command("stdio"),
+            "args": agent_command("stdio", spec.containers),
             "cwd": "/",
             "env": [],
             "user": {"uid": 0, "gid": 0},
@@ -71,6 +87,7 @@ def describe(spec: MachineSpec, cgroup_name: str, directory: Path) -> dict[str, 
         "mounts": [
             {"destination": "/proc", "type": "proc", "source": "proc"},
             {"destination": "/dev/shm", "type": "tmpfs", "source": "shm", "options": shared_memory},
+            *(_container_mounts(spec) if spec.containers else ()),
             _bind(spec.agent_dir / TREE, AGENT_DIR, "ro"),
             # One by one, so that the guest can write to no directory of the host's.
             *(_bind(directory / TUNNEL / name, f"{TUNNEL_DIR}/{name}", "rw") for name in TUNNEL_FIFOS),

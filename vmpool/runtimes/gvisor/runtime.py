@@ -12,12 +12,14 @@ from vmpool.agent.connection import Channel
 from vmpool.config import Config
 from vmpool.errors import HostError
 from vmpool.host import namespaces
-from vmpool.host.programs import version_text
+from vmpool.host.files import file_identity
+from vmpool.host.programs import output_of, version_text
 from vmpool.host.tasks import in_thread
 from vmpool.images import releases
 from vmpool.images.cache import Progress
+from vmpool.images.rootfs import TREE
 from vmpool.runtimes.gvisor import bundle
-from vmpool.runtimes.interface import MachineSpec, file_identity
+from vmpool.runtimes.interface import MachineSpec
 from vmpool.runtimes.machine import Machine
 
 _TO_GUEST, _FROM_GUEST = TUNNEL_FIFOS
@@ -28,15 +30,25 @@ _FIRST_RESTFUL_RELEASE = "release-20260622"
 class Gvisor:
     name = "gvisor"
     resolver: str | None = None
+    agent_part = TREE
+    saves_a_disk = False
+    prepares_without_snapshot = True
 
-    def __init__(self, config: Config) -> None:
-        self._runsc = releases.find_runsc(config)
+    def __init__(self, programs: dict[str, Path]) -> None:
+        self.programs = programs
+        self._runsc = programs["runsc"]
         text = version_text(self._runsc)
         if not text.startswith("runsc version "):
             raise HostError(f"{self._runsc} is not runsc. Correct gvisor.binary.")
         self.version = text.removeprefix("runsc version ")
         self.fingerprint = f"{self.version} {file_identity(self._runsc)} {bundle.FLAGS}"
         self._spins = not self.version.startswith("release-") or self.version < _FIRST_RESTFUL_RELEASE
+        # Newer releases would refuse a restore because each machine has its own paths.
+        self._restore_flags = (
+            ["--restore-spec-validation=ignore"]
+            if "-restore-spec-validation" in output_of(self._runsc, "flags")
+            else []
+        )
         self.warning = None
         if not self.version.startswith("release-"):
             self.warning = (
@@ -45,17 +57,25 @@ class Gvisor:
             )
 
     @staticmethod
-    def install(config: Config, progress: Progress) -> None:
+    def find(config: Config, containers: bool) -> dict[str, Path]:
+        return {"runsc": releases.find_runsc(config)}
+
+    @staticmethod
+    def install(config: Config, progress: Progress, containers: bool) -> None:
         releases.fetch_runsc(config, progress)
 
-    async def boot(self, machine: Machine, spec: MachineSpec) -> None:
+    async def boot(self, machine: Machine, spec: MachineSpec, disk_from: Path | None = None) -> None:
         await self._create(machine, spec, "create")
         await machine.run(self._command(machine, "start"))
 
-    async def save(self, machine: Machine, snapshot: Path) -> None:
-        await machine.run(
-            self._command(machine, "checkpoint", "--compression=none", f"--image-path={snapshot}")
-        )
+    async def save(self, machine: Machine, spec: MachineSpec, snapshot: Path) -> None:
+        options = ("--compression=none", "--leave-running", f"--image-path={snapshot}")
+        await machine.run(self._command(machine, "checkpoint", *options), within_s=spec.save_s)
+        machine.halt()
+
+    @staticmethod
+    async def go_on(machine: Machine) -> None:
+        machine.wake()
 
     async def prepare(self, machine: Machine, spec: MachineSpec, snapshot: Path) -> None:
         await self._create(machine, spec, "create")
@@ -63,17 +83,20 @@ class Gvisor:
     async def restore(self, machine: Machine, spec: MachineSpec, snapshot: Path) -> None:
         restore = ("restore", "--detach", f"--image-path={snapshot}")
         if machine.record:
-            await machine.run(self._command(machine, *restore, f"--bundle={machine.directory}"))
+            await machine.run(
+                self._command(machine, *restore, f"--bundle={machine.directory}"), None, spec.save_s
+            )
         else:
             await self._create(machine, spec, *restore)
 
     @staticmethod
     async def dial(machine: Machine) -> Channel:
-        return _open_channel(machine.directory)
+        return _open_channel(machine.directory, os.O_RDONLY, os.O_WRONLY)
 
     @staticmethod
     async def dial_tunnel(machine: Machine) -> Channel:
-        return _open_channel(machine.directory / bundle.TUNNEL)
+        # The guest closes its ends during a save, which must not show here.
+        return _open_channel(machine.directory / bundle.TUNNEL, os.O_RDWR, os.O_RDWR)
 
     @staticmethod
     async def open_exits(machine: Machine, into: dict[str, int]) -> None:
@@ -82,12 +105,14 @@ class Gvisor:
     def check_network(self) -> None:
         """FIFOs need nothing of the host."""
 
-    def renewal(self) -> dict[str, Any]:
+    @staticmethod
+    def renewal() -> dict[str, Any]:
         # The guest's clock and random bytes come from the host.
         return {}
 
     def _command(self, machine: Machine, *arguments: str) -> list[str | Path]:
-        return [self._runsc, f"--root={machine.directory / 'runsc'}", *bundle.FLAGS, *arguments, machine.id]
+        flags = (f"--root={machine.directory / 'runsc'}", *bundle.FLAGS, *self._restore_flags)
+        return [self._runsc, *flags, *arguments, machine.id]
 
     async def _create(self, machine: Machine, spec: MachineSpec, *command: str) -> None:
         directory = machine.directory
@@ -121,14 +146,14 @@ class Gvisor:
 
         await in_thread(lay_out)
         options = (f"--bundle={directory}", f"--pid-file={directory / 'pid'}")
-        await machine.run(self._command(machine, *command, *options), enter)
+        await machine.run(self._command(machine, *command, *options), enter, spec.save_s)
         await machine.set_guest_process(await in_thread(make_room))
 
 
-def _open_channel(directory: Path) -> Channel:
+def _open_channel(directory: Path, reading: int, writing: int) -> Channel:
     with ExitStack() as opened:
-        from_guest = _open_fifo(opened, directory / _FROM_GUEST, os.O_RDONLY)
-        to_guest = _open_fifo(opened, directory / _TO_GUEST, os.O_WRONLY)
+        from_guest = _open_fifo(opened, directory / _FROM_GUEST, reading)
+        to_guest = _open_fifo(opened, directory / _TO_GUEST, writing)
         opened.pop_all()
     return Channel(from_guest, to_guest, outlives_connections=True)
 

@@ -1,0 +1,46 @@
+"""Gives a new clone or fork its own random numbers, in the global generators that its user did not seed."""
+
+from __future__ import annotations
+
+import functools
+import os
+import sys
+from collections.abc import Callable
+from typing import Any
+
+_MODULES = ("random", "numpy.random")
+
+
+class Seeds:
+    def __init__(self) -> None:
+        self._reseeders: dict[str, Callable[[], None]] = {}
+        self._chosen: set[str] = set()
+        for name in _MODULES:
+            if name in sys.modules:
+                self._watch(sys.modules[name])
+
+    def adapters(self) -> dict[str, Callable[[Any], None]]:
+        """Modules that are not loaded yet seed themselves."""
+        return dict.fromkeys(_MODULES, self._watch)
+
+    def forget_choices(self) -> None:
+        self._chosen.clear()
+
+    def renew(self) -> None:
+        for name, reseed in self._reseeders.items():
+            if name not in self._chosen:
+                reseed()
+        # OpenSSL has a generator of its own, and two forks must not draw the same keys.
+        if add := getattr(sys.modules.get("_ssl"), "RAND_add", None):
+            add(os.urandom(48), 48)
+
+    def _watch(self, module: Any) -> None:
+        name, plain = module.__name__, module.seed
+
+        @functools.wraps(plain)
+        def seed(*arguments: Any, **options: Any) -> Any:
+            given = arguments[0] if arguments else options.get("a", options.get("seed"))
+            (self._chosen.discard if given is None else self._chosen.add)(name)
+            return plain(*arguments, **options)
+
+        self._reseeders[name], module.seed = plain, seed

@@ -1,0 +1,49 @@
+"""The network of a sandbox that is forked or paused."""
+
+import json
+
+import pytest
+
+from tests.contract.network.test_ports import get, serve
+from tests.support.fetching import denied, fetched, teach_to_connect
+from tests.support.guest import error_of, output_of, value_of
+
+
+@pytest.mark.lab
+def test_a_fork_has_its_parents_rules_and_none_of_its_connections_or_urls(online, client):
+    with client.create(allow=["allowed.test", "api.test"]) as parent:
+        teach_to_connect(parent)
+        value_of(parent, "way = greeted('allowed.test')")
+        url = serve(parent)
+        with parent.fork()[0] as child:
+            assert error_of(child, "way.recv(1)").name == "ConnectionResetError"
+            assert value_of(parent, "way.sendall(b'still'); way.recv(9)") == "b'still'"
+            assert denied(child, "http://index.test/") == ["index.test"]
+            assert "Bearer ***" in output_of(
+                child, 'curl -sH "Authorization: Bearer $API_TOKEN" https://api.test/echo'
+            )
+            assert child.url(8000) != url
+            assert get(online, child.url(8000)).status == get(online, url).status == 200
+
+
+@pytest.mark.slow
+def test_a_visitor_resumes_a_paused_sandbox_which_is_held_to_its_pool_as_it_now_is(make_daemon, world):
+    pool = {"allow": ["*.test"], "secrets": ["api-token"], "min_ready": 0}
+    daemon = make_daemon({"default": pool}, world.host, **world.settings()).start()
+    with daemon.client() as client:
+        box = client.create()
+        url, revoked = serve(box), box.url(8001)
+        box.pause()
+        box.set_network(deny=["other.test"])
+        box.revoke_url(8001)
+        daemon.stop()
+        changed = daemon.config.read_text().replace('"secrets" = ["api-token"]', 'deny = ["index.test"]')
+        daemon.config.write_text(changed)
+        daemon.start()
+        assert (get(daemon, revoked).status, client.get(box.id).paused) == (404, True)
+        assert json.load(get(daemon, f"{url}/page"))["path"] == "/page"
+        for host in ("other.test", "index.test"):
+            assert denied(box, f"http://{host}/") == [host]
+        box.write_file("ca.pem", world.ca_file.read_bytes())
+        header = "Authorization: vmpool-api-token-placeholder"
+        assert header in fetched(box, "--cacert", "ca.pem", "-H", header, "https://api.test/echo")

@@ -1,0 +1,166 @@
+"""Forks: independent copies of a sandbox that goes on."""
+
+import asyncio
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+
+import pytest
+
+from tests.support.daemon import wait_until
+from tests.support.guest import output_of, value_of
+from tests.support.mcp import ask, over_http
+from tests.support.saved import furnish, has_its_state
+from vmpool import AtCapacity, BadRequest, HostError, SandboxGone
+from vmpool.config import load_config
+from vmpool.deadlines import SCALE
+from vmpool.pool.restorer import Restorer
+from vmpool.service import methods
+from vmpool.service.caller import Caller
+from vmpool.service.context import Context
+from vmpool.service.service import Service
+from vmpool.service.store import Store
+
+
+@pytest.fixture(autouse=True)
+def no_copies_left(client):
+    yield
+    for box in client.list():
+        box.kill()
+
+
+@pytest.mark.lab
+def test_forks_and_a_fork_of_a_fork_have_the_state_and_go_their_own_ways(client):
+    parent = client.create(env={"A": "b"}, labels={"job": "7"})
+    furnish(parent)
+    first, second = parent.fork(2)
+    value_of(first, "kept.append('first')")
+    first.write_file("only-first", "")
+    (grandchild,) = first.fork()
+    first.kill()
+    family = [parent, second, grandchild]
+    assert all(map(has_its_state, family))
+    assert [value_of(box, "len(kept)") for box in family] == ["1", "1", "2"]
+    assert [box.run_command("test -e only-first").exit_code for box in family] == [1, 1, 0]
+    before = time.time()
+    rows = [
+        output_of(box, "date +%s.%N; hostname; head -c 9 /dev/urandom | base64; echo $A").split()
+        for box in family
+    ]
+    assert all(before - 1 < float(row[0]) < time.time() + 1 for row in rows)
+    assert [len(set(column)) for column in zip(*rows, strict=True)][1:] == [3, 3, 1]
+    assert len({box.id for box in family}) == 3
+    assert (grandchild.tenant, grandchild.labels) == (parent.tenant, {"job": "7"})
+
+
+@pytest.mark.lab
+def test_a_running_cell_goes_on_in_the_parent_and_is_interrupted_in_the_child(box):
+    code = """
+import os, time
+kept = 42
+open("begun", "a").write("once")
+while not os.path.exists("go"):
+    time.sleep(0.02)
+kept += 1
+"done"
+"""
+    with ThreadPoolExecutor() as threads:
+        running = threads.submit(value_of, box, code)
+        wait_until(lambda: box.run_command("test -s begun").exit_code == 0)
+        (child,) = box.fork()
+        assert value_of(child, "kept") == "42"
+        box.write_file("go", "")
+        assert running.result() == "'done'"
+    assert (value_of(box, "kept"), box.read_file("begun")) == ("43", b"once")
+
+
+@pytest.mark.slow
+def test_global_generators_diverge_unless_the_user_seeded_them(box):
+    value_of(box, "import random, ssl, numpy; own = random.Random(); random.random()")
+    value_of(box, "import random, numpy; random.seed(1); numpy.random.seed(1)", context="seeded")
+    value_of(box, "Math.random()", "javascript")
+    waiting = "import os, random, time\nwhile not os.path.exists('go'): time.sleep(0.02)\nrandom.random()"
+    value_of(box, "import random", context="busy")
+    box.start_code(waiting, context="busy")
+    family = [box, *box.fork(2)]
+    family += family[1].fork()
+
+    def kinds(code, language="python", **options):
+        return len({value_of(member, code, language, **options) for member in family})
+
+    for draw in ("random.random()", "numpy.random.rand()"):
+        assert (kinds(draw), kinds(draw, context="seeded")) == (4, 1)
+    assert (kinds("ssl.RAND_bytes(8)"), kinds("Math.random()", "javascript"), kinds("own.random()")) == (
+        4,
+        4,
+        1,
+    )
+    for member in family:
+        member.write_file("go", "")
+    assert len({member.jobs()[0].wait().value for member in family} - {None}) == 4
+
+
+def test_a_fork_is_refused_whole_where_there_is_no_room(client, box):
+    with pytest.raises(AtCapacity):
+        box.fork(100)
+    with pytest.raises(BadRequest, match="Bad count"):
+        box.fork(0)
+    assert len(client.list()) == 1
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("fault", ["failure", "cancellation", "kill"])
+async def test_a_fork_that_cannot_finish_leaves_nothing(make_daemon, monkeypatch, fault):
+    unstarted = make_daemon({"default": {"min_ready": 0, "max_ready": 0}})
+    renew, renewed = Restorer._renew, []
+
+    async def renew_two(restorer, guest, is_new):
+        await renew(restorer, guest, is_new)
+        renewed.append(guest)
+        if len(renewed) == 3 and fault == "failure":
+            raise OSError(5, "injected")
+        if len(renewed) == 3:
+            forking.cancel()
+
+    with closing(Store(unstarted.home)) as store:
+        service = Service(load_config(str(unstarted.config)), unstarted.home, store)
+        context = Context(service, Caller("tenant"), lambda *_: None)
+        await service.start()
+        try:
+            parent = {"sandbox": (await methods.call(context, "create", {}))["id"]}
+            while not service.status(context.caller)["pools"]["default"]["settled"]:
+                await asyncio.sleep(0.01 * SCALE)
+            machines = unstarted.machines()
+            monkeypatch.setattr(Restorer, "_renew", renew_two)
+            forking = asyncio.create_task(methods.call(context, "fork", {**parent, "count": 3}))
+            if fault == "kill":
+                while not any(unstarted.home.glob("saved/*")):
+                    await asyncio.sleep(0)
+                await methods.call(context, "kill", parent)
+            with pytest.raises(
+                {"failure": HostError, "kill": SandboxGone}.get(fault, asyncio.CancelledError)
+            ):
+                await forking
+            assert unstarted.machines() <= machines
+            assert (len(service), service.roster.arriving) == (fault != "kill", 0)
+            if fault != "kill":
+                assert (await methods.call(context, "run_code", {**parent, "code": "6 * 7"}))["value"] == "42"
+        finally:
+            await service.close()
+    assert (unstarted.machines(), list(unstarted.home.glob("saved/*"))) == (set(), [])
+
+
+@pytest.mark.slow
+async def test_a_model_and_a_shell_user_can_fork_their_own_sandboxes_alone(daemon, make_token):
+    token = make_token()
+    with daemon.client(token) as client, daemon.client(make_token()) as stranger:
+        box = client.create()
+        furnish(box)
+        async with over_http(daemon, token) as mcp:
+            (lines,) = await ask(mcp, "fork_sandbox", sandbox_id=box.id, count=2)
+        ids = [*lines.replace("sandbox_id=", "").split(), *daemon.cli("fork", box.id).stdout.split()]
+        assert [has_its_state(client.get(child)) for child in ids] == [True] * 3
+        box._transport = stranger._transport
+        for attempt in (box.fork, box.pause, box.resume, lambda: box.snapshot("theirs")):
+            with pytest.raises(SandboxGone, match="There is no sandbox"):
+                attempt()

@@ -1,0 +1,54 @@
+"""`vmpool snapshot`."""
+
+import time
+
+import click
+
+from vmpool.cli import common
+from vmpool.text import size
+
+
+@click.group()
+def snapshot() -> None:
+    """Manage named snapshots. An admin writes another tenant's as TENANT/NAME."""
+
+
+@snapshot.command()
+@click.argument("sandbox", metavar="ID")
+@click.argument("name")
+def create(sandbox: str, name: str) -> None:
+    """Save a sandbox as it is now, for `vmpool create --snapshot NAME`."""
+    common.send("snapshot", sandbox=sandbox, name=name)
+
+
+@snapshot.command("list")
+@common.json_option
+def list_snapshots(as_json: bool) -> None:
+    """List the snapshots."""
+    found = common.send("snapshot.list")
+    if as_json:
+        common.print_json(found)
+        return
+    rows = (
+        (
+            *(entry[key] for key in ("name", "tenant", "template", "runtime")),
+            size(entry["size"]),
+            time.strftime("%Y-%m-%d %H:%M", time.localtime(entry["created_at"])),
+        )
+        for entry in found
+    )
+    common.print_table(["NAME", "TENANT", "TEMPLATE", "RUNTIME", "SIZE", "CREATED"], rows)
+
+
+@snapshot.command()
+@click.argument("name")
+def inspect(name: str) -> None:
+    """Print all that is known of a snapshot, as JSON."""
+    common.print_json(common.send("snapshot.get", name=name))
+
+
+@snapshot.command()
+@click.argument("name")
+def remove(name: str) -> None:
+    """Delete a snapshot. Sandboxes that were created from it go on."""
+    common.send("snapshot.remove", name=name)

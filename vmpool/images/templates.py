@@ -1,0 +1,94 @@
+"""What a template is, and where the built-in ones and the operator's own are found."""
+
+import json
+import os
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+from vmpool.errors import HostError
+from vmpool.host.files import flush_directory
+from vmpool.images import rootfs
+from vmpool.text import printable
+
+RECORD_VERSION = 1
+
+_BUILT_IN: dict[str, dict[str, Any]] = {
+    "python": {},
+    "data": {},
+    "docker": {
+        "containers": True,
+        "start": "exec dockerd",
+        "start_user": "root",
+        "ready": "docker version",
+    },
+}
+BUILT_IN = tuple(_BUILT_IN)
+
+
+@dataclass(frozen=True)
+class Template:
+    image: str
+    """The path of its EROFS image."""
+    user: str = "user"
+    workdir: str | None = None
+    """None stands for the user's home."""
+    env: dict[str, str] = field(default_factory=dict)
+    start: str | None = None
+    start_user: str | None = None
+    ready: str | None = None
+    warm_up: str | None = None
+    containers: bool = False
+    """Whether root in the guest may make containers."""
+    source: str = "built in"
+
+
+class Templates:
+    """The operator's own are records beside a directory of images, which are named for their inputs."""
+
+    def __init__(self, state_dir: Path) -> None:
+        self.directory = state_dir / "templates"
+        self.images = self.directory / "images"
+
+    def own_names(self) -> list[str]:
+        return sorted(path.stem for path in self.directory.glob("*.json"))
+
+    def find(self, name: str) -> Template:
+        if name in _BUILT_IN:
+            image = rootfs.template_image(name).require() / rootfs.IMAGE
+            return Template(str(image), warm_up=rootfs.warm_up(name), **_BUILT_IN[name])
+        path = self._record(name)
+        try:
+            return self.from_record(json.loads(path.read_bytes()), str(path))
+        except FileNotFoundError:
+            raise HostError(
+                f"There is no template `{printable(name, 64)}`. Build it with `vmpool template build`, "
+                f"or use one of: {', '.join([*BUILT_IN, *self.own_names()])}."
+            ) from None
+        except (ValueError, TypeError, KeyError):
+            raise HostError(f"{path} is damaged. Build the template again.") from None
+
+    def from_record(self, record: dict[str, Any], where: str) -> Template:
+        fields = dict(record)
+        if fields.pop("version") > RECORD_VERSION:
+            raise HostError(f"{where} was written by a newer vmpool. Upgrade this one.")
+        fields["image"] = str(self.images / os.path.basename(fields["image"]))
+        return Template(**fields)
+
+    def as_record(self, template: Template) -> dict[str, Any]:
+        return {"version": RECORD_VERSION, **asdict(template), "image": os.path.basename(template.image)}
+
+    def save(self, name: str, template: Template) -> None:
+        fresh = self._record(name).with_suffix(".new")
+        with fresh.open("w") as file:
+            json.dump(self.as_record(template), file, indent=1)
+            file.flush()
+            os.fsync(file.fileno())
+        fresh.rename(self._record(name))
+        flush_directory(self.directory)
+
+    def remove(self, name: str) -> None:
+        self._record(name).unlink()
+
+    def _record(self, name: str) -> Path:
+        return self.directory / f"{name}.json"

@@ -1,0 +1,185 @@
+"""Starts machines from one snapshot, and renews each before anybody uses it."""
+
+import asyncio
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import asynccontextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from vmpool import deadlines
+from vmpool.config import Config, PoolConfig
+from vmpool.errors import HostError, SandboxGone, host_error
+from vmpool.gateway.settings import guest_settings
+from vmpool.host.tasks import to_the_end
+from vmpool.pool.guest import Guest
+from vmpool.pool.origin import Origin
+from vmpool.runtimes.interface import MachineSpec, Runtime
+from vmpool.runtimes.machine import Machine
+from vmpool.text import printable
+
+Pause = Callable[[], Awaitable[object]]
+
+_MAX_SAVED_OUTPUT_BYTES = 64 << 20
+_YIELD_S = 0.5 * deadlines.SCALE
+
+
+class BootFailed(HostError):
+    """The runtime started a guest from nothing, and its agent never answered."""
+
+
+@dataclass(frozen=True)
+class Grants:
+    """What a pool gives its guests now, whatever it gave when their snapshot was taken."""
+
+    sudo: bool
+    network: dict[str, Any]
+
+    @classmethod
+    def of(cls, config: Config, pool: PoolConfig, state_dir: Path) -> "Grants":
+        """Blocks."""
+        return cls(pool.sudo, guest_settings(config, pool, state_dir))
+
+
+class Restorer:
+    _channel_is_clean = False
+    """Whether the agent in the snapshot can hold no half-read frame."""
+
+    def __init__(
+        self,
+        origin: Origin,
+        runtime: Runtime,
+        spec: MachineSpec,
+        snapshot: Path,
+        grants: Grants,
+        state_dir: Path,
+    ) -> None:
+        self.origin = origin
+        self.runtime = runtime
+        self.spec = spec
+        self.snapshot = snapshot
+        self._grants = grants
+        self._machines = state_dir / "machines"
+        self._details = {"origin": origin.as_fields()}
+
+    async def clone(self, yielding: bool = False, pause: Pause | None = None) -> Guest:
+        """With `pause`, it prepares the machine and waits for that before it restores."""
+        return await self._restore(yielding, pause, is_new=True)
+
+    async def clone_when(self, snapshot_is_written: Pause) -> Guest:
+        """Does meanwhile what it can."""
+        if self.runtime.prepares_without_snapshot:
+            return await self.clone(pause=snapshot_is_written)
+        await snapshot_is_written()
+        return await self.clone()
+
+    async def restore(self, is_new: bool) -> Guest:
+        """A guest that is not new keeps its name and its seeds."""
+        return await self._restore(False, None, is_new)
+
+    async def boot_from_disk(self) -> Guest:
+        """For a snapshot whose memory cannot be restored."""
+        async with self._starting() as start:
+            guest = await self._boot(start, self.snapshot)
+            await self._renew(guest, is_new=True)
+            return guest
+
+    async def _restore(self, yielding: bool, pause: Pause | None, is_new: bool) -> Guest:
+        async with self._starting() as start:
+            machine = start.machine
+            machine.yielding = yielding
+            # Not for long, or sandboxes that keep every core busy would starve the pool.
+            patience = asyncio.get_running_loop().call_later(_YIELD_S, machine.stop_yielding)
+            try:
+                if pause:
+                    await self.runtime.prepare(machine, self.spec, self.snapshot)
+                    machine.stop_yielding()
+                    machine.halt()
+                    await _unless_it_dies(machine, pause())
+                    machine.wake()
+                await self.runtime.restore(machine, self.spec, self.snapshot)
+                guest = await start.connect(deadlines.RECONNECT_S, self._channel_is_clean)
+                await self._renew(guest, is_new)
+            finally:
+                patience.cancel()
+            machine.stop_yielding()
+            return guest
+
+    async def _boot(self, start: "Start", disk_from: Path | None = None) -> Guest:
+        await self.runtime.boot(start.machine, self.spec, disk_from)
+        try:
+            return await start.connect(deadlines.BOOT_S, quiesced=True)
+        except (TimeoutError, SandboxGone):
+            raise BootFailed(str(start.machine.failure("its agent never answered"))) from None
+
+    async def _renew(self, guest: Guest, is_new: bool) -> None:
+        # Entropy first, since the interpreters' new seeds come from it. The clock is set again last,
+        # when a call is at its quickest.
+        identity = {"hostname": f"sandbox-{guest.machine.id[:8]}"} if is_new else {}
+        await _ask(guest, "renew", self.runtime.renewal() | identity)
+        await guest.open_exits()
+        await self._configure(guest, self._grants.network)
+        await self._warm(guest)
+        if renewal := self.runtime.renewal():
+            await _ask(guest, "renew", renewal)
+
+    async def _warm(self, guest: Guest) -> None:
+        """A saved sandbox's interpreters are its owner's, and may be busy."""
+
+    async def _configure(self, guest: Guest, network: dict[str, Any]) -> None:
+        settings = {
+            **self.origin.template,
+            "sudo": self._grants.sudo,
+            "max_processes": self.spec.max_processes,
+            "saved_output_bytes": min(_MAX_SAVED_OUTPUT_BYTES, (self.spec.disk_mib << 20) // 16),
+            "time_scale": deadlines.SCALE,
+        }
+        await _ask(guest, "configure", settings)
+        await _ask(guest, "network", network | {"resolver": self.runtime.resolver})
+
+    @asynccontextmanager
+    async def _starting(self) -> AsyncIterator["Start"]:
+        """Removes the machine unless the block succeeds, and words the failure for an operator."""
+        start = Start(Machine.new(self._machines))
+        start.machine.details = self._details
+        try:
+            try:
+                self._machines.mkdir(0o700, exist_ok=True)
+                yield start
+            except TimeoutError:
+                raise start.machine.failure("its agent did not answer") from None
+            except SandboxGone as error:
+                raise start.machine.failure(str(error)) from None
+            except OSError as error:
+                raise host_error(error, "start a sandbox") from None
+        except BaseException:
+            await to_the_end((start.guest or start.machine).remove())
+            raise
+
+
+class Start:
+    def __init__(self, machine: Machine) -> None:
+        self.machine = machine
+        self.guest: Guest | None = None
+
+    async def connect(self, within_s: float, quiesced: bool) -> Guest:
+        self.guest = Guest(self.machine)
+        await self.guest.link.connect(within_s, quiesced)
+        return self.guest
+
+
+async def _unless_it_dies(machine: Machine, waiting: Awaitable[object]) -> None:
+    task: asyncio.Future[Any] = asyncio.ensure_future(waiting)
+    try:
+        await asyncio.wait([task, machine.exited], return_when=asyncio.FIRST_COMPLETED)
+    finally:
+        task.cancel()
+    if machine.exited.done():
+        raise machine.failure("a prepared machine stopped")
+    task.result()
+
+
+async def _ask(guest: Guest, kind: str, arguments: dict[str, Any]) -> None:
+    result = await guest.link.call(kind, {"timeout_s": deadlines.RUNTIME_CALL_S, **arguments})
+    if "failure" in result:
+        raise guest.machine.failure(f"its agent's `{kind}` gave {printable(repr(result), 500)}")

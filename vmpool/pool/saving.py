@@ -1,0 +1,71 @@
+"""Saves a guest that is in use, and starts guests from what was saved."""
+
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from pathlib import Path
+
+from vmpool import deadlines
+from vmpool.config import Config
+from vmpool.errors import HostError
+from vmpool.host.kvm import cpu_identity
+from vmpool.host.tasks import in_thread
+from vmpool.pool.guest import Guest
+from vmpool.pool.origin import Origin
+from vmpool.pool.restorer import Grants, Restorer
+from vmpool.runtimes.selection import RUNTIMES, older_than_minimum
+from vmpool.saved.kept import Kept
+from vmpool.saved.shelf import Saved
+
+
+@asynccontextmanager
+async def saved_into(guest: Guest, kept: Kept, directory: Path, lasting: bool) -> AsyncIterator[None]:
+    """The guest stands still during the block. Unless it is ended there, it goes on, whatever fails.
+
+    Run this through `Guest.exclusively`. `lasting` also makes the saved disk whole without the memory.
+    """
+    origin = Origin.parse(guest.machine.record["origin"])
+    runtime = await in_thread(lambda: origin.open_runtime(kept))
+    await guest.link.call("settle", {"timeout_s": 4 * deadlines.RUNTIME_CALL_S, "flush": lasting})
+    try:
+        try:
+            await guest.link.quiesce()
+        except OSError:
+            raise HostError("Cannot save the sandbox: its agent did not stand still. Try again.") from None
+        await runtime.save(guest.machine, origin.spec(kept), directory)
+        yield
+    finally:
+        if not guest.ended:
+            await guest.go_on()
+
+
+def check_restorable(
+    saved: Saved, config: Config, what: str, old_runtime: bool, from_disk: bool = False
+) -> None:
+    """`old_runtime` is the operator's consent."""
+    origin = Origin.parse(saved.manifest.origin)
+    if not old_runtime and (minimum := older_than_minimum(config, origin.runtime, origin.runtime_version)):
+        raise HostError(
+            f"{what} runs only on {origin.runtime} {origin.runtime_version}, below this host's minimum of "
+            f"{minimum}. Its data is kept. An operator can accept that with `--accept-old-runtime`."
+        )
+    if from_disk and not RUNTIMES[origin.runtime].saves_a_disk:
+        raise HostError(f"{what} cannot start from its disk: {origin.runtime} saves files and memory as one.")
+    if not from_disk and saved.manifest.cpu != cpu_identity():
+        name = saved.manifest.cpu.get("model name", "unknown")
+        raise not_restorable(
+            saved, what, f"it was saved on another CPU ({name}), or one with other features."
+        )
+
+
+def not_restorable(saved: Saved, what: str, why: str) -> HostError:
+    offer = ""
+    if RUNTIMES[saved.manifest.origin["runtime"]].saves_a_disk:
+        offer = " To start it with its files but no variables or processes, use from_disk (`--from-disk`)."
+    return HostError(f"The memory of {what} cannot be restored: {why} Its data is kept.{offer}")
+
+
+async def restorer_for(
+    origin: Origin, snapshot: Path, kept: Kept, grants: Grants, state_dir: Path
+) -> Restorer:
+    runtime = await in_thread(lambda: origin.open_runtime(kept))
+    return Restorer(origin, runtime, origin.spec(kept), snapshot, grants, state_dir)

@@ -1,0 +1,75 @@
+"""What runs in a template's machine before its snapshot is taken, and in each clone after."""
+
+import asyncio
+import time
+from collections.abc import Mapping
+from typing import Any
+
+from vmpool import deadlines
+from vmpool.errors import HostError
+from vmpool.images.templates import Template
+from vmpool.pool.guest import Guest
+from vmpool.text import printable
+
+_STEP_S = 120 * deadlines.SCALE
+_KEPT_BYTES = 2048
+
+
+async def _run(guest: Guest, kind: str, source: str = "", **arguments: Any) -> tuple[Mapping[str, Any], str]:
+    """Gives the result, and the end of what it printed."""
+    printed = bytearray()
+
+    def note(_: str, data: bytes | int) -> None:
+        printed[:] = (printed + data)[-_KEPT_BYTES:] if isinstance(data, bytes) else printed
+
+    usual = {
+        "warm_up": True,
+        "source_bytes": len(source.encode()),
+        "keep_bytes": _KEPT_BYTES,
+        "timeout_s": _STEP_S,
+    }
+    result = await guest.link.call(kind, usual | arguments, source.encode(), on_output=note)
+    said = str(result.get("message", "")).encode() or bytes(printed)
+    return result, " | ".join(printable(line, 300) for line in said.splitlines()[-6:])
+
+
+def _failed(result: Mapping[str, Any]) -> bool:
+    return any(result.get(key) for key in ("failure", "error", "death", "stopped", "exit_code"))
+
+
+async def touch_interpreter(guest: Guest) -> None:
+    """Reseeds the interpreter, if there is one, and pages in what the first real cell needs."""
+    result, said = await _run(guest, "cell", "print(end=''); 1", if_running=True)
+    if _failed(result):
+        raise guest.machine.failure(f"its first cell failed ({said})")
+
+
+async def warm_template(guest: Guest, name: str, template: Template) -> None:
+    if template.start:
+        await _start(guest, name, template)
+    result, said = await _run(guest, "cell", template.warm_up or "0")
+    # A template needs no Python unless it has a warm-up.
+    if _failed(result) and template.warm_up:
+        raise HostError(f"The warm-up of the template `{name}` failed. Correct it. It ended with: {said}")
+    await _run(guest, "command", "true")
+
+
+async def _start(guest: Guest, name: str, template: Template) -> None:
+    assert template.start
+    job, said = await _run(
+        guest, "job.start", template.start, work={"kind": "command", "user": template.start_user}
+    )
+    give_up = time.monotonic() + _STEP_S
+    while not _failed(job):
+        is_ready = not template.ready or not _failed((await _run(guest, "command", template.ready))[0])
+        state, said = await _run(guest, "job.read", job=job.get("number"), offset=0, wait_s=0)
+        if _failed(state):
+            break
+        if is_ready:
+            return
+        if time.monotonic() > give_up:
+            raise HostError(
+                f"The template `{name}` was not ready in {_STEP_S:g} s. Check its commands. {said}"
+            )
+        await asyncio.sleep(0.1 * deadlines.SCALE)
+    raise HostError(f"The start command of the template `{name}` failed. Correct it. It ended with: {said}")

@@ -1,0 +1,48 @@
+"""Checksums of the large, mostly empty files that hold a machine's memory and disk."""
+
+import ctypes
+import errno
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+import xxhash
+
+_BLOCK_BYTES = 256 << 10
+_ZEROS = bytes(_BLOCK_BYTES)
+_PUNCH_HOLE = 3
+_fallocate = ctypes.CDLL(None).fallocate
+_fallocate.argtypes = (ctypes.c_int, ctypes.c_int, ctypes.c_int64, ctypes.c_int64)
+
+
+def _blocks_with_data(fd: int) -> Iterator[tuple[int, bytes]]:
+    offset = 0
+    while True:
+        try:
+            offset = os.lseek(fd, offset, os.SEEK_DATA) // _BLOCK_BYTES * _BLOCK_BYTES
+        except OSError as error:
+            if error.errno == errno.ENXIO:
+                return
+            raise
+        yield offset, os.pread(fd, _BLOCK_BYTES, offset)
+        offset += _BLOCK_BYTES
+
+
+def checksum(path: Path, dig_holes: bool = False) -> str:
+    """XXH3-128 of the size, and of each 256 KiB block that is not all zeros, after its offset.
+
+    So it does not matter where a copy has holes. With `dig_holes`, blocks of zeros become holes.
+    """
+    with path.open("r+b" if dig_holes else "rb", buffering=0) as file:
+        digest = xxhash.xxh3_128(os.fstat(file.fileno()).st_size.to_bytes(8))
+        for offset, block in _blocks_with_data(file.fileno()):
+            if block != _ZEROS[: len(block)]:
+                digest.update(offset.to_bytes(8))
+                digest.update(block)
+            elif dig_holes:
+                _fallocate(file.fileno(), _PUNCH_HOLE, offset, len(block))
+    return digest.hexdigest()
+
+
+def checksum_of_bytes(data: bytes) -> str:
+    return xxhash.xxh3_128_hexdigest(data)

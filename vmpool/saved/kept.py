@@ -1,0 +1,96 @@
+"""Copies of what a saved machine needs besides its own files, which outlast upgrades and rebuilds."""
+
+import os
+import shutil
+import tempfile
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+
+from vmpool import paths
+from vmpool.errors import HostError
+from vmpool.host.files import file_identity, flush_directory, flush_tree
+from vmpool.images.cache import content_key
+from vmpool.saved.manifest import Damaged
+
+# The official runsc needs this directory beside it.
+_COMPANION = "gvisor-bin"
+
+
+@dataclass(frozen=True)
+class Part:
+    """A program, a kernel, an image or a tree, as it was when a machine began to use it."""
+
+    key: str
+    source: str
+    size: int | None
+    """None for a tree."""
+
+    @classmethod
+    def of(cls, path: Path) -> "Part":
+        key = content_key([os.fsencode(path), file_identity(path)])
+        return cls(key, str(path), path.stat().st_size if path.is_file() else None)
+
+
+class Kept:
+    def __init__(self, state_dir: Path) -> None:
+        self._state_dir = state_dir
+        self._directory = state_dir / "kept"
+
+    def _place(self, part: Part) -> Path:
+        return self._directory / part.key / os.path.basename(part.source)
+
+    def locate(self, part: Part) -> Path:
+        """The kept copy if there is one, and else the original."""
+        return self._place(part) if self._place(part).exists() else Path(part.source)
+
+    def check(self, part: Part) -> None:
+        place = self._place(part)
+        if not place.exists() or part.size not in (None, place.stat().st_size):
+            raise Damaged(place, "it is missing or has the wrong size")
+
+    def keep(self, part: Part) -> None:
+        """Blocks."""
+        source, entry = Path(part.source), self._place(part).parent
+        if entry.exists():
+            return
+        if not source.exists() or Part.of(source) != part:
+            raise HostError(
+                f"The sandbox cannot be saved: {source} was removed or changed after it started. "
+                "Copy its files out instead."
+            )
+        # Only vmpool's own files are never rewritten in place.
+        ours = any(source.is_relative_to(top) for top in (paths.cache_dir(), self._state_dir))
+        copy = _link_or_copy if ours else shutil.copy2
+        self._directory.mkdir(0o711, exist_ok=True)
+        with tempfile.TemporaryDirectory(".partial", dir=self._directory) as work:
+            partial = Path(work, "entry")
+            partial.mkdir()
+            companions = [source.with_name(_COMPANION)] if source.name == "runsc" else []
+            for path in (source, *filter(Path.exists, companions)):
+                if path.is_dir():
+                    shutil.copytree(path, partial / path.name, symlinks=True, copy_function=copy)
+                else:
+                    copy(str(path), str(partial / path.name))
+            flush_tree(partial)
+            try:
+                partial.rename(entry)
+            except OSError:
+                # Another save kept it meanwhile.
+                if not entry.exists():
+                    raise
+        flush_directory(self._directory)
+
+    def set_aside_unused(self, used: Iterable[str]) -> list[Path]:
+        """Gives directories to delete. No save may be under way."""
+        found = set(self._directory.iterdir()) if self._directory.exists() else set()
+        return [
+            path.rename(path.with_suffix(".unused")) for path in found - {self._directory / k for k in used}
+        ]
+
+
+def _link_or_copy(source: str, target: str) -> None:
+    try:
+        os.link(os.path.realpath(source), target)
+    except OSError:
+        shutil.copy2(source, target)

@@ -1,0 +1,131 @@
+"""Copies of a running sandbox: forks, and named snapshots."""
+
+import asyncio
+import dataclasses
+import time
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from vmpool.errors import BadRequest, HostError
+from vmpool.host.tasks import to_the_end
+from vmpool.pool.guest import Guest
+from vmpool.pool.pools import Pools
+from vmpool.pool.saving import saved_into
+from vmpool.saved.shelf import Saved, Shelf, snapshot_key
+from vmpool.service.caller import Caller
+from vmpool.service.pausing import Pausing
+from vmpool.service.roster import Roster, new_id
+from vmpool.service.sandbox import Sandbox
+from vmpool.service.store import Lease
+from vmpool.text import printable
+
+
+class Branching:
+    def __init__(self, roster: Roster, pausing: Pausing, shelf: Shelf, pools: Pools) -> None:
+        self._roster = roster
+        self._pausing = pausing
+        self._shelf = shelf
+        self._pools = pools
+
+    async def fork(self, caller: Caller, sandbox_id: str, count: int) -> list[Sandbox]:
+        async def save(draft: Path) -> None:
+            async with saved_into(parent.guest, self._shelf.kept, draft, lasting=False):
+                # The children need not wait for the parent to go on.
+                written.set()
+
+        async def take_snapshot(draft: Path) -> None:
+            async with self._pausing.turns.take(sandbox_id):
+                await to_the_end(parent.exclusively(partial(save, draft)))
+
+        parent, written = await self._pausing.awake(caller, sandbox_id), asyncio.Event()
+        with self._roster.room_for(count), parent.held():
+            async with self._shelf.draft() as draft:
+                saving = take_snapshot(draft)
+                guests = await self._pools.start_forks(
+                    parent.guest, parent.lease.pool, draft, count, saving, written
+                )
+        children = [self._roster.enter(_child_lease(parent.lease, guest), guest) for guest in guests]
+        try:
+            for child in children:
+                self._roster.store(child)
+        except HostError:
+            for child in children:
+                self._roster.end(child, "lost", "its fork failed")
+            raise
+        return children
+
+    async def snapshot(self, caller: Caller, sandbox_id: str, name: str) -> Saved:
+        async def save() -> Saved:
+            async with shelf.draft() as draft:
+                async with saved_into(sandbox.guest, shelf.kept, draft, lasting=True):
+                    pass
+                lease = dataclasses.replace(sandbox.lease, urls={}, url_address=None)
+                saved = await shelf.seal(draft, name, vars(lease), sandbox.guest.machine.record["origin"])
+                check_name()
+                shelf.publish(saved, key)
+            await shelf.flush()
+            return saved
+
+        def check_name() -> None:
+            if key in shelf:
+                raise BadRequest(f"There is a snapshot `{name}` already. Choose another name, or remove it.")
+
+        shelf = self._shelf
+        self._pausing.look_up(caller, sandbox_id)
+        async with self._pausing.turns.take(sandbox_id):
+            sandbox = await self._pausing.awake_in_turn(caller, sandbox_id)
+            key = snapshot_key(sandbox.lease.tenant, name)
+            check_name()
+            shelf.check_quota(sandbox.lease.tenant, 1)
+            return await to_the_end(sandbox.exclusively(save))
+
+    def list_snapshots(self, caller: Caller) -> list[Saved]:
+        found = (saved for saved in self._shelf if saved.manifest.name and _may_reach(caller, saved))
+        return sorted(found, key=lambda saved: saved.manifest.saved_at)
+
+    def find_snapshot(self, caller: Caller, name: str) -> Saved:
+        saved = self._shelf.get(_key(caller, name))
+        if not saved or not _may_reach(caller, saved):
+            raise BadRequest(f"There is no snapshot `{printable(name, 140)}`. List them to see the names.")
+        return saved
+
+    async def remove_snapshot(self, caller: Caller, name: str) -> None:
+        key = _key(caller, name)
+        if key not in self._shelf.unreadable and self.find_snapshot(caller, name).users:
+            raise BadRequest(
+                f"The snapshot `{name}` is in use: a pool is kept warm from it, or a sandbox is starting."
+            )
+        await asyncio.wait([self._shelf.remove(key)])
+
+
+def _key(caller: Caller, name: str) -> str:
+    """An admin names another tenant's as TENANT/NAME."""
+    tenant, _, own_name = name.rpartition("/") if caller.admin else ("", "", name)
+    return snapshot_key(tenant or caller.tenant, own_name)
+
+
+def _may_reach(caller: Caller, saved: Saved) -> bool:
+    return caller.may_reach(saved.manifest.lease["tenant"], saved.manifest.lease["pool"])
+
+
+def _child_lease(parent: Lease, guest: Guest) -> Lease:
+    now = time.time()
+    times = {"created_at": now, "expires_at": now + parent.lifetime_s, "idle_not_before": 0, "paused_s": 0}
+    own: dict[str, Any] = {"id": new_id(), "machine": guest.machine.id, "urls": {}, "url_address": None}
+    return dataclasses.replace(parent, **own, **times)  # type: ignore[arg-type]
+
+
+def describe_snapshot(saved: Saved) -> dict[str, Any]:
+    manifest = saved.manifest
+    lease, origin = manifest.lease, manifest.origin
+    return {
+        "name": manifest.name,
+        "created_at": manifest.saved_at,
+        "size": manifest.stored_bytes,
+        "in_use": bool(saved.users),
+        "sandbox_id": lease["id"],
+        "template": origin["template"]["name"],
+        **{key: lease[key] for key in ("tenant", "pool", "labels", "memory_mib", "disk_mib")},
+        **{key: origin[key] for key in ("runtime", "runtime_version")},
+    }

@@ -1,0 +1,181 @@
+"""Sandboxes as callers know them: running or paused, under one id."""
+
+import asyncio
+import dataclasses
+import logging
+import time
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from vmpool.config import Config
+from vmpool.errors import CallInterrupted, HostError, SandboxGone, VmpoolError
+from vmpool.host.tasks import Tasks, to_the_end
+from vmpool.pool.pools import Pools
+from vmpool.pool.saving import saved_into
+from vmpool.saved.shelf import Saved, Shelf, paused_key
+from vmpool.service.caller import Caller
+from vmpool.service.roster import Roster
+from vmpool.service.sandbox import Sandbox
+from vmpool.service.store import Lease
+from vmpool.service.turns import Turns
+
+log = logging.getLogger(__name__)
+
+_ITSELF = Caller("the daemon", admin=True)
+
+
+class Pausing:
+    def __init__(self, config: Config, roster: Roster, shelf: Shelf, pools: Pools) -> None:
+        self.turns = Turns()
+        self.tasks = Tasks()
+        self._config = config
+        self._roster = roster
+        self._shelf = shelf
+        self._pools = pools
+        roster.pause_idle = self._pause_idle
+
+    def all_paused(self) -> Iterator[Saved]:
+        return (saved for saved in self._shelf if saved.manifest.name is None)
+
+    def look_up(self, caller: Caller, sandbox_id: str) -> Sandbox | Saved:
+        if sandbox_id not in self._roster.running:
+            key = paused_key(sandbox_id)
+            # With its manifest unreadable, nobody knows whose it is.
+            saved = self._shelf.get(key) if caller.admin or key not in self._shelf.unreadable else None
+            if saved and caller.may_reach(saved.manifest.lease["tenant"], saved.manifest.lease["pool"]):
+                return saved
+        return self._roster.find(caller, sandbox_id)
+
+    async def awake(
+        self, caller: Caller, sandbox_id: str, old_runtime: bool = False, from_disk: bool = False
+    ) -> Sandbox:
+        """Gives the sandbox, which it resumes if need be. For one that just runs, this never suspends."""
+        found = self.look_up(caller, sandbox_id)
+        if isinstance(found, Sandbox) and sandbox_id not in self.turns:
+            return found
+        async with self.turns.take(sandbox_id):
+            return await self.awake_in_turn(caller, sandbox_id, old_runtime, from_disk)
+
+    async def awake_in_turn(
+        self, caller: Caller, sandbox_id: str, old_runtime: bool = False, from_disk: bool = False
+    ) -> Sandbox:
+        found = self.look_up(caller, sandbox_id)
+        if isinstance(found, Sandbox):
+            return found
+        return await to_the_end(self._resume(found, old_runtime, from_disk))
+
+    async def pause(self, caller: Caller, sandbox_id: str, only_if_idle: bool = False) -> None:
+        self.look_up(caller, sandbox_id)
+        async with self.turns.take(sandbox_id):
+            found = self.look_up(caller, sandbox_id)
+            if isinstance(found, Sandbox) and not (only_if_idle and found.in_use):
+                await to_the_end(self._pause(found))
+
+    async def kill(self, caller: Caller, sandbox_id: str, detail: str) -> None:
+        """Returns once its machine or its files are gone."""
+        if caller.admin and paused_key(sandbox_id) in self._shelf.unreadable:
+            await asyncio.wait([self._shelf.remove(paused_key(sandbox_id))])
+            return
+        found = self.look_up(caller, sandbox_id)
+        removal = None
+        if isinstance(found, Saved):
+            async with self.turns.take(sandbox_id):
+                if isinstance(found := self.look_up(caller, sandbox_id), Saved):
+                    removal = self._discard(found, "killed", detail)
+        if isinstance(found, Sandbox):
+            removal = self._roster.end(found, "killed", detail, awaited=True)
+        if removal:
+            await asyncio.wait([removal])
+
+    async def amend(
+        self, caller: Caller, sandbox_id: str, change: Callable[[Lease], dict[str, Any]]
+    ) -> Lease:
+        """Changes the fields of the lease that `change` gives. A paused sandbox stays paused."""
+        self.look_up(caller, sandbox_id)
+        async with self.turns.take(sandbox_id):
+            found = self.look_up(caller, sandbox_id)
+            if isinstance(found, Sandbox):
+                self._roster.amend(found, change(found.lease))
+                return found.lease
+            lease = Lease(**found.manifest.lease)
+            lease = dataclasses.replace(lease, **change(lease))
+            await to_the_end(self._shelf.amend(found, vars(lease)))
+            return lease
+
+    def kill_soon(self, sandbox_id: str, detail: str) -> None:
+        if sandbox := self._roster.running.get(sandbox_id):
+            self._roster.end(sandbox, "killed", detail)
+        elif paused_key(sandbox_id) in self._shelf:
+            self.tasks.start(_logged(self.kill(_ITSELF, sandbox_id, detail)))
+
+    def wake_for_visitor(self, sandbox_id: str) -> None:
+        if sandbox_id not in self.turns and paused_key(sandbox_id) in self._shelf:
+            self.tasks.start(_logged(self.awake(_ITSELF, sandbox_id)))
+
+    def expire(self) -> None:
+        if most_s := self._config.limits.max_paused_s:
+            for saved in self.all_paused():
+                if (
+                    time.time() > saved.manifest.saved_at + most_s
+                    and saved.manifest.lease["id"] not in self.turns
+                ):
+                    self._discard(saved, "idle", f"it was paused for more than {most_s:g} s")
+
+    def _discard(self, saved: Saved, reason: str, detail: str) -> asyncio.Task[None]:
+        removal = self._shelf.remove(saved.directory.name)
+        self._roster.note_end(Lease(**saved.manifest.lease), reason, detail)
+        return removal
+
+    def _pause_idle(self, sandbox: Sandbox) -> None:
+        # If the pause fails, the next try comes after another idle time.
+        sandbox.restart_idle_clock()
+        self.tasks.start(_logged(self.pause(_ITSELF, sandbox.lease.id, only_if_idle=True)))
+
+    async def _pause(self, sandbox: Sandbox) -> None:
+        lease, guest, shelf = sandbox.lease, sandbox.guest, self._shelf
+        interruption = CallInterrupted(
+            f"Sandbox {lease.id} was paused during this call. The work goes on when the sandbox is resumed, "
+            "but its result is lost. Use a background job for work that must span a pause."
+        )
+
+        async def save() -> None:
+            async with shelf.draft() as draft, saved_into(guest, shelf.kept, draft, lasting=True):
+                saved = await shelf.seal(draft, None, dict(vars(lease)), guest.machine.record["origin"])
+                shelf.publish(saved, paused_key(lease.id))
+                removals.append(self._roster.take_off(sandbox, interruption, awaited=True))
+
+        removals: list[asyncio.Task[None]] = []
+        shelf.check_quota(lease.tenant, 1)
+        await sandbox.exclusively(save)
+        await shelf.flush()
+        await asyncio.wait(removals)
+
+    async def _resume(self, saved: Saved, old_runtime: bool, from_disk: bool) -> Sandbox:
+        lease = Lease(**saved.manifest.lease)
+        with self._roster.room_for(1):
+            what = f"sandbox {lease.id}"
+            guest = await self._pools.start_saved(saved, lease.pool, what, False, old_runtime, from_disk)
+        # Time that it spent paused does not count towards its lifetime.
+        paused_s = max(0.0, time.time() - saved.manifest.saved_at)
+        lease.machine = guest.machine.id
+        lease.paused_s += paused_s
+        lease.expires_at += paused_s
+        lease.idle_not_before += paused_s
+        sandbox = self._roster.enter(lease, guest)
+        try:
+            self._roster.store(sandbox, or_end=False)
+            self._shelf.remove(saved.directory.name)
+        except HostError as error:
+            self._roster.take_off(sandbox, error, awaited=False)
+            raise
+        return sandbox
+
+
+async def _logged(work: Any) -> None:
+    """For work that no caller waits for."""
+    try:
+        await work
+    except SandboxGone:
+        pass
+    except VmpoolError as error:
+        log.warning("%s", error)
