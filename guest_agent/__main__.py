@@ -1,4 +1,4 @@
-"""Run as `python guest_agent vsock`, `python guest_agent stdio` or `python guest_agent sudo ...`."""
+"""Run as `python guest_agent MODE`, where MODE is `vsock`, `stdio`, `sudo ...` or `build`."""
 
 import os
 import sys
@@ -9,6 +9,10 @@ if sys.argv[1] == "sudo":
     from guest_agent import sudo_command
 
     sys.exit(sudo_command.main(sys.argv[2:]))
+elif sys.argv[1] == "build":
+    from guest_agent import build_tools
+
+    sys.exit(build_tools.main())
 else:
     from guest_agent.main import main
 

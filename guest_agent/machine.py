@@ -87,6 +87,9 @@ def configure(operation: Operation) -> None:
     for key in ("sudo", "max_processes", "saved_output_bytes", "time_scale", "user", "workdir"):
         if key in operation.arguments:
             setattr(settings, key, operation.arguments[key])
+    # An image may name a directory that it lacks.
+    if settings.workdir and not settings.connected:
+        os.makedirs(settings.workdir, exist_ok=True)
     operation.finish({})
 
 

@@ -7,7 +7,7 @@ fi
 cd "$(dirname "${BASH_SOURCE[0]}")/.."
 export PATH="$PWD/.venv/bin:$PATH:/usr/sbin:/sbin"
 
-IMAGE_PACKAGES=(ca-certificates debian-archive-keyring erofs-utils mmdebstrap util-linux)
+IMAGE_PACKAGES=(ca-certificates debian-archive-keyring erofs-utils mmdebstrap skopeo umoci util-linux)
 FIRECRACKER_PACKAGES=(bc bison e2fsprogs flex gcc libc6-dev libelf-dev make nftables xz-utils)
 
 step() {

@@ -39,6 +39,7 @@ OLD_FIRECRACKER = Artifact("test-firecracker", content_key(_CARRIED.values()), "
 LAB_HOST = Artifact("test-lab-host", content_key([SUITE]), "kernel of the KVM lab", 1000)
 WHEELS = Artifact("test-wheels", content_key([sys.version, *_REQUIREMENTS]), "wheels of the dependencies")
 CONFORMANCE = Artifact("test-conformance", content_key(_CONFORMANCE), "MCP conformance suite")
+CONTAINER_TOOLS = Artifact("test-container-tools", content_key([SUITE]), "registry and busybox")
 VITE = Artifact("test-vite", content_key([_VITE, platform.machine()]), "Vite development server")
 
 
@@ -113,6 +114,19 @@ def vite(progress):
         run_tool("tar", "-cf", output / "vite.tar", "-C", scratch, "node_modules")
 
     VITE.ensure(progress, pack)
+
+
+def containers(progress):
+    def unpack(output, scratch):
+        # Not installed, since the registry's package would start a service.
+        debian_tree(
+            scratch / "tree", ["docker-registry", "busybox-static"], "extract", None, progress, "bookworm"
+        )
+        for program in ("usr/bin/docker-registry", "bin/busybox"):
+            shutil.copy(scratch / "tree" / program, output)
+
+    CONTAINER_TOOLS.ensure(progress, unpack)
+    rootfs.build_template("docker", None, progress)
 
 
 if __name__ == "__main__":

@@ -103,6 +103,9 @@ class _Web(BaseHTTPRequestHandler):
             self.answer(f'<a href="/{WHEEL}">{WHEEL}</a>'.encode(), Content_Type="text/html")
         elif url.path == f"/{WHEEL}":
             self.answer(tiny_wheel())
+        elif url.path.startswith("/files/"):
+            file = self.server.world.directory / url.path.rpartition("/")[2]
+            self.answer(*([file.read_bytes()] if file.is_file() else [b"", 404]))
         elif url.path == "/bytes":
             self.answer(bytes(range(256)) * (int(query["n"]) // 256))
         elif url.path == "/digest":

@@ -14,7 +14,8 @@ from vmpool.bench import peers
 from vmpool.bench.bare import bare_runtime
 from vmpool.bench.bare.gvisor import BareGvisor
 from vmpool.bench.figures import Figure, Goal, Series, check, timed_ms
-from vmpool.bench.rig import ANSWER, CELL, VMPOOL, Daemon, Rig
+from vmpool.bench.rig import ANSWER, CELL, Daemon, Rig
+from vmpool.daemon.private import VMPOOL
 
 IDLE_S = 1
 _HOST_PYTHON = "the host's `python3 -c`"

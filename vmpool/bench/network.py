@@ -8,7 +8,8 @@ from contextlib import ExitStack
 from vmpool.bench import peers
 from vmpool.bench.figures import Figure, Goal, Series, check, timed_ms
 from vmpool.bench.latency import IDLE_S
-from vmpool.bench.rig import ANSWER, CELL, Daemon, Rig, running
+from vmpool.bench.rig import ANSWER, CELL, Daemon, Rig
+from vmpool.daemon.private import running
 
 _NAME = "bench.test"
 _ENOUGH_MIB_S = 100

@@ -9,7 +9,8 @@ from contextlib import ExitStack, contextmanager
 from importlib.util import find_spec
 
 from vmpool.bench.figures import Series, timed_ms
-from vmpool.bench.rig import ANSWER, CELL, Daemon, Rig, running
+from vmpool.bench.rig import ANSWER, CELL, Daemon, Rig
+from vmpool.daemon.private import running
 from vmpool.errors import HostError
 from vmpool.images.releases import find_runsc
 

@@ -1,19 +1,16 @@
-"""Daemons of the benchmark's own, so that it never disturbs one that serves users."""
+"""What every measure works with: daemons of its own, and ways to take samples."""
 
 import json
-import os
-import subprocess
-import sys
 import time
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, TypeVar
 
-from vmpool import Client, DaemonUnavailable, deadlines
+from vmpool import deadlines
 from vmpool.bench.figures import Results, Series
 from vmpool.config import Config, PoolConfig
-from vmpool.config.writing import as_toml
+from vmpool.daemon.private import PrivateDaemon, private_daemon
 from vmpool.errors import HostError
 from vmpool.host.cgroups import Cgroup
 from vmpool.images.cache import Progress
@@ -21,25 +18,11 @@ from vmpool.pool.source import CloneSource
 
 T = TypeVar("T")
 
-VMPOOL = [sys.executable, "-m", "vmpool"]
 CELL, ANSWER = "6 * 7", "42"
 _FILL_S = 300 * deadlines.SCALE
 
 
-class Daemon:
-    def __init__(self, home: Path, process: subprocess.Popen[bytes], env: dict[str, str]) -> None:
-        self.home = home
-        self.pid = process.pid
-        self.env = env
-        self.url = f"unix://{home}/vmpool.sock"
-        while True:
-            if process.poll() is not None:
-                raise HostError(f"The benchmark's daemon did not start. {(home / 'log').read_text()}")
-            with suppress(DaemonUnavailable):
-                self.client = Client(self.url)
-                break
-            time.sleep(0.02)
-
+class Daemon(PrivateDaemon):
     def settle(self, idle_s: float = 0) -> None:
         """Waits until the pools are full and no machine is on its way in or out."""
         give_up = time.monotonic() + _FILL_S
@@ -95,27 +78,7 @@ class Rig:
             **self.config.model_dump(include={"firecracker", "gvisor"}),
             **sections,
         }
-        file = self.home / "vmpool.toml"
-        file.write_text(as_toml(settings))
-        env = os.environ | {"VMPOOL_HOME": str(self.home), "VMPOOL_CONFIG": str(file)}
-        with (
-            (self.home / "log").open("wb") as log,
-            running([*VMPOOL, "serve"], env=env, stderr=log) as process,
-        ):
-            daemon = Daemon(self.home, process, env)
-            with daemon.client:
-                daemon.settle()
-                yield daemon
-
-
-@contextmanager
-def running(argv: list[str], **options: Any) -> Iterator[subprocess.Popen[bytes]]:
-    """The program is told to stop when the block ends, and also if this process is killed."""
-    with subprocess.Popen(
-        ["setpriv", "--pdeathsig=TERM", *argv], stdin=subprocess.DEVNULL, **options
-    ) as process:
-        try:
-            yield process
-        finally:
-            process.terminate()
-            process.wait()
+        with private_daemon(self.home, settings) as started:
+            daemon = Daemon(**vars(started))
+            daemon.settle()
+            yield daemon

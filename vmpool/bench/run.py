@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from vmpool import __version__, deadlines, paths
-from vmpool.bench import footprint, latency, load, network, payloads, plots, report, transfer
+from vmpool.bench import footprint, latency, load, network, payloads, plots, report, saving, transfer
 from vmpool.bench.rig import Rig
 from vmpool.config import Config, PoolConfig
 from vmpool.errors import BadRequest
@@ -29,6 +29,7 @@ MEASURES: dict[str, Callable[[Rig], None]] = {
     "sustained": load.sustained,
     "files": transfer.files,
     "network": network.network,
+    "saving": saving.saving,
     "scale": footprint.scale,
     "idle": footprint.idle,
     "curve": load.curve,

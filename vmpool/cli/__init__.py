@@ -7,7 +7,7 @@ import sys
 import click
 
 from vmpool import __version__
-from vmpool.cli import bench, copy, operate, run, sandboxes, shell, snapshot, token
+from vmpool.cli import bench, copy, operate, run, sandboxes, shell, snapshot, template, token
 from vmpool.errors import VmpoolError, host_error
 
 _PASS_ON_STATUS = ("run", "exec", "shell")
@@ -26,6 +26,7 @@ for _command in (
     shell.shell,
     copy.cp,
     snapshot.snapshot,
+    template.template,
     token.token,
     bench.bench,
 ):

@@ -14,7 +14,7 @@ from vmpool.client.call import raw
 from vmpool.text import printable
 
 
-def _pairs(_: click.Context, __: click.Parameter, values: tuple[str, ...]) -> dict[str, str] | None:
+def pairs(_: click.Context, __: click.Parameter, values: tuple[str, ...]) -> dict[str, str] | None:
     for value in values:
         if "=" not in value:
             raise click.BadParameter(f"write NAME=VALUE, not {printable(value, 60)}")
@@ -31,10 +31,10 @@ timeout_option = click.option(
     "--timeout", "timeout_s", type=float, metavar="SECONDS", help="Stop it after this long."
 )
 env_option = click.option(
-    "-e", "--env", multiple=True, callback=_pairs, metavar="NAME=VALUE", help="Set a variable."
+    "-e", "--env", multiple=True, callback=pairs, metavar="NAME=VALUE", help="Set a variable."
 )
 label_option = click.option(
-    "--label", "labels", multiple=True, callback=_pairs, metavar="NAME=VALUE", help="Label it."
+    "--label", "labels", multiple=True, callback=pairs, metavar="NAME=VALUE", help="Label it."
 )
 
 

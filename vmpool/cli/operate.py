@@ -88,7 +88,7 @@ def serve(config_path: str | None, verbose: bool, idle_exit_s: float | None) -> 
 
 @click.command()
 def stop() -> None:
-    """Stop the daemon, and remove every sandbox."""
+    """Stop the daemon, and remove every sandbox that is not paused."""
     import select
 
     from vmpool import deadlines

@@ -14,14 +14,14 @@ def _absolute(path: str) -> str:
     return path
 
 
-def _name(name: str) -> str:
+def check_name(name: str) -> str:
     if not (0 < len(name) <= 64 and name.isascii() and all(c.isalnum() or c in "-_." for c in name)):
         raise ValueError("use 1 to 64 letters, digits, hyphens, underscores and dots")
     return name
 
 
 AbsolutePath = Annotated[str, AfterValidator(_absolute)]
-Name = Annotated[str, AfterValidator(_name)]
+Name = Annotated[str, AfterValidator(check_name)]
 Seconds = Annotated[float, Field(gt=0, le=10 * 365 * 86400)]
 
 

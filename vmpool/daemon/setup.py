@@ -29,13 +29,19 @@ def set_up(config: Config, progress: Progress) -> None:
         raise host_error(error, "set up") from None
 
 
+def install_template(config: Config, name: str, runtime: str, progress: Progress) -> None:
+    """Gets all that it takes to run the template."""
+    if name in BUILT_IN:
+        rootfs.build_template(name, config.images.debian_mirror, progress)
+    containers = Templates(Path(paths.state_dir())).find(name).containers
+    choose_runtime(runtime).install(config, progress, containers)
+    rootfs.build_agent(config.images.debian_mirror, progress)
+
+
 def _set_up_pool(config: Config, name: str, pool: PoolConfig, progress: Progress) -> None:
     choice = choose_runtime(pool.runtime)
     progress.say(f"pool {name}: runtime {choice.name}, because {choice.why}")
-    if pool.template in BUILT_IN:
-        rootfs.build_template(pool.template, config.images.debian_mirror, progress)
-    choice.install(config, progress, Templates(Path(paths.state_dir())).find(pool.template).containers)
-    rootfs.build_agent(config.images.debian_mirror, progress)
+    install_template(config, pool.template, pool.runtime, progress)
     try:
         with locked_state() as state_dir:
             progress.say(f"pool {name}: trying its snapshot")

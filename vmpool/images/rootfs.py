@@ -50,7 +50,11 @@ def template_image(name: str) -> Artifact:
 def _follow_recipe(name: str, output: Path, scratch: Path, mirror: str | None, progress: Progress) -> None:
     lines = (_recipe(name) / "packages").read_text().splitlines()
     packages = [word for line in lines for word in line.partition("#")[0].split()]
-    debian_tree(scratch / "debian", packages, "essential", mirror, progress)
+    debian_tree(
+        scratch / "debian", [name for name in packages if "/" not in name], "essential", mirror, progress
+    )
+    for package, suite in (name.split("/") for name in packages if "/" in name):
+        debian_tree(scratch / suite, [package], "extract", mirror, progress, suite)
     run_tool("sh", _recipe(name) / "build", scratch / "debian", output, on_line=progress.tick)
 
 

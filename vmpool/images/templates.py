@@ -18,7 +18,7 @@ _BUILT_IN: dict[str, dict[str, Any]] = {
     "data": {},
     "docker": {
         "containers": True,
-        "start": "exec dockerd",
+        "start": "start-docker",
         "start_user": "root",
         "ready": "docker version",
     },

@@ -12,9 +12,12 @@ from vmpool.images.cache import Progress
 from vmpool.text import printable
 
 SUITE = "trixie"
+_SET_UP_AGAIN = "Correct the cause and run `vmpool setup` again"
 
 
-def run_tool(*argv: str | Path, on_line: Callable[[str], None] | None = None) -> None:
+def run_tool(
+    *argv: str | Path, on_line: Callable[[str], None] | None = None, remedy: str = _SET_UP_AGAIN
+) -> None:
     """Runs a program that leaves no process or mount behind, however this process ends."""
     require_programs("setpriv", "unshare")
     confine = ["setpriv", "--pdeathsig=KILL", "unshare", "--mount", "--pid", "--kill-child", "--mount-proc"]
@@ -42,11 +45,11 @@ def run_tool(*argv: str | Path, on_line: Callable[[str], None] | None = None) ->
         if any("No space left on device" in line for line in last_lines):
             raise disk_full(failure, "")
         output = "".join(f"\n  {line}" for line in last_lines)
-        raise HostError(f"{failure}. Correct the cause and run `vmpool setup` again. It ended with:{output}")
+        raise HostError(f"{failure}. {remedy}. It ended with:{output}")
 
 
 def debian_tree(
-    tree: Path, packages: list[str], variant: str, mirror: str | None, progress: Progress
+    tree: Path, packages: list[str], variant: str, mirror: str | None, progress: Progress, suite: str = SUITE
 ) -> None:
     """Fills `tree` with signed Debian packages: installed, or with the variant `extract` only unpacked."""
     require_programs("mmdebstrap")
@@ -57,7 +60,7 @@ def debian_tree(
         f"--variant={variant}",
         f"--include={','.join(packages)}",
         "--",
-        SUITE,
+        suite,
         tree,
         *([mirror] if mirror else []),
         on_line=progress.tick,

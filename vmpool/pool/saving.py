@@ -1,12 +1,13 @@
 """Saves a guest that is in use, and starts guests from what was saved."""
 
+import shutil
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from pathlib import Path
 
 from vmpool import deadlines
 from vmpool.config import Config
-from vmpool.errors import HostError
+from vmpool.errors import HostError, disk_full
 from vmpool.host.kvm import cpu_identity
 from vmpool.host.tasks import in_thread
 from vmpool.pool.guest import Guest
@@ -15,6 +16,8 @@ from vmpool.pool.restorer import Grants, Restorer
 from vmpool.runtimes.selection import RUNTIMES, older_than_minimum
 from vmpool.saved.kept import Kept
 from vmpool.saved.shelf import Saved
+
+_FULL_BYTES = 1 << 20
 
 
 @asynccontextmanager
@@ -31,7 +34,13 @@ async def saved_into(guest: Guest, kept: Kept, directory: Path, lasting: bool) -
             await guest.link.quiesce()
         except OSError:
             raise HostError("Cannot save the sandbox: its agent did not stand still. Try again.") from None
-        await runtime.save(guest.machine, origin.spec(kept), directory)
+        try:
+            await runtime.save(guest.machine, origin.spec(kept), directory)
+        except HostError:
+            # A runtime may crash on a failed write, and not say why.
+            if shutil.disk_usage(directory).free < _FULL_BYTES:
+                raise disk_full("Cannot save the sandbox", f" ({directory.parent})") from None
+            raise
         yield
     finally:
         if not guest.ended:

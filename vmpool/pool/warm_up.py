@@ -61,15 +61,16 @@ async def _start(guest: Guest, name: str, template: Template) -> None:
     )
     give_up = time.monotonic() + _STEP_S
     while not _failed(job):
-        is_ready = not template.ready or not _failed((await _run(guest, "command", template.ready))[0])
+        probe, complaint = await _run(guest, "command", template.ready) if template.ready else ({}, "")
         state, said = await _run(guest, "job.read", job=job.get("number"), offset=0, wait_s=0)
         if _failed(state):
             break
-        if is_ready:
+        if not _failed(probe):
             return
         if time.monotonic() > give_up:
             raise HostError(
-                f"The template `{name}` was not ready in {_STEP_S:g} s. Check its commands. {said}"
+                f"The template `{name}` was not ready in {_STEP_S:g} s. Check its commands. "
+                f"They printed: {said} | {complaint}"
             )
         await asyncio.sleep(0.1 * deadlines.SCALE)
     raise HostError(f"The start command of the template `{name}` failed. Correct it. It ended with: {said}")

@@ -43,10 +43,20 @@ class BareFirecracker:
         requests = calls.boot(self._spec, (), relay_command("vsock"), [calls.TEMPLATE])
         with self._start({calls.KERNEL: self._kernel}, requests) as guest:
             guest.ping()
-            guest.cgroup.limit_memory(3 * self._spec.memory_mib)
-            _send(self._root(guest), calls.save())
-            for name in (calls.STATE, calls.MEMORY):
-                (self._root(guest) / (calls.NEW + name)).rename(snapshot / name).chmod(0o444)
+            self._save_memory(guest, snapshot)
+
+    def save(self, guest: BareGuest, snapshot: Path, go_on: bool) -> None:
+        guest.quiesce()
+        self._save_memory(guest, snapshot)
+        clone_file(self._root(guest) / calls.DISK, snapshot / calls.DISK)
+        if go_on:
+            _send(self._root(guest), calls.go_on())
+
+    def _save_memory(self, guest: BareGuest, snapshot: Path) -> None:
+        guest.cgroup.limit_memory(3 * self._spec.memory_mib)
+        _send(self._root(guest), calls.save())
+        for name in (calls.STATE, calls.MEMORY):
+            (self._root(guest) / (calls.NEW + name)).rename(snapshot / name).chmod(0o444)
 
     def _root(self, guest: BareGuest) -> Path:
         return guest.directory / self._binary.name / guest.id / "root"

@@ -99,11 +99,11 @@ class BareGuest(ExitStack):
 
     def ask(self, code: str) -> str:
         """Greets the agent and runs a cell, in one write."""
-        epoch, value = b"baseline", b""
-        start = [protocol.START, "cell", "cell", {"source_bytes": len(code), "keep_bytes": 1000}, 0]
+        epoch, value, name = b"baseline", b"", self.id
+        start = [protocol.START, name, "cell", {"source_bytes": len(code), "keep_bytes": 1000}, 0]
         frames = (
             protocol.frame(epoch, message)
-            for message in (start, [protocol.INPUT, "cell", 0, code.encode(), True])
+            for message in (start, [protocol.INPUT, name, 0, code.encode(), True])
         )
         greeting = protocol.greeting(epoch, [protocol.HELLO, protocol.VERSIONS])
         data = self._first_exchange(greeting + b"".join(frames), protocol.frame(epoch, protocol.NUDGE))
@@ -115,6 +115,11 @@ class BareGuest(ExitStack):
                 if kind == protocol.OUTPUT:
                     value += fields[3]
             data = self.receive()
+
+    def quiesce(self) -> None:
+        """Comes after `ask`. The agent then lets go of what a runtime cannot save."""
+        os.write(self.write_fd, protocol.frame(b"baseline", [protocol.QUIESCE]))
+        self.receive()
 
     def relay(self, count: int, inward: bool) -> bytes:
         """Moves raw bytes to or from the relay, and gives its closing byte."""
@@ -134,6 +139,9 @@ class BareRuntime(Protocol):
 
     def restore(self, snapshot: Path) -> BareGuest:
         """Gives a connected guest."""
+
+    def save(self, guest: BareGuest, snapshot: Path, go_on: bool) -> None:
+        """Saves a guest that runs the agent."""
 
     def snapshot_relay(self, snapshot: Path) -> None:
         """Boots a Python that only relays bytes, and saves it."""

@@ -22,12 +22,19 @@ class BareGvisor:
 
     def __init__(self, config: Config, spec: MachineSpec, home: Path) -> None:
         self._runsc = find_runsc(config)
+        self._flags = bundle.flags_for(self._runsc)
         self._spec = spec
         self._home = home
         self._programs: dict[Path, list[str]] = {}
 
     def restore(self, snapshot: Path) -> BareGuest:
         return self._start(self._programs.get(snapshot), "restore", f"--image-path={snapshot}")
+
+    def save(self, guest: BareGuest, snapshot: Path, go_on: bool) -> None:
+        guest.quiesce()
+        options = ("--compression=none", f"--image-path={snapshot}", *["--leave-running"] * go_on)
+        if self.command(guest, "checkpoint", *options, guest.id):
+            raise HostError("The baseline's `runsc checkpoint` failed.")
 
     def snapshot_relay(self, snapshot: Path) -> None:
         self._programs[snapshot] = relay_command("stdio")
@@ -39,7 +46,7 @@ class BareGvisor:
         return subprocess.run(self._argv(guest, *arguments), stdin=subprocess.DEVNULL).returncode
 
     def _argv(self, guest: BareGuest, *arguments: str) -> list[str]:
-        return [str(self._runsc), f"--root={guest.directory}/runsc", *bundle.FLAGS, *arguments]
+        return [str(self._runsc), f"--root={guest.directory}/runsc", *self._flags, *arguments]
 
     def _start(self, program: list[str] | None, *arguments: str) -> BareGuest:
         with ExitStack() as unless_started:

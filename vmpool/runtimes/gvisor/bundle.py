@@ -6,6 +6,7 @@ from typing import Any
 
 from guest_agent.layout import AGENT_DIR, TUNNEL_DIR, TUNNEL_FIFOS, agent_command
 from vmpool.host import cgroups
+from vmpool.host.programs import output_of
 from vmpool.images.rootfs import TREE
 from vmpool.runtimes.interface import MachineSpec
 
@@ -26,6 +27,12 @@ FLAGS = (
     "--host-fifo=open",
 )
 TUNNEL, OVERLAY = "tunnel", "overlay"
+
+
+def flags_for(runsc: Path) -> tuple[str, ...]:
+    """Blocks. Newer releases would refuse a restore because each machine has its own paths."""
+    validates = "-restore-spec-validation" in output_of(runsc, "flags")
+    return (*FLAGS, "--restore-spec-validation=ignore") if validates else FLAGS
 
 
 def starting_limits(spec: MachineSpec) -> cgroups.Limits:

@@ -13,7 +13,7 @@ from vmpool.config import Config
 from vmpool.errors import HostError
 from vmpool.host import namespaces
 from vmpool.host.files import file_identity
-from vmpool.host.programs import output_of, version_text
+from vmpool.host.programs import version_text
 from vmpool.host.tasks import in_thread
 from vmpool.images import releases
 from vmpool.images.cache import Progress
@@ -43,12 +43,7 @@ class Gvisor:
         self.version = text.removeprefix("runsc version ")
         self.fingerprint = f"{self.version} {file_identity(self._runsc)} {bundle.FLAGS}"
         self._spins = not self.version.startswith("release-") or self.version < _FIRST_RESTFUL_RELEASE
-        # Newer releases would refuse a restore because each machine has its own paths.
-        self._restore_flags = (
-            ["--restore-spec-validation=ignore"]
-            if "-restore-spec-validation" in output_of(self._runsc, "flags")
-            else []
-        )
+        self._flags = bundle.flags_for(self._runsc)
         self.warning = None
         if not self.version.startswith("release-"):
             self.warning = (
@@ -111,8 +106,7 @@ class Gvisor:
         return {}
 
     def _command(self, machine: Machine, *arguments: str) -> list[str | Path]:
-        flags = (f"--root={machine.directory / 'runsc'}", *bundle.FLAGS, *self._restore_flags)
-        return [self._runsc, *flags, *arguments, machine.id]
+        return [self._runsc, f"--root={machine.directory / 'runsc'}", *self._flags, *arguments, machine.id]
 
     async def _create(self, machine: Machine, spec: MachineSpec, *command: str) -> None:
         directory = machine.directory

@@ -1,0 +1,194 @@
+"""What a template's build runs in its sandbox, which may have neither tar nor a shell.
+
+The host also uses `pack`, for the build's context.
+"""
+
+import glob
+import json
+import os
+import signal
+import stat
+import sys
+import tarfile
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from types import SimpleNamespace
+from typing import IO, Any
+
+ORDER_VARIABLE = "VMPOOL_BUILD_ORDER"
+UPLOAD = "/.vmpool-upload.tar"
+NAMED_FILE = {"VMPOOL.named_file": "1"}
+"""Marks a file that was named itself, and not found in a directory."""
+_MOUNT_POINTS = ("/proc", "/sys", "/dev", "/.vmpool", "/var/lib/docker")
+_NOT_THE_IMAGES = ("/etc/hostname", "/etc/hosts", "/etc/resolv.conf", "/var/log/vmpool", UPLOAD)
+_BUFFER_BYTES = 1 << 20
+
+
+class BuildError(Exception):
+    pass
+
+
+class _Writing(tarfile.TarFile):
+    """Writes to a pipe as well as to a file."""
+
+    def __init__(self, target: IO[bytes]) -> None:
+        self.first_names: dict[tuple[int, int], str] = {}
+        pipe: Any = SimpleNamespace(write=target.write, tell=lambda: 0)
+        super().__init__(fileobj=pipe, mode="w", copybufsize=_BUFFER_BYTES)
+
+
+def _walk(top: str, enters: Callable[[str], bool] = lambda _: True) -> Iterator[str]:
+    """Depth first and by name. No link is followed."""
+    for entry in sorted(os.scandir(top), key=lambda entry: entry.name):
+        yield entry.path
+        if entry.is_dir(follow_symlinks=False) and enters(entry.path):
+            yield from _walk(entry.path, enters)
+
+
+def _add(archive: _Writing, path: str, name: str, marks: dict[str, str] | None = None) -> None:
+    status = os.lstat(path)
+    info = tarfile.TarInfo(name)
+    info.mode, info.mtime = status.st_mode & 0o7777, int(status.st_mtime)
+    info.uid, info.gid, info.pax_headers = status.st_uid, status.st_gid, marks or {}
+    inodes = archive.first_names
+    if stat.S_ISDIR(status.st_mode):
+        info.type = tarfile.DIRTYPE
+    elif stat.S_ISLNK(status.st_mode):
+        info.type, info.linkname = tarfile.SYMTYPE, os.readlink(path)
+    elif not stat.S_ISREG(status.st_mode):
+        return
+    elif (
+        status.st_nlink > 1 and not marks and inodes.setdefault((status.st_dev, status.st_ino), name) != name
+    ):
+        info.type, info.linkname = tarfile.LNKTYPE, inodes[status.st_dev, status.st_ino]
+    else:
+        info.size = status.st_size
+        with open(os.open(path, os.O_RDONLY | os.O_NOFOLLOW), "rb", buffering=0) as file:
+            archive.addfile(info, file)
+        return
+    archive.addfile(info)
+
+
+def pack(
+    root: str, patterns: list[str], target: IO[bytes], ignored: Callable[[str], bool] = lambda _: False
+) -> None:
+    """Packs a directory's content, and a file under its own name. Nothing comes from outside `root`."""
+    root = os.path.realpath(root)
+    with _Writing(target) as archive:
+        for pattern in patterns:
+            relative = os.path.normpath(f"/{pattern}").lstrip("/") or "."
+            found = sorted(glob.glob(relative, root_dir=root, include_hidden=True))
+            if not (
+                found := [
+                    name
+                    for name in found
+                    if name == "." or not ignored(name) or os.path.isdir(f"{root}/{name}")
+                ]
+            ):
+                raise BuildError(f"nothing matches {pattern}")
+            for name in found:
+                path = os.path.realpath(os.path.join(root, name))
+                if os.path.commonpath([root, path]) != root:
+                    raise BuildError(f"{name} is a link that leads out of the build's context")
+                if not os.path.isdir(path):
+                    _add(archive, path, os.path.basename(name), NAMED_FILE)
+                    continue
+                for inner in _walk(path, lambda directory: directory not in _MOUNT_POINTS):
+                    if not ignored(os.path.relpath(inner, root) + "/" * os.path.isdir(inner)):
+                        _add(archive, inner, os.path.relpath(inner, path))
+
+
+def _is_named(member: tarfile.TarInfo) -> bool:
+    return NAMED_FILE.keys() <= member.pax_headers.keys()
+
+
+def _extract(archive: tarfile.TarFile, member: tarfile.TarInfo, directory: str) -> None:
+    place = os.path.join(directory, member.name)
+    # A link to a directory, such as /bin, stays.
+    if os.path.lexists(place) and not os.path.isdir(place):
+        os.unlink(place)
+    archive.extract(member, directory, numeric_owner=True, filter="fully_trusted")
+
+
+def _unpack(destination: str, owner: str | None, mode: int | None, opens_archives: bool) -> None:
+    from guest_agent.accounts import find_account
+
+    account = find_account(owner) if owner else None
+    with tarfile.open(UPLOAD) as archive:
+        members = archive.getmembers()
+        alone = len(members) == 1 and _is_named(members[0])
+        for member in members:
+            content = archive.extractfile(member) if opens_archives and _is_named(member) else None
+            if content and member.size and tarfile.is_tarfile(content):
+                with tarfile.open(fileobj=content) as inner:
+                    for packed in inner:
+                        _extract(inner, packed, destination)
+                continue
+            directory = destination
+            if alone and not destination.endswith("/") and not os.path.isdir(destination):
+                directory, member.name = os.path.split(destination)
+            if account:
+                member.uid, member.gid = account.uid, account.gid
+            member.mode = member.mode if mode is None else mode
+            _make_directory(directory, owner)
+            _extract(archive, member, directory)
+    if not alone:
+        _make_directory(destination, owner)
+    os.unlink(UPLOAD)
+
+
+def _make_directory(path: str, owner: str | None) -> None:
+    from guest_agent.accounts import find_account
+
+    if not os.path.isdir(path):
+        os.makedirs(path)
+        if owner:
+            os.chown(path, *find_account(owner)[1:3])
+
+
+def _output() -> IO[bytes]:
+    return open(sys.stdout.fileno(), "wb", buffering=_BUFFER_BYTES, closefd=False)
+
+
+def _pack_here(patterns: list[str]) -> None:
+    with _output() as output:
+        pack("/", patterns, output)
+
+
+def _export() -> None:
+    with _output() as output, _Writing(output) as archive:
+        for path in _walk("/", lambda directory: directory not in (*_MOUNT_POINTS, *_NOT_THE_IMAGES)):
+            if path not in _NOT_THE_IMAGES:
+                # A daemon that a step started may still be at work.
+                with suppress(FileNotFoundError):
+                    _add(archive, path, path.lstrip("/"))
+
+
+def _run(argv: list[str]) -> None:
+    for number in (signal.SIGPIPE, signal.SIGXFSZ):
+        signal.signal(number, signal.SIG_DFL)
+    try:
+        os.execvp(argv[0], argv)
+    except OSError as error:
+        raise BuildError(f"cannot run {argv[0]}: {error.strerror}") from None
+
+
+_TOOLS: dict[str, Callable[..., None]] = {
+    "run": _run,
+    "pack": _pack_here,
+    "unpack": _unpack,
+    "make_directory": _make_directory,
+    "export": _export,
+}
+
+
+def main() -> int:
+    from guest_agent.task import Refusal
+
+    order: list[Any] = json.loads(os.environ.pop(ORDER_VARIABLE))
+    try:
+        _TOOLS[order[0]](*order[1:])
+    except (BuildError, Refusal, OSError, tarfile.TarError) as error:
+        print(error, file=sys.stderr)
+        return 1
+    return 0

@@ -1,0 +1,184 @@
+"""`vmpool template build`: from a request to a template that has been seen to start."""
+
+import json
+import os
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from guest_agent.build_tools import BuildError
+from vmpool.building import containerfile, oci
+from vmpool.building.containerfile import Instruction
+from vmpool.building.context import Context
+from vmpool.building.stages import Copy, Interpreter, Run, Stage
+from vmpool.building.store import ImageStore
+from vmpool.building.workshop import Resources, StepFailed, Workshop
+from vmpool.config import Config
+from vmpool.errors import BadRequest, FileError, HostError
+from vmpool.images import rootfs
+from vmpool.images.cache import Progress, content_key
+from vmpool.images.templates import BUILT_IN, Template
+from vmpool.runtimes.selection import choose_runtime
+from vmpool.text import printable
+
+_OWN = "template://"
+_INSTALLERS = {
+    "apt": 'apt-get update && apt-get install -y --no-install-recommends "$@" && apt-get clean',
+    "pip": 'python3 -m pip install --no-cache-dir "$@"',
+    "npm": 'npm install --global --cache=/tmp/npm-cache "$@" && rm -rf /tmp/npm-cache',
+}
+
+
+@dataclass(frozen=True)
+class Request:
+    """At most one of the first four is set."""
+
+    base: str | None
+    image: str | None
+    archive: Path | None
+    file: Path | None
+    context: Path | None
+    packages: dict[str, list[str]]
+    arguments: dict[str, str]
+    warm_up: Path | None
+    start: str | None
+    ready: str | None
+    registries: oci.Registries
+    resources: Resources
+    use_cache: bool
+
+
+class Build:
+    def __init__(self, config: Config, store: ImageStore, request: Request, progress: Progress) -> None:
+        self._config = config
+        self._store = store
+        self._request = request
+        self._progress = progress
+        self._workshop = Workshop(config, request.resources, store.scratch, progress)
+        self._context = request.file and Context(request.context or request.file.parent)
+        self._made: dict[str, Path] = {}
+
+    def run(self, name: str) -> Template:
+        request = self._request
+        commands = {"start": request.start, "start_user": None, "ready": None} if request.start else {}
+        commands |= {"ready": request.ready} if request.ready else {}
+        commands |= {"warm_up": containerfile.read_text(request.warm_up)} if request.warm_up else {}
+        stage = self._first_stage()
+        self._add_packages(stage)
+        built = self._finish(stage)
+        source = request.image or request.archive or request.file or f"{_OWN}{request.base or 'python'}"
+        image = self._store.own_copy(Path(built.image))
+        template = replace(built, image=str(image), source=str(source), **commands)  # type: ignore[arg-type]
+        self._progress.say("trying it")
+        self._install(template)
+        with self._workshop.open({name: template}):
+            return template
+
+    def _first_stage(self) -> Stage:
+        request = self._request
+        if request.file:
+            instructions = containerfile.parse(containerfile.read_text(request.file), str(request.file))
+            return Interpreter(request.arguments, self._fetch, self._finish).last_stage(instructions)
+        if request.archive:
+            return Stage(
+                self._convert(
+                    oci.archive_location(request.archive, self._store.scratch), str(request.archive)
+                )
+            )
+        return Stage(self._fetch(request.image or f"{_OWN}{request.base or 'python'}"))
+
+    def _add_packages(self, stage: Stage) -> None:
+        for installer, names in self._request.packages.items():
+            if option := next((name for name in names if name.startswith("-")), None):
+                raise BadRequest(f"`{printable(option, 60)}` is not a package. Set options with --build-arg.")
+            if names:
+                argv = ["/bin/sh", "-c", _INSTALLERS[installer], installer, *names]
+                step = Run(argv, self._request.arguments | stage.base.env, "root", "/")
+                stage.steps.append((Instruction(f"--{installer}", installer, " ".join(names)), step))
+        if self._request.packages.get("npm"):
+            stage.base = replace(
+                stage.base, env={"NODE_PATH": "/usr/local/lib/node_modules", **stage.base.env}
+            )
+
+    def _fetch(self, name: str) -> Template:
+        if name == "scratch":
+            image = self._store.cached(name) or self._store.add(
+                name, lambda target, scratch: oci.from_layers([], target, scratch, self._progress)
+            )
+            return Template(str(image), user="root", workdir="/")
+        if not name.startswith(_OWN):
+            # Always a registry, since a Containerfile must not name the host's files.
+            return self._convert(f"docker://{name.removeprefix('docker://')}", name)
+        if (name := name.removeprefix(_OWN)) in BUILT_IN:
+            rootfs.build_template(name, self._config.images.debian_mirror, self._progress)
+        return self._store.templates.find(name)
+
+    def _convert(self, location: str, name: str) -> Template:
+        registries = self._request.registries
+        found = oci.inspect(location, name, registries)
+        image = self._store.cached(found.key)
+        self._progress.say(f"{printable(name, 200)}: {'cached' if image else 'fetching'}")
+        image = image or self._store.add(
+            found.key, lambda target, scratch: oci.convert(found, registries, target, scratch, self._progress)
+        )
+        return Template(str(image), **found.settings)
+
+    def _finish(self, stage: Stage) -> Template:
+        if not stage.steps:
+            return stage.base
+        contents, inputs = {}, [stage.base.image]
+        for index, (instruction, step) in enumerate(stage.steps):
+            inputs.append(json.dumps([type(step).__name__, vars(step)], default=vars))
+            if isinstance(step, Copy):
+                contents[index] = self._store.scratch / f"{os.urandom(8).hex()}.tar"
+                if not step.source:
+                    inputs.append(self._pack_context(instruction, step, contents[index]))
+        key = content_key(inputs)
+        if image := self._made.get(key) or (self._store.cached(key) if self._request.use_cache else None):
+            self._progress.say(f"up to {stage.steps[-1][0].place}: cached")
+        else:
+            image = self._made[key] = self._store.add(
+                key, lambda *places: self._run_steps(stage, contents, *places)
+            )
+        return replace(stage.base, image=str(image))
+
+    def _pack_context(self, instruction: Instruction, step: Copy, target: Path) -> str:
+        assert self._context
+        try:
+            return self._context.pack(step, target)
+        except (BuildError, OSError) as error:
+            raise instruction.error(error) from None
+
+    def _run_steps(self, stage: Stage, contents: dict[int, Path], target: Path, scratch: Path) -> None:
+        sources = (step.source.image for _, step in stage.steps if isinstance(step, Copy) and step.source)
+        pools = {
+            image: f"image-{index}" for index, image in enumerate(dict.fromkeys([stage.base.image, *sources]))
+        }
+        # Bare, so that no start command runs and each step names its own user and variables.
+        templates = {name: Template(image, user="root", workdir="/") for image, name in pools.items()}
+        self._install(templates["image-0"])
+        with self._workshop.open(templates) as client, client.create("image-0") as box:
+            for index, (instruction, step) in enumerate(stage.steps):
+                self._progress.say(f"step {index + 1} of {len(stage.steps)}: {instruction}")
+                try:
+                    if isinstance(step, Copy) and step.source:
+                        with client.create(pools[step.source.image], allow=[]) as other:
+                            self._workshop.pack(other, step.patterns, contents[index])
+                    self._workshop.follow(box, step, contents.get(index))
+                except (StepFailed, BadRequest, FileError) as error:
+                    raise BadRequest(f"{instruction.place}, `{instruction}`: {error}") from None
+            self._progress.say("reading the result")
+            try:
+                self._workshop.export(box, stage.base, scratch / "layer")
+            except StepFailed as error:
+                raise HostError(f"Cannot read the build's result: {error}") from None
+        oci.from_layers([scratch / "layer"], target, scratch, self._progress)
+
+    def _install(self, template: Template) -> None:
+        """A host that was never set up can build too."""
+        choice = choose_runtime(next(iter(self._config.pools.values())).runtime)
+        try:
+            choice.open(self._config, template.containers)
+        except HostError:
+            choice.install(self._config, self._progress, template.containers)
+        if not rootfs.agent_image().path.exists():
+            rootfs.build_agent(self._config.images.debian_mirror, self._progress)

@@ -1,0 +1,102 @@
+"""Splits a Containerfile into instructions."""
+
+import json
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from vmpool.config.fields import decode
+from vmpool.errors import BadRequest, host_error
+from vmpool.text import printable
+
+_MAX_FILE_BYTES = 1 << 20
+_DIRECTIVE = re.compile(r"#\s*(\w+)\s*=\s*(\S+)\s*")
+_FLAG = re.compile(r"--([a-z-]+)(?:=(\S*))?\s+")
+# A quoted stretch is matched only to be skipped.
+_DOCUMENT = re.compile(r"""(?<!\S)<<(-?)(["']?)([A-Za-z_][\w.-]*)\2|"(?:\\.|[^"\\])*"|'[^']*'""")
+
+
+@dataclass(frozen=True)
+class Document:
+    name: str
+    text: str
+    is_literal: bool
+
+
+@dataclass(frozen=True)
+class Instruction:
+    place: str
+    word: str
+    text: str
+    flags: dict[str, str] = field(default_factory=dict)
+    documents: list[Document] = field(default_factory=list)
+    escape: str = "\\"
+
+    def __str__(self) -> str:
+        return printable(f"{self.word} {self.text}", 100)
+
+    @property
+    def as_list(self) -> list[str] | None:
+        """Its arguments, if they are in JSON."""
+        try:
+            items = json.loads(self.text)
+        except (ValueError, RecursionError):
+            return None
+        return items if isinstance(items, list) and all(isinstance(item, str) for item in items) else None
+
+    def error(self, problem: object) -> BadRequest:
+        return BadRequest(f"{self.place}, `{self}`: {printable(str(problem), 2000).rstrip('.')}.")
+
+
+def read_text(path: Path) -> str:
+    try:
+        with path.open("rb") as file:
+            raw = file.read(_MAX_FILE_BYTES + 1)
+        if len(raw) > _MAX_FILE_BYTES:
+            raise BadRequest(f"{path} is larger than the limit of 1 MiB. Check the path.")
+        return decode(raw)
+    except OSError as error:
+        raise host_error(error, "read the file") from None
+    except UnicodeDecodeError as error:
+        line = raw.count(b"\n", 0, error.start) + 1
+        raise BadRequest(f"{path}: line {line} is not UTF-8 text. Save the file as UTF-8.") from None
+
+
+def parse(text: str, file_name: str) -> Iterator[Instruction]:
+    escape = "\\"
+    for line in text.split("\n"):
+        if not (directive := _DIRECTIVE.fullmatch(line)):
+            break
+        if directive[1].lower() == "escape" and directive[2] in ("\\", "`"):
+            escape = directive[2]
+    lines = enumerate(text.split("\n"), 1)
+    significant = (
+        (number, line) for number, line in lines if line.strip() and not line.lstrip().startswith("#")
+    )
+    for number, line in significant:
+        while line.rstrip().endswith(escape):
+            line = line.rstrip()[:-1] + next(significant, (0, ""))[1]
+        word, rest = (*line.split(None, 1), "", "")[:2]
+        flags = {}
+        while flag := _FLAG.match(rest):
+            flags[flag[1]], rest = flag[2] or "", rest[flag.end() :]
+        instruction = Instruction(
+            f"{file_name}, line {number}", word.upper(), rest.strip(), flags, [], escape
+        )
+        if instruction.word in ("RUN", "COPY", "ADD") and instruction.as_list is None:
+            for mark in filter(lambda mark: mark[3], _DOCUMENT.finditer(rest)):
+                instruction.documents.append(_read_document(instruction, mark, lines))
+        yield instruction
+
+
+def _read_document(
+    instruction: Instruction, mark: re.Match[str], lines: Iterator[tuple[int, str]]
+) -> Document:
+    body: list[str] = []
+    for _, line in lines:
+        line = line.lstrip("\t") if mark[1] else line
+        if line == mark[3]:
+            return Document(mark[3], "".join(body), bool(mark[2]))
+        body.append(f"{line}\n")
+    raise instruction.error(f"no line `{mark[3]}` ends its here-document")

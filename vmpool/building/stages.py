@@ -1,0 +1,233 @@
+"""Works out what a Containerfile's instructions mean, before any of them runs."""
+
+import dataclasses
+import posixpath
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field
+
+from vmpool.building import words
+from vmpool.building.containerfile import Instruction
+from vmpool.building.oci import ARCHITECTURE
+from vmpool.errors import BadRequest
+from vmpool.images.templates import Template
+
+DEFAULT_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
+_WITHOUT_EFFECT = (
+    "CMD",
+    "ENTRYPOINT",
+    "EXPOSE",
+    "HEALTHCHECK",
+    "LABEL",
+    "MAINTAINER",
+    "STOPSIGNAL",
+    "VOLUME",
+)
+_FLAGS = {"FROM": {"platform"}, "RUN": {"mount"}, "COPY": {"from", "chown", "chmod", "link"}}
+_FLAGS["ADD"] = _FLAGS["COPY"] - {"from"}
+_PLATFORM = {"PLATFORM": f"linux/{ARCHITECTURE}", "OS": "linux", "ARCH": ARCHITECTURE}
+
+
+@dataclass(frozen=True)
+class Run:
+    argv: list[str]
+    env: dict[str, str]
+    user: str
+    workdir: str | None
+
+
+@dataclass(frozen=True)
+class MakeDirectory:
+    path: str
+    owner: str
+
+
+@dataclass(frozen=True)
+class Copy:
+    patterns: list[str]
+    documents: dict[str, str]
+    destination: str
+    source: Template | None
+    """None stands for the context."""
+    owner: str | None
+    mode: int | None
+    opens_archives: bool
+
+
+Step = Run | MakeDirectory | Copy
+
+
+@dataclass
+class Stage:
+    base: Template
+    """With the settings as they are by now."""
+    steps: list[tuple[Instruction, Step]] = field(default_factory=list)
+    arguments: dict[str, str] = field(default_factory=dict)
+    shell: list[str] = field(default_factory=lambda: ["/bin/sh", "-c"])
+
+    @property
+    def variables(self) -> dict[str, str]:
+        return {"PATH": DEFAULT_PATH, **self.arguments, **self.base.env}
+
+    def place(self, path: str) -> str:
+        whole = posixpath.normpath(posixpath.join(self.base.workdir or "/", path))
+        return whole.rstrip("/") + "/" if path.endswith(("/", "/.")) or path == "." else whole
+
+
+class Interpreter:
+    """`fetch` gives the image of a name. `finish` runs the steps of a stage that another needs."""
+
+    def __init__(
+        self, given: Mapping[str, str], fetch: Callable[[str], Template], finish: Callable[[Stage], Template]
+    ) -> None:
+        self._given = given
+        self._fetch = fetch
+        self._finish = finish
+        self._globals = {
+            side + key: value for side in ("TARGET", "BUILD") for key, value in _PLATFORM.items()
+        }
+        self._stages: dict[str, Stage] = {}
+        self._count = 0
+
+    def last_stage(self, instructions: Iterable[Instruction]) -> Stage:
+        instructions, stage = list(instructions), None
+        for instruction in instructions:
+            _check_form(instruction)
+        for instruction in instructions:
+            try:
+                if instruction.word == "FROM":
+                    stage = self._begin(instruction)
+                elif instruction.word == "ARG":
+                    self._declare(instruction, stage)
+                elif not stage:
+                    raise ValueError("FROM must come first")
+                elif step := self._follow(instruction, stage):
+                    stage.steps.append((instruction, step))
+            except ValueError as error:
+                raise instruction.error(error) from None
+        if not stage:
+            raise BadRequest("The Containerfile has no FROM. Begin it with one.")
+        return stage
+
+    def _image(self, name: str) -> Template:
+        stage = self._stages.get(name.lower())
+        return self._finish(stage) if stage else self._fetch(name)
+
+    def _begin(self, instruction: Instruction) -> Stage:
+        platform = words.whole(instruction.flags.get("platform", ""), self._globals)
+        if platform and not platform.startswith(_PLATFORM["PLATFORM"]):
+            raise ValueError(f"this host can run only {_PLATFORM['PLATFORM']}")
+        match words.split(instruction.text, self._globals, instruction.escape):
+            case [image]:
+                names = []
+            case [image, word, name] if word.upper() == "AS":
+                names = [name.lower()]
+            case _:
+                raise ValueError("write FROM IMAGE, or FROM IMAGE AS NAME")
+        stage = Stage(self._image(image))
+        self._stages |= dict.fromkeys([str(self._count), *names], stage)
+        self._count += 1
+        return stage
+
+    def _declare(self, instruction: Instruction, stage: Stage | None) -> None:
+        for word in words.split(
+            instruction.text, stage.variables if stage else self._globals, instruction.escape
+        ):
+            name, has_default, default = word.partition("=")
+            value = self._given.get(name, default if has_default else self._globals.get(name))
+            if value is not None:
+                (stage.arguments if stage else self._globals)[name] = value
+
+    def _follow(self, instruction: Instruction, stage: Stage) -> Step | None:
+        def change(**settings: object) -> None:
+            stage.base = dataclasses.replace(stage.base, **settings)  # type: ignore[arg-type]
+
+        match instruction.word:
+            case "ENV":
+                change(env=stage.base.env | _assignments(instruction, stage.variables))
+            case "USER":
+                change(user=words.whole(instruction.text, stage.variables, instruction.escape))
+            case "SHELL":
+                if not instruction.as_list:
+                    raise ValueError('write it in JSON, such as ["/bin/bash", "-c"]')
+                stage.shell = instruction.as_list
+            case "WORKDIR":
+                path = stage.place(words.whole(instruction.text, stage.variables, instruction.escape))
+                change(workdir=path.rstrip("/") or "/")
+                return MakeDirectory(path, stage.base.user)
+            case "RUN":
+                argv = instruction.as_list or [*stage.shell, _script(instruction)]
+                return Run(argv, stage.arguments | stage.base.env, stage.base.user, stage.base.workdir)
+            case "COPY" | "ADD":
+                return self._copy(instruction, stage)
+        return None
+
+    def _copy(self, instruction: Instruction, stage: Stage) -> Copy:
+        variables, escape = stage.variables, instruction.escape
+        flags = {
+            name: words.whole(value, variables | self._globals, escape)
+            for name, value in instruction.flags.items()
+        }
+        listed = instruction.as_list
+        paths = (
+            [words.in_document(item, variables) for item in listed]
+            if listed
+            else words.split(instruction.text, variables, escape)
+        )
+        if len(paths) < 2:
+            raise ValueError("give what to copy, and where to")
+        if any("://" in path or path.startswith("git@") for path in paths):
+            raise ValueError("the host downloads nothing for a build; use RUN with curl or git")
+        if "chmod" in flags and not (flags["chmod"] and set(flags["chmod"]) <= set("01234567")):
+            raise ValueError("give --chmod in octal, such as 755")
+        if "from" in flags and self._stages.get(flags["from"].lower()) is stage:
+            raise ValueError("a stage cannot copy from itself")
+        return Copy(
+            [path for path in paths[:-1] if not path.startswith("<<")],
+            {
+                d.name: d.text if d.is_literal else words.in_document(d.text, variables)
+                for d in instruction.documents
+            },
+            stage.place(paths[-1]),
+            self._image(flags["from"]) if "from" in flags else None,
+            flags.get("chown"),
+            int(flags["chmod"], 8) if "chmod" in flags else None,
+            instruction.word == "ADD",
+        )
+
+
+def _check_form(instruction: Instruction) -> None:
+    """Before anything is fetched, so that a slip in the last line costs no wait."""
+    if instruction.word in _WITHOUT_EFFECT:
+        return
+    if instruction.word not in ("ARG", "ENV", "SHELL", "USER", "WORKDIR", *_FLAGS):
+        raise instruction.error("vmpool does not know this instruction")
+    if not instruction.text:
+        raise instruction.error("it needs an argument")
+    for name, value in instruction.flags.items():
+        # A cache only saves time, so a build is right without it.
+        if name not in _FLAGS.get(instruction.word, ()) or (name == "mount" and "type=cache" not in value):
+            raise instruction.error(
+                f"vmpool does not support this --{name}. Build the image with another tool, and use --archive"
+            )
+
+
+def _assignments(instruction: Instruction, variables: dict[str, str]) -> dict[str, str]:
+    name, rest = (*instruction.text.split(None, 1), "")[:2]
+    if "=" not in name and rest:
+        return {name: words.whole(rest, variables, instruction.escape)}
+    pairs = [word.partition("=") for word in words.split(instruction.text, variables, instruction.escape)]
+    if not all(name and equals for name, equals, _ in pairs):
+        raise ValueError("write NAME=VALUE")
+    return {name: value for name, _, value in pairs}
+
+
+def _script(instruction: Instruction) -> str:
+    documents = instruction.documents
+    if len(documents) == 1 and instruction.text.lstrip("<-").strip("'\"") == documents[0].name:
+        first_line = documents[0].text.partition("\n")[0]
+        if not first_line.startswith("#!"):
+            return documents[0].text
+        return (
+            f"{first_line[2:]} /dev/fd/3 3<<'{documents[0].name}'\n{documents[0].text}{documents[0].name}\n"
+        )
+    return instruction.text + "".join(f"\n{document.text}{document.name}" for document in documents)

@@ -1,0 +1,136 @@
+"""A daemon for one stage of a build, and the stage's steps in its sandbox."""
+
+import json
+import os
+import tempfile
+from collections import deque
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import IO, Any
+
+from guest_agent.build_tools import ORDER_VARIABLE, UPLOAD
+from guest_agent.layout import AGENT_PYTHON, APP_DIR
+from vmpool import Client, Sandbox
+from vmpool.building.stages import Copy, MakeDirectory, Run, Step
+from vmpool.client.call import Call
+from vmpool.config import Config
+from vmpool.daemon.private import private_daemon
+from vmpool.images.cache import Progress
+from vmpool.images.templates import Template, Templates
+from vmpool.text import printable
+
+_TOOLS = " ".join([*AGENT_PYTHON, f"{APP_DIR}/guest_agent", "build"])
+_STEP_S = 6 * 3600
+_SHOWN_LINES = 12
+
+
+class StepFailed(Exception):
+    pass
+
+
+@dataclass(frozen=True)
+class Resources:
+    allow: list[str]
+    memory_mib: int
+    disk_mib: int
+
+
+class Workshop:
+    def __init__(self, config: Config, resources: Resources, scratch: Path, progress: Progress) -> None:
+        self._config = config
+        self._resources = resources
+        self._scratch = scratch
+        self._progress = progress
+
+    @contextmanager
+    def open(self, templates: Mapping[str, Template]) -> Iterator[Client]:
+        """Runs a pool for each template, under the same name."""
+        runtime = next(iter(self._config.pools.values())).runtime
+        pool = {
+            "runtime": runtime,
+            "min_ready": 0,
+            "max_ready": 0,
+            "max_processes": 1024,
+            **vars(self._resources),
+        }
+        pool["vcpus"] = min(4, len(os.sched_getaffinity(0)))
+        settings = {
+            "pools": {name: {**pool, "template": name} for name in templates},
+            "limits": {"max_timeout_s": _STEP_S, "idle_timeout_s": _STEP_S},
+            **self._config.model_dump(include={"firecracker", "gvisor", "hosts", "network"}),
+        }
+        with tempfile.TemporaryDirectory(dir=self._scratch) as home:
+            own = Templates(Path(home))
+            own.images.mkdir(parents=True)
+            for name, template in templates.items():
+                (own.images / name).symlink_to(template.image)
+                own.save(name, replace(template, image=name))
+            with private_daemon(Path(home), settings) as daemon:
+                yield daemon.client
+
+    def follow(self, box: Sandbox, step: Step, content: Path | None) -> None:
+        """`content` is what a COPY copies."""
+        match step:
+            case Run():
+                self._use_tool(box, ["run", step.argv], user=step.user, cwd=step.workdir, env=step.env)
+            case MakeDirectory():
+                self._use_tool(box, ["make_directory", step.path, step.owner])
+            case Copy():
+                assert content
+                with content.open("rb") as file:
+                    box.write_file(UPLOAD, file, user="root")
+                # The context's files become root's, and a stage's keep their owners.
+                owner = step.owner or (None if step.source else "0:0")
+                self._use_tool(box, ["unpack", step.destination, owner, step.mode, step.opens_archives])
+
+    def pack(self, box: Sandbox, patterns: list[str], target: Path) -> None:
+        with target.open("wb") as file:
+            self._use_tool(box, ["pack", patterns], output=file)
+
+    def export(self, box: Sandbox, base: Template, target: Path) -> None:
+        with target.open("wb") as file:
+            self._use_tool(box, ["export"], output=file, base_bytes=os.path.getsize(base.image))
+
+    def _use_tool(
+        self,
+        box: Sandbox,
+        order: list[Any],
+        output: IO[bytes] | None = None,
+        base_bytes: int = 64 << 30,
+        user: str = "root",
+        cwd: str | None = "/",
+        env: dict[str, str] | None = None,
+    ) -> None:
+        last_lines: deque[str] = deque(maxlen=_SHOWN_LINES)
+        # The steps may have replaced the tool's output with an endless one.
+        most_bytes = 2 * (base_bytes + (self._resources.disk_mib << 20))
+
+        def take(stream: str, data: bytes) -> None:
+            if output and stream == "stdout":
+                if output.tell() > most_bytes:
+                    raise StepFailed("it gave more than its disk can hold")
+                output.write(data)
+                self._progress.tick(f"{output.tell() >> 20} MiB")
+            elif lines := data.splitlines()[-_SHOWN_LINES:]:
+                last_lines.extend(printable(line, 200) for line in lines)
+                self._progress.tick(last_lines[-1])
+
+        parameters: dict[str, Any] = {
+            "sandbox": box.id,
+            "command": _TOOLS,
+            "user": user,
+            "cwd": cwd,
+            "timeout_s": _STEP_S,
+        }
+        parameters |= {
+            "env": {**(env or {}), ORDER_VARIABLE: json.dumps(order)},
+            "stream": True,
+            "max_output_bytes": 4096,
+        }
+        done = box._transport.send(Call("run_command", parameters, dict, take))
+        if done["exit_code"]:
+            hint = " Raise it with --memory-mib." if done["out_of_memory"] else ""
+            said = "".join(f"\n  {line}" for line in (*last_lines, *done["notes"]))
+            raise StepFailed(f"it ended with exit code {done['exit_code']}.{hint}{said}")
