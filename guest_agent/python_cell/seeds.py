@@ -43,4 +43,6 @@ class Seeds:
             (self._chosen.discard if given is None else self._chosen.add)(name)
             return plain(*arguments, **options)
 
+        # So that pickle finds it by name.
+        seed.__module__, seed.__qualname__ = name, "seed"
         self._reseeders[name], module.seed = plain, seed

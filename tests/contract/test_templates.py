@@ -12,7 +12,7 @@ import pytest
 from tests.support.assets import CONTAINER_TOOLS
 from tests.support.daemon import MEMORY_MIB
 from tests.support.guest import output_of, value_of
-from tests.support.images import LOGIN, busybox, layer, make_image, registry, run, small_python
+from tests.support.images import LOGIN, busybox, copy_image, layer, make_image, registry, run, small_python
 from tests.support.world import World
 from vmpool import BadRequest
 from vmpool.deadlines import SCALE
@@ -37,12 +37,11 @@ def build(daemon, *options, name="own", succeeds=True):
 def with_busybox(make_daemon, tmp_path_factory):
     """A daemon, not started yet, that has the template `small`."""
     daemon, directory = make_daemon(OWN), tmp_path_factory.mktemp("image")
-    run("skopeo", "copy", make_image(directory, [busybox()]), f"docker-archive:{directory}/saved.tar:small")
+    copy_image(make_image(directory, [busybox()]), f"docker-archive:{directory}/saved.tar:small")
     build(daemon, "--archive", (directory / "saved.tar").rename(directory / "small:1.tar"), name="small")
     return daemon
 
 
-@pytest.mark.lab
 def test_an_image_from_a_private_registry_runs_code_with_its_settings(make_daemon, tmp_path):
     accounts = {"etc": None, "etc/passwd": b"app:x:1234:1234::/srv:/bin/sh\n", "old": b"", "srv": None}
     settings = ("--config.user=app", "--config.workingdir=/tmp", "--config.env=GREETING=Zoë's $5")
@@ -51,8 +50,8 @@ def test_an_image_from_a_private_registry_runs_code_with_its_settings(make_daemo
     daemon = make_daemon(OWN)
     with registry(tmp_path) as (address, logins):
         push = ("--dest-tls-verify=false", "--dest-creds", LOGIN, "--dest-compress-format=zstd")
-        run("skopeo", "copy", image, f"dir:{tmp_path}/plain", "--dest-decompress")
-        run("skopeo", "copy", *push, f"dir:{tmp_path}/plain", f"docker://{address}/team/app:1")
+        copy_image(image, f"dir:{tmp_path}/plain", "--dest-decompress")
+        copy_image(*push, f"dir:{tmp_path}/plain", f"docker://{address}/team/app:1")
         stored = [path.read_bytes()[:4] for path in tmp_path.glob("registry/**/data")]
         assert stored.count(b"\x28\xb5\x2f\xfd") == 2
         source = ("--image", f"{address}/team/app:1", "--insecure")
@@ -77,7 +76,7 @@ def test_a_musl_image_with_no_python_and_no_shell_runs_commands_and_files(make_d
         "bin": None,
         "bin/first": tmp_path / "first",
     }
-    run("skopeo", "copy", make_image(tmp_path, [entries]), f"oci-archive:{tmp_path}/image.tar")
+    copy_image(make_image(tmp_path, [entries]), f"oci-archive:{tmp_path}/image.tar")
     daemon = make_daemon(OWN)
     build(daemon, "--archive", tmp_path / "image.tar")
     with daemon.start().client() as client, client.create() as box:
@@ -227,7 +226,6 @@ def test_a_template_moves_to_another_host_and_a_damaged_copy_is_refused(with_bus
 
 
 @pytest.mark.firecracker
-@pytest.mark.lab
 def test_a_kernel_moves_to_another_hosts_cache(daemon, tmp_path):
     assert daemon.cli("template", "export", "--kernel", "-o", tmp_path / "bundle").returncode == 0
     env = daemon.env | {"VMPOOL_CACHE": str(tmp_path / "cache"), "VMPOOL_HOME": str(tmp_path / "home")}

@@ -6,6 +6,7 @@ import json
 import socket
 import subprocess
 import tarfile
+import tempfile
 from contextlib import contextmanager, suppress
 
 from tests.support.assets import CONTAINER_TOOLS
@@ -19,6 +20,10 @@ _PROGRAMS = "sh cat echo env id ls mkdir pwd rm sleep stat test touch true wget 
 
 def run(*argv, **options):
     return subprocess.run(argv, check=True, stdout=subprocess.PIPE, **options).stdout
+
+
+def copy_image(*arguments):
+    run("skopeo", f"--tmpdir={tempfile.gettempdir()}", "copy", *arguments)
 
 
 def layer(path, entries):

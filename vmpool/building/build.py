@@ -114,7 +114,7 @@ class Build:
 
     def _convert(self, location: str, name: str) -> Template:
         registries = self._request.registries
-        found = oci.inspect(location, name, registries)
+        found = oci.inspect(location, name, registries, self._store.scratch)
         image = self._store.cached(found.key)
         self._progress.say(f"{printable(name, 200)}: {'cached' if image else 'fetching'}")
         image = image or self._store.add(

@@ -74,9 +74,16 @@ def archive_location(path: Path, scratch: Path) -> str:
     return f"{'docker' if 'manifest.json' in names else 'oci'}-archive:{link}"
 
 
-def inspect(location: str, name: str, registries: Registries) -> Image:
+def inspect(location: str, name: str, registries: Registries, scratch: Path) -> Image:
     require_programs("skopeo", "umoci", "mkfs.erofs")
-    argv = [find_program("skopeo"), "inspect", "--config", *registries.options(), location]
+    argv = [
+        find_program("skopeo"),
+        f"--tmpdir={scratch}",
+        "inspect",
+        "--config",
+        *registries.options(),
+        location,
+    ]
     try:
         done = subprocess.run(argv, stdin=subprocess.DEVNULL, capture_output=True, timeout=_INSPECT_S)
     except subprocess.TimeoutExpired:
@@ -97,7 +104,7 @@ def inspect(location: str, name: str, registries: Registries) -> Image:
 def convert(image: Image, registries: Registries, target: Path, scratch: Path, progress: Progress) -> None:
     # Uncompressed, since umoci cannot read zstd.
     copy = ("copy", "--dest-decompress", *registries.options("src-"), image.location, f"dir:{scratch}/copy")
-    run_tool("skopeo", *copy, on_line=progress.tick, remedy=_REMEDY)
+    run_tool("skopeo", f"--tmpdir={scratch}", *copy, on_line=progress.tick, remedy=_REMEDY)
     layers = [scratch / "copy" / os.path.basename(digest.partition(":")[2]) for digest in image.layers]
     if not all(path.is_file() for path in layers):
         raise HostError("The image changed while it was fetched, or its layers are not those that it names.")

@@ -154,11 +154,11 @@ async def _exchange(client: Peer, server: Peer, request: h11.Request, hop: Hop) 
 
     async def pass_request() -> None:
         await _pass_request_body(client, server)
-        # A response may stream for hours, and must end when its reader leaves.
+        # A response may stream for hours, so the server is told when the client leaves or stops writing.
         if not header_text(request, b"upgrade") and not client.http.trailing_data[0]:
-            if not (data := await client.wire.read()):
-                raise ConnectionResetError
-            client.http.receive_data(data)
+            client.http.receive_data(data := await client.wire.read())
+            if not data:
+                await server.wire.end()
 
     async def pass_response() -> None:
         await _pass_response(server, client, hop)

@@ -99,6 +99,9 @@ class Gateway:
         self._new_tunnel.set()
         self._new_tunnel = asyncio.Event()
 
+    def _on_withdraw_tunnel(self, arguments: dict[str, Any], _: list[int]) -> None:
+        self._posts[arguments["sandbox"]].close_tunnel()
+
     def _on_policy(self, terms: dict[str, Any], _: list[int]) -> set[asyncio.Task[Any]]:
         """The reply to this and the next waits for the connections that they end."""
         post = self._posts.get(terms["sandbox"])

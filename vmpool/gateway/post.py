@@ -69,10 +69,10 @@ class Post:
         """It may drop and be replaced, as at a microVM's snapshot, while the tap's connections go on."""
 
         def dropped() -> None:
-            self._close_tunnel()
+            self.close_tunnel()
             self._report("dropped")
 
-        self._close_tunnel()
+        self.close_tunnel()
         self._tunnel = Tunnel(channel, self._take_stream, dropped)
 
     def watch_tap(self, connections: socket.socket, questions: socket.socket) -> None:
@@ -83,9 +83,9 @@ class Post:
     def close(self) -> None:
         for tasks in (self._listening, self._connections, self._questions):
             tasks.cancel()
-        self._close_tunnel()
+        self.close_tunnel()
 
-    def _close_tunnel(self) -> None:
+    def close_tunnel(self) -> None:
         if self._tunnel is not None:
             self._tunnel.close()
         self._tunnel = None

@@ -28,8 +28,10 @@ def clone_file(source: Path, target: Path) -> None:
                     return
                 raise
             end = os.lseek(source_fd, position, os.SEEK_HOLE)
-            while position < end:
-                position += os.copy_file_range(source_fd, target_fd, end - position, position, position)
+            os.lseek(target_fd, position, os.SEEK_SET)
+            # Unlike copy_file_range, this works from one file system to another.
+            while position < end and (sent := os.sendfile(target_fd, source_fd, position, end - position)):
+                position += sent
 
 
 def remove_if_present(path: str) -> None:
@@ -95,7 +97,12 @@ def copy_untrusted_file(source: Path, target: Path) -> None:
 
 def take_untrusted_file(source: Path, target: Path) -> None:
     """Moves a file out of a jail, and makes it root's and read-only. No link is followed."""
-    source.rename(target)
+    try:
+        source.rename(target)
+    except OSError as error:
+        if error.errno != errno.EXDEV:
+            raise
+        copy_untrusted_file(source, target)
     if not stat.S_ISREG(target.lstat().st_mode):
         target.unlink()
         raise OSError(errno.EINVAL, "Not a regular file", str(source))

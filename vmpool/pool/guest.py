@@ -1,6 +1,7 @@
 """A running machine together with the link to its agent."""
 
 import asyncio
+import os
 from collections.abc import Callable, Coroutine
 from contextlib import suppress
 from typing import Any, TypeVar
@@ -26,6 +27,8 @@ class Guest:
         self.link = AgentLink(lambda: RUNTIMES[self.runtime].dial(machine), self._fail)
         self.on_failure: Callable[[str, str], None] | None = None
         """Tells the current owner a reason and its detail. The owner ends the guest."""
+        self.on_standstill: Callable[[], None] = lambda: None
+        """Comes before work on the machine, which ends its vsock connections."""
         self.exits = Exits()
         self.ended = False
         self._calls_begun = 0
@@ -48,13 +51,23 @@ class Guest:
                     self.exits.close()
 
     async def dial_tunnel(self) -> Channel:
-        return await RUNTIMES[self.runtime].dial_tunnel(self.machine)
+        while True:
+            if earlier := self._exclusive:
+                await asyncio.wait([earlier])
+            async with asyncio.timeout(deadlines.RECONNECT_S):
+                tunnel = await RUNTIMES[self.runtime].dial_tunnel(self.machine)
+            if self._exclusive in (None, earlier):
+                return tunnel
+            # A save began meanwhile.
+            for fd in {tunnel.read_fd, tunnel.write_fd}:
+                os.close(fd)
 
     async def exclusively(self, work: Callable[[], Coroutine[Any, Any, T]]) -> T:
         """Runs work on the machine itself. If something else ends the guest, that stops the work."""
         self.link.check_open()
         self.wake()
         self.machine.in_service = True
+        self.on_standstill()
         task = asyncio.create_task(work())
         self._exclusive = task
         try:

@@ -12,7 +12,6 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from vmpool import deadlines
 from vmpool.config import Config
 from vmpool.errors import HostError
 from vmpool.gateway.control import close_all
@@ -157,8 +156,7 @@ class Network:
             fds = guest.exits.take()
             self.gateway.tell("attach", self._terms(sandbox) | {"fds": list(fds)}, list(fds.values()))
             attachment.attached = True
-        async with asyncio.timeout(deadlines.RECONNECT_S):
-            tunnel = await guest.dial_tunnel()
+        tunnel = await guest.dial_tunnel()
         ends = [tunnel.read_fd, tunnel.write_fd]
         if not attachment.attached:
             close_all(ends)
@@ -167,6 +165,14 @@ class Network:
             "tunnel", {"sandbox": sandbox.lease.id, "outlives": tunnel.outlives_connections}, ends
         )
         attachment.tunnel_dropped.clear()
+        if not tunnel.outlives_connections:
+            guest.on_standstill = lambda: self._withdraw_tunnel(attachment)
+
+    def _withdraw_tunnel(self, attachment: _Attachment) -> None:
+        """The gateway would notice its end only by failing a visitor. Now visitors wait for the next."""
+        if attachment.attached:
+            self.gateway.tell("withdraw_tunnel", {"sandbox": attachment.sandbox.lease.id})
+        attachment.tunnel_dropped.set()
 
     def _on_event(self, event: str, sandbox_id: str) -> None:
         attachment = self._attachments.get(sandbox_id)

@@ -8,6 +8,8 @@ from tests.contract.network.test_ports import get, serve
 from tests.support.fetching import denied, fetched, teach_to_connect
 from tests.support.guest import error_of, output_of, value_of
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.lab
 def test_a_fork_has_its_parents_rules_and_none_of_its_connections_or_urls(online, client):
@@ -26,7 +28,6 @@ def test_a_fork_has_its_parents_rules_and_none_of_its_connections_or_urls(online
             assert get(online, child.url(8000)).status == get(online, url).status == 200
 
 
-@pytest.mark.slow
 def test_a_visitor_resumes_a_paused_sandbox_which_is_held_to_its_pool_as_it_now_is(make_daemon, world):
     pool = {"allow": ["*.test"], "secrets": ["api-token"], "min_ready": 0}
     daemon = make_daemon({"default": pool}, world.host, **world.settings()).start()

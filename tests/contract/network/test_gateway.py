@@ -14,6 +14,8 @@ from tests.support.world import SERVER
 from vmpool.deadlines import SCALE
 from vmpool.runtimes.firecracker import network
 
+pytestmark = pytest.mark.slow
+
 
 def status_of(pid):
     lines = Path(f"/proc/{pid}/status").read_text().splitlines()
@@ -42,7 +44,6 @@ def test_the_gateway_has_no_privilege_and_keeps_nothing_of_an_ended_sandbox(onli
 
 
 @pytest.mark.lab
-@pytest.mark.slow
 def test_traffic_is_blocked_while_the_gateway_is_down_and_flows_when_it_is_back(online, client, world):
     with client.create(allow=["allowed.test"]) as box:
         teach_to_connect(box)
@@ -62,7 +63,6 @@ def test_traffic_is_blocked_while_the_gateway_is_down_and_flows_when_it_is_back(
         assert online.gateway_pid() != pid
 
 
-@pytest.mark.slow
 def test_policy_secrets_and_urls_outlive_the_daemon_and_follow_the_pool(make_daemon, world):
     pool = {"allow": ["*.test"], "secrets": ["api-token"]}
     daemon = make_daemon({"default": pool}, world.host, **world.settings()).start()
@@ -88,7 +88,6 @@ def test_policy_secrets_and_urls_outlive_the_daemon_and_follow_the_pool(make_dae
         assert denied(offline, "http://allowed.test/") == ["allowed.test"]
 
 
-@pytest.mark.slow
 def test_a_flood_from_one_sandbox_spares_the_others_and_the_gateways_memory(online, client):
     flood = """
 import contextlib, random
@@ -117,7 +116,6 @@ for _ in range(100):
 
 
 @pytest.mark.gvisor
-@pytest.mark.slow
 def test_root_that_garbles_its_tunnel_harms_only_its_own_connections(online, box):
     teach_to_connect(box)
     value_of(box, "way = greeted('allowed.test')")
@@ -129,7 +127,6 @@ def test_root_that_garbles_its_tunnel_harms_only_its_own_connections(online, box
 
 
 @pytest.mark.gvisor
-@pytest.mark.slow
 def test_a_visitor_wakes_a_halted_sandbox(online, box):
     url, record = box.url(8000), online.record_of(box)
     wait_until(lambda: (status_of(record["pid"])["State"][0] == "T") == record["spins"])

@@ -17,6 +17,8 @@ from tests.support.mcp import ask, over_stdio
 from vmpool import BadRequest, SandboxGone
 from vmpool.deadlines import SCALE
 
+pytestmark = pytest.mark.slow
+
 SERVER = """
 import http.server, json, socket, threading
 go_on, left = threading.Event(), threading.Event()
@@ -70,7 +72,6 @@ def own_origin(daemon, url):
     return response.headers["Location"].rstrip("/")
 
 
-@pytest.mark.lab
 @pytest.mark.parametrize("address", ["127.0.0.1", "::1"])
 def test_a_url_leads_to_a_server_on_the_guests_loopback_until_it_is_revoked(online, client, address):
     with client.create("closed") as box:
@@ -104,6 +105,14 @@ def test_a_visitor_who_leaves_frees_the_guests_connection(online, box):
     assert value_of(box, "left.wait()") == "True"
 
 
+def test_a_client_that_stops_writing_still_gets_its_answer(online, box):
+    url = urlsplit(serve(box))
+    with dial(online, url.port) as way:
+        way.sendall(f"GET {url.path}/page HTTP/1.0\r\n\r\n".encode())
+        way.shutdown(socket.SHUT_WR)
+        assert b'"path": "/page"' in way.makefile("rb").read()
+
+
 def test_pages_have_an_origin_each_and_never_see_an_api_token(online, client, box):
     url, token = serve(box), online.cli("token", "create", "visitor").stdout.strip()
     origin = own_origin(online, url)
@@ -123,7 +132,6 @@ def test_pages_have_an_origin_each_and_never_see_an_api_token(online, client, bo
 
 
 @pytest.mark.lab
-@pytest.mark.slow
 def test_vite_serves_its_page_and_its_websocket(online, client):
     with client.create("closed") as box:
         with (VITE.require() / "vite.tar").open("rb") as archive:
@@ -146,7 +154,6 @@ def test_vite_serves_its_page_and_its_websocket(online, client):
             assert json.loads(updates.recv(60 * SCALE))["type"] == "full-reload"
 
 
-@pytest.mark.slow
 def test_traffic_to_a_url_keeps_a_sandbox_from_expiring(online, client):
     with client.create("closed", idle_timeout_s=3 * SCALE) as box:
         url = serve(box)
@@ -156,7 +163,6 @@ def test_traffic_to_a_url_keeps_a_sandbox_from_expiring(online, client):
         wait_until(lambda: not client.list())
 
 
-@pytest.mark.slow
 async def test_the_command_line_and_the_tool_give_the_same_url(online, box):
     url = serve(box)
     assert online.cli("url", box.id, 8000).stdout == f"{url}\n"
@@ -171,7 +177,6 @@ async def test_the_command_line_and_the_tool_give_the_same_url(online, box):
             box.url(port)
 
 
-@pytest.mark.slow
 def test_a_configured_domain_gives_each_url_a_name(make_daemon):
     daemon = make_daemon(ports={"listen": "127.0.0.1:0", "url": "https://*.Sandboxes.test"}).start()
     with daemon.client() as client, client.create() as box:

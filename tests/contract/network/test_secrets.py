@@ -9,6 +9,8 @@ from tests.support.fetching import curl, fetched, teach_to_connect
 from tests.support.guest import output_of, value_of
 from tests.support.world import TOKEN
 
+pytestmark = pytest.mark.slow
+
 PLACEHOLDER = "vmpool-api-token-placeholder"
 BEARER = ("-H", f"Authorization: Bearer {PLACEHOLDER}")
 
@@ -18,7 +20,6 @@ def hosts_that_saw_it(world):
 
 
 @pytest.mark.lab
-@pytest.mark.slow
 def test_git_clones_with_a_token_that_is_nowhere_in_the_guest(online, box, world, tmp_path):
     world.make_repository()
     assert box.run_command("git clone https://bot:guess@git.test/repository.git").exit_code != 0
@@ -54,7 +55,6 @@ def read_or_nothing(memory, size):
         return b""
 
 
-@pytest.mark.lab
 def test_a_server_that_echoes_the_secret_gives_the_guest_a_mask(box, world):
     page = fetched(box, "--include", "--compressed", *BEARER, "https://api.test/echo")
     assert hosts_that_saw_it(world) == ["api.test"]
@@ -63,7 +63,6 @@ def test_a_server_that_echoes_the_secret_gives_the_guest_a_mask(box, world):
     assert page.count(f"Basic {'*' * len(base64.b64encode(f'me:{TOKEN}'.encode()))}") == 2
 
 
-@pytest.mark.lab
 def test_a_secret_goes_to_no_other_host_and_in_no_other_place(box, world):
     output_of(box, "cat /etc/ssl/certs/ca-certificates.crt - >both.pem", stdin=world.ca_file.read_bytes())
     follow = ("--cacert", "both.pem", "--location-trusted", *BEARER)

@@ -11,7 +11,7 @@ from tests.support.daemon import wait_until
 from tests.support.guest import output_of, value_of
 from tests.support.mcp import ask, over_http
 from tests.support.saved import furnish, has_its_state
-from vmpool import AtCapacity, BadRequest, HostError, SandboxGone
+from vmpool import AsyncClient, AtCapacity, BadRequest, HostError, SandboxGone
 from vmpool.config import load_config
 from vmpool.deadlines import SCALE
 from vmpool.pool.restorer import Restorer
@@ -98,6 +98,18 @@ def test_global_generators_diverge_unless_the_user_seeded_them(box):
     for member in family:
         member.write_file("go", "")
     assert len({member.jobs()[0].wait().value for member in family} - {None}) == 4
+
+
+async def test_the_async_client_forks_pauses_and_saves(daemon):
+    async with AsyncClient(daemon.url) as client, await client.create() as box:
+        await box.run_code(
+            "import pickle, random; kept = pickle.loads(pickle.dumps(random.seed)) is random.seed"
+        )
+        (child,) = await box.fork()
+        await child.pause()
+        assert (await child.snapshot("async")).name == (await client.get_snapshot("async")).name
+        assert (await child.run_code("kept")).value == "True"
+        await client.remove_snapshot("async")
 
 
 def test_a_fork_is_refused_whole_where_there_is_no_room(client, box):

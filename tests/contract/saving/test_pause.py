@@ -24,6 +24,8 @@ from vmpool.deadlines import SCALE
 from vmpool.images import releases
 from vmpool.saved.manifest import Manifest
 
+pytestmark = pytest.mark.slow
+
 LAZY = {"default": {"min_ready": 0, "max_ready": 0}}
 
 
@@ -45,9 +47,7 @@ def test_a_paused_sandbox_has_no_machine_and_its_next_call_resumes_it(daemon, cl
     assert (client.get(box.id).paused, client.status()["stored_bytes"]) == (False, 0)
 
 
-@pytest.mark.lab
-@pytest.mark.slow
-@pytest.mark.parametrize("way", ["pause", "snapshot"])
+@pytest.mark.parametrize("way", [pytest.param("pause", marks=pytest.mark.lab), "snapshot"])
 def test_edits_and_running_calls_survive_round_after_round(client, way):
     box = client.create()
     box.start(f"n=0; while sleep {0.01 * SCALE}; do echo $((++n)); done")
@@ -90,7 +90,6 @@ def test_a_call_that_a_pause_cuts_is_told_so_and_its_work_goes_on_once(box):
 
 
 @pytest.mark.lab
-@pytest.mark.slow
 def test_a_kill_that_races_a_pause_or_a_resume_wins_for_good(daemon, client):
     wait_until(lambda: daemon.pool()["settled"])
     delays = (0, 0.01, 0.03, 0.06, 0.1, 0.2) if SCALE == 1 else (0.5,)
@@ -113,7 +112,6 @@ def test_a_kill_that_races_a_pause_or_a_resume_wins_for_good(daemon, client):
 
 
 @pytest.mark.lab
-@pytest.mark.slow
 def test_a_daemon_that_dies_in_mid_pause_leaves_the_sandbox_running_or_paused(make_daemon):
     daemon = make_daemon(LAZY).start()
     moments = {
@@ -141,7 +139,6 @@ def test_a_daemon_that_dies_in_mid_pause_leaves_the_sandbox_running_or_paused(ma
     assert SCALE > 1 or outcomes[-1] is True
 
 
-@pytest.mark.slow
 def test_a_paused_sandbox_outlives_a_stop_and_the_loss_of_all_that_it_was_made_from(
     runtime, make_daemon, tmp_path_factory
 ):
@@ -186,7 +183,6 @@ def test_a_damaged_file_is_refused_by_name_and_kept(daemon, client, box):
     assert has_its_state(box)
 
 
-@pytest.mark.slow
 def test_a_pause_onto_a_full_disk_or_past_the_quota_leaves_the_sandbox_running(make_daemon):
     daemon = make_daemon(LAZY, limits={"max_stored_mib": 1})
     with daemon.start().client() as client:
@@ -207,7 +203,6 @@ def test_a_pause_onto_a_full_disk_or_past_the_quota_leaves_the_sandbox_running(m
             subprocess.run(["umount", "--lazy", daemon.home / "saved"], check=True)
 
 
-@pytest.mark.slow
 def test_a_pool_can_pause_idle_sandboxes(make_daemon):
     daemon = make_daemon({"default": {"on_idle": "pause", "min_ready": 0}})
     with daemon.start().client() as client:
@@ -219,8 +214,6 @@ def test_a_pool_can_pause_idle_sandboxes(make_daemon):
             assert value_of(box, "kept") == "42"
 
 
-@pytest.mark.lab
-@pytest.mark.slow
 def test_another_cpu_or_an_old_runtime_keeps_the_data_and_says_what_to_do(runtime, make_daemon):
     daemon = make_daemon(
         LAZY, **{runtime: {"min_version": "1.12" if runtime == "firecracker" else "20240101"}}

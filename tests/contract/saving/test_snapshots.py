@@ -8,8 +8,9 @@ from tests.support.guest import output_of, value_of
 from tests.support.saved import directory_of, flip_a_bit, furnish, has_its_state, largest_file
 from vmpool import BadRequest, HostError
 
+pytestmark = pytest.mark.slow
 
-@pytest.mark.lab
+
 def test_sandboxes_start_from_a_snapshot_as_it_was_taken(daemon, client):
     with client.create(env={"A": "a", "B": "b"}) as box:
         furnish(box)
@@ -42,7 +43,6 @@ def test_sandboxes_start_from_a_snapshot_as_it_was_taken(daemon, client):
         client.create(snapshot="base")
 
 
-@pytest.mark.slow
 def test_a_snapshot_belongs_to_its_tenant(daemon, client, make_token):
     with (
         daemon.client(make_token("--tenant", "owner", "--allow-list")) as owner,
@@ -65,7 +65,6 @@ def test_a_snapshot_belongs_to_its_tenant(daemon, client, make_token):
         assert owner.list_snapshots() == []
 
 
-@pytest.mark.slow
 def test_a_pool_is_kept_warm_from_a_snapshot_which_then_cannot_be_removed(make_daemon):
     daemon = make_daemon({"default": {"min_ready": 0}}).start()
     with daemon.client() as client:
