@@ -78,8 +78,9 @@ def prepare_for_children(containers: bool) -> None:
 
 
 def _write(path: str, text: str) -> None:
-    with open(path, "w") as file:
-        file.write(text)
+    # Unbuffered, which takes half the system calls. Each clone comes here.
+    with open(path, "wb", buffering=0) as file:
+        file.write(os.fsencode(text))
 
 
 def configure(operation: Operation) -> None:
@@ -102,8 +103,9 @@ def settle(operation: Operation) -> None:
 
 def _name_in_hosts_file(hostname: str) -> None:
     try:
-        with open("/etc/hosts", errors="replace") as file:
-            lines = [line for line in file.read().splitlines() if not line.startswith("127.0.1.1")]
+        with open("/etc/hosts", "rb", buffering=0) as file:
+            text = os.fsdecode(file.read())
+        lines = [line for line in text.splitlines() if not line.startswith("127.0.1.1 sandbox")]
     except FileNotFoundError:
         lines = []
     if not any("localhost" in line.split() for line in lines):

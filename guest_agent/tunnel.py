@@ -39,8 +39,13 @@ class _Tunnel:
         loop.add_reader(read_fd, lambda: self._read(channel))
 
     def start_afresh(self) -> None:
-        """Opens the FIFOs of a machine that was just restored, and resets what its original had open."""
-        self.accept(*_open_fifos())
+        """Opens the FIFOs, or in a restored machine forgets what its original had under way on them."""
+        if self._has_fifos and self._channel:
+            self._end_epoch()
+            self._channel.renew_writer()
+            self._channel.reader = protocol.FrameReader()
+        else:
+            self.accept(*_open_fifos())
         self._has_fifos = True
         for stream in self._streams.open.values():
             stream.offer(0)

@@ -5,6 +5,7 @@ import os
 import shutil
 from pathlib import Path
 
+from vmpool import deadlines
 from vmpool.config import Config, PoolConfig
 from vmpool.errors import HostError, host_error
 from vmpool.host import cgroups
@@ -86,6 +87,8 @@ class CloneSource(Restorer):
             partial.mkdir(0o700, parents=True)
             guest = await self._boot(start)
             await self._configure(guest, self._boot_network)
+            # So that the files which each clone rewrites are in the overlay already.
+            await guest.link.call("renew", {"timeout_s": deadlines.RUNTIME_CALL_S, "hostname": "sandbox"})
             await warm_up.warm_template(guest, self.origin.template["name"], self.template)
             await guest.link.quiesce()
             guest.end()
