@@ -29,6 +29,12 @@ def test_a_mask_hides_a_value_wherever_the_stream_is_cut(parts, cuts):
     assert shown + mask.rest() == text.replace(b"aabaabab", b"*" * 8)
 
 
+def test_where_a_mask_cuts_a_stream_tells_nothing_of_its_value():
+    for text in (b"guess: s", b"guess: secret-", b"line\nsec", b"\xffs"):
+        assert Mask([b"secret-1"]).piece(text) == Mask([b"other-22"]).piece(text)
+    assert Mask([b"secret-1"]).piece(b"data: s\n\n") == b"data: s\n\n"
+
+
 def test_each_secret_is_filled_in_its_own_header_alone():
     secrets = [Secret([], b"authorization", b"<a>", b"\\1 <b>"), Secret([], b"x-key", b"<b>", b"second")]
     basic = b"basic " + base64.b64encode(b"<a>:")

@@ -170,6 +170,12 @@ def _drop_privileges() -> None:
         libc.call("prctl", option, int(value), 0, 0, 0)
 
 
+def _unless_from_a_guest(failure: "sys.UnraisableHookArgs") -> None:
+    """`ssl` reports a server name that is not ASCII this way, with which a guest could fill the log."""
+    if failure.exc_type is not UnicodeDecodeError:
+        sys.__unraisablehook__(failure)
+
+
 async def _run() -> None:
     Gateway(socket.socket(fileno=0))
     await asyncio.Event().wait()
@@ -177,5 +183,6 @@ async def _run() -> None:
 
 def main() -> None:
     logging.basicConfig(format="%(asctime)s %(levelname)s gateway: %(message)s")
+    sys.unraisablehook = _unless_from_a_guest
     libc.keep_freed_memory()
     uvloop.run(_run())

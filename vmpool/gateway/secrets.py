@@ -11,6 +11,8 @@ from vmpool.policy.rules import Rule, parse_rule
 
 Headers = list[tuple[bytes, bytes]]
 
+_PRINTABLE = bytes(range(0x20, 0x7F))
+
 
 @dataclass(frozen=True)
 class Secret:
@@ -49,24 +51,22 @@ class Mask:
         return data
 
     def piece(self, data: bytes) -> bytes:
-        """Holds back an ending that may be the start of a value. `rest` gives the last one."""
+        """Holds back an ending that could be the start of any value. `rest` gives the last one.
+
+        What is held must not depend on the values' text, or a guest could guess them byte by byte from
+        where a response is cut. A value is printable, so a piece that ends a line is never held.
+        """
+        if not self._values:
+            return data
         data = self.whole(self._held + data)
-        cut = min((_start_of_part(value, data) for value in self._values), default=len(data))
+        ending = data[max(0, len(data) - len(self._values[0]) + 1) :]
+        cut = len(data) - len(ending) + len(ending.rstrip(_PRINTABLE))
         self._held = data[cut:]
         return data[:cut]
 
     def rest(self) -> bytes:
         held, self._held = self._held, b""
         return held
-
-
-def _start_of_part(value: bytes, data: bytes) -> int:
-    start = max(0, len(data) - len(value) + 1)
-    while (start := data.find(value[:1], start)) >= 0:
-        if value.startswith(data[start:]):
-            return start
-        start += 1
-    return len(data)
 
 
 def fill_in(secrets: list[Secret], headers: Headers) -> tuple[Headers, Mask]:

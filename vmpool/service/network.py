@@ -1,7 +1,7 @@
 """Connects sandboxes to the gateway, and keeps it told of their policies and URLs.
 
 A claim only starts to watch the sandbox's exits. The gateway first hears of a sandbox when that sends
-something or gets a URL, so a policy adds no message to a claim.
+something or has a visitor, so a policy adds no message to a claim.
 """
 
 import asyncio

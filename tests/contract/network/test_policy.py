@@ -134,6 +134,22 @@ def test_tls_cannot_ask_an_allowed_address_for_another_name(box, world):
 
 
 @pytest.mark.slow
+def test_a_server_name_that_is_no_text_leaves_no_mark_in_the_log(online, box):
+    teach_to_connect(box)
+    code = """
+import contextlib, ssl
+hello = ssl.MemoryBIO()
+with contextlib.suppress(ssl.SSLWantReadError):
+    ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT).wrap_bio(ssl.MemoryBIO(), hello, False, "a.test").do_handshake()
+way = greeted("allowed.test")
+way.sendall(hello.read().replace(b"a.test", b"\\xff.test"))
+way.recv(1)
+"""
+    value_of(box, code)
+    assert "UnicodeDecodeError" not in online.log()
+
+
+@pytest.mark.slow
 def test_large_transfers_arrive_whole_in_both_directions(box):
     block = bytes(range(256)) * (1 << 16)
     digest = hashlib.sha256(block).hexdigest()
