@@ -162,13 +162,13 @@ class Build:
                 try:
                     if isinstance(step, Copy) and step.source:
                         with client.create(pools[step.source.image], allow=[]) as other:
-                            self._workshop.pack(other, step.patterns, contents[index])
+                            self._workshop.read_out(other, step.source, step.patterns, contents[index])
                     self._workshop.follow(box, step, contents.get(index))
                 except (StepFailed, BadRequest, FileError) as error:
                     raise BadRequest(f"{instruction.place}, `{instruction}`: {error}") from None
             self._progress.say("reading the result")
             try:
-                self._workshop.export(box, stage.base, scratch / "layer")
+                self._workshop.read_out(box, stage.base, None, scratch / "layer")
             except StepFailed as error:
                 raise HostError(f"Cannot read the build's result: {error}") from None
         oci.from_layers([scratch / "layer"], target, scratch, self._progress)

@@ -85,20 +85,18 @@ class Workshop:
                 owner = step.owner or (None if step.source else "0:0")
                 self._use_tool(box, ["unpack", step.destination, owner, step.mode, step.opens_archives])
 
-    def pack(self, box: Sandbox, patterns: list[str], target: Path) -> None:
+    def read_out(self, box: Sandbox, base: Template, patterns: list[str] | None, target: Path) -> None:
+        """Writes a tar file of what the patterns match in a sandbox of `base`, or with none of all of it."""
         with target.open("wb") as file:
-            self._use_tool(box, ["pack", patterns], output=file)
-
-    def export(self, box: Sandbox, base: Template, target: Path) -> None:
-        with target.open("wb") as file:
-            self._use_tool(box, ["export"], output=file, base_bytes=os.path.getsize(base.image))
+            order = ["export"] if patterns is None else ["pack", patterns]
+            self._use_tool(box, order, output=file, base_bytes=os.path.getsize(base.image))
 
     def _use_tool(
         self,
         box: Sandbox,
         order: list[Any],
         output: IO[bytes] | None = None,
-        base_bytes: int = 64 << 30,
+        base_bytes: int = 0,
         user: str = "root",
         cwd: str | None = "/",
         env: dict[str, str] | None = None,

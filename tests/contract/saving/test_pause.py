@@ -203,7 +203,7 @@ def test_a_pause_onto_a_full_disk_or_past_the_quota_leaves_the_sandbox_running(m
             subprocess.run(["umount", "--lazy", daemon.home / "saved"], check=True)
 
 
-def test_a_pool_can_pause_idle_sandboxes(make_daemon):
+def test_a_pool_can_pause_idle_sandboxes_and_an_operator_can_let_them_expire(make_daemon):
     daemon = make_daemon({"default": {"on_idle": "pause", "min_ready": 0}})
     with daemon.start().client() as client:
         box = client.create(idle_timeout_s=SCALE)
@@ -212,6 +212,14 @@ def test_a_pool_can_pause_idle_sandboxes(make_daemon):
             wait_until(lambda: client.get(box.id).paused, 60)
             assert "paused" in daemon.cli("ls").stdout
             assert value_of(box, "kept") == "42"
+        box.pause()
+        daemon.stop()
+        daemon.config.write_text(
+            daemon.config.read_text().replace("[limits]", "[limits]\nmax_paused_s = 0.001")
+        )
+        daemon.start()
+        with pytest.raises(SandboxGone, match="was paused for more than"):
+            box.resume()
 
 
 def test_another_cpu_or_an_old_runtime_keeps_the_data_and_says_what_to_do(runtime, make_daemon):
