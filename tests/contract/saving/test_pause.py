@@ -4,6 +4,7 @@ import shutil
 import subprocess
 import time
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 
@@ -140,14 +141,12 @@ def test_a_daemon_that_dies_in_mid_pause_leaves_the_sandbox_running_or_paused(ma
 
 
 def test_a_paused_sandbox_outlives_a_stop_and_the_loss_of_all_that_it_was_made_from(
-    runtime, make_daemon, tmp_path_factory
+    make_daemon, tmp_path_factory
 ):
     """As after an upgrade and a reboot: the cache, the runtime's binary and every process are gone."""
     cache, program = tmp_path_factory.mktemp("cache"), tmp_path_factory.mktemp("bin") / "runsc"
-    subprocess.run(["cp", "-as", f"{paths.cache_dir()}/.", cache], check=True)
-    for image in cache.glob("agent-????????????????"):
-        shutil.rmtree(image)
-        image.symlink_to(f"{paths.cache_dir()}/{image.name}")
+    for entry in Path(paths.cache_dir()).iterdir():
+        (cache / entry.name).symlink_to(entry)
     shutil.copy2(releases.find_runsc(Config()), program)
     daemon = make_daemon(LAZY, gvisor={"binary": str(program)})
     daemon.env["VMPOOL_CACHE"] = str(cache)
@@ -159,7 +158,7 @@ def test_a_paused_sandbox_outlives_a_stop_and_the_loss_of_all_that_it_was_made_f
         for gone in (cache, program.parent, daemon.home / "snapshots"):
             shutil.rmtree(gone)
         assert not any(path.is_symlink() for path in daemon.home.glob("kept/*/*"))
-        del daemon.env["VMPOOL_CACHE"]
+        daemon.env["VMPOOL_CACHE"] = paths.cache_dir()
         daemon.config.write_text(daemon.config.read_text().replace(f'"binary" = "{program}"', ""))
         # It was paused for longer than its lifetime.
         directory = directory_of(daemon, box.id)
