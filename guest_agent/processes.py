@@ -22,6 +22,8 @@ from guest_agent.task import Refusal
 
 _UNLIMITED = resource.RLIM_INFINITY
 _SPARE_PROCESSES = 32
+_THREADS_AT_BOOT = system_info().threads
+"""The agent, and Linux's own, whose number depends on the kernel's options."""
 
 _tags = itertools.count(1 << 60)
 _on_exit: dict[int, Callable[[int], None]] = {}
@@ -92,7 +94,8 @@ def spawn(
     ]
     # Code that used up its processes must not keep the next command from cleaning up.
     ceiling = 2 * settings.max_processes + _SPARE_PROCESSES
-    allowed = min(max(settings.max_processes, system_info().threads + _SPARE_PROCESSES), ceiling)
+    in_use = system_info().threads - _THREADS_AT_BOOT
+    allowed = min(max(settings.max_processes, in_use + _SPARE_PROCESSES), ceiling)
     resource.setrlimit(resource.RLIMIT_NPROC, (allowed, allowed))
     set_tag(0, tag)
     try:
