@@ -1,6 +1,5 @@
 """Templates and kernels as one file, so that a fleet builds them once."""
 
-import hashlib
 import io
 import json
 import os
@@ -16,6 +15,7 @@ from typing import Any
 from vmpool.building.store import ImageStore
 from vmpool.config.fields import check_name
 from vmpool.errors import BadRequest
+from vmpool.host.files import file_digest
 from vmpool.images import kernel, rootfs
 from vmpool.images.cache import Artifact, Progress
 from vmpool.images.templates import BUILT_IN
@@ -25,11 +25,6 @@ VERSION = 1
 _INDEX = "vmpool-bundle.json"
 _MAX_INDEX_BYTES = 16 << 20
 _KERNELS = {"kernel": False, "docker-kernel": True}
-
-
-def _sha256(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def _artifact(kind: str, name: str) -> tuple[Artifact, str]:
@@ -51,7 +46,7 @@ def export_bundle(store: ImageStore, names: Sequence[str], with_kernels: bool, t
         else:
             artifact, file_name = _artifact(kind, name)
             file, details = artifact.require() / file_name, {"key": artifact.key}  # type: ignore[dict-item]
-        items.append({"kind": kind, "name": name, "sha256": _sha256(file), **details})
+        items.append({"kind": kind, "name": name, "sha256": file_digest(file), **details})
         files.append(file)
     index = json.dumps({"version": VERSION, "machine": platform.machine(), "items": items}, indent=1).encode()
     partial_file = target.with_name(f"{target.name}.partial")
@@ -104,7 +99,7 @@ def _read_index(bundle: tarfile.TarFile, source: Path) -> list[dict[str, Any]]:
 def _take(bundle: tarfile.TarFile, item: dict[str, Any], target: Path) -> None:
     with target.open("wb") as file:
         shutil.copyfileobj(bundle.extractfile(item["sha256"]) or io.BytesIO(), file, 1 << 20)
-    if _sha256(target) != item["sha256"]:
+    if file_digest(target) != item["sha256"]:
         raise ValueError(f"{item['name']} has the wrong checksum")
 
 

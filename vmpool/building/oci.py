@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from vmpool.errors import BadRequest, HostError
+from vmpool.host.files import file_digest
 from vmpool.host.programs import find_program, require_programs
 from vmpool.images import rootfs
 from vmpool.images.cache import Progress, content_key
@@ -117,18 +118,13 @@ def from_layers(
     """The layers are tar files that nobody vouches for."""
     require_programs("umoci", "mkfs.erofs")
     layout, tree = scratch / "layout", scratch / "tree"
-    _write_layout(layout, layers, digests or [_digest(path) for path in layers])
+    _write_layout(layout, layers, digests or [file_digest(path) for path in layers])
     progress.tick("unpacking")
     run_tool("umoci", "raw", "unpack", f"--image={layout}:image", tree, remedy=_REMEDY)
     shutil.rmtree(layout)
     _make_mount_points(tree)
     progress.tick("packing the image")
     rootfs.pack(tree, target)
-
-
-def _digest(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def _write_layout(layout: Path, layers: list[Path], digests: list[str]) -> None:

@@ -2,6 +2,7 @@
 
 import errno
 import fcntl
+import hashlib
 import os
 import stat
 from collections.abc import Iterator
@@ -64,6 +65,11 @@ def flush_tree(top: Path) -> None:
                 with path.open("rb") as file:
                     os.fsync(file.fileno())
         flush_directory(directory)
+
+
+def file_digest(path: Path, algorithm: str = "sha256") -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, algorithm).hexdigest()
 
 
 def file_identity(path: Path) -> str:

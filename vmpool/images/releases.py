@@ -1,6 +1,5 @@
 """The runtimes' own programs: from the configuration, else from their official releases."""
 
-import hashlib
 import os
 import platform
 import shutil
@@ -10,6 +9,7 @@ from pathlib import Path, PurePosixPath
 
 from vmpool.config import Config
 from vmpool.errors import HostError
+from vmpool.host.files import file_digest
 from vmpool.images.cache import Artifact, Progress, content_key
 from vmpool.images.tools import SUITE, debian_tree
 from vmpool.text import size
@@ -119,9 +119,7 @@ def _download(url: str, directory: Path, progress: Progress) -> Path:
 
 
 def _verify(archive: Path, url: str, algorithm: str, expected: str) -> None:
-    with archive.open("rb") as file:
-        actual = hashlib.file_digest(file, algorithm).hexdigest()
-    if actual != expected:
+    if file_digest(archive, algorithm) != expected:
         raise HostError(
             f"{url} has the wrong {algorithm} checksum, so it was discarded. "
             "Run `vmpool setup` again; if this repeats, something alters your downloads."

@@ -44,6 +44,11 @@ class Saved:
         self._verified: list[object] | None = None
 
     @property
+    def owner(self) -> tuple[str, str]:
+        """Its tenant and its pool."""
+        return self.manifest.lease["tenant"], self.manifest.lease["pool"]
+
+    @property
     def parts(self) -> list[Part]:
         return [Part(**fields) for fields in self.manifest.origin["parts"].values()]
 

@@ -81,12 +81,12 @@ class Branching:
             return await to_the_end(sandbox.exclusively(save))
 
     def list_snapshots(self, caller: Caller) -> list[Saved]:
-        found = (saved for saved in self._shelf if saved.manifest.name and _may_reach(caller, saved))
+        found = (saved for saved in self._shelf if saved.manifest.name and caller.may_reach(*saved.owner))
         return sorted(found, key=lambda saved: saved.manifest.saved_at)
 
     def find_snapshot(self, caller: Caller, name: str) -> Saved:
         saved = self._shelf.get(_key(caller, name))
-        if not saved or not _may_reach(caller, saved):
+        if not saved or not caller.may_reach(*saved.owner):
             raise BadRequest(f"There is no snapshot `{printable(name, 140)}`. List them to see the names.")
         return saved
 
@@ -103,10 +103,6 @@ def _key(caller: Caller, name: str) -> str:
     """An admin names another tenant's as TENANT/NAME."""
     tenant, _, own_name = name.rpartition("/") if caller.admin else ("", "", name)
     return snapshot_key(tenant or caller.tenant, own_name)
-
-
-def _may_reach(caller: Caller, saved: Saved) -> bool:
-    return caller.may_reach(saved.manifest.lease["tenant"], saved.manifest.lease["pool"])
 
 
 def _child_lease(parent: Lease, guest: Guest) -> Lease:

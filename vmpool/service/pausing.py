@@ -42,7 +42,7 @@ class Pausing:
             key = paused_key(sandbox_id)
             # With its manifest unreadable, nobody knows whose it is.
             saved = self._shelf.get(key) if caller.admin or key not in self._shelf.unreadable else None
-            if saved and caller.may_reach(saved.manifest.lease["tenant"], saved.manifest.lease["pool"]):
+            if saved and caller.may_reach(*saved.owner):
                 return saved
         return self._roster.find(caller, sandbox_id)
 
