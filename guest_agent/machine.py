@@ -85,7 +85,15 @@ def _write(path: str, text: str) -> None:
 
 def configure(operation: Operation) -> None:
     settings.template_env = operation.arguments.get("env", {})
-    for key in ("sudo", "max_processes", "saved_output_bytes", "time_scale", "user", "workdir"):
+    for key in (
+        "sudo",
+        "max_processes",
+        "memory_bytes",
+        "saved_output_bytes",
+        "time_scale",
+        "user",
+        "workdir",
+    ):
         if key in operation.arguments:
             setattr(settings, key, operation.arguments[key])
     # An image may name a directory that it lacks.

@@ -37,8 +37,12 @@ def _counter(path: str, name: bytes) -> int:
 
 
 def _available_bytes() -> int:
-    free: int = system_info().free_bytes
-    return free if free > 8 * _RESERVE_BYTES else _counter("/proc/meminfo", b"MemAvailable:") << 10
+    info = system_info()
+    not_ours: int = max(0, info.total_bytes - settings.memory_bytes)
+    free: int = info.free_bytes - not_ours
+    return (
+        free if free > 8 * _RESERVE_BYTES else (_counter("/proc/meminfo", b"MemAvailable:") << 10) - not_ours
+    )
 
 
 def _resident_pages(pid: int) -> int:

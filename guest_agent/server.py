@@ -1,5 +1,6 @@
 """Serves the protocol: connections come and go, and the operations stay."""
 
+import time
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -22,7 +23,8 @@ class Server:
         self._on_greeting = on_greeting
         self._handlers = handlers
         self._operations: dict[str, Operation] = {}
-        self._released: dict[str, None] = {}
+        self._released: dict[str, float] = {}
+        self._remembers_since = time.monotonic()
         self._connection: Channel | None = None
         self._outbox: list[bytes] = []
         # All that one turn of the loop produced goes out in one write: system calls are dear here.
@@ -81,14 +83,20 @@ class Server:
             operation.stop("cancelled")
         elif kind == protocol.RELEASE:
             self._operations.pop(operation.name).release()
-            self._released[operation.name] = None
+            self._released[operation.name] = time.monotonic()
             if len(self._released) > _REMEMBERED_NAMES:
-                del self._released[next(iter(self._released))]
+                self._remembers_since = self._released.pop(next(iter(self._released)))
+
+    def _may_have_run(self, name: str, arguments: dict[str, Any]) -> bool:
+        """A repeated call says how long ago it was first sent, which may be further back than is known."""
+        if "sent_ago_s" in arguments and time.monotonic() - arguments["sent_ago_s"] < self._remembers_since:
+            return True
+        return name in self._released
 
     def _start(self, name: str, kind: str | None, arguments: dict[str, Any], offset: int) -> None:
         if known := self._operations.get(name):
             known.attach(offset)
-        elif kind is None or name in self._released:
+        elif kind is None or self._may_have_run(name, arguments):
             self._send([protocol.DONE, name, {"failure": "unknown_operation"}])
         else:
             operation = self._operations[name] = Operation(name, arguments, self._send)

@@ -4,6 +4,8 @@
 class Settings:
     sudo = False
     max_processes = 256
+    memory_bytes = 1 << 60
+    """Its share, where the kernel shows more: gVisor without root sees the whole host's."""
     saved_output_bytes = 64 << 20
     time_scale = 1.0
     user = "user"

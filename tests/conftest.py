@@ -1,4 +1,3 @@
-import itertools
 import signal
 
 import hypothesis
@@ -15,8 +14,6 @@ hypothesis.settings.load_profile("seeded")
 
 # In a background job SIGINT is ignored, and the commands that tests interrupt would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
-
-_token_numbers = itertools.count()
 
 
 def pytest_addoption(parser):
@@ -85,9 +82,4 @@ def box(client):
 
 @pytest.fixture
 def make_token(daemon):
-    def make(*options):
-        done = daemon.cli("token", "create", f"token-{next(_token_numbers)}", *options)
-        assert done.returncode == 0, done.stderr
-        return done.stdout.strip()
-
-    return make
+    return daemon.token

@@ -29,5 +29,7 @@ RECONNECT_S = 10 * SCALE
 """All tries at a handshake with an agent that is already running."""
 AGENT_GRACE_S = 10 * SCALE
 """How long an agent may overrun an operation's time-out or cancellation before it counts as dead."""
+PICK_UP_S = 30 * SCALE
+"""How long a client waits for its daemon to come back, and a daemon that is back for its clients."""
 TEARDOWN_S = 20 * SCALE
 """Until the killed processes of a machine are gone."""

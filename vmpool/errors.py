@@ -19,11 +19,12 @@ class NotAllowed(VmpoolError):
 
 
 class AtCapacity(VmpoolError):
-    """No sandbox can be had now. Try again after `retry_after_s`."""
+    """There is no room for the call now, as `reason` says. Nothing ran. Try again after `retry_after_s`."""
 
-    def __init__(self, message: str, retry_after_s: float = 1.0) -> None:
+    def __init__(self, message: str, retry_after_s: float = 1.0, reason: str = "busy") -> None:
         super().__init__(message)
         self.retry_after_s = retry_after_s
+        self.reason = reason
 
 
 class SandboxGone(VmpoolError):
@@ -47,7 +48,11 @@ class FileError(VmpoolError):
 
 
 class DaemonUnavailable(VmpoolError):
-    """The daemon cannot be reached, or went away during a call."""
+    """The daemon cannot be reached. Unless this is a `CallLost`, the call did not run."""
+
+
+class CallLost(DaemonUnavailable):
+    """The connection broke, and the call could not be picked up. It may have run, but only once."""
 
 
 class HostError(VmpoolError):
@@ -63,6 +68,7 @@ _BY_NAME: dict[str, type[VmpoolError]] = {
         SandboxGone,
         CallInterrupted,
         FileError,
+        CallLost,
         DaemonUnavailable,
         HostError,
     )
@@ -79,6 +85,15 @@ def from_wire(wire: list[Any]) -> VmpoolError:
     error = _BY_NAME.get(name, VmpoolError)(message)
     vars(error).update(attributes)
     return error
+
+
+def call_lost(why: str) -> CallLost:
+    return CallLost(f"{why}. The call may have run, and was not run again. Check before you repeat it.")
+
+
+def going_away(how: str) -> AtCapacity:
+    """`how` is `draining`, `stopping` or `restarting`."""
+    return AtCapacity(f"The daemon is {how}. Try again once it is back, or use another host.", 5, how)
 
 
 def host_error(cause: OSError, doing: str) -> HostError:

@@ -16,3 +16,7 @@ MAX_RULES = 1000
 """In one `allow` or `deny`, with its named lists filled in."""
 MAX_URLS = 64
 MAX_FORKS = 100
+MAX_MINTED_TOKENS = 10_000
+"""Of one tenant, at one time."""
+MAX_MINTED_TTL_S = 86_400
+MAX_TOKEN_BYTES = 16 << 10

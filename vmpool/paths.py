@@ -28,7 +28,8 @@ def state_dir() -> str:
 
 
 def cache_dir() -> str:
-    return _choose("VMPOOL_CACHE", "/var/cache/vmpool", "XDG_CACHE_HOME", "~/.cache")
+    """Only root can build images, so every user reads root's."""
+    return os.path.abspath(os.environ.get("VMPOOL_CACHE") or "/var/cache/vmpool")
 
 
 def state_socket() -> str:

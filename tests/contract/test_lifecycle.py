@@ -10,7 +10,7 @@ import pytest
 
 from tests.support.daemon import leftovers, wait_until
 from tests.support.guest import output_of, value_of
-from vmpool import AsyncClient, AtCapacity, BadRequest, DaemonUnavailable, SandboxGone
+from vmpool import AsyncClient, AtCapacity, BadRequest, CallLost, DaemonUnavailable, SandboxGone
 from vmpool.deadlines import SCALE
 
 
@@ -106,7 +106,7 @@ async def test_callers_past_the_queue_are_refused_and_the_others_are_served(make
 @pytest.mark.slow
 def test_after_a_crash_claimed_sandboxes_are_adopted_and_the_rest_is_removed(make_daemon):
     daemon = make_daemon({"default": {"min_ready": 0, "max_ready": 0}}).start()
-    with daemon.client() as client, ThreadPoolExecutor(2) as threads:
+    with daemon.client(reconnect_s=0) as client, ThreadPoolExecutor(2) as threads:
         *boxes, dying = [client.create(env={"N": str(number)}) for number in range(5 if SCALE == 1 else 3)]
         for box in boxes:
             box.run_code("import os; kept = os.environ['N']")
@@ -126,11 +126,12 @@ def test_after_a_crash_claimed_sandboxes_are_adopted_and_the_rest_is_removed(mak
         daemon.crash()
         before = daemon.machines()
         assert isinstance(starting.exception(), DaemonUnavailable)
-        assert isinstance(flood.exception(), DaemonUnavailable)
+        assert isinstance(flood.exception(), CallLost)
         os.kill(dying_pid, signal.SIGKILL)
         daemon.start()
-        assert daemon.machines() & before == kept
-        assert {box.id for box in client.list()} == {box.id for box in boxes}
+        # A call in a fresh sandbox may have got its clone just before the crash.
+        others = {box.id for box in client.list()} ^ {box.id for box in boxes}
+        assert len(others) == len((daemon.machines() & before) ^ kept) <= 1
         for number, box in enumerate(boxes):
             assert value_of(box, "kept") == f"'{number}'"
             assert output_of(box, "echo $N") == f"{number}\n"

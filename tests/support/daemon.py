@@ -1,5 +1,6 @@
 """A real daemon in a state directory of its own, and a census of what it holds on the host."""
 
+import itertools
 import json
 import os
 import re
@@ -23,6 +24,8 @@ VMPOOL = [sys.executable, "-m", "vmpool"]
 MEMORY_MIB, DISK_MIB, MAX_PROCESSES = 512, 512, 64
 if SCALE > 1:
     MEMORY_MIB = 256
+
+_token_numbers = itertools.count()
 
 
 def wait_until(condition, seconds=20):
@@ -105,11 +108,28 @@ class Daemon:
 
     def _answers(self):
         assert self.process.poll() is None, self.log()
-        with suppress(DaemonUnavailable), self.client() as client:
+        with suppress(DaemonUnavailable), self.client(reconnect_s=0) as client:
             return client.status()
 
-    def client(self, token=None):
-        return Client(self.url, token)
+    def client(self, token=None, **options):
+        return Client(self.url, token, **options)
+
+    def remote(self, token, **options):
+        return Client(self.http(), token, **options)
+
+    def http(self, path=""):
+        with self.client() as client:
+            state = client.status()
+        return f"{'https' if state['tls'] else 'http'}://{state['listen']}{path}"
+
+    def token(self, *options):
+        done = self.cli("token", "create", f"token-{next(_token_numbers)}", *options)
+        assert done.returncode == 0, done.stderr
+        return done.stdout.strip()
+
+    def reconfigure(self, settings):
+        self.config.write_text(as_toml(settings))
+        return self.cli("reload")
 
     def cli(self, *arguments, **options):
         options = {"env": self.env, "capture_output": True, "text": True, "timeout": 120 * SCALE, **options}
@@ -157,11 +177,17 @@ class Daemon:
         self.process.wait()
         self.machines()
 
+    def leave(self):
+        """As systemd's restart does."""
+        self.process.send_signal(signal.SIGUSR2)
+        assert self.process.wait(60 * SCALE) == os.EX_TEMPFAIL, self.log()
+        self.machines()
+
     def stop(self):
         """Every test that starts a daemon thereby also checks that it stops cleanly."""
         if self.process is None:
             return
-        if self.process.poll() is not None and self.machines():
+        if self.process.poll() is not None and (self.machines() or self.socket.exists()):
             self.start()
         self.machines()
         gateway = None

@@ -16,8 +16,7 @@ def over_stdio(daemon, mode="auto"):
 
 
 def http_url(daemon):
-    with daemon.client() as client:
-        return f"http://{client.status()['listen']}/mcp"
+    return daemon.http("/mcp")
 
 
 @asynccontextmanager

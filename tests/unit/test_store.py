@@ -17,14 +17,14 @@ def test_a_token_is_stored_hashed_and_works_until_it_is_revoked(tmp_path):
     assert (tmp_path / "state.db").stat().st_mode & 0o077 == 0
     with closing(Store(tmp_path)) as store:
         tokens = Tokens(store)
-        assert tokens.verify(token) == ("first", caller)
-        assert tokens.verify(token[:-1]) is tokens.verify("") is tokens.verify("\udcff") is None
+        assert tokens.find(token) == caller
+        assert tokens.find(token[:-1]) is tokens.find("") is tokens.find("\udcff") is None
         with pytest.raises(BadRequest, match="exists"):
             tokens.create("first", caller)
         with pytest.raises(BadRequest, match="no valid name"):
             tokens.create("second", Caller("uid:0"))
         tokens.revoke("first")
-        assert tokens.verify(token) is None
+        assert tokens.find(token) is None
 
 
 def test_state_that_cannot_be_read_is_refused_and_left_as_it_is(tmp_path):

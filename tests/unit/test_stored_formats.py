@@ -18,7 +18,7 @@ from vmpool.saved.checksums import checksum
 from vmpool.saved.manifest import Manifest
 from vmpool.saved.shelf import Shelf, paused_key, snapshot_key
 from vmpool.service.branching import describe_snapshot
-from vmpool.service.store import Lease
+from vmpool.service.lease import Lease
 
 PAUSED, SNAPSHOT = paused_key("sb" + "a" * 24), snapshot_key("shop", "base")
 
@@ -29,7 +29,7 @@ def home(tmp_path):
 
 
 def loaded(home):
-    shelf = Shelf(home, 1)
+    shelf = Shelf(home)
     shelf.load()
     return shelf
 

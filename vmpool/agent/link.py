@@ -11,7 +11,8 @@ from guest_agent.protocol import CHUNK_BYTES, MAX_OPERATIONS, ProtocolError
 from vmpool import deadlines
 from vmpool.agent.connection import Channel, Connection
 from vmpool.agent.operation import Operation
-from vmpool.errors import AtCapacity, VmpoolError
+from vmpool.agent.ticket import Ticket
+from vmpool.errors import AtCapacity, VmpoolError, call_lost
 
 OnOutput = Callable[[str, bytes | int], Awaitable[None] | None]
 
@@ -42,6 +43,9 @@ class AgentLink:
         self._release_timer: asyncio.TimerHandle | None = None
         self._gone: VmpoolError | None = None
         self._quiesced = False
+        self._adopting = False
+        self._orphans: dict[str, int] = {}
+        """The calls of an earlier daemon, each with the offset from which the agent has its output."""
 
     @property
     def busy(self) -> bool:
@@ -62,6 +66,16 @@ class AgentLink:
                 except OSError:
                     await asyncio.sleep(pause_s)
                     pause_s = min(2 * pause_s, 0.05 * deadlines.SCALE)
+
+    def keep_orphans(self) -> None:
+        """Leaves the calls that the next handshake finds for their callers to pick up."""
+        self._adopting = True
+
+    def release_orphans(self) -> None:
+        """Their work goes on, unheard."""
+        if self._orphans:
+            self._send(*([protocol.RELEASE, name] for name in self._orphans))
+            self._orphans.clear()
 
     async def quiesce(self) -> None:
         """Returns once the agent has stopped using the channel. `connect` resumes."""
@@ -94,12 +108,15 @@ class AgentLink:
         data: bytes = b"",
         more_data: AsyncIterable[bytes] | None = None,
         on_output: OnOutput | None = None,
+        ticket: Ticket | None = None,
     ) -> dict[str, Any]:
         """Runs one operation. `arguments` must hold `timeout_s`. Leaving early stops the work."""
         self.check_open()
         if len(self._operations) >= MAX_OPERATIONS:
             raise AtCapacity(f"The sandbox is at its limit of {MAX_OPERATIONS} calls at once. Wait for one.")
-        operation = Operation(kind, arguments, lambda: self._overdue(kind))
+        if ticket:
+            arguments = self._find_place(ticket, arguments)
+        operation = Operation(kind, arguments, ticket or Ticket.new(), lambda: self._overdue(kind))
         self._operations[operation.name] = operation
         feeder = None
         try:
@@ -125,6 +142,15 @@ class AgentLink:
         self._on_failure("protocol_error", f"its agent sent {error}")
         return self._error()
 
+    def _find_place(self, ticket: Ticket, arguments: dict[str, Any]) -> dict[str, Any]:
+        if ticket.name in self._operations:
+            raise call_lost("The call's earlier connection has not ended yet")
+        ticket.start = self._orphans.pop(ticket.name, 0)
+        if ticket.start > ticket.delivered:
+            self._send([protocol.RELEASE, ticket.name])
+            raise call_lost("The daemon restarted, and some of the call's output was lost with it")
+        return {**arguments, "sent_ago_s": ticket.sent_ago_s} if ticket.is_repeat else arguments
+
     async def _follow(
         self, operation: Operation, on_output: OnOutput | None, feeder: asyncio.Task[None] | None
     ) -> dict[str, Any]:
@@ -133,7 +159,7 @@ class AgentLink:
             while operation.unread:
                 if not on_output:
                     raise ProtocolError("output that was not asked for")
-                if (delivery := on_output(*operation.unread[0])) is not None:
+                if (delivery := on_output(*operation.next_record())) is not None:
                     operation.caller_is_behind = True
                     await delivery
                     operation.caller_is_behind = False
@@ -267,11 +293,17 @@ class AgentLink:
     def _on_hello(self, version: int, known: dict[str, int]) -> None:
         if version not in protocol.VERSIONS:
             raise ProtocolError(f"version {version}, which this vmpool does not speak")
-        if any(len(name) > 64 for name in known):
+        if any(
+            len(name) > 64 or type(offset) is not int or not 0 <= offset < 1 << 62
+            for name, offset in known.items()
+        ):
             raise ProtocolError("a malformed operation name")
         self._greeted = True
-        # These are results whose release was lost, and the calls of a daemon that died.
-        self._send(*([protocol.RELEASE, name] for name in known if name not in self._operations))
+        if self._adopting:
+            self._orphans, self._adopting = known, False
+        # These are results whose release was lost, and calls that ended with a save.
+        unwanted = known.keys() - self._operations.keys() - self._orphans.keys()
+        self._send(*([protocol.RELEASE, name] for name in unwanted))
         for operation in self._operations.values():
             self._send(*operation.opening_messages())
             if self._quiesced:

@@ -1,7 +1,6 @@
 """The host's record of one operation: enough to check what arrives, and to pick up after a reconnect."""
 
 import asyncio
-import os
 from collections import deque
 from collections.abc import Callable
 from typing import Any
@@ -9,13 +8,17 @@ from typing import Any
 from guest_agent import protocol
 from guest_agent.protocol import WINDOW_BYTES, ProtocolError, record_size
 from vmpool import deadlines
+from vmpool.agent.ticket import Ticket
 
 _GRACE_TICKS = 10
 
 
 class Operation:
-    def __init__(self, kind: str, arguments: dict[str, Any], on_overdue: Callable[[], None]) -> None:
-        self.name = os.urandom(8).hex()
+    def __init__(
+        self, kind: str, arguments: dict[str, Any], ticket: Ticket, on_overdue: Callable[[], None]
+    ) -> None:
+        self.name = ticket.name
+        self.ticket = ticket
         self.kind = kind
         self.arguments = arguments
         self.unread: deque[tuple[str, bytes | int]] = deque()
@@ -24,9 +27,7 @@ class Operation:
         self.caller_is_behind = False
         self.changed = asyncio.Event()
         self.input_taken = asyncio.Event()
-        self._received = 0
-        self._read = 0
-        self._acknowledged = 0
+        self._received = self._read = self._acknowledged = ticket.start
         self._untaken: deque[list[Any]] = deque()
         self._input_end = 0
         self._taken = 0
@@ -50,13 +51,16 @@ class Operation:
         return self._input_end - self._taken < WINDOW_BYTES
 
     def add_input(self, data: bytes, ends: bool) -> list[Any]:
-        self._untaken.append([protocol.INPUT, self.name, self._input_end, data, ends])
+        message = [protocol.INPUT, self.name, self._input_end, data, ends]
         self._input_end += len(data)
+        if ends or self._input_end > self._taken:
+            self._untaken.append(message)
         self._moved_at = self._loop.time()
-        return self._untaken[-1]
+        return message
 
     def on_taken(self, offset: int) -> None:
-        if not self._taken <= offset <= self._input_end:
+        # An operation that is picked up may have had more input from the earlier daemon.
+        if offset < self._taken or (offset > self._input_end and not self.ticket.is_repeat):
             raise ProtocolError("a receipt for input that was not sent")
         self._taken = offset
         while (
@@ -76,6 +80,10 @@ class Operation:
         self._moved_at = self._loop.time()
         self.unread.append((stream, data))
         self.changed.set()
+
+    def next_record(self) -> tuple[str, bytes | int]:
+        self.ticket.position = self._read + record_size(self.unread[0][1])
+        return self.unread[0]
 
     def mark_read(self) -> list[Any] | None:
         """Drops the oldest unread record. Gives an acknowledgement when one is worth sending."""

@@ -71,7 +71,12 @@ class Rig:
     ) -> Iterator[Daemon]:
         """Runs pools that differ from the rig's as `pools` says, each with `ready` clones and no more."""
         pool = self.pool.model_dump() | {"min_ready": ready, "max_ready": ready}
-        limits = {"max_sandboxes": 1000, "timeout_s": 60 * deadlines.SCALE, **sections.pop("limits", {})}
+        limits = {
+            "max_sandboxes": 1000,
+            "overcommit": 1000,
+            "timeout_s": 60 * deadlines.SCALE,
+            **sections.pop("limits", {}),
+        }
         settings = {
             "pools": {name: {**pool, **changes} for name, changes in (pools or {"python": {}}).items()},
             "limits": limits,

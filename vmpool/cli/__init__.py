@@ -7,7 +7,7 @@ import sys
 import click
 
 from vmpool import __version__
-from vmpool.cli import bench, copy, operate, run, sandboxes, shell, snapshot, template, token
+from vmpool.cli import bench, copy, operate, run, sandboxes, service, shell, snapshot, template, token, top
 from vmpool.errors import VmpoolError, host_error
 
 _PASS_ON_STATUS = ("run", "exec", "shell")
@@ -28,6 +28,8 @@ for _command in (
     snapshot.snapshot,
     template.template,
     token.token,
+    top.top,
+    service.service,
     bench.bench,
 ):
     vmpool.add_command(_command)

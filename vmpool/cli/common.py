@@ -2,8 +2,8 @@
 
 import signal
 import sys
-from collections.abc import Callable, Iterable, Sequence
-from contextlib import closing
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import closing, contextmanager, suppress
 from functools import wraps
 from typing import Any
 
@@ -11,6 +11,7 @@ import click
 
 from vmpool.client.blocking import Transport
 from vmpool.client.call import raw
+from vmpool.errors import VmpoolError
 from vmpool.text import printable
 
 
@@ -38,6 +39,14 @@ label_option = click.option(
 )
 
 
+def filter_options(command: Callable[..., None]) -> Callable[..., None]:
+    """Gives the command `tenant` and `labels`."""
+    by_label = click.option(
+        "--label", "labels", multiple=True, callback=pairs, metavar="NAME=VALUE", help="Only with this label."
+    )
+    return click.option("--tenant", metavar="NAME", help="Only this tenant's.")(by_label(command))
+
+
 def network_options(command: Callable[..., None]) -> Callable[..., None]:
     """Gives the command `allow` and `deny`, as the daemon takes them."""
 
@@ -59,6 +68,18 @@ def send(method: str, **parameters: Any) -> Any:
         return transport.send(raw(method, **parameters))
 
 
+@contextmanager
+def own_sandbox(transport: Transport, **options: Any) -> Iterator[str]:
+    """It ends with the connection, which a restart of the daemon breaks, and so also with the block."""
+    sandbox: str = transport.send(raw("create", tied=True, **options))["id"]
+    try:
+        yield sandbox
+    finally:
+        if transport.has_lost_a_tie():
+            with suppress(VmpoolError):
+                transport.send(raw("kill", sandbox=sandbox))
+
+
 def stop_on_signals() -> None:
     """Makes a request to end unwind and clean up, as Ctrl-C does."""
     # A shell starts a background job with SIGINT ignored.
@@ -73,11 +94,14 @@ def print_json(value: object) -> None:
     click.echo(json.dumps(value, indent=2))
 
 
-def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> list[str]:
     lines = [list(header), *([printable(str(cell), 200) for cell in row] for row in rows)]
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
-    for line in lines:
-        click.echo("  ".join(map(str.ljust, line, widths)).rstrip())
+    return ["  ".join(map(str.ljust, line, widths)).rstrip() for line in lines]
+
+
+def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    click.echo("\n".join(table(header, rows)))
 
 
 def pass_on(stream: str, data: bytes) -> None:

@@ -1,6 +1,7 @@
 """The subcommands that set up, check, start and stop the daemon."""
 
 import os
+import signal
 import sys
 from contextlib import closing, suppress
 
@@ -12,35 +13,28 @@ from vmpool.cli.common import (
     pool_option,
     print_json,
     print_table,
+    send,
     stop_on_signals,
 )
 from vmpool.client.blocking import Transport
 from vmpool.client.call import raw
 from vmpool.errors import HostError, VmpoolError
+from vmpool.text import printable
 
 _verbose_option = click.option("-v", "--verbose", is_flag=True, help="Log more.")
 
 
-def _log_to_stderr(verbose: bool) -> None:
-    import logging
-
-    logging.basicConfig(
-        format="%(asctime)s %(levelname)s %(message)s", level="DEBUG" if verbose else "WARNING"
-    )
-    logging.getLogger("vmpool").setLevel("DEBUG" if verbose else "INFO")
-    logging.getLogger("pyroute2").setLevel("WARNING")
-
-
 @click.command()
 @config_option
-def setup(config_path: str | None) -> None:
+@click.option("--refresh", is_flag=True, help="Build the images and the kernel again, with current packages.")
+def setup(config_path: str | None, refresh: bool) -> None:
     """Get the runtime and build the images. It is safe to interrupt and to run again."""
     from vmpool.cli.progress import ProgressLines
     from vmpool.config import load_config
     from vmpool.daemon.setup import set_up
 
     stop_on_signals()
-    set_up(load_config(config_path), ProgressLines())
+    set_up(load_config(config_path), ProgressLines(), refresh)
 
 
 @click.command()
@@ -66,7 +60,9 @@ def doctor(config_path: str | None, as_json: bool) -> None:
 @_verbose_option
 @click.option("--on-demand", "idle_exit_s", type=float, hidden=True)
 def serve(config_path: str | None, verbose: bool, idle_exit_s: float | None) -> None:
-    """Run the daemon in the foreground."""
+    """Run the daemon in the foreground. SIGHUP reloads it, and SIGUSR2 leaves its sandboxes to the next."""
+    # Until the daemon can reload, this would end it.
+    signal.signal(signal.SIGHUP, signal.SIG_IGN)
 
     def tell_starter(problem: str = "") -> None:
         """The client that started this daemon waits for stdout to close."""
@@ -78,23 +74,52 @@ def serve(config_path: str | None, verbose: bool, idle_exit_s: float | None) -> 
     try:
         from vmpool.config import load_config
         from vmpool.daemon.serve import serve
+        from vmpool.host.journal import start_logging
 
-        _log_to_stderr(verbose)
-        serve(load_config(config_path), tell_starter, idle_exit_s)
+        start_logging(verbose)
+        path = config_path and os.path.abspath(config_path)
+        sys.exit(serve(lambda: load_config(path), tell_starter, idle_exit_s))
     except VmpoolError as error:
         tell_starter(str(error))
         raise
 
 
 @click.command()
-def stop() -> None:
+def reload() -> None:
+    """Make the daemon read its configuration again. If that fails, the old one stays in force."""
+    outcome = send("reload")
+    if outcome["rolled"]:
+        click.echo(f"These pools have new clones: {', '.join(outcome['rolled'])}.")
+    if outcome["need_restart"]:
+        click.echo(f"A change to these takes a restart: {', '.join(outcome['need_restart'])}.")
+
+
+@click.command()
+@click.option(
+    "--timeout", "wait_s", default=300.0, metavar="SECONDS", help="Wait this long. By default, 300."
+)
+@click.option("--cancel", is_flag=True, help="Take new sandboxes again.")
+def drain(wait_s: float, cancel: bool) -> None:
+    """Take no new sandbox, and wait until none runs."""
+    if left := send("drain", wait_s=wait_s, cancel=cancel):
+        raise HostError(
+            f"{left} sandboxes still run after {wait_s:g} s, and the daemon goes on draining. "
+            "Wait again, or save them with `vmpool stop --pause`."
+        )
+
+
+@click.command()
+@click.option("--pause", is_flag=True, help="Pause the sandboxes first, so that they outlast a reboot.")
+def stop(pause: bool) -> None:
     """Stop the daemon, and remove every sandbox that is not paused."""
     import select
 
     from vmpool import deadlines
 
     with closing(Transport()) as transport:
-        pid = transport.send(raw("stop"))
+        pid = transport.send(raw("stop", pause=pause))
+        if transport.is_remote:
+            return
     with suppress(ProcessLookupError):
         if not select.select([os.pidfd_open(pid)], [], [], 3 * deadlines.TEARDOWN_S)[0]:
             raise HostError(f"The daemon, pid {pid}, is still stopping. See its log.")
@@ -104,8 +129,7 @@ def stop() -> None:
 @json_option
 def status(as_json: bool) -> None:
     """Show the pools."""
-    with closing(Transport()) as transport:
-        state = transport.send(raw("status"))
+    state = send("status")
     if as_json:
         print_json(state)
         return
@@ -114,10 +138,12 @@ def status(as_json: bool) -> None:
     print_table(["POOL", *map(str.upper, columns)], ([name, *map(pool.get, columns)] for name, pool in pools))
     for name, pool in pools:
         click.echo(f"{name}: {pool['runtime']} {pool['runtime_version']}, because {pool['runtime_reason']}.")
-        if pool["last_error"]:
-            click.echo(f"{name}: {pool['last_error']}")
+        for problem in filter(None, (pool["last_error"], pool["roll_error"])):
+            click.echo(f"{name}: {printable(problem)}")
     if state["listen"]:
-        click.echo(f"MCP over HTTP: http://{state['listen']}/mcp")
+        click.echo(f"MCP over HTTP: {'https' if state['tls'] else 'http'}://{state['listen']}/mcp")
+    if state["draining"]:
+        click.echo("The daemon is draining, and takes no new sandbox.")
 
 
 @click.command()
@@ -126,14 +152,14 @@ def status(as_json: bool) -> None:
 def mcp(pool: str | None, verbose: bool) -> None:
     """Serve MCP over stdio."""
     from vmpool.client.awaitable import AsyncTransport
+    from vmpool.host.journal import start_logging
 
-    _log_to_stderr(verbose)
-    transport = AsyncTransport(may_start=True)
+    start_logging(verbose)
     # Before the slow import, so that a host that is not set up says so at once.
-    transport.connections.locate()
+    Transport(may_start=True).close()
     from vmpool.fronts.mcp.stdio import serve_stdio
 
-    serve_stdio(transport, pool)
+    serve_stdio(AsyncTransport(may_start=True), pool)
 
 
-COMMANDS = (setup, doctor, serve, stop, status, mcp)
+COMMANDS = (setup, doctor, serve, reload, drain, stop, status, mcp)

@@ -11,7 +11,7 @@ from vmpool import limits
 from vmpool.cli import common
 from vmpool.client import calls, file_calls
 from vmpool.client.blocking import Transport
-from vmpool.client.call import Call, raw
+from vmpool.client.call import Call
 
 _INTERPRETERS = {"python": "python3", "javascript": "node", "bash": "bash"}
 _TIMED_OUT = 124
@@ -86,11 +86,11 @@ def run(
             _run_cell(transport, code=os.fsencode(code), language=language, **claim, **options)
         import shlex
 
-        box = calls.SandboxAddress(transport.send(raw("create", tied=True, **claim))["id"])
-        path = f"./{os.path.basename(file)}"
-        transport.send(file_calls.write_file(box, path, code))
-        command = shlex.join([_INTERPRETERS[language or "python"], path, *arguments])
-        _run_command(transport, with_stdin, command, sandbox=box.id, **options)
+        with common.own_sandbox(transport, **claim) as sandbox:
+            path = f"./{os.path.basename(file)}"
+            transport.send(file_calls.write_file(calls.SandboxAddress(sandbox), path, code))
+            command = shlex.join([_INTERPRETERS[language or "python"], path, *arguments])
+            _run_command(transport, with_stdin, command, sandbox=sandbox, **options)
 
 
 @click.command("exec", context_settings=_OWN_OPTIONS_FIRST)

@@ -39,35 +39,43 @@ def create(**options: Any) -> None:
 
 @click.command()
 @common.json_option
-def ls(as_json: bool) -> None:
+@common.filter_options
+def ls(as_json: bool, **wanted: Any) -> None:
     """List sandboxes."""
-    found = common.send("list")
+    found = common.send("list", **wanted)
     if as_json:
         common.print_json(found)
         return
     rows = (
         (
-            *(box[key] for key in ("id", "pool", "runtime", "tenant")),
+            *(box[key] for key in ("id", "pool", "runtime")),
+            box["versions"][box["runtime"]],
+            box["tenant"],
             "paused" if box["paused"] else "running",
             f"{time.time() - box['created_at']:.0f}s",
             ",".join(f"{name}={value}" for name, value in box["labels"].items()),
         )
         for box in found
     )
-    common.print_table(["ID", "POOL", "RUNTIME", "TENANT", "STATE", "AGE", "LABELS"], rows)
+    common.print_table(["ID", "POOL", "RUNTIME", "VERSION", "TENANT", "STATE", "AGE", "LABELS"], rows)
 
 
 @click.command()
-@click.argument("sandboxes", metavar="ID...", nargs=-1, required=True)
-def kill(sandboxes: tuple[str, ...]) -> None:
-    """Destroy sandboxes."""
+@common.filter_options
+@click.argument("sandboxes", metavar="[ID...]", nargs=-1)
+def kill(sandboxes: tuple[str, ...], **wanted: Any) -> None:
+    """Destroy sandboxes: those that are named, or those that match, whose ids it prints."""
+    if bool(sandboxes) == any(value is not None for value in wanted.values()):
+        raise click.UsageError("Give either ids, or --tenant or --label.")
     unknown = []
     with closing(Transport()) as transport:
-        for sandbox in sandboxes:
+        for sandbox in sandboxes or [box["id"] for box in transport.send(raw("list", **wanted))]:
             try:
                 transport.send(raw("kill", sandbox=sandbox))
             except SandboxGone as error:
-                unknown.append(str(error))
+                unknown += [str(error)] if sandboxes else []
+            if not sandboxes:
+                click.echo(sandbox)
     if unknown:
         raise SandboxGone(" ".join(unknown))
 

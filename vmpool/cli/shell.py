@@ -4,14 +4,14 @@ import os
 import signal
 import sys
 from collections.abc import Iterator
-from contextlib import closing, contextmanager, suppress
+from contextlib import closing, contextmanager, nullcontext, suppress
 
 import click
 
 from vmpool.cli import common
 from vmpool.client import calls, job_calls
 from vmpool.client.blocking import Transport
-from vmpool.client.call import Call, raw
+from vmpool.client.call import Call
 from vmpool.errors import VmpoolError
 
 
@@ -49,8 +49,11 @@ def shell(sandbox: str | None, pool: str | None, user: str | None) -> None:
 
     if not os.isatty(0):
         raise click.UsageError("A shell needs a terminal. In a script, use `vmpool exec`.")
-    with closing(Transport()) as transport:
-        box = calls.SandboxAddress(sandbox or transport.send(raw("create", pool=pool, tied=True))["id"])
+    with (
+        closing(Transport()) as transport,
+        nullcontext(sandbox) if sandbox else common.own_sandbox(transport, pool=pool) as sandbox_id,
+    ):
+        box = calls.SandboxAddress(sandbox_id)
         job = calls.JobState(
             box.id, transport.send(calls.start(box, 'exec "$SHELL" -i', user=user, terminal=_window()))
         )

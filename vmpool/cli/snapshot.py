@@ -31,13 +31,13 @@ def list_snapshots(as_json: bool) -> None:
         return
     rows = (
         (
-            *(entry[key] for key in ("name", "tenant", "template", "runtime")),
+            *(entry[key] for key in ("name", "tenant", "template", "runtime", "runtime_version")),
             size(entry["size"]),
             time.strftime("%Y-%m-%d %H:%M", time.localtime(entry["created_at"])),
         )
         for entry in found
     )
-    common.print_table(["NAME", "TENANT", "TEMPLATE", "RUNTIME", "SIZE", "CREATED"], rows)
+    common.print_table(["NAME", "TENANT", "TEMPLATE", "RUNTIME", "VERSION", "SIZE", "CREATED"], rows)
 
 
 @snapshot.command()

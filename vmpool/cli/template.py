@@ -48,9 +48,7 @@ def _roll(name: str, progress: "Progress") -> None:
     if pools:
         progress.say(f"template `{name}`: now in the pools {', '.join(pools)}")
     else:
-        progress.say(
-            f'template `{name}`: ready. Give a pool `template = "{name}"`, and start the daemon anew'
-        )
+        progress.say(f'template `{name}`: ready. Give a pool `template = "{name}"`, and run `vmpool reload`')
 
 
 @click.group()

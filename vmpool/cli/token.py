@@ -1,30 +1,34 @@
-"""`vmpool token`. It works on the state directory, so the daemon need not be running."""
+"""`vmpool token`. It works on the state directory, so a local daemon need not be running."""
 
+import os
 import time
-from collections.abc import Iterator
-from contextlib import closing, contextmanager
-from typing import TYPE_CHECKING
+from typing import Any
 
 import click
 
 from vmpool import paths
 from vmpool.cli import common
+from vmpool.client.locate import is_remote
+from vmpool.errors import HostError
 
-if TYPE_CHECKING:
-    from vmpool.service.tokens import Tokens
 
-
-@contextmanager
-def _tokens() -> Iterator["Tokens"]:
+def _call(method: str, **parameters: Any) -> Any:
+    if is_remote(os.environ.get("VMPOOL_URL") or None):
+        return common.send(f"token.{method}", **parameters)
+    from contextlib import closing
     from pathlib import Path
 
-    from vmpool.host.programs import require_root
+    from vmpool.service import requests
     from vmpool.service.store import Store
-    from vmpool.service.tokens import Tokens
+    from vmpool.service.tokens import Tokens, rights_of
 
-    require_root("Managing the daemon's tokens")
+    if os.geteuid() != 0 and not os.path.exists(paths.state_dir() + "/state.db"):
+        raise HostError("This user has no daemon, and managing the system's tokens needs root. Use sudo.")
     with closing(Store(Path(paths.state_dir()))) as store:
-        yield Tokens(store)
+        if method == "create":
+            request = requests.parse(requests.NewToken, parameters)
+            return Tokens(store).create(request.name, rights_of(request))
+        return Tokens(store).revoke(**parameters) if method == "revoke" else Tokens(store).describe_all()
 
 
 @click.group()
@@ -38,22 +42,39 @@ def token() -> None:
 @click.option(
     "--pool", "pools", multiple=True, metavar="NAME", help="A pool that it may use. By default, all."
 )
-@click.option("--allow-list", is_flag=True, help="Let it list its tenant's sandboxes.")
-@click.option("--admin", is_flag=True, help="Let it reach every tenant's sandboxes.")
-def create(name: str, tenant: str | None, pools: tuple[str, ...], allow_list: bool, admin: bool) -> None:
+@click.option("--ttl", "ttl_s", type=float, metavar="SECONDS", help="Let it expire after this long.")
+@click.option("--sandbox", metavar="ID", help="Let it reach only this sandbox.")
+@click.option(
+    "--label",
+    "labels",
+    multiple=True,
+    callback=common.pairs,
+    metavar="NAME=VALUE",
+    help="Let it reach only sandboxes with this label.",
+)
+@click.option("--allow-list", "may_list", is_flag=True, help="Let it list its tenant's sandboxes.")
+@click.option("--admin", is_flag=True, help="Let it reach every tenant's sandboxes, and run the daemon.")
+@click.option("--metrics", "metrics_only", is_flag=True, help="Let it read /metrics, and nothing else.")
+def create(pools: tuple[str, ...], **options: Any) -> None:
     """Print a new token. It is stored hashed, and cannot be shown again."""
-    from vmpool.service.caller import Caller
+    click.echo(_call("create", pools=list(pools) or None, **options))
 
-    with _tokens() as tokens:
-        click.echo(tokens.create(name, Caller(tenant or name, frozenset(pools) or None, admin, allow_list)))
+
+def _grants(entry: dict[str, Any]) -> str:
+    kind = "admin" if entry["admin"] else "metrics" if entry["metrics_only"] else "list" * entry["may_list"]
+    labels = (f"{name}={value}" for name, value in entry["labels"].items())
+    return ",".join(filter(None, (kind, entry["sandbox"], *labels))) or "-"
+
+
+def _moment(seconds: float | None) -> str:
+    return "never" if seconds is None else time.strftime("%Y-%m-%d %H:%M", time.localtime(seconds))
 
 
 @token.command("list")
 @common.json_option
 def list_tokens(as_json: bool) -> None:
     """List the tokens."""
-    with _tokens() as tokens:
-        found = tokens.describe_all()
+    found = _call("list")
     if as_json:
         common.print_json(found)
         return
@@ -62,17 +83,17 @@ def list_tokens(as_json: bool) -> None:
             entry["name"],
             entry["tenant"],
             ",".join(entry["pools"] or ["all"]),
-            "admin" if entry["admin"] else "list" if entry["may_list"] else "-",
-            time.strftime("%Y-%m-%d", time.localtime(entry["created_at"])),
+            _grants(entry),
+            _moment(entry["created_at"]),
+            _moment(entry["expires_at"]),
         )
         for entry in found
     )
-    common.print_table(["NAME", "TENANT", "POOLS", "GRANTS", "CREATED"], rows)
+    common.print_table(["NAME", "TENANT", "POOLS", "GRANTS", "CREATED", "EXPIRES"], rows)
 
 
 @token.command()
 @click.argument("name")
 def revoke(name: str) -> None:
-    """Refuse a token from its next request on."""
-    with _tokens() as tokens:
-        tokens.revoke(name)
+    """End a token, the tokens that it minted, and their running calls."""
+    _call("revoke", name=name)

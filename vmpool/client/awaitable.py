@@ -7,12 +7,14 @@ import socket
 from collections.abc import Callable, Coroutine
 from contextlib import suppress
 from functools import wraps
-from typing import Any, Concatenate, ParamSpec, Self, TypeVar
+from typing import Any, Concatenate, ParamSpec, Protocol, Self, TypeVar
 
 from vmpool.client import calls, file_calls, job_calls, wire
 from vmpool.client.call import Call, outcome, raw
-from vmpool.client.connections import SILENCE_S, Connections, went_away
-from vmpool.errors import DaemonUnavailable, SandboxGone
+from vmpool.client.connections import SILENCE_S, Connections, Stream, UnixStream, fell_silent
+from vmpool.client.locate import connect, locate
+from vmpool.client.tries import Interrupted, Tries
+from vmpool.errors import DaemonUnavailable, NotAllowed, SandboxGone
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -25,68 +27,117 @@ async def deliver(call: Call[Any], stream: str, data: Any) -> None:
         await pending
 
 
+class _Stream(Stream, Protocol):
+    async def write(self, data: bytes) -> bool: ...
+
+    async def read(self) -> bytes: ...
+
+
+class _Socket(UnixStream):
+    async def write(self, data: bytes) -> bool:
+        with suppress(ConnectionError):
+            await asyncio.get_running_loop().sock_sendall(self.socket, data)
+            return True
+        return False
+
+    async def read(self) -> bytes:
+        with suppress(OSError):
+            return await asyncio.get_running_loop().sock_recv(self.socket, wire.BLOCK_BYTES)
+        return b""
+
+    def close(self) -> None:
+        # Ends the call at once, even while the loop still holds on to the descriptor.
+        with suppress(OSError):
+            self.socket.shutdown(socket.SHUT_RDWR)
+        self.socket.close()
+
+
 class AsyncTransport:
-    def __init__(self, url: str | None = None, token: str | None = None, may_start: bool = False) -> None:
-        self.connections = Connections(url, token, may_start, timeout_s=0)
-        self._locating = asyncio.Lock()
+    def __init__(
+        self,
+        url: str | None = None,
+        token: str | None = None,
+        may_start: bool = False,
+        reconnect_s: float | None = None,
+    ) -> None:
+        self._connections = Connections[_Stream](url, token, reconnect_s)
+        self.close = self._connections.close
+        self._may_start = may_start
+        self._opening = asyncio.Lock()
 
     async def open(self) -> None:
-        async with self._locating:
-            if not self.connections.located:
-                await asyncio.to_thread(self.connections.locate)
+        connections = self._connections
+        async with self._opening:
+            if connections.was_reached:
+                return
+            if connections.is_remote:
+                connections.add_first(await self._open())
+                return
+            place = (connections.url, self._may_start, connections.reconnect_s)
+            connections.path, first = await asyncio.to_thread(locate, *place)
+            connections.add_first(_Socket(first, 0))
 
     async def send(self, call: Call[T]) -> T:
-        request = call.request(self.connections.token)
-        if not self.connections.located:
+        connections, reply = self._connections, None
+        if not connections.was_reached:
             await self.open()
-        stream = self.connections.take()
-        try:
-            if await _write(stream, request):
-                for frame in call.upload_frames():
-                    if not await _write(stream, frame):
-                        break
-            reply = await _read_reply(stream, call)
-        except BaseException:
-            # Ends the call at once, even while the loop still holds on to the descriptor.
-            with suppress(OSError):
-                stream.shutdown(socket.SHUT_RDWR)
-            stream.close()
-            raise
-        self.connections.give_back(stream, call, reply)
+        tries = Tries(call, connections.token, connections.reconnect_s)
+        while reply is None:
+            try:
+                stream = connections.take_idle() or await self._open()
+            except (DaemonUnavailable, NotAllowed) as problem:
+                await asyncio.sleep(tries.pause_after(problem, connections.daemon_may_return()))
+                continue
+            try:
+                reply = await self._try(stream, call, tries)
+            except Interrupted as problem:
+                await asyncio.sleep(tries.pause_after(problem, connections.daemon_may_return()))
         for event in call.closing_events:
             await deliver(call, *event)
         return call.parse(outcome(reply))
 
+    async def _try(self, stream: _Stream, call: Call[Any], tries: Tries) -> list[Any]:
+        try:
+            if await _patiently(stream.write(tries.request())):
+                for frame in call.upload_frames():
+                    if not await _patiently(stream.write(frame)):
+                        break
+            tries.check(reply := await _read_reply(stream, call, tries))
+        except BaseException:
+            stream.close()
+            raise
+        self._connections.give_back(stream, call, reply)
+        return reply
 
-async def _write(stream: socket.socket, data: bytes) -> bool:
-    """A daemon that refuses an upload hangs up, and its reason is then waiting to be read."""
+    async def _open(self) -> _Stream:
+        connections = self._connections
+        if connections.path:
+            return _Socket(connect(connections.path), 0)
+        from vmpool.client.remote import AsyncWebSocketStream
+
+        return await AsyncWebSocketStream.open(connections.url or "", connections.token)
+
+
+async def _patiently(step: Coroutine[Any, Any, T]) -> T:
     try:
         async with asyncio.timeout(SILENCE_S):
-            await asyncio.get_running_loop().sock_sendall(stream, data)
-    except ConnectionError:
-        return False
+            return await step
     except TimeoutError:
-        raise went_away() from None
-    return True
+        raise fell_silent() from None
 
 
-async def _read_reply(stream: socket.socket, call: Call[Any]) -> list[Any]:
+async def _read_reply(stream: _Stream, call: Call[Any], tries: Tries) -> list[Any]:
     buffer = bytearray()
     while True:
         while (body := wire.take_frame(buffer)) is None:
-            try:
-                async with asyncio.timeout(SILENCE_S):
-                    data = await asyncio.get_running_loop().sock_recv(stream, wire.BLOCK_BYTES)
-            except OSError:
-                data = b""
-            if not data:
-                raise went_away()
+            if not (data := await _patiently(stream.read())):
+                raise Interrupted
             buffer += data
         message: list[Any] = wire.unpack(body)
         if message[0] in (wire.RESULT, wire.ERROR):
             return message
         if message[0] == wire.EVENT:
-            await deliver(call, *message[1:])
+            await deliver(call, *tries.event(message))
 
 
 def _method(
@@ -189,8 +240,10 @@ class AsyncSandbox(calls.SandboxState):
 class AsyncClient:
     """`Client`, with `await`. It connects on entry or at its first call."""
 
-    def __init__(self, url: str | None = None, token: str | None = None) -> None:
-        self._transport = AsyncTransport(url, token, may_start=True)
+    def __init__(
+        self, url: str | None = None, token: str | None = None, *, reconnect_s: float | None = None
+    ) -> None:
+        self._transport = AsyncTransport(url, token, True, reconnect_s)
 
     status = _method(calls.status)
     run_code = _method(calls.run_once)
@@ -199,12 +252,17 @@ class AsyncClient:
     list_snapshots = _method(calls.list_snapshots)
     get_snapshot = _method(calls.get_snapshot)
     remove_snapshot = _method(calls.remove_snapshot)
+    create_token = _method(calls.create_token)
+    revoke_token = _method(calls.revoke_token)
 
-    async def list(self) -> builtins.list[AsyncSandbox]:
-        return [AsyncSandbox(self, info) for info in await self._transport.send(raw("list"))]
+    async def list(
+        self, *, tenant: str | None = None, labels: dict[str, str] | None = None
+    ) -> builtins.list[AsyncSandbox]:
+        found = await self._transport.send(raw("list", tenant=tenant, labels=labels))
+        return [AsyncSandbox(self, info) for info in found]
 
     async def close(self) -> None:
-        self._transport.connections.close()
+        self._transport.close()
 
     async def __aenter__(self) -> Self:
         await self._transport.open()

@@ -2,71 +2,119 @@
 
 import builtins
 import socket
+import time
 from collections.abc import Callable
 from contextlib import suppress
 from functools import wraps
-from typing import Any, Concatenate, ParamSpec, Self, TypeVar
+from typing import Any, Concatenate, ParamSpec, Protocol, Self, TypeVar
 
 from vmpool.client import calls, file_calls, job_calls, wire
 from vmpool.client.call import Call, outcome, raw
-from vmpool.client.connections import SILENCE_S, Connections, went_away
-from vmpool.errors import DaemonUnavailable, SandboxGone
+from vmpool.client.connections import SILENCE_S, Connections, Stream, UnixStream, fell_silent
+from vmpool.client.locate import connect, locate
+from vmpool.client.tries import Interrupted, Tries
+from vmpool.errors import DaemonUnavailable, NotAllowed, SandboxGone
 
 P = ParamSpec("P")
 T = TypeVar("T")
 H = TypeVar("H")
 
 
+class _Stream(Stream, Protocol):
+    def write(self, data: bytes) -> bool:
+        """False if the daemon hung up, as it does to refuse an upload. Its reason may be there to read."""
+
+    def read(self) -> bytes:
+        """Empty at the end."""
+
+
+class _Socket(UnixStream):
+    def write(self, data: bytes) -> bool:
+        try:
+            self.socket.sendall(data, socket.MSG_NOSIGNAL)
+        except ConnectionError:
+            return False
+        except TimeoutError:
+            raise fell_silent() from None
+        return True
+
+    def read(self) -> bytes:
+        try:
+            return self.socket.recv(wire.BLOCK_BYTES)
+        except TimeoutError:
+            raise fell_silent() from None
+        except OSError:
+            return b""
+
+
 class Transport:
-    def __init__(self, url: str | None = None, token: str | None = None, may_start: bool = False) -> None:
-        self._connections = Connections(url, token, may_start, SILENCE_S)
-        self._connections.locate()
-        self.close = self._connections.close
+    def __init__(
+        self,
+        url: str | None = None,
+        token: str | None = None,
+        may_start: bool = False,
+        reconnect_s: float | None = None,
+    ) -> None:
+        self._connections = connections = Connections[_Stream](url, token, reconnect_s)
+        self.close = connections.close
+        self.has_lost_a_tie = connections.has_lost_a_tie
+        self.is_remote = connections.is_remote
+        if self.is_remote:
+            connections.add_first(self._open())
+        else:
+            connections.path, first = locate(connections.url, may_start, connections.reconnect_s)
+            connections.add_first(_Socket(first, SILENCE_S))
 
     def send(self, call: Call[T]) -> T:
-        request = call.request(self._connections.token)
-        stream = self._connections.take()
-        try:
-            if _write(stream, request):
-                all(_write(stream, frame) for frame in call.upload_frames())
-            reply = _read_reply(stream, call)
-        except BaseException:
-            stream.close()
-            raise
-        self._connections.give_back(stream, call, reply)
+        connections, reply = self._connections, None
+        tries = Tries(call, connections.token, connections.reconnect_s)
+        while reply is None:
+            try:
+                stream = connections.take_idle() or self._open()
+            except (DaemonUnavailable, NotAllowed) as problem:
+                time.sleep(tries.pause_after(problem, connections.daemon_may_return()))
+                continue
+            try:
+                reply = self._try(stream, call, tries)
+            except Interrupted as problem:
+                time.sleep(tries.pause_after(problem, connections.daemon_may_return()))
         for event in call.closing_events:
             assert call.on_event
             call.on_event(*event)
         return call.parse(outcome(reply))
 
+    def _try(self, stream: _Stream, call: Call[Any], tries: Tries) -> list[Any]:
+        try:
+            if stream.write(tries.request()):
+                all(map(stream.write, call.upload_frames()))
+            tries.check(reply := _read_reply(stream, call, tries))
+        except BaseException:
+            stream.close()
+            raise
+        self._connections.give_back(stream, call, reply)
+        return reply
 
-def _write(stream: socket.socket, data: bytes) -> bool:
-    """A daemon that refuses an upload hangs up, and its reason is then waiting to be read."""
-    try:
-        stream.sendall(data, socket.MSG_NOSIGNAL)
-    except ConnectionError:
-        return False
-    except TimeoutError:
-        raise went_away() from None
-    return True
+    def _open(self) -> _Stream:
+        connections = self._connections
+        if connections.path:
+            return _Socket(connect(connections.path), SILENCE_S)
+        from vmpool.client.remote import WebSocketStream
+
+        return WebSocketStream(connections.url or "", connections.token)
 
 
-def _read_reply(stream: socket.socket, call: Call[Any]) -> list[Any]:
+def _read_reply(stream: _Stream, call: Call[Any], tries: Tries) -> list[Any]:
     buffer = bytearray()
     while True:
         while (body := wire.take_frame(buffer)) is None:
-            try:
-                data = stream.recv(wire.BLOCK_BYTES)
-            except OSError:
-                data = b""
-            if not data:
-                raise went_away()
+            if not (data := stream.read()):
+                raise Interrupted
             buffer += data
         message: list[Any] = wire.unpack(body)
         if message[0] in (wire.RESULT, wire.ERROR):
             return message
         if message[0] == wire.EVENT and call.on_event:
-            call.on_event(*message[1:])
+            call.on_event(*tries.event(message))
 
 
 def _method(describe: Callable[Concatenate[Any, P], Call[T]]) -> Callable[Concatenate[Any, P], T]:
@@ -163,10 +211,15 @@ class Sandbox(calls.SandboxState):
 
 
 class Client:
-    """Connects to `url`, else to VMPOOL_URL, else to the local daemon, which it starts if need be."""
+    """Connects to `url`, else to VMPOOL_URL, else to the local daemon, which it starts if need be.
 
-    def __init__(self, url: str | None = None, token: str | None = None) -> None:
-        self._transport = Transport(url, token, may_start=True)
+    If the daemon restarts, a call waits up to `reconnect_s` for it, 30 by default, and is then picked up.
+    """
+
+    def __init__(
+        self, url: str | None = None, token: str | None = None, *, reconnect_s: float | None = None
+    ) -> None:
+        self._transport = Transport(url, token, True, reconnect_s)
 
     status = _method(calls.status)
     run_code = _method(calls.run_once)
@@ -175,9 +228,16 @@ class Client:
     list_snapshots = _method(calls.list_snapshots)
     get_snapshot = _method(calls.get_snapshot)
     remove_snapshot = _method(calls.remove_snapshot)
+    create_token = _method(calls.create_token)
+    revoke_token = _method(calls.revoke_token)
 
-    def list(self) -> builtins.list[Sandbox]:
-        return [Sandbox(self, info) for info in self._transport.send(raw("list"))]
+    def list(
+        self, *, tenant: str | None = None, labels: dict[str, str] | None = None
+    ) -> builtins.list[Sandbox]:
+        """The sandboxes that the caller reaches, or only those with this tenant and all these labels."""
+        return [
+            Sandbox(self, info) for info in self._transport.send(raw("list", tenant=tenant, labels=labels))
+        ]
 
     def close(self) -> None:
         """Closes the connections. Sandboxes stay until they are killed or expire."""

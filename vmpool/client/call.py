@@ -21,6 +21,7 @@ class Call(Generic[T]):
         on_event: OnEvent | None = None,
         closing_events: Iterable[tuple[str, Any]] = (),
         upload: Iterable[bytes] | None = None,
+        rewind: Callable[[], bool] = lambda: True,
     ) -> None:
         self.method = method
         self.parameters = {name: value for name, value in parameters.items() if value is not None}
@@ -29,10 +30,13 @@ class Call(Generic[T]):
         self.closing_events = closing_events
         """Passed to `on_event` after the daemon's last."""
         self.upload = upload
+        self.rewind = rewind
+        """Makes `upload` start over, and says whether it could."""
 
-    def request(self, token: str | None) -> bytes:
+    def request(self, token: str | None, about: dict[str, Any]) -> bytes:
+        uploads = self.upload is not None
         try:
-            request = wire.frame([wire.VERSION, self.method, self.parameters, token, self.upload is not None])
+            request = wire.frame([wire.VERSION, self.method, self.parameters, token, uploads, about])
         except (TypeError, ValueError, OverflowError) as error:
             raise errors.BadRequest(f"Bad {self._unsendable()}: {error}.") from None
         if len(request) > limits.MAX_REQUEST_BYTES:

@@ -25,6 +25,8 @@ class SandboxState(SandboxAddress):
     def __init__(self, info: Info) -> None:
         super().__init__(info["id"])
         self.runtime: str = info["runtime"]
+        self.versions: dict[str, str] = info["versions"]
+        """Of its runtime, its agent and under Firecracker its kernel, and the date of its image."""
         self.pool: str = info["pool"]
         self.tenant: str = info["tenant"]
         self.labels: dict[str, str] = info["labels"]
@@ -101,6 +103,23 @@ def create(
 
 def get(_: object, sandbox_id: str) -> Call[Info]:
     return raw("get", sandbox=sandbox_id)
+
+
+def create_token(
+    _: object,
+    *,
+    sandbox: str | None = None,
+    labels: dict[str, str] | None = None,
+    pools: list[str] | None = None,
+    ttl_s: float | None = None,
+) -> Call[str]:
+    """A token for an end user, to one sandbox or to those with these labels. By default it lasts 900 s."""
+    return raw("token.mint", sandbox=sandbox, labels=labels, pools=pools, ttl_s=ttl_s)
+
+
+def revoke_token(_: object, token: str) -> Call[None]:
+    """Ends a token from `create_token`, and its running calls. Doing so again is harmless."""
+    return void("token.revoke_minted", token=token)
 
 
 def _cell(fields: Info) -> CellResult:

@@ -2,57 +2,85 @@
 
 import os
 import socket
-from typing import Any
+from contextlib import suppress
+from typing import Any, Generic, Protocol, TypeVar
 
+from vmpool import deadlines
 from vmpool.client import wire
 from vmpool.client.call import Call
-from vmpool.client.locate import connect, locate
-from vmpool.errors import DaemonUnavailable
+from vmpool.client.locate import is_remote
+from vmpool.errors import BadRequest, CallLost, call_lost
 
 SILENCE_S = 6 * wire.ALIVE_EVERY_S
 _MAX_IDLE = 16
 
 
-def went_away() -> DaemonUnavailable:
-    return DaemonUnavailable("The daemon went away during the call, which may or may not have run.")
+def fell_silent() -> CallLost:
+    return call_lost(f"The daemon said nothing for {SILENCE_S} s")
 
 
-class Connections:
-    def __init__(self, url: str | None, token: str | None, may_start: bool, timeout_s: float) -> None:
-        self.token = token or os.environ.get("VMPOOL_TOKEN") or None
-        self._url = url
-        self._may_start = may_start
-        self._timeout_s = timeout_s
-        self._path: str | None = None
-        self._idle: list[socket.socket] = []
-        self._held: list[socket.socket] = []
+class Stream(Protocol):
+    def is_stale(self) -> bool:
+        """Whether an idle connection's daemon has gone."""
 
-    @property
-    def located(self) -> bool:
-        return self._path is not None
+    def close(self) -> None:
+        """Also ends its call."""
 
-    def locate(self) -> None:
-        """Blocks while a daemon starts. Only this ever starts one; a later reconnect does not."""
-        self._path, first = locate(self._url, self._may_start)
-        first.settimeout(self._timeout_s)
-        self._idle.append(first)
 
-    def take(self) -> socket.socket:
-        assert self._path
-        while True:
-            try:
-                stream = self._idle.pop()
-            except IndexError:
-                break
-            # An idle connection has nothing to read, unless its daemon has gone.
-            if not _is_readable(stream):
-                return stream
-            stream.close()
-        stream = connect(self._path)
-        stream.settimeout(self._timeout_s)
-        return stream
+class UnixStream:
+    def __init__(self, connected: socket.socket, timeout_s: float) -> None:
+        self.socket = connected
+        connected.settimeout(timeout_s)
 
-    def give_back(self, stream: socket.socket, call: Call[Any], reply: list[Any]) -> None:
+    def is_stale(self) -> bool:
+        try:
+            os.read(self.socket.fileno(), 1)
+        except BlockingIOError:
+            return False
+        except OSError:
+            pass
+        return True
+
+    def close(self) -> None:
+        self.socket.close()
+
+
+S = TypeVar("S", bound=Stream)
+
+
+class Connections(Generic[S]):
+    def __init__(self, url: str | None, token: str | None, reconnect_s: float | None) -> None:
+        if not (reconnect_s is None or (isinstance(reconnect_s, int | float) and reconnect_s >= 0)):
+            raise BadRequest("Bad reconnect_s: it must be a number of seconds, or 0 for no reconnect.")
+        self.url = url or os.environ.get("VMPOOL_URL") or None
+        self.token = (token or os.environ.get("VMPOOL_TOKEN") or "").strip() or None
+        self.reconnect_s = deadlines.PICK_UP_S if reconnect_s is None else reconnect_s
+        self.is_remote = is_remote(self.url)
+        self.path: str | None = None
+        """Of a local daemon's socket, once it is found."""
+        self.was_reached = False
+        self._idle: list[S] = []
+        self._held: list[S] = []
+
+    def daemon_may_return(self) -> bool:
+        """A daemon that is stopped removes its socket. One that restarts or dies leaves it."""
+        return self.is_remote or os.path.exists(self.path or "")
+
+    def has_lost_a_tie(self) -> bool:
+        return any(stream.is_stale() for stream in self._held)
+
+    def add_first(self, stream: S) -> None:
+        self.was_reached = True
+        self._idle.append(stream)
+
+    def take_idle(self) -> S | None:
+        with suppress(IndexError):
+            while (stream := self._idle.pop()).is_stale():
+                stream.close()
+            return stream
+        return None
+
+    def give_back(self, stream: S, call: Call[Any], reply: list[Any]) -> None:
         failed = reply[0] == wire.ERROR
         if call.parameters.get("tied") and not failed:
             self._held.append(stream)
@@ -65,13 +93,3 @@ class Connections:
         for streams in (self._idle, self._held):
             while streams:
                 streams.pop().close()
-
-
-def _is_readable(stream: socket.socket) -> bool:
-    try:
-        os.read(stream.fileno(), 1)
-    except BlockingIOError:
-        return False
-    except OSError:
-        pass
-    return True

@@ -1,8 +1,10 @@
 """The client's methods on a sandbox's files."""
 
+import io
 import os
 import posixpath
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import Any, BinaryIO
 
 from vmpool import limits
@@ -45,15 +47,27 @@ def download(
     return Call("file.read", parameters, lambda _: None, lambda _, data: target.write(data))
 
 
-def _blocks(content: bytes | BinaryIO) -> Iterator[bytes]:
-    if isinstance(content, bytes):
-        for start in range(0, len(content), wire.BLOCK_BYTES):
-            yield content[start : start + wire.BLOCK_BYTES]
-        return
-    while block := content.read(wire.BLOCK_BYTES):
-        if not isinstance(block, bytes):
-            raise BadRequest("Bad content: open the file in binary mode.")
-        yield block
+class _Blocks:
+    def __init__(self, content: bytes | BinaryIO) -> None:
+        self._file = io.BytesIO(content) if isinstance(content, bytes) else content
+        self._start: int | None = None
+        self._touched = False
+
+    def __iter__(self) -> Iterator[bytes]:
+        with suppress(OSError, AttributeError):
+            self._start = self._file.tell()
+        self._touched = True
+        while block := self._file.read(wire.BLOCK_BYTES):
+            if not isinstance(block, bytes):
+                raise BadRequest("Bad content: open the file in binary mode.")
+            yield block
+
+    def rewind(self) -> bool:
+        with suppress(OSError, AttributeError):
+            if self._start is not None:
+                self._file.seek(self._start)
+                return True
+        return not self._touched
 
 
 def _remaining_bytes(content: bytes | BinaryIO) -> int | None:
@@ -84,7 +98,8 @@ def write_file(
     elif not isinstance(content, bytes) and not hasattr(content, "read"):
         raise BadRequest("Bad content: it must be bytes, text, or a file that is open for reading bytes.")
     parameters = _on_path(box, path, user, mode=mode, size=_remaining_bytes(content), timeout_s=timeout_s)
-    return Call("file.write", parameters, lambda _: None, upload=_blocks(content))
+    blocks = _Blocks(content)
+    return Call("file.write", parameters, lambda _: None, upload=blocks, rewind=blocks.rewind)
 
 
 def list_files(

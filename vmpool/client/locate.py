@@ -2,6 +2,8 @@
 
 import os
 import socket
+import time
+from contextlib import suppress
 
 from vmpool import paths
 from vmpool.client.wire import SOCKET_BUFFER_BYTES
@@ -29,24 +31,47 @@ def connect(path: str) -> socket.socket:
     return stream
 
 
-def locate(url: str | None, may_start: bool) -> tuple[str, socket.socket]:
-    """Gives the daemon's socket path, and a first connection to it."""
-    if url := url or os.environ.get("VMPOOL_URL"):
-        if not url.startswith("unix:///"):
-            raise BadRequest(
-                f"Cannot use the URL {printable(url, 200)}. The client takes unix:///path/to/vmpool.sock; "
-                "over HTTP the daemon serves MCP clients, at /mcp."
-            )
+def is_remote(url: str | None) -> bool:
+    if url is None or url.startswith("unix:///"):
+        return False
+    from urllib.parse import urlsplit
+
+    with suppress(ValueError):
+        parts = urlsplit(url)
+        if parts.scheme in ("http", "https") and parts.hostname and parts.port != 0 and not parts.username:
+            return True
+    raise BadRequest(
+        f"Cannot use the URL {printable(url.rpartition('@')[2], 200)}. "
+        "Write unix:///path/to/vmpool.sock or https://HOST:PORT, and give the token apart from it."
+    )
+
+
+def locate(url: str | None, may_start: bool, patience_s: float) -> tuple[str, socket.socket]:
+    """Gives a local daemon's socket path, and a first connection. Only this ever starts a daemon."""
+    if url:
         path = url.removeprefix("unix://")
         return path, connect(path)
+    if os.path.exists(paths.SERVICE_UNIT) and not os.environ.get("VMPOOL_HOME"):
+        return _wait_for_service(patience_s)
     try:
         return _first_answer()
     except DaemonUnavailable:
         if not may_start:
             raise
-    if os.path.exists(paths.SERVICE_UNIT) and not os.environ.get("VMPOOL_HOME"):
-        raise DaemonUnavailable("The vmpool service is not running. Start it with `systemctl start vmpool`.")
     return _start_daemon()
+
+
+def _wait_for_service(patience_s: float) -> tuple[str, socket.socket]:
+    """A socket that nobody answers at means that systemd is restarting it."""
+    give_up = time.monotonic() + patience_s
+    while True:
+        with suppress(DaemonUnavailable):
+            return _first_answer()
+        if not os.path.exists(paths.SYSTEM_SOCKET) or time.monotonic() > give_up:
+            raise DaemonUnavailable(
+                "The vmpool service is not running. Start it with `systemctl start vmpool`."
+            )
+        time.sleep(0.1)
 
 
 def _first_answer() -> tuple[str, socket.socket]:
@@ -65,11 +90,6 @@ def _start_daemon() -> tuple[str, socket.socket]:
     import subprocess
     import sys
 
-    if os.geteuid() != 0:
-        raise DaemonUnavailable(
-            "No daemon is running, and starting one needs root. Run this with sudo, or run "
-            "`sudo vmpool serve` with server.socket_group set to a group of yours."
-        )
     log_path = os.path.join(paths.state_dir(), "daemon.log")
     try:
         os.makedirs(paths.state_dir(), exist_ok=True)

@@ -106,6 +106,7 @@ class SnapshotInfo(_Record):
     template: str
     runtime: str
     runtime_version: str
+    versions: dict[str, str]
     memory_mib: int
     disk_mib: int
 

@@ -3,8 +3,11 @@
 Each frame is a 4-byte length and msgpack. A connection carries one call at a time, so the socket's own
 back-pressure is the flow control, and closing it cancels the call.
 
-    client: [VERSION, method, parameters, token, whether an upload follows], then bytes..., nil
-    daemon: [EVENT, stream, data]... and [ALIVE]..., then [RESULT, value] or [ERROR, error]
+    client: [VERSION, method, parameters, token, whether an upload follows, about], then bytes..., nil
+    daemon: [EVENT, stream, data, position]... and [ALIVE]..., then [RESULT, value] or [ERROR, error]
+
+`about` is a map, in which unknown keys are ignored. `call` is the client's name for the call, and `trace` a
+W3C traceparent. A repeat also has `sent_ago_s`, and as `delivered` the position of the last event it got.
 """
 
 from typing import Any
@@ -14,6 +17,9 @@ import msgpack
 VERSION = 1
 RESULT, ERROR, EVENT, ALIVE = range(4)
 ALIVE_EVERY_S = 10
+WEBSOCKET_PATH = "/rpc"
+MESSAGE_BYTES = 1 << 20
+"""The most in one WebSocket message."""
 BLOCK_BYTES = 256 << 10
 SOCKET_BUFFER_BYTES = 1 << 20
 """With the default, which holds less than a block, the two ends would take turns."""

@@ -1,7 +1,17 @@
 """The configuration file."""
 
+from vmpool.config.access import OauthConfig, ServerConfig
 from vmpool.config.fields import split_address
 from vmpool.config.loading import load_config
-from vmpool.config.sections import Config, LimitsConfig, PoolConfig, ServerConfig
+from vmpool.config.sections import Config, LimitsConfig, LiveConfig, PoolConfig
 
-__all__ = ["Config", "LimitsConfig", "PoolConfig", "ServerConfig", "load_config", "split_address"]
+__all__ = [
+    "Config",
+    "LimitsConfig",
+    "LiveConfig",
+    "OauthConfig",
+    "PoolConfig",
+    "ServerConfig",
+    "load_config",
+    "split_address",
+]

@@ -1,8 +1,10 @@
 """The kinds of value that several sections share."""
 
 import codecs
+import ipaddress
 import os
 from typing import Annotated
+from urllib.parse import urlsplit
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field
 
@@ -42,6 +44,31 @@ def _listen_address(address: str) -> str:
 
 
 ListenAddress = Annotated[str, AfterValidator(_listen_address)]
+
+
+def is_loopback(host: str) -> bool:
+    try:
+        return host.lower() == "localhost" or ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return False
+
+
+def _web_url(url: str) -> str:
+    parts = urlsplit(url)
+    plain = url.isascii() and url.isprintable() and not set(url) & set(' "\\#?')
+    if not (plain and parts.scheme in ("http", "https") and parts.hostname and parts.port != 0):
+        raise ValueError('write a URL with no query, such as "https://example.com/path"')
+    return url
+
+
+def check_trusted_url(url: str) -> str:
+    if not (_web_url(url).startswith("https:") or is_loopback(urlsplit(url).hostname or "")):
+        raise ValueError("use https, since anybody on the way could change an answer over http")
+    return url
+
+
+WebUrl = Annotated[str, AfterValidator(_web_url)]
+TrustedUrl = Annotated[str, AfterValidator(check_trusted_url)]
 
 
 def decode(raw: bytes) -> str:

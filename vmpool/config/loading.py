@@ -54,7 +54,9 @@ def _explain(problem: dict[str, Any]) -> str:
             fix = "A value stays out of this file: use value_file or value_env."
         return f"{key} is not a known key. {fix}"
     if problem["type"] in ("model_type", "dict_type"):
-        example = {"pools": "pools.default", "secrets": "secrets.NAME"}.get(location[0], key)
+        example = {"pools": "pools.default", "secrets": "secrets.NAME", "tenants": "tenants.NAME"}.get(
+            location[0], key
+        )
         return f"{key} must be a table. Put its keys under a line such as [{example}]."
     reason = problem["msg"].removeprefix("Value error, ").replace("Input should", "it must")
     if not location:
@@ -69,5 +71,5 @@ def _keys_of(table: list[str]) -> list[str]:
     if not table:
         return list(Config.model_fields)
     annotation = Config.model_fields[table[0]].annotation
-    section: Any = (get_args(annotation) or (annotation,))[-1]
+    section: Any = next(kind for kind in (annotation, *get_args(annotation)) if hasattr(kind, "model_fields"))
     return list(section.model_fields)

@@ -6,8 +6,8 @@ from typing import Annotated, Self
 
 from pydantic import AfterValidator, Field, field_validator, model_validator
 
-from vmpool.config.fields import AbsolutePath, ListenAddress, Section, split_address
-from vmpool.policy.hosts import parse_address, parse_authority, parse_host, parse_name
+from vmpool.config.fields import AbsolutePath, ListenAddress, Section, is_loopback, split_address
+from vmpool.policy.hosts import parse_address, parse_authority, parse_name
 from vmpool.policy.rules import ALL_PORTS, Rule, expand, parse_rule
 
 _HTTPS = range(443, 444)
@@ -87,8 +87,6 @@ class PortsConfig(Section):
     def _check_reach(self) -> Self:
         if self.url and not self.listen:
             raise ValueError("url needs listen, the address that its names lead to")
-        if self.listen and not self.url:
-            host = parse_host(split_address(self.listen)[0])
-            if not (host == "localhost" if isinstance(host, str) else host.is_loopback):
-                raise ValueError("a listener beyond loopback needs url, so that each page has its own origin")
+        if self.listen and not self.url and not is_loopback(split_address(self.listen)[0]):
+            raise ValueError("a listener beyond loopback needs url, so that each page has its own origin")
         return self

@@ -1,34 +1,16 @@
 """The configuration's keys and their defaults."""
 
-import grp
 from collections.abc import Callable
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, field_validator, model_validator
+from pydantic import Field, model_validator
 
-from vmpool import paths
-from vmpool.config.fields import AbsolutePath, ListenAddress, Name, Seconds, Section
+from vmpool.config.access import OauthConfig, QuotaConfig, ServerConfig
+from vmpool.config.fields import AbsolutePath, Name, Seconds, Section, WebUrl
 from vmpool.config.network import NetworkConfig, PortsConfig, RuleText, SecretConfig
 from vmpool.policy.decision import Rules
 from vmpool.policy.rules import expand
 from vmpool.text import printable
-
-
-class ServerConfig(Section):
-    socket: AbsolutePath = Field(default_factory=paths.default_socket)
-    socket_group: str | None = None
-    listen: ListenAddress | None = None
-    allowed_hosts: list[str] = []
-    allowed_origins: list[str] = []
-
-    @field_validator("socket_group")
-    @classmethod
-    def _check_group(cls, group: str) -> str:
-        try:
-            grp.getgrnam(group)
-        except KeyError:
-            raise ValueError("no such group exists; create it with `groupadd`") from None
-        return group
 
 
 class PoolConfig(Section):
@@ -82,8 +64,10 @@ class LimitsConfig(Section):
     max_lifetime_s: Seconds = 86400
     timeout_s: Seconds = 60
     max_timeout_s: Seconds = 3600
-    max_stored_mib: int = Field(default=20_480, ge=0)
     max_paused_s: Seconds | None = None
+    overcommit: float = Field(default=1, ge=0.01, le=1000)
+    reserve_memory_mib: int | None = Field(default=None, ge=0)
+    reserve_disk_mib: int = Field(default=256, ge=0)
 
     @model_validator(mode="after")
     def _check_timeouts(self) -> Self:
@@ -110,10 +94,16 @@ class FirecrackerConfig(Section):
 class GvisorConfig(Section):
     binary: AbsolutePath | None = None
     min_version: Annotated[str, Field(pattern=r"^[0-9]{8}(\.[0-9]+)?$")] | None = None
+    without_limits: bool = False
 
 
 class ImagesConfig(Section):
     debian_mirror: str | None = None
+
+
+class TracesConfig(Section):
+    endpoint: WebUrl | None = None
+    sample: float = Field(default=1, ge=0, le=1)
 
 
 class Config(Section):
@@ -127,6 +117,14 @@ class Config(Section):
     network: NetworkConfig = NetworkConfig()
     secrets: dict[Name, SecretConfig] = {}
     ports: PortsConfig = PortsConfig()
+    quota: QuotaConfig = QuotaConfig()
+    tenants: dict[str, QuotaConfig] = {}
+    oauth: OauthConfig | None = None
+    traces: TracesConfig = TracesConfig()
+
+    def quota_of(self, tenant: str) -> QuotaConfig:
+        own = self.tenants.get(tenant)
+        return self.quota.model_copy(update=own.model_dump(exclude_unset=True)) if own else self.quota
 
     def rules_of(self, pool: PoolConfig) -> Rules:
         return Rules(expand(pool.allow, self.hosts), expand(pool.deny, self.hosts))
@@ -153,6 +151,13 @@ class Config(Section):
                     raise ValueError(
                         f"{name} is for {rule}, which the pool does not allow; add it to `allow`"
                     )
+
+
+class LiveConfig:
+    """Shared by the parts of a daemon, so that a reload reaches them all at once."""
+
+    def __init__(self, config: Config) -> None:
+        self.now = config
 
 
 def _explained(key: str, check: Callable[..., object], *arguments: object) -> None:

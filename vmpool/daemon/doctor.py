@@ -2,28 +2,32 @@
 
 import os
 import shutil
+import time
 from collections.abc import Callable, Iterator
 from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
 
-from vmpool import paths
+from vmpool import __version__, paths
 from vmpool.client.blocking import Transport
 from vmpool.client.call import raw
 from vmpool.config import Config, PoolConfig, load_config
-from vmpool.errors import VmpoolError
+from vmpool.daemon import host_checks
+from vmpool.errors import HostError, VmpoolError
+from vmpool.fronts.tls import load_tls
 from vmpool.gateway.settings import read_ca_file, read_secrets
 from vmpool.host import cgroups
 from vmpool.host.kvm import kvm_problem
-from vmpool.host.programs import require_root
 from vmpool.images import rootfs
-from vmpool.images.templates import Templates
+from vmpool.images.templates import BUILT_IN, Templates
 from vmpool.policy.rules import in_words
 from vmpool.runtimes.interface import Runtime
 from vmpool.runtimes.selection import choose_runtime
 from vmpool.text import size
 
 _LOW_DISK_BYTES = 2 << 30
+_OLD_IMAGE_DAYS = 30
+_REFRESH = "Run `vmpool setup --refresh`."
 
 
 @dataclass(frozen=True)
@@ -49,10 +53,6 @@ def _attempt(check: str, describe: Callable[[], object], level: str = "error") -
 
 
 def examine(config_path: str | None) -> Iterator[Finding]:
-    yield _attempt("root", _describe_user)
-    yield _attempt(
-        "cgroups", lambda: cgroups.parents() and f"Version {cgroups.version()}, with all controllers."
-    )
     if problem := kvm_problem():
         yield Finding(
             "kvm", "warning", f"No Firecracker: {problem}.", "Use a host with working KVM, or gVisor."
@@ -73,25 +73,59 @@ def examine(config_path: str | None) -> Iterator[Finding]:
     if config.secrets or config.network.ca_file:
         # The daemon may have variables that this shell lacks.
         yield _attempt("secrets", lambda: _describe_secrets(config), level="warning")
-    yield _attempt("agent image", lambda: rootfs.agent_image().require())
+    yield _attempt("cgroups", _describe_cgroups, "warning" if config.gvisor.without_limits else "error")
+    if config.server.tls_cert:
+        yield _attempt("tls", lambda: load_tls(config.server) and "The certificate and its key load.")
+    yield _examine_image("agent image", lambda: rootfs.agent_image().require())
+    runtimes: list[Runtime] = []
     for name, pool in config.pools.items():
-        yield from _examine_pool(config, f"pool {name}", pool)
+        yield from _examine_pool(config, f"pool {name}", pool, runtimes)
+    yield from _examine_host(runtimes)
 
 
-def _examine_pool(config: Config, check: str, pool: PoolConfig) -> Iterator[Finding]:
+def _examine_host(runtimes: list[Runtime]) -> Iterator[Finding]:
+    programs = [path for runtime in runtimes for path in runtime.programs.values()]
+    checks = [
+        *host_checks.for_any_runtime(),
+        host_checks.only_root_writes([Path(paths.state_dir()), Path(paths.cache_dir()), *programs]),
+    ]
+    if any(runtime.name == "firecracker" for runtime in runtimes):
+        system = os.uname()
+        checks += host_checks.for_kvm(system.release, system.version, system.machine)
+    for check, well, problem in checks:
+        yield _problem(check, "warning", problem) if problem else Finding(check, "ok", well)
+
+
+def _examine_image(check: str, find: Callable[[], str | Path], remedy: str = _REFRESH) -> Finding:
+    try:
+        days = int((time.time() - os.stat(path := find()).st_mtime) / 86400)
+    except (VmpoolError, OSError) as error:
+        return _problem(check, "error", str(error))
+    if days > _OLD_IMAGE_DAYS:
+        return Finding(check, "warning", f"{path} is {days} days old, and lacks the fixes since.", remedy)
+    return Finding(check, "ok", f"{path} is {days} days old.")
+
+
+def _examine_pool(config: Config, check: str, pool: PoolConfig, runtimes: list[Runtime]) -> Iterator[Finding]:
     if pool.snapshot:
         return
     templates = Templates(Path(paths.state_dir()))
-    yield (found := _attempt(f"{check}: template", lambda: templates.find(pool.template).image))
+    remedy = (
+        _REFRESH if pool.template in BUILT_IN else "Build it again with `vmpool template build --no-cache`."
+    )
+    yield (found := _examine_image(f"{check}: template", lambda: templates.find(pool.template).image, remedy))
     try:
         choice = choose_runtime(pool.runtime)
-        runtime = choice.open(config, found.level == "ok" and templates.find(pool.template).containers)
+        runtime = choice.open(config, found.level != "error" and templates.find(pool.template).containers)
     except VmpoolError as error:
         yield _problem(f"{check}: runtime", "error", str(error))
         return
     yield Finding(f"{check}: runtime", "ok", f"{runtime.name} {runtime.version}, because {choice.why}.")
-    if os.geteuid() == 0:
-        yield _attempt(f"{check}: network", lambda: _describe_network(config, pool, runtime))
+    runtimes.append(runtime)
+    yield _attempt(f"{check}: network", lambda: _describe_network(config, pool, runtime))
+    if kernel := runtime.programs.get("kernel"):
+        remedy = "Replace it." if config.firecracker.kernel else _REFRESH
+        yield _examine_image(f"{check}: guest kernel", lambda: kernel, remedy)
     if runtime.warning:
         yield _problem(f"{check}: runtime version", "warning", runtime.warning)
 
@@ -118,11 +152,13 @@ def _describe_network(config: Config, pool: PoolConfig, runtime: Runtime) -> str
     return f"Allows {in_words(config.rules_of(pool).as_text()[0])}."
 
 
-def _describe_user() -> str:
-    require_root("The daemon")
-    return "Running as root."
+def _describe_cgroups() -> str:
+    return f"Version {cgroups.version()}, with all controllers, under {cgroups.parents()[0]}."
 
 
 def _describe_daemon() -> str:
-    with closing(Transport()) as transport:
-        return f"Running, with pid {transport.send(raw('status'))['pid']}."
+    with closing(Transport(reconnect_s=0)) as transport:
+        state = transport.send(raw("status"))
+    if state["version"] != __version__:
+        raise HostError(f"The daemon is {state['version']}, and this is {__version__}. Restart it.")
+    return f"Running, with pid {state['pid']}."

@@ -7,6 +7,7 @@ import socket
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import Self
 
 from vmpool import paths
 from vmpool.client.locate import connect
@@ -40,31 +41,55 @@ def locked_state() -> Iterator[Path]:
         os.close(fd)
 
 
-@contextmanager
-def unix_listener(server: ServerConfig) -> Iterator[socket.socket]:
-    """Gives a bound socket. Callers are refused until it listens, which is when the daemon is ready."""
-    path, pointer = Path(server.socket), Path(paths.state_socket())
-    with suppress(DaemonUnavailable), connect(server.socket):
-        raise HostError(f"Another daemon answers at {path}. Stop it, or set server.socket to another path.")
-    if path.exists() and not path.is_socket():
-        raise HostError(f"{path} exists and is not a socket. Move it, or set server.socket to another path.")
-    with socket.socket(socket.AF_UNIX) as listener:
+class UnixListener:
+    """A bound socket. Callers are refused until it listens, which is when the daemon is ready.
+
+    While its file exists, clients take it that a daemon is on its way, and wait.
+    """
+
+    def __init__(self, server: ServerConfig) -> None:
+        self._path, self._pointer = path, _ = Path(server.socket), Path(paths.state_socket())
+        with suppress(DaemonUnavailable), connect(server.socket):
+            raise HostError(
+                f"Another daemon answers at {path}. Stop it, or set server.socket to another path."
+            )
+        if path.exists() and not path.is_socket():
+            raise HostError(
+                f"{path} exists and is not a socket. Move it, or set server.socket to another path."
+            )
+        self.stays = path.exists()
+        self.socket = socket.socket(socket.AF_UNIX)
         try:
-            try:
-                path.parent.mkdir(parents=True, exist_ok=True)
-                for stale in (path, pointer):
-                    stale.unlink(missing_ok=True)
-                with paths.socket_address(server.socket) as address:
-                    listener.bind(address)
-                path.chmod(0o660 if server.socket_group else 0o600)
-                if server.socket_group:
-                    os.chown(path, -1, grp.getgrnam(server.socket_group).gr_gid)
-                if not pointer.exists():
-                    pointer.symlink_to(path)
-            except OSError as error:
-                raise host_error(error, f"listen on {path}") from None
-            yield listener
-        finally:
-            for own in (path, pointer):
-                with suppress(OSError):
-                    own.unlink()
+            self._bind(server.socket_group)
+        except OSError as error:
+            self.socket.close()
+            raise host_error(error, f"listen on {path}") from None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.socket.close()
+        for own in () if self.stays else (self._path, self._pointer):
+            with suppress(OSError):
+                own.unlink()
+
+    def _bind(self, group: str | None) -> None:
+        """Each name is replaced in one step, so that it is never missing."""
+        self._path.parent.mkdir(parents=True, exist_ok=True)
+        fresh = self._path.with_name(f".{self._path.name}.new")
+        fresh.unlink(missing_ok=True)
+        with paths.socket_address(str(fresh)) as address:
+            self.socket.bind(address)
+        fresh.chmod(0o660 if group else 0o600)
+        if group:
+            os.chown(fresh, -1, grp.getgrnam(group).gr_gid)
+        if (
+            self._pointer.parent.resolve() / self._pointer.name
+            != self._path.parent.resolve() / self._path.name
+        ):
+            link = self._pointer.with_name(".pointer.new")
+            link.unlink(missing_ok=True)
+            link.symlink_to(self._path)
+            link.rename(self._pointer)
+        fresh.rename(self._path)

@@ -1,6 +1,7 @@
-"""Runs the daemon until it is told to stop."""
+"""Runs the daemon until it is told to stop or to restart."""
 
 import asyncio
+import faulthandler
 import gc
 import logging
 import os
@@ -10,85 +11,116 @@ import sys
 import time
 from collections.abc import Callable
 from contextlib import AsyncExitStack, closing
+from functools import partial
 
 import uvloop
 
 from guest_agent.libc import keep_freed_memory
+from vmpool import traces
 from vmpool.config import Config
-from vmpool.daemon.endpoints import locked_state, unix_listener
+from vmpool.daemon.endpoints import UnixListener, locked_state
+from vmpool.daemon.notify import Notifier
 from vmpool.fronts.rpc import RpcFront
+from vmpool.fronts.tls import Certificate
 from vmpool.host.listeners import tcp_listener
-from vmpool.host.programs import require_root
+from vmpool.host.tasks import in_thread
 from vmpool.service.service import Service
 from vmpool.service.store import Store
-from vmpool.service.tokens import Tokens
 
 log = logging.getLogger(__name__)
 
 _OPEN_FILES = 65_536
 
 
-def serve(config: Config, on_ready: Callable[[], None], idle_exit_s: float | None) -> None:
-    require_root("The daemon")
+def serve(load: Callable[[], Config], on_ready: Callable[[], None], idle_exit_s: float | None) -> int:
+    """Gives the exit status, which after SIGUSR2 asks for the next daemon to be started."""
     # A jailed process must be able to read what is bound into its jail. Directories keep others out.
     os.umask(0o022)
     most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     resource.setrlimit(resource.RLIMIT_NOFILE, (min(most, _OPEN_FILES), most))
     keep_freed_memory()
+    # The watchdog's SIGABRT then shows where the loop hung.
+    faulthandler.enable()
     # A worker thread must not keep the loop from a caller for the default 5 ms.
     sys.setswitchinterval(0.0005)
-    uvloop.run(_run(config, on_ready, idle_exit_s))
+    return os.EX_TEMPFAIL if uvloop.run(_run(load, on_ready, idle_exit_s)) == "restarting" else 0
 
 
-async def _run(config: Config, on_ready: Callable[[], None], idle_exit_s: float | None) -> None:
-    stop = asyncio.Event()
-    for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
-        asyncio.get_running_loop().add_signal_handler(number, stop.set)
+async def _run(load: Callable[[], Config], on_ready: Callable[[], None], idle_exit_s: float | None) -> str:
+    config, loop, notifier = load(), asyncio.get_running_loop(), Notifier()
     async with AsyncExitStack() as stack:
+        if config.traces.endpoint:
+            stack.push_async_callback(
+                in_thread, traces.export_to(config.traces.endpoint, config.traces.sample)
+            )
         state_dir = stack.enter_context(locked_state())
-        listener = stack.enter_context(unix_listener(config.server))
+        listener = stack.enter_context(UnixListener(config.server))
         address = config.server.listen
         tcp = stack.enter_context(tcp_listener(address, "server.listen")) if address else None
-        store = stack.enter_context(closing(Store(state_dir)))
-        service, tokens = Service(config, state_dir, store), Tokens(store)
+        certificate = Certificate(config.server) if tcp and config.server.tls_cert else None
+        service = Service(config, load, state_dir, stack.enter_context(closing(Store(state_dir))))
         stack.push_async_callback(service.detach)
-        rpc = RpcFront(service, tokens, stop.set)
+        rpc = RpcFront(service)
         stack.push_async_callback(rpc.close)
-        if await _unless_stopped(asyncio.create_task(service.start()), stop):
+        for number, how in (
+            (signal.SIGTERM, "stopping"),
+            (signal.SIGINT, "stopping"),
+            (signal.SIGUSR2, "restarting"),
+        ):
+            loop.add_signal_handler(number, service.end, how)
+        loop.add_signal_handler(signal.SIGHUP, service.reload)
+        await _until_ended(asyncio.create_task(service.start()), service)
+        if not service.ending.done():
             if tcp:
                 from vmpool.fronts.http import serving_http
 
-                await stack.enter_async_context(serving_http(tcp, config.server, service, tokens))
-            await rpc.start(listener)
+                await stack.enter_async_context(serving_http(tcp, certificate, service, rpc))
+            service.begin_upkeep()
+            await rpc.start(listener.socket)
             # What exists by now lasts, and a collection that walked it would stall a claim.
             gc.freeze()
             log.info("Ready at %s", config.server.socket)
             on_ready()
-            await _wait_for_stop(stop, lambda: bool(rpc.connections or len(service) or tcp), idle_exit_s)
-        log.info("Stopping")
+            notifier.tell("READY=1")
+            rpc.tasks.start(notifier.show_life(partial(_summary, service)))
+            in_use = partial(any, (rpc.connections, service.roster.running, tcp))
+            await _until_ended(asyncio.create_task(_until_unused(in_use, idle_exit_s)), service)
+        service.end("stopping")
+        how = service.ending.result()
+        log.info(how.capitalize())
+        notifier.tell("STOPPING=1")
+        listener.stays = how == "restarting"
         rpc.stop_accepting()
         # The fronts outlive the sandboxes, to tell waiting callers why their calls ended.
-        await service.close()
+        await service.wind_down()
+        if how == "restarting":
+            # In this order, and at one go: a call that lost its client first would be cancelled.
+            service.roster.let_go()
+            rpc.hang_up()
+        return how
 
 
-async def _unless_stopped(work: asyncio.Task[None], stop: asyncio.Event) -> bool:
-    stopping = asyncio.create_task(stop.wait())
-    await asyncio.wait([work, stopping], return_when=asyncio.FIRST_COMPLETED)
-    for task in (work, stopping):
-        task.cancel()
-    await asyncio.wait([work, stopping])
+def _summary(service: Service) -> str:
+    ready = sum(pool["ready"] for pool in service.pools.status().values())
+    return f"{len(service.roster.running)} sandboxes, {ready} ready" + (
+        f" ({service.unready})" if service.unready else ""
+    )
+
+
+async def _until_ended(work: asyncio.Task[None], service: Service) -> None:
+    await asyncio.wait([work, service.ending], return_when=asyncio.FIRST_COMPLETED)  # type: ignore[type-var]
+    work.cancel()
+    await asyncio.wait([work])
     if not work.cancelled():
         work.result()
-    return not stop.is_set()
 
 
-async def _wait_for_stop(stop: asyncio.Event, in_use: Callable[[], bool], idle_exit_s: float | None) -> None:
+async def _until_unused(in_use: Callable[[], bool], idle_exit_s: float | None) -> None:
+    if not idle_exit_s:
+        await asyncio.Event().wait()
+        return
     used_at = time.monotonic()
-    while not stop.is_set():
-        try:
-            await asyncio.wait_for(stop.wait(), idle_exit_s and min(1, idle_exit_s / 4))
-        except TimeoutError:
-            if in_use():
-                used_at = time.monotonic()
-            elif idle_exit_s and time.monotonic() - used_at > idle_exit_s:
-                return
+    while time.monotonic() - used_at < idle_exit_s:
+        await asyncio.sleep(min(1, idle_exit_s / 4))
+        if in_use():
+            used_at = time.monotonic()

@@ -1,6 +1,9 @@
 """`vmpool setup`: gets what each pool needs, and proves it by restoring a snapshot."""
 
+import json
 import os
+import shutil
+from contextlib import suppress
 from pathlib import Path
 
 import uvloop
@@ -10,23 +13,44 @@ from vmpool.config import Config, PoolConfig
 from vmpool.daemon.endpoints import StateInUse, locked_state
 from vmpool.errors import HostError, host_error
 from vmpool.host.programs import require_root
-from vmpool.images import rootfs
+from vmpool.images import kernel, releases, rootfs
 from vmpool.images.cache import Progress
 from vmpool.images.templates import BUILT_IN, Templates
 from vmpool.pool.source import open_source
 from vmpool.runtimes.selection import choose_runtime, forget_failed_boot
 
 
-def set_up(config: Config, progress: Progress) -> None:
+def set_up(config: Config, progress: Progress, refresh: bool = False) -> None:
     require_root("Setting up")
     os.umask(0o022)
     try:
         forget_failed_boot()
+        if refresh:
+            _outdate_images()
         for name, pool in config.pools.items():
             if not pool.snapshot:
                 _set_up_pool(config, name, pool, progress)
     except OSError as error:
         raise host_error(error, "set up") from None
+
+
+def _outdate_images() -> None:
+    """Whatever comes from Debian is built again when it is next set up. Builds before the last one go."""
+    records = Path(paths.state_dir()).glob("machines/*/machine.json")
+    in_use = "".join(map(_text_of, records))
+    kernels = (kernel.guest_kernel(docker) for docker in (False, True))
+    templates = (rootfs.template_image(name) for name in BUILT_IN)
+    for artifact in {*rootfs.agent_parts(), *templates, *kernels, releases.debian_runsc()}:
+        for generation in artifact.generations[:-1]:
+            if f"{generation}/" not in in_use:
+                shutil.rmtree(generation)
+        artifact.outdate()
+
+
+def _text_of(record: Path) -> str:
+    with suppress(FileNotFoundError):
+        return json.dumps(json.loads(record.read_text()), ensure_ascii=False)
+    return ""
 
 
 def install_template(config: Config, name: str, runtime: str, progress: Progress) -> None:
@@ -47,7 +71,7 @@ def _set_up_pool(config: Config, name: str, pool: PoolConfig, progress: Progress
             progress.say(f"pool {name}: trying its snapshot")
             runtime = uvloop.run(_prove(config, pool, state_dir))
     except StateInUse:
-        progress.say(f"pool {name}: built. The running daemon picks up new images when it is restarted")
+        progress.say(f"pool {name}: built. The running daemon moves on to it by itself")
     except HostError:
         if choose_runtime(pool.runtime) == choice:
             raise

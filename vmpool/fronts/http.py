@@ -1,74 +1,29 @@
-"""The HTTP listener: MCP at /mcp behind a bearer token, and /healthz."""
+"""The HTTP listener: MCP, remote RPC and metrics behind a token, and a few public routes."""
 
 import asyncio
 import socket
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import asynccontextmanager, contextmanager
-from typing import TypeVar
+from functools import partial
 
 import uvicorn
-from mcp.server.auth.middleware.auth_context import get_access_token
-from mcp.server.auth.provider import AccessToken
-from mcp.server.auth.settings import AuthSettings
-from mcp.server.transport_security import TransportSecuritySettings
-from starlette.applications import Starlette
+from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 from starlette.requests import Request
-from starlette.responses import PlainTextResponse
-from starlette.routing import Mount, Route
+from starlette.responses import JSONResponse, PlainTextResponse, Response
+from starlette.routing import Route, Router, WebSocketRoute
+from starlette.types import ASGIApp
+from starlette.websockets import WebSocket
 
-from vmpool import limits
-from vmpool.client.awaitable import deliver
-from vmpool.client.call import Call
-from vmpool.config import ServerConfig, split_address
-from vmpool.fronts.mcp.server import ToolServer
-from vmpool.service import methods
-from vmpool.service.caller import Caller
-from vmpool.service.context import Context
+from vmpool.client import wire
+from vmpool.config import Config, split_address
+from vmpool.fronts.gate import METADATA_PATH, METRICS_PATH, Gate, caller_of
+from vmpool.fronts.mcp.http import mcp_app
+from vmpool.fronts.rpc import RpcFront
+from vmpool.fronts.tls import Certificate, load_tls
+from vmpool.fronts.websocket import serve_websocket
+from vmpool.host.tasks import in_thread
+from vmpool.service.gauges import exposition
 from vmpool.service.service import Service
-from vmpool.service.tokens import Tokens
-
-T = TypeVar("T")
-
-
-class _HttpBackend:
-    """Calls the service in this process, as the holder of the request's token."""
-
-    default_sandbox = "Without sandbox_id, each call gets a fresh sandbox; use create_sandbox to keep state."
-
-    def __init__(self, service: Service, tokens: Tokens) -> None:
-        self._service = service
-        self._tokens = tokens
-
-    async def verify_token(self, token: str) -> AccessToken | None:
-        if verified := self._tokens.verify(token):
-            return AccessToken(token=token, client_id=verified[0], scopes=[], claims={"caller": verified[1]})
-        return None
-
-    @property
-    def may_list(self) -> bool:
-        return _caller().may_list
-
-    async def send(self, call: Call[T]) -> T:
-        async def upload() -> AsyncIterator[bytes]:
-            for block in call.upload or ():
-                yield block
-
-        context = Context(
-            self._service, _caller(), lambda stream, data: deliver(call, stream, data), upload()
-        )
-        return call.parse(await methods.call(context, call.method, call.parameters))
-
-    @asynccontextmanager
-    async def sandbox(self, sandbox_id: str | None) -> AsyncIterator[str | None]:
-        # One token may stand for many end users, so no sandbox is ever shared by default.
-        yield sandbox_id
-
-
-def _caller() -> Caller:
-    token = get_access_token()
-    assert token and token.claims
-    caller: Caller = token.claims["caller"]
-    return caller
 
 
 class _EmbeddedServer(uvicorn.Server):
@@ -77,36 +32,72 @@ class _EmbeddedServer(uvicorn.Server):
         yield
 
 
-def _security(config: ServerConfig, host: str, port: int) -> TransportSecuritySettings:
-    own = [host, "localhost", "127.0.0.1", "[::1]"]
-    return TransportSecuritySettings(
-        allowed_hosts=[pattern for name in (*own, *config.allowed_hosts) for pattern in (name, f"{name}:*")],
-        allowed_origins=[*(f"http://{name}:{port}" for name in own), *config.allowed_origins],
-    )
+def _routes(service: Service, rpc: RpcFront, mcp: ASGIApp, host: str, port: int) -> ASGIApp:
+    async def health(_: Request) -> Response:
+        return PlainTextResponse("ok\n")
+
+    async def readiness(_: Request) -> Response:
+        return PlainTextResponse(f"{service.unready or 'ok'}\n", 503 if service.unready else 200)
+
+    async def resource_metadata(_: Request) -> Response:
+        if not (oauth := service.config.now.oauth):
+            return PlainTextResponse("This daemon takes no OAuth tokens.\n", 404)
+        document = {
+            "resource": oauth.resource,
+            "resource_name": "vmpool",
+            "authorization_servers": [oauth.issuer],
+            "bearer_methods_supported": ["header"],
+            **({"scopes_supported": [oauth.scope]} if oauth.scope else {}),
+        }
+        return JSONResponse(document, headers={"Access-Control-Allow-Origin": "*"})
+
+    async def metrics(request: Request) -> Response:
+        if not (caller_of(request).admin or caller_of(request).metrics_only):
+            return PlainTextResponse("This needs a token made with --metrics or --admin.\n", 403)
+        return Response(exposition(service), media_type=CONTENT_TYPE_PLAIN_0_0_4)
+
+    async def remote_calls(websocket: WebSocket) -> None:
+        await serve_websocket(rpc, websocket, caller_of(websocket).token or "")
+
+    private = [Route(METRICS_PATH, metrics), WebSocketRoute(wire.WEBSOCKET_PATH, remote_calls)]
+    public = [
+        Route("/healthz", health),
+        Route("/readyz", readiness),
+        Route(METADATA_PATH + "{resource:path}", resource_metadata),
+    ]
+    gate = Gate(Router(private, redirect_slashes=False, default=mcp), service, host, port)
+    return Router(public, redirect_slashes=False, default=gate)
 
 
-async def _health(_: Request) -> PlainTextResponse:
-    return PlainTextResponse("ok\n")
+async def _prepare_certificate(certificate: Certificate, config: Config) -> Callable[[], None]:
+    return partial(setattr, certificate, "current", await in_thread(lambda: load_tls(config.server)))
 
 
 @asynccontextmanager
 async def serving_http(
-    listener: socket.socket, config: ServerConfig, service: Service, tokens: Tokens
+    listener: socket.socket, certificate: Certificate | None, service: Service, rpc: RpcFront
 ) -> AsyncIterator[None]:
-    host, port = split_address(config.listen or "")[0], listener.getsockname()[1]
+    host, port = split_address(service.config.now.server.listen or "")[0], listener.getsockname()[1]
     host = f"[{host}]" if ":" in host else host
     service.http_address = f"{host}:{port}"
-    backend = _HttpBackend(service, tokens)
-    auth = AuthSettings.model_validate({"issuer_url": "http://localhost", "resource_server_url": None})
-    tools = ToolServer(backend, token_verifier=backend, auth=auth)
-    mcp_app = tools.streamable_http_app(
-        transport_security=_security(config, host, port), max_request_body_size=2 * limits.MAX_CODE_BYTES
-    )
-    app = Starlette(routes=[Route("/healthz", _health), Mount("/", mcp_app)])
-    server = _EmbeddedServer(
-        uvicorn.Config(app, lifespan="off", log_config=None, access_log=False, timeout_graceful_shutdown=1)
-    )
-    async with tools.session_manager.run():
+    if certificate:
+        service.on_reload.append(partial(_prepare_certificate, certificate))
+    async with mcp_app(service) as mcp:
+        settings = uvicorn.Config(
+            _routes(service, rpc, mcp, host, port),
+            lifespan="off",
+            log_config=None,
+            access_log=False,
+            server_header=False,
+            timeout_graceful_shutdown=1,
+            ws="websockets-sansio",
+            ws_max_size=wire.MESSAGE_BYTES,
+            ws_per_message_deflate=False,
+            # A client that is behind with its reading answers no ping.
+            ws_ping_timeout=None,
+            ssl_context_factory=(lambda *_: certificate.listening) if certificate else None,
+        )
+        server = _EmbeddedServer(settings)
         serving = asyncio.create_task(server.serve(sockets=[listener]))
         try:
             yield

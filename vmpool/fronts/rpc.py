@@ -1,46 +1,52 @@
-"""Serves the native RPC on the Unix socket. vmpool/client/wire.py describes it."""
+"""Serves the native RPC on the Unix socket and on WebSockets. vmpool/client/wire.py describes it."""
 
 import asyncio
 import logging
 import os
+import re
 import socket
 import struct
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable
+from functools import partial
 from typing import Any, cast
 
 import msgpack
 
 from vmpool import errors, limits
+from vmpool.agent.ticket import Ticket
 from vmpool.client import wire
 from vmpool.host.tasks import Tasks
 from vmpool.service import methods
 from vmpool.service.caller import Caller
 from vmpool.service.context import Context
 from vmpool.service.service import Service
-from vmpool.service.tokens import Tokens
 
 log = logging.getLogger(__name__)
 
 _READ_AHEAD_BYTES = 1 << 20
+_CALL_NAME = re.compile(r"[0-9a-f]{16,64}")
 
 
 class RpcFront:
-    def __init__(self, service: Service, tokens: Tokens, request_stop: Callable[[], None]) -> None:
+    def __init__(self, service: Service) -> None:
         self.service = service
-        self.tokens = tokens
-        self.request_stop = request_stop
-        self.connections: set[_Connection] = set()
+        self.connections: set[Connection] = set()
         self.tasks = Tasks()
         self._server: asyncio.Server | None = None
 
     async def start(self, listener: socket.socket) -> None:
         loop = asyncio.get_running_loop()
-        self._server = await loop.create_unix_server(lambda: _Connection(self), sock=listener, backlog=4096)
+        self._server = await loop.create_unix_server(lambda: Connection(self), sock=listener, backlog=4096)
         self.tasks.start(self._show_life())
 
     def stop_accepting(self) -> None:
         if self._server:
             self._server.close()
+
+    def hang_up(self) -> None:
+        """Leaves the clients to pick their calls up from the next daemon."""
+        for connection in list(self.connections):
+            connection.hang_up()
 
     async def close(self) -> None:
         self.tasks.cancel()
@@ -54,8 +60,10 @@ class RpcFront:
                     connection.send([wire.ALIVE])
 
 
-class _Connection(asyncio.Protocol):
-    def __init__(self, front: RpcFront) -> None:
+class Connection(asyncio.Protocol):
+    def __init__(self, front: RpcFront, token: str | None = None) -> None:
+        """Without `token`, the transport is a Unix socket, and its peer's user is the caller."""
+        self._token = token
         self.busy = False
         self._front = front
         self._buffer = bytearray()
@@ -66,12 +74,13 @@ class _Connection(asyncio.Protocol):
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = cast(asyncio.Transport, transport)
-        stream = transport.get_extra_info("socket")
-        stream.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, wire.SOCKET_BUFFER_BYTES)
-        credentials = stream.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
-        uid = struct.unpack("iII", credentials)[1]
-        # No token's tenant can hold a colon.
-        self._user = Caller(f"uid:{uid}", admin=uid in (0, os.geteuid()))
+        if self._token is None:
+            stream = transport.get_extra_info("socket")
+            stream.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, wire.SOCKET_BUFFER_BYTES)
+            credentials = stream.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
+            uid = struct.unpack("iII", credentials)[1]
+            # No token's tenant can hold a colon.
+            self._user = Caller(f"uid:{uid}", admin=uid in (0, os.geteuid()))
         self._front.connections.add(self)
         self._task = self._front.tasks.start(self._serve())
 
@@ -80,6 +89,10 @@ class _Connection(asyncio.Protocol):
         self._task.cancel()
         for sandbox_id in self._tied:
             self._front.service.pausing.kill_soon(sandbox_id, "the client that it belonged to left")
+
+    def hang_up(self) -> None:
+        self._tied.clear()
+        self._transport.close()
 
     def data_received(self, data: bytes) -> None:
         self._buffer += data
@@ -97,8 +110,9 @@ class _Connection(asyncio.Protocol):
         if not self._transport.is_closing():
             self._transport.write(wire.frame(message))
 
-    def _emit(self, stream: str, data: Any) -> Awaitable[None] | None:
-        self.send([wire.EVENT, stream, data])
+    def _emit(self, ticket: Ticket, stream: str, data: Any) -> Awaitable[None] | None:
+        if ticket.position > ticket.delivered:
+            self.send([wire.EVENT, stream, data, ticket.position])
         return None if self._writable.is_set() else self._catch_up()
 
     async def _catch_up(self) -> None:
@@ -129,8 +143,8 @@ class _Connection(asyncio.Protocol):
     async def _serve_one(self) -> bool:
         """Answers one request, and says whether the connection can carry another."""
         match await self._receive():
-            case [wire.VERSION, str(method), parameters, str() | None as token, bool(uploading)]:
-                pass
+            case [wire.VERSION, str(method), parameters, str() | None as token, bool(uploading), dict(about)]:
+                ticket, trace = _ticket(about), str(about.get("trace", ""))[:128]
             case _:
                 raise _Garbled
 
@@ -144,11 +158,10 @@ class _Connection(asyncio.Protocol):
 
         self.busy = True
         try:
-            context = Context(self._front.service, self._caller(token), self._emit, upload(), self._tied)
-            result = (
-                self._stop(context) if method == "stop" else await methods.call(context, method, parameters)
-            )
-            self.send([wire.RESULT, result])
+            service, token = self._front.service, self._token or token
+            caller = self._user if token is None else await service.access.identify(token)
+            context = Context(service, caller, partial(self._emit, ticket), ticket, upload(), self._tied)
+            self.send([wire.RESULT, await methods.call(context, method, parameters, trace)])
         except errors.VmpoolError as error:
             self.send([wire.ERROR, errors.to_wire(error)])
         except _Garbled:
@@ -161,18 +174,13 @@ class _Connection(asyncio.Protocol):
         self.busy = False
         return not uploading
 
-    def _caller(self, token: str | None) -> Caller:
-        if token is None:
-            return self._user
-        if verified := self._front.tokens.verify(token):
-            return verified[1]
-        raise errors.NotAllowed("The token is unknown or revoked. Make one with `vmpool token create NAME`.")
 
-    def _stop(self, context: Context) -> int:
-        if not context.caller.admin:
-            raise errors.NotAllowed("Only root or an admin token may stop the daemon.")
-        self._front.request_stop()
-        return os.getpid()
+def _ticket(about: dict[str, Any]) -> Ticket:
+    match about.get("call"), about.get("sent_ago_s"), about.get("delivered", 0):
+        # The name becomes part of a path in the sandbox.
+        case str(name), float() | None as sent_ago_s, int(delivered) if _CALL_NAME.fullmatch(name):
+            return Ticket(name, sent_ago_s, delivered)
+    raise _Garbled
 
 
 class _Garbled(Exception):

@@ -12,6 +12,7 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 from functools import partial
 from typing import Any
+from weakref import WeakSet
 
 import dns.asyncbackend
 import dns.rdata
@@ -20,6 +21,7 @@ import uvloop
 from guest_agent import libc
 from vmpool import deadlines
 from vmpool.agent.connection import Channel
+from vmpool.gateway import authority
 from vmpool.gateway.control import Control
 from vmpool.gateway.outbound import Interception, Outbound
 from vmpool.gateway.ports import Ports
@@ -28,6 +30,7 @@ from vmpool.gateway.resolver import Resolver
 from vmpool.gateway.secrets import Secret
 from vmpool.gateway.warden import Unreachable, Warden
 from vmpool.gateway.wires import Wire, within
+from vmpool.host.journal import start_logging
 from vmpool.host.tasks import Tasks
 from vmpool.policy.decision import Policy, Rules
 
@@ -49,6 +52,7 @@ class Gateway:
         self._new_tunnel = asyncio.Event()
         self._visit_told_at: dict[str, float] = {}
         self._tasks = Tasks()
+        self._ending: WeakSet[asyncio.Task[Any]] = WeakSet()
 
     def _obey(self, message: list[Any], fds: list[int]) -> None:
         number, kind, arguments = message
@@ -68,14 +72,23 @@ class Gateway:
             outcome = None
         self._control.send([number, outcome])
 
-    def _on_configure(self, settings: dict[str, Any], _: list[int]) -> None:
+    def _on_configure(self, settings: dict[str, Any], fds: list[int]) -> None:
+        self._on_reconfigure(settings, fds)
+        self._ports = Ports(settings["ports_url"], self._visit)
+        # A reload may bring the first secret, when what signing needs can no longer be loaded.
+        authority.Authority(authority.create()).context_for("localhost")
+        _drop_privileges()
+
+    def _on_reconfigure(self, settings: dict[str, Any], _: list[int]) -> None:
+        """Each sandbox's new terms follow."""
         self._resolver = Resolver(settings["resolvers"], settings["addresses"])
         self._secrets = {name: Secret.parse(fields) for name, fields in settings["secrets"].items()}
         self._interception = settings["authority"] and Interception(
             settings["authority"], settings["trusted"]
         )
-        self._ports = Ports(settings["ports_url"], self._visit)
-        _drop_privileges()
+
+    def _on_settle(self, *_: object) -> set[asyncio.Task[Any]]:
+        return {task for task in self._ending if not task.done()}
 
     def _on_listen(self, _: object, fds: list[int]) -> None:
         self._ports.listen(socket.socket(fileno=fds[0]))
@@ -84,9 +97,8 @@ class Gateway:
         named, report = dict(zip(terms["fds"], fds, strict=True)), partial(self._report, terms["sandbox"])
         self._on_detach(terms, [])
         warden = Warden(_policy(terms), self._resolver, lambda: report("denied"))
-        outbound = Outbound(warden, [self._secrets[name] for name in terms["secrets"]], self._interception)
-        post = Post(outbound, terms["max_connections"], terms["bytes_per_s"], report)
-        self._posts[terms["sandbox"]] = post
+        post = self._posts[terms["sandbox"]] = Post(Outbound(warden), report)
+        self._on_policy(terms, [])
         if "knocks" in named:
             os.close(named["knocks"])
         if "connections" in named:
@@ -104,8 +116,13 @@ class Gateway:
 
     def _on_policy(self, terms: dict[str, Any], _: list[int]) -> set[asyncio.Task[Any]]:
         """The reply to this and the next waits for the connections that they end."""
-        post = self._posts.get(terms["sandbox"])
-        return post.warden.replace_policy(_policy(terms)) if post else set()
+        if not (post := self._posts.get(terms["sandbox"])):
+            return set()
+        post.set_limits(terms["max_connections"], terms["bytes_per_s"])
+        post.outbound.set_secrets([self._secrets[name] for name in terms["secrets"]], self._interception)
+        ending = post.warden.replace_policy(_policy(terms), self._resolver)
+        self._ending.update(ending)
+        return ending
 
     def _on_urls(self, arguments: dict[str, Any], _: list[int]) -> set[asyncio.Task[Any]]:
         if not arguments["urls"]:
@@ -155,13 +172,14 @@ def _drop_privileges() -> None:
     dns.asyncbackend.set_default_backend("asyncio")
     sys.meta_path.insert(0, _LateImports())
     os.chdir("/")
-    os.setgroups([])
-    try:
-        os.setgid(uid := UID)
-    except OSError:
-        # A container may have only the first 65,536 ids.
-        os.setgid(uid := _NOBODY)
-    os.setuid(uid)
+    if os.geteuid() == 0:
+        os.setgroups([])
+        try:
+            os.setgid(uid := UID)
+        except OSError:
+            # A container may have only the first 65,536 ids.
+            os.setgid(uid := _NOBODY)
+        os.setuid(uid)
     for option, value in (
         (_SET_NO_NEW_PRIVILEGES, 1),
         (_SET_DUMPABLE, 0),
@@ -182,7 +200,7 @@ async def _run() -> None:
 
 
 def main() -> None:
-    logging.basicConfig(format="%(asctime)s %(levelname)s gateway: %(message)s")
+    start_logging(prefix="gateway: ")
     sys.unraisablehook = _unless_from_a_guest
     libc.keep_freed_memory()
     uvloop.run(_run())

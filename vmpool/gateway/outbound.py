@@ -25,8 +25,6 @@ class Interception:
 
     def __init__(self, authority_pem: str, also_trusted: str | None) -> None:
         self.authority = Authority(authority_pem)
-        # Loads what signing needs, while the process can still read it.
-        self.authority.context_for("localhost")
         self.verifying = ssl.create_default_context()
         self.verifying.set_alpn_protocols(["http/1.1"])
         if also_trusted:
@@ -38,19 +36,26 @@ async def _nothing() -> None:
 
 
 class Outbound:
-    def __init__(self, warden: Warden, secrets: list[Secret], interception: Interception | None) -> None:
+    def __init__(self, warden: Warden) -> None:
         self.warden = warden
+        self.set_secrets([], None)
+
+    def set_secrets(self, secrets: list[Secret], interception: Interception | None) -> None:
+        """Open connections use them from their next request on."""
         self._secrets = secrets
         self._interception = interception
+
+    def _secrets_for(self, host: Host, port: int) -> list[Secret]:
+        return [secret for secret in self._secrets if secret.is_for(host, port)]
 
     async def carry(
         self, guest: SocketWire, host: Host, port: int, accept: Callable[[], Awaitable[None]] = _nothing
     ) -> None:
         """Calls `accept` once the destination is allowed. An error before that is the caller's to word."""
-        if secrets := [secret for secret in self._secrets if secret.is_for(host, port)]:
+        if (interception := self._interception) and self._secrets_for(host, port):
             await self.warden.resolve(host, port)
             await accept()
-            await self._intercept(guest, str(host), port, secrets)
+            await self._intercept(guest, str(host), port, interception)
             return
         async with self.warden.connect(host, port) as (server, passage):
 
@@ -67,10 +72,7 @@ class Outbound:
             await accept()
             await together(send(), pour(server, guest))
 
-    async def _intercept(self, guest: SocketWire, name: str, port: int, secrets: list[Secret]) -> None:
-        interception = self._interception
-        assert interception
-
+    async def _intercept(self, guest: SocketWire, name: str, port: int, interception: Interception) -> None:
         @asynccontextmanager
         async def connect() -> AsyncIterator[Wire]:
             async with self.warden.connect(name, port) as (server, _):
@@ -94,7 +96,7 @@ class Outbound:
                     raise Refusal(421, f"This connection leads to {name}, and the request names another host")
             if not target.startswith(b"/"):
                 raise Refusal(400, "The request's target is not a path")
-            headers, mask = fill_in(secrets, passed_on(request))
+            headers, mask = fill_in(self._secrets_for(name, port), passed_on(request))
             host = authority(name, port).removesuffix(":443")
             return Hop(name, connect, host, target, headers, mask=mask)
 

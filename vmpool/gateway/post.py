@@ -43,17 +43,11 @@ async def accept(listener: socket.socket) -> socket.socket:
 
 
 class Post:
-    def __init__(
-        self,
-        outbound: Outbound,
-        max_connections: int,
-        bytes_per_s: float | None,
-        report: Callable[[str], None],
-    ) -> None:
+    def __init__(self, outbound: Outbound, report: Callable[[str], None]) -> None:
         self.warden = outbound.warden
-        self._outbound = outbound
-        self._max_connections = max_connections
-        self._paces = (Pace(bytes_per_s), Pace(bytes_per_s)) if bytes_per_s else None
+        self.outbound = outbound
+        self._max_connections = 0
+        self._paces: tuple[Pace, Pace] | None = None
         self._report = report
         self._names = Names(self.warden)
         self._openings = Pace(_OPENINGS_PER_S)
@@ -64,6 +58,12 @@ class Post:
     @property
     def has_tunnel(self) -> bool:
         return self._tunnel is not None
+
+    def set_limits(self, max_connections: int, bytes_per_s: float | None) -> None:
+        """Connections that are open keep their rate."""
+        self._max_connections = max_connections
+        if bytes_per_s != (self._paces and self._paces[0].per_s):
+            self._paces = (Pace(bytes_per_s), Pace(bytes_per_s)) if bytes_per_s else None
 
     def set_tunnel(self, channel: Channel) -> None:
         """It may drop and be replaced, as at a microVM's snapshot, while the tap's connections go on."""
@@ -144,7 +144,7 @@ class Post:
         except OSError:
             self._tunnel.refuse(number)
             return
-        task = self._serve(connection, lambda wire: serve_proxy(wire, self._outbound))
+        task = self._serve(connection, lambda wire: serve_proxy(wire, self.outbound))
         task.add_done_callback(lambda _: None if _succeeded(task) else stream.reset())
         stream.on_reset = task.cancel
 
@@ -152,7 +152,7 @@ class Post:
         async def carry(wire: SocketWire) -> None:
             # The listener is transparent: a connection's local address is the one that the guest dialled.
             address, port = wire.socket.getsockname()
-            await self._outbound.carry(wire, self._names.meant_by(IPv4Address(address)), port)
+            await self.outbound.carry(wire, self._names.meant_by(IPv4Address(address)), port)
 
         while True:
             await self._openings.wait()

@@ -12,13 +12,13 @@ from contextlib import suppress
 from typing import Any
 
 from vmpool import deadlines
-from vmpool.errors import HostError, host_error
+from vmpool.errors import HostError, going_away, host_error
 from vmpool.gateway.control import Control, channel_pair, close_all
 from vmpool.host.process import watch_exit
 
 log = logging.getLogger(__name__)
 
-_INHERITED = ("SSL_CERT_FILE", "SSL_CERT_DIR", "VMPOOL_TIME_SCALE", "LD_LIBRARY_PATH")
+_INHERITED = ("SSL_CERT_FILE", "SSL_CERT_DIR", "VMPOOL_TIME_SCALE", "LD_LIBRARY_PATH", "JOURNAL_STREAM")
 
 
 class Supervisor:
@@ -43,7 +43,7 @@ class Supervisor:
         if self._control:
             return self._control
         if self._stopping:
-            raise HostError("The daemon is stopping. Try again once it is back.")
+            raise HostError(str(going_away("stopping")))
         env = {name: os.environ[name] for name in _INHERITED if name in os.environ}
         try:
             ours, theirs = channel_pair()

@@ -61,9 +61,9 @@ class Warden:
         denials, self._denials = self._denials, {}
         return denials
 
-    def replace_policy(self, policy: Policy) -> set[asyncio.Task[Any]]:
+    def replace_policy(self, policy: Policy, resolver: Resolver) -> set[asyncio.Task[Any]]:
         """Gives the tasks of the connections that it does not allow, which are cancelled."""
-        self._policy = policy
+        self._policy, self._resolver = policy, resolver
         stopped = set()
         for passage in self._passages:
             try:

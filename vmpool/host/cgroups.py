@@ -3,6 +3,7 @@
 import errno
 import os
 import signal
+import threading
 import time
 from contextlib import suppress
 from dataclasses import dataclass
@@ -15,6 +16,8 @@ from vmpool.errors import HostError
 _ROOT = Path("/sys/fs/cgroup")
 _CONTROLLERS = ("pids", "memory", "cpu")
 _PERIOD_US = 100_000
+_LEAF = "vmpool-own"
+_rearranging = threading.Lock()
 
 
 @dataclass(frozen=True)
@@ -29,26 +32,85 @@ def version() -> int:
     return 2 if (_ROOT / "cgroup.controllers").exists() else 1
 
 
+def _own_groups() -> dict[str, Path]:
+    """By controller. Version 2 has one group for all, under the empty name."""
+    found: dict[str, Path] = {}
+    for line in Path("/proc/self/cgroup").read_text().splitlines():
+        _, names, own = line.split(":", 2)
+        found |= {name: Path(own) for name in names.split(",")}
+    return found
+
+
 @cache
+def _places() -> dict[str, Path]:
+    """Where machines' groups may go, for each controller that has such a place."""
+    chosen, own = os.environ.get("VMPOOL_CGROUP", ""), _own_groups()
+
+    def under(top: Path, group: Path) -> Path:
+        return top / os.path.normpath(group / chosen).lstrip("/")
+
+    if version() == 1:
+        found = {name: under(_ROOT / name, own[name]) for name in _CONTROLLERS if name in own}
+    else:
+        # Root's own group is usually a login session's, which is not vmpool's to rearrange.
+        group = Path("/") if os.geteuid() == 0 and not chosen else own[""]
+        place, found = under(_ROOT, group.parent if group.name == _LEAF else group), {}
+        with suppress(OSError):
+            found = dict.fromkeys((place / "cgroup.controllers").read_text().split(), place)
+    return {name: found[name] for name in _CONTROLLERS if name in found and os.access(found[name], os.W_OK)}
+
+
+def available() -> bool:
+    return len(_places()) == len(_CONTROLLERS)
+
+
 def parents() -> tuple[Path, ...]:
     """Where machines' groups go, for each controller. Raises if the host lacks one."""
-    if version() == 2:
-        # A v2 group that holds processes, as the daemon's own does, cannot have limited children.
-        found = dict.fromkeys((_ROOT / "cgroup.controllers").read_text().split(), _ROOT)
-    else:
-        found = {}
-        for line in Path("/proc/self/cgroup").read_text().splitlines():
-            _, names, own = line.split(":", 2)
-            for name in names.split(","):
-                if name and (_ROOT / name / own.lstrip("/")).is_dir():
-                    found[name] = _ROOT / name / own.lstrip("/")
-    missing = [name for name in _CONTROLLERS if name not in found or not os.access(found[name], os.W_OK)]
-    if missing:
-        raise HostError(
-            f"Sandboxes need writable cgroups under {_ROOT}, and there are none for {', '.join(missing)}. "
-            "Run as root; in a container, grant it the cgroup file system."
-        )
-    return tuple(found[name] for name in _CONTROLLERS)
+    if missing := ", ".join(name for name in _CONTROLLERS if name not in _places()):
+        if os.environ.get("VMPOOL_CGROUP"):
+            remedy = "Correct VMPOOL_CGROUP; under systemd, check vmpool-sandboxes.service."
+        elif os.geteuid() == 0:
+            remedy = "In a container, grant it the cgroup file system."
+        else:
+            remedy = (
+                "Start it with `systemd-run --user --scope -p Delegate=yes vmpool serve`, or with sudo; "
+                "or set gvisor.without_limits = true, and a sandbox can use up the host."
+            )
+        raise HostError(f"Sandboxes need writable cgroups, and there are none for {missing}. {remedy}")
+    return tuple(_places().values())
+
+
+def memory_ancestors() -> list[Path]:
+    """The groups whose limits hold for all machines together."""
+    if not (place := _places().get("memory")):
+        return []
+    return [group for group in (place, *place.parents) if group.is_relative_to(_ROOT)]
+
+
+def memory_limit(group: Path) -> int:
+    """Raises ValueError or gives a huge number if there is none."""
+    return int((group / ("memory.max" if version() == 2 else "memory.limit_in_bytes")).read_text())
+
+
+def memory_in_use(group: Path) -> int:
+    """Without the page cache."""
+    usage, prefix = ("memory.current", "") if version() == 2 else ("memory.usage_in_bytes", "total_")
+    counts = _counts(group / "memory.stat")
+    cache_bytes = sum(counts.get(f"{prefix}{kind}_file", 0) for kind in ("active", "inactive"))
+    return max(0, int((group / usage).read_text()) - cache_bytes)
+
+
+def _allow_children(group: Path) -> None:
+    """Under version 2, a group other than the top cannot hold both processes and limited children."""
+    control = group / "cgroup.subtree_control"
+    with _rearranging:
+        if off := set(_CONTROLLERS) - set(control.read_text().split()):
+            if (group / "cgroup.type").exists():
+                (group / _LEAF).mkdir(exist_ok=True)
+                for pid in (group / "cgroup.procs").read_text().split():
+                    with suppress(ProcessLookupError):
+                        (group / _LEAF / "cgroup.procs").write_text(pid)
+            control.write_text(" ".join(f"+{name}" for name in off))
 
 
 class Cgroup:
@@ -62,7 +124,8 @@ class Cgroup:
 
     @property
     def name(self) -> str:
-        return self._pids.name
+        """As the runtimes take it. Under version 2, that is its path from the top."""
+        return str(self._pids.relative_to(_ROOT)) if version() == 2 else self._pids.name
 
     @property
     def entrances(self) -> list[str]:
@@ -71,9 +134,7 @@ class Cgroup:
 
     def create(self, limits: Limits) -> None:
         if version() == 2:
-            control = self._pids.parent / "cgroup.subtree_control"
-            if off := set(_CONTROLLERS) - set(control.read_text().split()):
-                control.write_text(" ".join(f"+{name}" for name in off))
+            _allow_children(self._pids.parent)
         for directory in (self._pids, self._memory, self._cpu):
             directory.mkdir(exist_ok=True)
         (self._pids / "pids.max").write_text(str(limits.tasks))
@@ -109,14 +170,15 @@ class Cgroup:
             with suppress(ProcessLookupError):
                 os.kill(pid, number)
 
+    def memory_bytes(self) -> int:
+        return memory_in_use(self._memory)
+
     def ran_out_of_memory(self) -> bool:
-        return (
-            _count(self._memory / ("memory.events" if version() == 2 else "memory.oom_control"), "oom_kill")
-            > 0
-        )
+        events = self._memory / ("memory.events" if version() == 2 else "memory.oom_control")
+        return _counts(events).get("oom_kill", 0) > 0
 
     def ran_out_of_tasks(self) -> bool:
-        return _count(self._pids / "pids.events", "max") > 0
+        return _counts(self._pids / "pids.events").get("max", 0) > 0
 
     def remove(self) -> None:
         """Kills every member and removes the group. It blocks, and may be called again."""
@@ -136,7 +198,7 @@ class Cgroup:
                     pause_s = min(2 * pause_s, 0.02)
 
 
-def _count(file: Path, key: str) -> int:
+def _counts(file: Path) -> dict[str, int]:
     with suppress(OSError):
-        return int(dict(line.split() for line in file.read_text().splitlines()).get(key, 0))
-    return 0
+        return {key: int(count) for key, count in map(str.split, file.read_text().splitlines())}
+    return {}

@@ -9,7 +9,11 @@ from pathlib import Path
 
 # The shell joins the cgroups before it becomes the program. So whenever the daemon dies, the program
 # is either inside them, where the next start finds it, or will fail to join and never run.
-_JOIN_AND_RUN = 'while [ "$1" != -- ]; do echo $$ >"$1" || exit 125; shift; done; shift; exec "$@"'
+# It also offers itself to the OOM killer before the host's other processes, the daemon above all.
+_JOIN_AND_RUN = (
+    'while [ "$1" != -- ]; do echo $$ >"$1" || exit 125; shift; done; shift; '
+    'echo 500 >/proc/self/oom_score_adj; exec "$@"'
+)
 
 
 def spawn(argv: Sequence[str | Path], stdio: Sequence[int], cgroup_entrances: list[str]) -> int:
@@ -25,13 +29,27 @@ def spawn(argv: Sequence[str | Path], stdio: Sequence[int], cgroup_entrances: li
     )
 
 
-def start_time(pid: int) -> int | None:
-    """With the pid, this names a living process for as long as the host is up."""
+def _status(pid: int) -> list[bytes] | None:
+    """The fields of its `stat` after the name. None once it has ended."""
     try:
         fields = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()
     except (FileNotFoundError, ProcessLookupError):
         return None
-    return None if fields[0] == b"Z" else int(fields[19])
+    return None if fields[0] == b"Z" else fields
+
+
+def start_time(pid: int) -> int | None:
+    """With the pid, this names a living process for as long as the host is up."""
+    return int(fields[19]) if (fields := _status(pid)) else None
+
+
+def cpu_s(pid: int) -> float:
+    """With that of its children that have ended."""
+    return sum(map(int, fields[11:15])) / os.sysconf("SC_CLK_TCK") if (fields := _status(pid)) else 0
+
+
+def resident_bytes(pid: int) -> int:
+    return int(fields[21]) * os.sysconf("SC_PAGE_SIZE") if (fields := _status(pid)) else 0
 
 
 def boot_id() -> str:

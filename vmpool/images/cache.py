@@ -5,6 +5,7 @@ import hashlib
 import os
 import platform
 import shutil
+import time
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from pathlib import Path
@@ -27,7 +28,7 @@ class Progress(Protocol):
 
 
 def recipe_dir(name: str) -> Path:
-    """Finds `rootfs` or `kernel-config`, beside the package in a checkout and inside it in a wheel."""
+    """Finds a directory such as `rootfs`: beside the package in a checkout, and inside it in a wheel."""
     installed = _PACKAGE / "data" / name
     return installed if installed.exists() else _PACKAGE.parent / name
 
@@ -41,7 +42,10 @@ def content_key(parts: Iterable[str | bytes]) -> str:
 
 @dataclass(frozen=True)
 class Artifact:
-    """One entry of the cache. It either exists whole or does not exist."""
+    """One entry of the cache. It either exists whole or does not exist.
+
+    A rebuild is a new generation beside the old one, which running machines may still be using.
+    """
 
     name: str
     key: str
@@ -49,8 +53,26 @@ class Artifact:
     needs_mib: int = 0
 
     @property
+    def generations(self) -> list[Path]:
+        """Oldest first."""
+        return sorted(Path(paths.cache_dir()).glob(f"{self.name}-{self.key}*"))
+
+    @property
     def path(self) -> Path:
-        return Path(paths.cache_dir(), f"{self.name}-{self.key}")
+        return max(self.generations, default=Path(paths.cache_dir(), f"{self.name}-{self.key}"))
+
+    def outdate(self) -> None:
+        """Makes the next `ensure` build it again. Until that succeeds, the old one serves."""
+        if self.path.exists():
+            self._outdated.touch()
+
+    @property
+    def _outdated(self) -> Path:
+        return Path(paths.cache_dir(), f".{self.name}-{self.key}.outdated")
+
+    @property
+    def _is_wanted(self) -> bool:
+        return self._outdated.exists() or not self.path.exists()
 
     def require(self) -> Path:
         if not self.path.exists():
@@ -58,8 +80,8 @@ class Artifact:
         return self.path
 
     def ensure(self, progress: Progress, build: Callable[[Path, Path], None]) -> Path:
-        """Calls `build(output, scratch)` unless the entry exists."""
-        if not self.path.exists():
+        """Calls `build(output, scratch)` unless the entry exists and is not outdated."""
+        if self._is_wanted:
             self.path.parent.mkdir(parents=True, exist_ok=True)
             with (self.path.parent / f".{self.name}.lock").open("w") as lock:
                 try:
@@ -67,7 +89,7 @@ class Artifact:
                 except BlockingIOError:
                     progress.say(f"{self.title}: waiting for another `vmpool setup`")
                     fcntl.flock(lock, fcntl.LOCK_EX)
-                if not self.path.exists():
+                if self._is_wanted:
                     self._build(progress, build)
                     return self.path
         progress.say(f"{self.title}: cached")
@@ -90,7 +112,10 @@ class Artifact:
             scratch.mkdir()
             build(output, scratch)
             flush_files(output)
-            output.rename(self.path)
+            os.utime(output)
+            generation = f".{time.time_ns()}" if self.path.exists() else ""
+            output.rename(work.with_name(f"{self.name}-{self.key}{generation}"))
+            self._outdated.unlink(missing_ok=True)
         finally:
             os.umask(umask)
             shutil.rmtree(work, ignore_errors=True)

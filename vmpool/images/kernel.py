@@ -1,10 +1,12 @@
 """The guest kernel: Debian's source with the options in `kernel-config/`."""
 
 import itertools
+import mmap
 import os
 import platform
 import re
 import shutil
+from contextlib import suppress
 from functools import cache
 from pathlib import Path
 
@@ -51,6 +53,17 @@ def find_kernel(config: Config, docker: bool = False) -> Path:
             f"firecracker.kernel is {own}, which is not a file. Correct the path, or remove the key."
         )
     return Path(own).resolve()
+
+
+def version_of(kernel: Path) -> str:
+    with (
+        suppress(OSError, ValueError),
+        kernel.open("rb") as file,
+        mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as image,
+    ):
+        if match := re.search(rb"Linux version ([0-9][!-~]{0,63}) ", image):
+            return match[1].decode()
+    return "unknown"
 
 
 def check_options(wanted: dict[str, str], config_text: str) -> None:

@@ -50,6 +50,10 @@ def find_firecracker(config: Config) -> tuple[Path, Path]:
     return release / "firecracker", release / "jailer"
 
 
+def debian_runsc() -> Artifact:
+    return _DEBIAN_RUNSC
+
+
 def find_runsc(config: Config) -> Path:
     if config.gvisor.binary:
         return _configured("gvisor.binary", config.gvisor.binary)

@@ -47,6 +47,10 @@ def template_image(name: str) -> Artifact:
     return Artifact(f"template-{name}", _recipe_key(name), f"template `{name}`", needs_mib=3000)
 
 
+def agent_parts() -> list[Artifact]:
+    return [_agent_python(), agent_image()]
+
+
 def _follow_recipe(name: str, output: Path, scratch: Path, mirror: str | None, progress: Progress) -> None:
     lines = (_recipe(name) / "packages").read_text().splitlines()
     packages = [word for line in lines for word in line.partition("#")[0].split()]

@@ -37,6 +37,12 @@ class Guest:
         machine.exited.add_done_callback(self._on_exit)
 
     @property
+    def origin(self) -> dict[str, Any]:
+        """The fields of an `Origin`."""
+        fields: dict[str, Any] = self.machine.record["origin"]
+        return fields
+
+    @property
     def has_only_a_proxy(self) -> bool:
         return RUNTIMES[self.runtime].resolver is None
 

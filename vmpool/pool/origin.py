@@ -1,11 +1,13 @@
 """What a machine was made from: all that it takes to save it, and to run it again after any upgrade."""
 
 import dataclasses
+import time
 from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
+from vmpool import __version__
 from vmpool.images.templates import Template
 from vmpool.runtimes.interface import MachineSpec, Runtime
 from vmpool.runtimes.selection import RUNTIMES
@@ -25,6 +27,7 @@ class Origin:
     sizes: dict[str, Any]
     template: dict[str, Any]
     """Its name, and its user, directory and variables."""
+    versions: dict[str, str] = dataclasses.field(default_factory=dict)
 
     @classmethod
     def of(cls, runtime: Runtime, spec: MachineSpec, name: str, template: Template) -> "Origin":
@@ -33,12 +36,14 @@ class Origin:
             "template": spec.template_image,
             "agent": spec.agent_dir / runtime.agent_part,
         }
+        built_on = time.strftime("%Y-%m-%d", time.gmtime(spec.template_image.stat().st_mtime))
         return cls(
             runtime.name,
             runtime.version,
             {role: Part.of(path) for role, path in files.items()},
             {key: getattr(spec, key) for key in _SIZES},
             {"name": name, "user": template.user, "workdir": template.workdir, "env": template.env},
+            {**runtime.versions, "agent": __version__, "image": built_on},
         )
 
     @classmethod
@@ -60,6 +65,15 @@ class Origin:
     def open_runtime(self, kept: Kept) -> Runtime:
         """Blocks the first time."""
         return _open(self.runtime, tuple((role, kept.locate(part)) for role, part in self.programs.items()))
+
+
+def versions_in(origin: dict[str, Any]) -> dict[str, str]:
+    return {origin["runtime"]: origin["runtime_version"], **origin.get("versions", {})}
+
+
+def host_disk_mib(origin: dict[str, Any]) -> int:
+    """What a machine may write to the state directory."""
+    return int(origin["sizes"]["disk_mib"]) if RUNTIMES[origin["runtime"]].saves_a_disk else 0
 
 
 @lru_cache(16)

@@ -1,6 +1,7 @@
 """Ready clones, and the refill that follows demand."""
 
 import asyncio
+import copy
 import logging
 import os
 import time
@@ -8,10 +9,10 @@ from collections import deque
 from collections.abc import Awaitable, Callable
 from typing import Any
 
-from vmpool import deadlines
+from vmpool import deadlines, metrics, traces
 from vmpool.config import LimitsConfig, PoolConfig
-from vmpool.errors import AtCapacity, HostError
-from vmpool.host.tasks import Tasks, to_the_end
+from vmpool.errors import AtCapacity, HostError, VmpoolError, going_away
+from vmpool.host.tasks import Tasks
 from vmpool.pool.guest import Guest
 from vmpool.pool.lull import Lull
 from vmpool.pool.removals import Removals
@@ -20,6 +21,7 @@ from vmpool.pool.waiting import FairQueue
 log = logging.getLogger(__name__)
 
 _SHRINK_EVERY_S = 15.0
+_NO_ROOM_S = 0.5
 _FIRST_BACKOFF_S, _MAX_BACKOFF_S = 0.1, 10.0
 _FAILURES_BEFORE_REFUSING = 2
 
@@ -33,11 +35,13 @@ class _Spare:
 
     def __init__(self) -> None:
         self.prepared = False
+        self.resumed_at = 0.0
         self.wanted = asyncio.Event()
 
     async def pause(self) -> None:
         self.prepared = True
         await self.wanted.wait()
+        self.resumed_at = time.monotonic()
 
 
 class Pool:
@@ -54,7 +58,7 @@ class Pool:
     ) -> None:
         self.name = name
         self.config = config
-        self._limits = limits
+        self.limits = limits
         self._clone = clone
         self._ready: deque[Guest] = deque()
         self._waiting: FairQueue[Guest] = FairQueue(limits.max_waiting)
@@ -72,14 +76,24 @@ class Pool:
         self._last_error: HostError | None = None
         self._backoff: asyncio.TimerHandle | None = None
         self._shrink: asyncio.TimerHandle | None = None
-        self._closed = False
+        self._closed: VmpoolError | None = None
+        self._retired = Tasks()
+        self._hits, self._misses = (metrics.CLAIMS.labels(name, outcome) for outcome in ("hit", "miss"))
+        self._claim_seconds = metrics.CLAIM_SECONDS.labels(name)
+        self.may_grow: Callable[[], bool] = lambda: True
+        """Whether the host has room for clones that nobody is waiting for."""
 
     def start(self, first: Guest) -> None:
         self._offer(first)
         self._refill()
 
-    async def roll(self, clone: Clone, first: Guest) -> None:
-        """Takes clones from another source from now on. Returns when no old one is ready or on its way."""
+    def reconfigure(self, config: PoolConfig, limits: LimitsConfig) -> None:
+        self.config, self.limits, self._waiting.limit = config, limits, limits.max_waiting
+        self._set_target(max(self._target, config.min_ready))
+        self._refill()
+
+    def roll(self, clone: Clone, first: Guest) -> asyncio.Task[None]:
+        """Takes clones from another source from now on. The task ends when no old one is on its way."""
         old_starts, self._starts = self._starts, Tasks()
         self._clone = clone
         self._failures, self._last_error = 0, None
@@ -87,34 +101,55 @@ class Pool:
         while self._ready:
             self._removals.start(self._take())
         self._offer(first)
-        await to_the_end(old_starts.wait())
         self._refill()
+        return self._retired.start(old_starts.wait())
 
     async def claim(self, tenant: str) -> Guest:
         """Gives a clone, which is then the caller's to remove. With one ready, this never suspends."""
         if self._closed:
-            raise _stopping()
+            raise copy.copy(self._closed)
+        began = time.monotonic()
         if self._ready:
+            self._hits.inc()
             guest = self._take()
             self._lull.disturb()
             self._refill()
-            return guest
+        else:
+            self._misses.inc()
+            with traces.span("wait for a clone", pool=self.name):
+                guest = await self._wait_for_clone(tenant)
+        self._claim_seconds.observe(time.monotonic() - began)
+        return guest
+
+    def put_back(self, guest: Guest) -> None:
+        """For a clone that was claimed and not used."""
+        self._offer(guest)
+
+    @property
+    def has_ready(self) -> bool:
+        return bool(self._ready)
+
+    @property
+    def is_failing(self) -> bool:
+        return self._failures >= _FAILURES_BEFORE_REFUSING and not self._ready
+
+    async def _wait_for_clone(self, tenant: str) -> Guest:
         if self._backoff and self._last_error and self._failures >= _FAILURES_BEFORE_REFUSING:
             raise HostError(str(self._last_error))
-        place = self._waiting.join(
-            tenant, self._at_capacity(f"{self._limits.max_waiting} callers are waiting")
-        )
+        refusal = self._at_capacity(f"{self.limits.max_waiting} callers are waiting", "queue_full")
+        place = self._waiting.join(tenant, refusal)
         self._set_target(self._target + 1)
         self._refill()
         try:
-            async with asyncio.timeout(self._limits.claim_timeout_s * deadlines.SCALE):
+            async with asyncio.timeout(self.limits.claim_timeout_s * deadlines.SCALE):
                 return await place
         except BaseException as error:
             self._waiting.leave(tenant, place)
             if place.done() and not place.cancelled() and not place.exception():
                 self._offer(place.result())
             if isinstance(error, TimeoutError):
-                raise self._at_capacity(f"none was ready within {self._limits.claim_timeout_s:g} s") from None
+                why = f"none was ready within {self.limits.claim_timeout_s:g} s"
+                raise self._at_capacity(why, "claim_timeout") from None
             raise
 
     def status(self) -> dict[str, Any]:
@@ -129,32 +164,34 @@ class Pool:
             "last_error": self._last_error and str(self._last_error),
         }
 
-    async def close(self) -> None:
-        self._closed = True
+    def close(self, refusal: VmpoolError | None = None) -> asyncio.Task[None]:
+        """Refuses claims at once. The task ends when nothing of the pool is on its way any more."""
+        self._closed = refusal = self._closed or refusal or going_away("stopping")
         for timer in (self._backoff, self._shrink, self._held_back):
             if timer:
                 timer.cancel()
-        self._refuse_waiting(_stopping())
+        self._refuse_waiting(refusal)
         self._starts.cancel()
-        while self._ready:
-            self._removals.start(self._take())
-        await self._starts.wait()
-        await self._removals.wait()
+        removals = [self._removals.start(self._take()) for _ in range(len(self._ready))]
+        return asyncio.create_task(self._wind_down(removals))
+
+    async def _wind_down(self, removals: list[asyncio.Task[None]]) -> None:
+        await asyncio.gather(self._starts.wait(), self._retired.wait(), *removals, return_exceptions=True)
 
     def _take(self) -> Guest:
         guest = self._ready.popleft()
         guest.on_failure = None
         return guest
 
-    def _at_capacity(self, why: str) -> AtCapacity:
+    def _at_capacity(self, why: str, reason: str) -> AtCapacity:
         retry_after_s = round(max(0.1, self._start_s * (len(self._waiting) + 1) / self._parallel_starts), 1)
         message = f"The pool `{self.name}` is at capacity: {why}. Try again in {retry_after_s:g} s."
-        return AtCapacity(message, retry_after_s)
+        return AtCapacity(message, retry_after_s, reason)
 
     def _refill(self) -> None:
         if self._closed or self._backoff:
             return
-        if not self._waiting and (wait_s := self._lull.due_in_s()):
+        if not self._waiting and (wait_s := self._lull.due_in_s() if self.may_grow() else _NO_ROOM_S):
             if not self._held_back:
                 self._held_back = asyncio.get_running_loop().call_later(max(wait_s, 0.001), self._end_hold)
             return
@@ -189,18 +226,24 @@ class Pool:
     async def _start_one(self, spare: _Spare | None) -> None:
         began = time.monotonic()
         try:
-            guest = await self._clone(not self._waiting, spare.pause if spare else None)
+            with traces.span("start a clone", parent="", pool=self.name):
+                guest = await self._clone(not self._waiting, spare.pause if spare else None)
         except Exception as error:
             self._start_failed(error)
         else:
+            took_s = time.monotonic() - (spare.resumed_at if spare else began)
+            metrics.RESTORE_SECONDS.labels(self.name).observe(took_s)
             if not spare:
-                self._start_s += (time.monotonic() - began - self._start_s) / 4
+                self._start_s += (took_s - self._start_s) / 4
             self._failures, self._last_error = 0, None
             self._offer(guest)
 
     def _start_failed(self, error: Exception) -> None:
         expected = isinstance(error, HostError)
-        log.error("Pool %s: %s", self.name, error, exc_info=None if expected else error)
+        log.error(
+            "Pool %s: %s", self.name, error, exc_info=None if expected else error, extra={"pool": self.name}
+        )
+        metrics.POOL_FAILURES.labels(self.name, "start").inc()
         self._last_error = HostError(str(error) if expected else f"Cannot start a sandbox: {error!r}")
         self._failures += 1
         if self._failures >= _FAILURES_BEFORE_REFUSING:
@@ -215,7 +258,7 @@ class Pool:
 
     def _refuse_waiting(self, error: Exception) -> None:
         while place := self._waiting.next():
-            place.set_exception(error)
+            place.set_exception(copy.copy(error))
 
     def _offer(self, guest: Guest) -> None:
         if self._closed or guest.ended:
@@ -231,7 +274,10 @@ class Pool:
             self._removals.start(guest)
 
     def _replace(self, guest: Guest, detail: str) -> None:
-        log.warning("Pool %s: replacing a ready clone, because %s", self.name, detail)
+        log.warning(
+            "Pool %s: replacing a ready clone, because %s", self.name, detail, extra={"pool": self.name}
+        )
+        metrics.POOL_FAILURES.labels(self.name, "died").inc()
         self._ready.remove(guest)
         self._removals.start(guest)
         self._refill()
@@ -245,7 +291,3 @@ class Pool:
         if (surplus := self._target - self.config.min_ready) > 0:
             lower = self.config.min_ready + surplus // 2
             self._shrink = asyncio.get_running_loop().call_later(_SHRINK_EVERY_S, self._set_target, lower)
-
-
-def _stopping() -> AtCapacity:
-    return AtCapacity("The daemon is stopping. Try again once it is back.", 5)

@@ -60,7 +60,10 @@ class Restorer:
         self.snapshot = snapshot
         self._grants = grants
         self._machines = state_dir / "machines"
-        self._details = {"origin": origin.as_fields()}
+        self.origin_fields = origin.as_fields()
+
+    def gives_the_same_as(self, other: "Restorer") -> bool:
+        return (self.snapshot, self.origin, self._grants) == (other.snapshot, other.origin, other._grants)
 
     async def clone(self, yielding: bool = False, pause: Pause | None = None) -> Guest:
         """With `pause`, it prepares the machine and waits for that before it restores."""
@@ -131,6 +134,7 @@ class Restorer:
             **self.origin.template,
             "sudo": self._grants.sudo,
             "max_processes": self.spec.max_processes,
+            "memory_bytes": self.spec.memory_mib << 20,
             "saved_output_bytes": min(_MAX_SAVED_OUTPUT_BYTES, (self.spec.disk_mib << 20) // 16),
             "time_scale": deadlines.SCALE,
         }
@@ -141,7 +145,7 @@ class Restorer:
     async def _starting(self) -> AsyncIterator["Start"]:
         """Removes the machine unless the block succeeds, and words the failure for an operator."""
         start = Start(Machine.new(self._machines))
-        start.machine.details = self._details
+        start.machine.details = {"origin": self.origin_fields}
         try:
             try:
                 self._machines.mkdir(0o700, exist_ok=True)

@@ -26,7 +26,7 @@ async def saved_into(guest: Guest, kept: Kept, directory: Path, lasting: bool) -
 
     Run this through `Guest.exclusively`. `lasting` also makes the saved disk whole without the memory.
     """
-    origin = Origin.parse(guest.machine.record["origin"])
+    origin = Origin.parse(guest.origin)
     runtime = await in_thread(lambda: origin.open_runtime(kept))
     await guest.link.call("settle", {"timeout_s": 4 * deadlines.RUNTIME_CALL_S, "flush": lasting})
     try:

@@ -8,7 +8,6 @@ from pathlib import Path
 from vmpool import deadlines
 from vmpool.config import Config, PoolConfig
 from vmpool.errors import HostError, host_error
-from vmpool.host import cgroups
 from vmpool.host.files import file_identity, flush_files
 from vmpool.host.kvm import cpu_identity
 from vmpool.host.tasks import in_thread
@@ -20,8 +19,8 @@ from vmpool.pool.guest import Guest
 from vmpool.pool.origin import Origin
 from vmpool.pool.restorer import BootFailed, Grants, Restorer
 from vmpool.runtimes.interface import MachineSpec
-from vmpool.runtimes.selection import choose_runtime, remember_failed_boot
-from vmpool.saved.kept import Kept
+from vmpool.runtimes.selection import RUNTIMES, choose_runtime, remember_failed_boot, require_limits
+from vmpool.saved.kept import Kept, Part
 
 log = logging.getLogger(__name__)
 
@@ -32,7 +31,7 @@ class CloneSource(Restorer):
     def __init__(self, config: Config, pool: PoolConfig, state_dir: Path) -> None:
         """Blocks, and raises if the host lacks anything."""
         self.choice = choose_runtime(pool.runtime)
-        cgroups.parents()
+        require_limits(config)
         template = self.template = Templates(state_dir).find(pool.template)
         image, agent = Path(template.image), rootfs.agent_image().require()
         runtime = self.choice.open(config, template.containers)
@@ -41,9 +40,10 @@ class CloneSource(Restorer):
         grants = Grants.of(config, pool, state_dir)
         try:
             origin = Origin.of(runtime, spec, pool.template, template)
-            # Now, since an upgrade may replace them under a running sandbox.
+            # Machines run from the copies, since an upgrade may replace the originals at any time.
             for part in origin.programs.values():
                 Kept(state_dir).keep(part)
+            runtime = origin.open_runtime(Kept(state_dir))
         except OSError as error:
             raise host_error(error, f"open the template `{pool.template}`") from None
         # A start command sees the pool's variables, so its snapshot is that pool's alone.
@@ -54,6 +54,20 @@ class CloneSource(Restorer):
         super().__init__(
             origin, runtime, spec, state_dir / "snapshots" / f"{runtime.name}-{key}", grants, state_dir
         )
+
+    def news(self, config: Config, state_dir: Path) -> object:
+        """Blocks. Tells one state of its programs and images from another. None while they are unchanged."""
+        try:
+            template = Templates(state_dir).find(self.origin.template["name"])
+            files = RUNTIMES[self.runtime.name].find(config, template.containers) | {
+                "template": Path(template.image),
+                "agent": rootfs.agent_image().require() / self.runtime.agent_part,
+            }
+            found = template, {role: Part.of(path) for role, path in files.items()}
+        except (OSError, HostError):
+            # In the middle of an upgrade, perhaps.
+            return None
+        return None if found == (self.template, self.origin.parts) else found
 
     async def first_clone(self) -> Guest:
         """Builds the snapshot unless a sound one is cached. Either way, the clone is its proof."""
@@ -102,8 +116,13 @@ class CloneSource(Restorer):
 
 
 async def open_source(config: Config, pool: PoolConfig, state_dir: Path) -> tuple[CloneSource, Guest]:
+    return await prove(await in_thread(lambda: CloneSource(config, pool, state_dir)), config, pool, state_dir)
+
+
+async def prove(
+    source: CloneSource, config: Config, pool: PoolConfig, state_dir: Path
+) -> tuple[CloneSource, Guest]:
     """Gives a proven source and its first clone. Only a pool on `auto` ever changes its runtime here."""
-    source = await in_thread(lambda: CloneSource(config, pool, state_dir))
     try:
         return source, await source.first_clone()
     except BootFailed as error:

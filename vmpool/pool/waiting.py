@@ -11,7 +11,7 @@ T = TypeVar("T")
 
 class FairQueue(Generic[T]):
     def __init__(self, limit: int) -> None:
-        self._limit = limit
+        self.limit = limit
         self._lines: dict[str, deque[asyncio.Future[T]]] = {}
 
     def __len__(self) -> int:
@@ -19,7 +19,7 @@ class FairQueue(Generic[T]):
 
     def join(self, tenant: str, refusal: AtCapacity) -> asyncio.Future[T]:
         """In a full queue, the tenant with the most places gives one up, so none can shut the others out."""
-        if len(self) >= self._limit:
+        if len(self) >= self.limit:
             greediest = max(self._lines, key=lambda name: len(self._lines[name]))
             if len(self._lines[greediest]) <= len(self._lines.get(tenant, ())) + 1:
                 raise refusal

@@ -31,6 +31,8 @@ class Runtime(Protocol):
 
     name: str
     version: str
+    versions: dict[str, str]
+    """Of itself, and of the guest's kernel if that is a part of its own."""
     fingerprint: str
     """Changes whenever this runtime could no longer restore its earlier snapshots."""
     warning: str | None

@@ -17,10 +17,11 @@ from typing import Any
 
 from vmpool import deadlines
 from vmpool.errors import HostError, disk_full
-from vmpool.host import process
+from vmpool.host import cgroups, process
 from vmpool.host.cgroups import Cgroup, Limits
 from vmpool.host.files import remove_if_present
 from vmpool.host.tasks import in_thread
+from vmpool.host.ungrouped import Ungrouped
 from vmpool.text import printable
 
 RECORD_VERSION = 1
@@ -72,17 +73,27 @@ class Machine:
         return machine
 
     @property
-    def cgroup(self) -> Cgroup:
-        return Cgroup(self.record["cgroups"])
+    def cgroup(self) -> Cgroup | Ungrouped:
+        return Cgroup(self.record["cgroups"]) if self.record["cgroups"] else Ungrouped(self.record["mark"])
+
+    def usage(self) -> tuple[int, float]:
+        """Its bytes of memory, and its seconds of CPU so far. Blocks."""
+        with suppress(OSError):
+            return self.cgroup.memory_bytes(), sum(map(process.cpu_s, self.cgroup.members()))
+        return 0, 0
 
     def create(self, runtime: str, limits: Limits, strays: Sequence[str] = (), **details: Any) -> None:
-        """Blocks. `strays` are files that the runtime may leave outside the directory."""
+        """Blocks. `strays` are files that the runtime may leave outside the directory.
+
+        A runtime that gives a `mark`, an argument of each of its processes, can do without a cgroup.
+        """
+        grouped = cgroups.available() or "mark" not in details
         self.directory.mkdir(0o700)
         self.record = {
             "version": RECORD_VERSION,
             "runtime": runtime,
             "boot_id": process.boot_id(),
-            "cgroups": cgroup_of(self.directory).directories,
+            "cgroups": cgroup_of(self.directory).directories if grouped else [],
             "strays": list(strays),
             **self.details,
             **details,

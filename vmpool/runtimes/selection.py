@@ -1,5 +1,6 @@
 """Chooses a pool's runtime, and says why."""
 
+import os
 import platform
 import re
 from contextlib import suppress
@@ -9,6 +10,7 @@ from pathlib import Path
 from vmpool import paths
 from vmpool.config import Config
 from vmpool.errors import HostError
+from vmpool.host import cgroups
 from vmpool.host.kvm import kvm_problem
 from vmpool.host.process import boot_id
 from vmpool.images.cache import Progress
@@ -52,6 +54,11 @@ def older_than_minimum(config: Config, name: str, version: str) -> str | None:
     return minimum if minimum and _version_numbers(version) < _version_numbers(minimum) else None
 
 
+def require_limits(config: Config) -> None:
+    if not config.gvisor.without_limits:
+        cgroups.parents()
+
+
 def _verdict_file() -> Path:
     return Path(paths.state_dir(), "failed-boot")
 
@@ -76,11 +83,12 @@ def _failed_boot() -> str | None:
 def choose_runtime(wanted: str) -> Choice:
     if platform.system() != "Linux" or platform.machine() not in ("x86_64", "aarch64"):
         raise HostError("Sandboxes need Linux on x86_64 or aarch64. Run the daemon on such a host.")
+    unfit = "the daemon is not root, as the jailer must be" if os.geteuid() else None
     if wanted == "auto":
-        if problem := kvm_problem() or _failed_boot():
+        if problem := unfit or kvm_problem() or _failed_boot():
             return Choice("gvisor", problem)
         return Choice("firecracker", "this host has KVM", may_fall_back=True)
-    if wanted == "firecracker" and (problem := kvm_problem()):
+    if wanted == "firecracker" and (problem := unfit or kvm_problem()):
         raise HostError(
             f"The pool asks for Firecracker, but {problem}. "
             'Use a host with working KVM, or set runtime = "gvisor" or "auto".'

@@ -13,14 +13,13 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from vmpool.errors import HostError, NotAllowed, host_error
+from vmpool.errors import HostError, host_error
 from vmpool.host.files import flush_directory, flush_files
 from vmpool.host.kvm import cpu_identity
 from vmpool.host.tasks import Tasks, in_thread, to_the_end
 from vmpool.saved.checksums import checksum
 from vmpool.saved.kept import Kept, Part
 from vmpool.saved.manifest import Damaged, Manifest
-from vmpool.text import size
 
 log = logging.getLogger(__name__)
 
@@ -42,11 +41,6 @@ class Saved:
         self.users = 0
         """Pools, and starts that are under way."""
         self._verified: list[object] | None = None
-
-    @property
-    def owner(self) -> tuple[str, str]:
-        """Its tenant and its pool."""
-        return self.manifest.lease["tenant"], self.manifest.lease["pool"]
 
     @property
     def parts(self) -> list[Part]:
@@ -75,11 +69,10 @@ class Saved:
 
 
 class Shelf:
-    def __init__(self, state_dir: Path, quota_mib: int) -> None:
+    def __init__(self, state_dir: Path) -> None:
         self.kept = Kept(state_dir)
         self.unreadable: dict[str, HostError] = {}
         self._directory = state_dir / "saved"
-        self._quota_bytes = quota_mib << 20
         self._entries: dict[str, Saved] = {}
         self._drafts = 0
         self._deletions = Tasks()
@@ -110,14 +103,6 @@ class Shelf:
 
     def stored_bytes(self, tenant: str) -> int:
         return sum(saved.manifest.stored_bytes for saved in self if saved.manifest.lease["tenant"] == tenant)
-
-    def check_quota(self, tenant: str, more_bytes: int) -> None:
-        if (stored := self.stored_bytes(tenant)) + more_bytes > self._quota_bytes:
-            raise NotAllowed(
-                f"That would pass the quota of {size(self._quota_bytes)} for saved sandboxes "
-                f"(limits.max_stored_mib), of which {size(stored)} is used. "
-                "Remove a snapshot or kill a paused sandbox. This sandbox is still running."
-            )
 
     @asynccontextmanager
     async def draft(self) -> AsyncIterator[Path]:
@@ -157,7 +142,6 @@ class Shelf:
 
     def publish(self, saved: Saved, key: str) -> None:
         """Does not wait, so nothing comes between the caller's last check and this. `flush` should follow."""
-        self.check_quota(saved.manifest.lease["tenant"], saved.manifest.stored_bytes)
         saved.directory = saved.directory.rename(self._directory / key)
         self._entries[key] = saved
 

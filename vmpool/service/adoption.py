@@ -4,14 +4,15 @@ import asyncio
 import logging
 from pathlib import Path
 
+from vmpool import deadlines
 from vmpool.errors import VmpoolError
 from vmpool.pool.guest import Guest
 from vmpool.runtimes.machine import Machine
 from vmpool.saved.shelf import Shelf, paused_key
+from vmpool.service.lease import Lease
 from vmpool.service.network import Network
 from vmpool.service.roster import Roster
 from vmpool.service.sandbox import Sandbox
-from vmpool.service.store import Lease
 
 log = logging.getLogger(__name__)
 
@@ -20,8 +21,8 @@ async def adopt(directory: Path, leases: list[Lease], roster: Roster, shelf: She
     async def greet(sandbox: Sandbox) -> None:
         try:
             # It may have been in the middle of a save.
+            sandbox.guest.link.keep_orphans()
             await sandbox.guest.go_on()
-            sandbox.guest.rest_when_idle()
             await network.resume(sandbox)
         except (OSError, VmpoolError):
             roster.end(sandbox, "lost", "its agent did not answer the restarted daemon")
@@ -35,8 +36,9 @@ async def adopt(directory: Path, leases: list[Lease], roster: Roster, shelf: She
         # Both exist if the daemon died at the end of a pause or a resume. The newer one counts.
         was_paused = saved and saved.manifest.lease["machine"] == lease.machine
         if not was_paused and lease.machine in machines and not machines[lease.machine].exited.done():
-            sandbox = roster.enter(lease, Guest(machines.pop(lease.machine)))
-            sandbox.stored = True
+            sandbox = roster.enter(lease, Guest(machines.pop(lease.machine)), stored=True)
+            # Until callers can connect, it is not idle.
+            sandbox.hold()
             greetings.append(greet(sandbox))
             if saved:
                 shelf.remove(key)
@@ -48,3 +50,14 @@ async def adopt(directory: Path, leases: list[Lease], roster: Roster, shelf: She
     if found:
         adopted = len(roster.running)
         log.info("Adopted %d sandboxes and removed %d leftovers", adopted, len(found) - adopted)
+
+
+async def wait_for_callers(roster: Roster, adopted: list[Sandbox]) -> None:
+    """Starts when callers can connect. What they have not picked up after a while is left to itself."""
+    for sandbox in adopted:
+        sandbox.release()
+    await asyncio.sleep(deadlines.PICK_UP_S)
+    for sandbox in adopted:
+        sandbox.guest.link.release_orphans()
+        if sandbox.lease.once and not sandbox.in_use:
+            roster.end(sandbox, "killed", "its caller did not come back after a restart")

@@ -7,28 +7,35 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from vmpool.agent.ticket import Ticket
 from vmpool.errors import BadRequest, HostError
 from vmpool.host.tasks import to_the_end
 from vmpool.pool.guest import Guest
-from vmpool.pool.pools import Pools
+from vmpool.pool.origin import versions_in
+from vmpool.pool.removals import Removals
 from vmpool.pool.saving import saved_into
+from vmpool.pool.starts import Starts
 from vmpool.saved.shelf import Saved, Shelf, snapshot_key
+from vmpool.service.admission import Share
 from vmpool.service.caller import Caller
+from vmpool.service.lease import Lease, lease_of
 from vmpool.service.pausing import Pausing
 from vmpool.service.roster import Roster, new_id
 from vmpool.service.sandbox import Sandbox
-from vmpool.service.store import Lease
 from vmpool.text import printable
 
 
 class Branching:
-    def __init__(self, roster: Roster, pausing: Pausing, shelf: Shelf, pools: Pools) -> None:
+    def __init__(
+        self, roster: Roster, pausing: Pausing, shelf: Shelf, starts: Starts, removals: Removals
+    ) -> None:
         self._roster = roster
         self._pausing = pausing
         self._shelf = shelf
-        self._pools = pools
+        self._starts = starts
+        self._removals = removals
 
-    async def fork(self, caller: Caller, sandbox_id: str, count: int) -> list[Sandbox]:
+    async def fork(self, caller: Caller, sandbox_id: str, count: int, ticket: Ticket) -> list[Sandbox]:
         async def save(draft: Path) -> None:
             async with saved_into(parent.guest, self._shelf.kept, draft, lasting=False):
                 # The children need not wait for the parent to go on.
@@ -38,55 +45,69 @@ class Branching:
             async with self._pausing.turns.take(sandbox_id):
                 await to_the_end(parent.exclusively(partial(save, draft)))
 
+        earlier = self._roster.made_by(caller, ticket.name) if ticket.is_repeat else []
+        if len(earlier) == count:
+            return earlier
+        self._undo(earlier)
         parent, written = await self._pausing.awake(caller, sandbox_id), asyncio.Event()
-        with self._roster.room_for(count), parent.held():
+        share = Share.of(parent.guest.origin, count)
+        with self._roster.admission.place(parent.lease.tenant, share), parent.held():
             async with self._shelf.draft() as draft:
                 saving = take_snapshot(draft)
-                guests = await self._pools.start_forks(
+                guests = await self._starts.start_forks(
                     parent.guest, parent.lease.pool, draft, count, saving, written
                 )
-        children = [self._roster.enter(_child_lease(parent.lease, guest), guest) for guest in guests]
+        children: list[Sandbox] = []
         try:
-            for child in children:
-                self._roster.store(child)
+            while guests:
+                guest = guests.pop()
+                children.append(self._roster.enter(_child_lease(parent.lease, guest, ticket.name), guest))
         except HostError:
-            for child in children:
-                self._roster.end(child, "lost", "its fork failed")
+            self._undo(children)
+            for guest in guests:
+                self._removals.start(guest)
             raise
         return children
 
-    async def snapshot(self, caller: Caller, sandbox_id: str, name: str) -> Saved:
+    def _undo(self, children: list[Sandbox]) -> None:
+        for child in children:
+            self._roster.end(child, "killed", "its fork failed")
+
+    async def snapshot(self, caller: Caller, sandbox_id: str, name: str, ticket: Ticket) -> Saved:
         async def save() -> Saved:
             async with shelf.draft() as draft:
                 async with saved_into(sandbox.guest, shelf.kept, draft, lasting=True):
                     pass
-                lease = dataclasses.replace(sandbox.lease, urls={}, url_address=None)
-                saved = await shelf.seal(draft, name, vars(lease), sandbox.guest.machine.record["origin"])
-                check_name()
+                lease = dataclasses.replace(sandbox.lease, urls={}, url_address=None, call=ticket.name)
+                saved = await shelf.seal(draft, name, vars(lease), sandbox.guest.origin)
+                check(saved.manifest.stored_bytes)
                 shelf.publish(saved, key)
             await shelf.flush()
             return saved
 
-        def check_name() -> None:
+        def check(more_bytes: int) -> None:
             if key in shelf:
                 raise BadRequest(f"There is a snapshot `{name}` already. Choose another name, or remove it.")
+            tenant = sandbox.lease.tenant
+            self._roster.admission.check_storage(tenant, shelf.stored_bytes(tenant), more_bytes)
 
         shelf = self._shelf
         self._pausing.look_up(caller, sandbox_id)
         async with self._pausing.turns.take(sandbox_id):
             sandbox = await self._pausing.awake_in_turn(caller, sandbox_id)
             key = snapshot_key(sandbox.lease.tenant, name)
-            check_name()
-            shelf.check_quota(sandbox.lease.tenant, 1)
+            if ticket.is_repeat and (earlier := shelf.get(key)) and lease_of(earlier).call == ticket.name:
+                return earlier
+            check(1)
             return await to_the_end(sandbox.exclusively(save))
 
     def list_snapshots(self, caller: Caller) -> list[Saved]:
-        found = (saved for saved in self._shelf if saved.manifest.name and caller.may_reach(*saved.owner))
+        found = (saved for saved in self._shelf if saved.manifest.name and caller.may_reach(lease_of(saved)))
         return sorted(found, key=lambda saved: saved.manifest.saved_at)
 
     def find_snapshot(self, caller: Caller, name: str) -> Saved:
         saved = self._shelf.get(_key(caller, name))
-        if not saved or not caller.may_reach(*saved.owner):
+        if not saved or not caller.may_reach(lease_of(saved)):
             raise BadRequest(f"There is no snapshot `{printable(name, 140)}`. List them to see the names.")
         return saved
 
@@ -105,11 +126,11 @@ def _key(caller: Caller, name: str) -> str:
     return snapshot_key(tenant or caller.tenant, own_name)
 
 
-def _child_lease(parent: Lease, guest: Guest) -> Lease:
+def _child_lease(parent: Lease, guest: Guest, call: str) -> Lease:
     now = time.time()
     times = {"created_at": now, "expires_at": now + parent.lifetime_s, "idle_not_before": 0, "paused_s": 0}
     own: dict[str, Any] = {"id": new_id(), "machine": guest.machine.id, "urls": {}, "url_address": None}
-    return dataclasses.replace(parent, **own, **times)  # type: ignore[arg-type]
+    return dataclasses.replace(parent, call=call, once=False, **own, **times)  # type: ignore[arg-type]
 
 
 def describe_snapshot(saved: Saved) -> dict[str, Any]:
@@ -121,6 +142,7 @@ def describe_snapshot(saved: Saved) -> dict[str, Any]:
         "size": manifest.stored_bytes,
         "in_use": bool(saved.users),
         "sandbox_id": lease["id"],
+        "versions": versions_in(origin),
         "template": origin["template"]["name"],
         **{key: lease[key] for key in ("tenant", "pool", "labels", "memory_mib", "disk_mib")},
         **{key: origin[key] for key in ("runtime", "runtime_version")},

@@ -1,8 +1,25 @@
 """Who is asking."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Protocol
 
 from vmpool.errors import NotAllowed
+
+
+class LacksScope(NotAllowed):
+    """The token is sound, and was not issued for this service's scope."""
+
+
+class Owned(Protocol):
+    @property
+    def id(self) -> str: ...
+    @property
+    def tenant(self) -> str: ...
+    @property
+    def pool(self) -> str: ...
+    @property
+    def labels(self) -> Mapping[str, str]: ...
 
 
 @dataclass(frozen=True)
@@ -12,6 +29,18 @@ class Caller:
     """None stands for every pool."""
     admin: bool = False
     may_list: bool = True
+    sandbox: str | None = None
+    """The only one that it reaches."""
+    labels: Mapping[str, str] = field(default_factory=dict)
+    """It reaches only sandboxes that have all of these."""
+    metrics_only: bool = False
+    expires_at: float | None = None
+    token: str | None = field(default=None, repr=False, compare=False)
+    """What it showed. None for a user of the socket."""
+
+    @property
+    def is_scoped(self) -> bool:
+        return self.sandbox is not None or bool(self.labels)
 
     def may_use(self, pool: str) -> bool:
         return self.pools is None or pool in self.pools
@@ -22,5 +51,13 @@ class Caller:
             raise NotAllowed("Only root or an admin token may accept an old runtime.")
         return asked
 
-    def may_reach(self, tenant: str, pool: str) -> bool:
-        return (self.admin or tenant == self.tenant) and self.may_use(pool)
+    def may_reach(self, owned: Owned) -> bool:
+        return (
+            (self.admin or owned.tenant == self.tenant)
+            and self.may_use(owned.pool)
+            and self.sandbox in (None, owned.id)
+            and self.labels.items() <= owned.labels.items()
+        )
+
+
+DAEMON = Caller("the daemon", admin=True)

@@ -5,9 +5,11 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from vmpool import deadlines
+from vmpool.agent.link import OnOutput
+from vmpool.agent.ticket import Ticket
 from vmpool.errors import BadRequest
 from vmpool.service.caller import Caller
-from vmpool.service.sandbox import Sandbox
+from vmpool.service.sandbox import R, Sandbox
 from vmpool.service.service import Service
 
 Emit = Callable[[str, Any], Awaitable[None] | None]
@@ -19,6 +21,7 @@ class Context:
     service: Service
     caller: Caller
     emit: Emit
+    ticket: Ticket
     upload: AsyncIterable[bytes] | None = None
     tied: list[str] = field(default_factory=list)
     """The sandboxes to end when the caller's connection does."""
@@ -26,6 +29,21 @@ class Context:
     async def sandbox(self, sandbox_id: str) -> Sandbox:
         """Resumes it, if it is paused."""
         return await self.service.pausing.awake(self.caller, sandbox_id)
+
+    async def call(
+        self,
+        sandbox: Sandbox | str,
+        reply_type: type[R],
+        kind: str,
+        arguments: dict[str, Any],
+        data: bytes = b"",
+        more_data: AsyncIterable[bytes] | None = None,
+        on_output: OnOutput | None = None,
+    ) -> R:
+        """Makes the request's one call to an agent, under its ticket."""
+        if isinstance(sandbox, str):
+            sandbox = await self.sandbox(sandbox)
+        return await sandbox.call(reply_type, kind, arguments, data, more_data, on_output, self.ticket)
 
     def timeout_s(self, wanted: float | None = None) -> float:
         limits = self.service.limits

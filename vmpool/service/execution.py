@@ -9,8 +9,8 @@ from vmpool.errors import BadRequest
 from vmpool.service import outcomes, requests
 from vmpool.service.collector import Collector
 from vmpool.service.context import Context
+from vmpool.service.lease import Lease
 from vmpool.service.sandbox import Sandbox
-from vmpool.service.store import Lease
 from vmpool.text import decoded
 
 Result = dict[str, Any]
@@ -64,9 +64,9 @@ async def _run(
         arguments.update(output.arguments, source_bytes=len(source))
         if request.sandbox is None and not request.keep_if_cut_s:
             arguments["save"] = False
-        reply = await sandbox.call(WorkReply, kind, arguments, source + stdin, on_output=output.add)
+        reply = await context.call(sandbox, WorkReply, kind, arguments, source + stdin, on_output=output.add)
         context.service.lull.disturb()
-        return await _with_denials(
+        return await _with_notes(
             context, sandbox, describe(reply, output, sandbox.lease, arguments["timeout_s"])
         )
 
@@ -78,24 +78,27 @@ async def _run(
         raise BadRequest("Background work needs a sandbox that lasts. Create one first.")
     service = context.service
     fresh = requests.Create(pool=request.pool, env=request.env, allow=request.allow, deny=request.deny)
-    sandbox = await service.create(context.caller, fresh, lasting=False)
+    sandbox = await service.claims.create(context.caller, fresh, context.ticket, once=True)
     try:
         result = await run_in(sandbox)
-        if request.keep_if_cut_s and result["truncated"]:
-            sandbox.lease.idle_timeout_s = min(request.keep_if_cut_s, sandbox.lease.idle_timeout_s)
-            sandbox.set_clock()
-            service.roster.store(sandbox)
+        if request.keep_if_cut_s and result["truncated"] and not sandbox.guest.ended:
+            idle_timeout_s = min(request.keep_if_cut_s, sandbox.lease.idle_timeout_s)
+            service.roster.amend(sandbox, {"idle_timeout_s": idle_timeout_s, "once": False})
+            sandbox.rest_when_idle()
             result["sandbox_id"] = sandbox.lease.id
         return result
     finally:
-        if not sandbox.stored:
+        if sandbox.lease.once:
             # After the reply.
             asyncio.get_running_loop().call_soon(
                 service.roster.end, sandbox, "killed", "it was made for one call"
             )
 
 
-async def _with_denials(context: Context, sandbox: Sandbox, result: Result) -> Result:
+async def _with_notes(context: Context, sandbox: Sandbox, result: Result) -> Result:
+    if context.ticket.start:
+        result["truncated"] = True
+        result["notes"].append("The daemon restarted, so the start of the output was only streamed.")
     network = context.service.network
     if denials := await network.take_denials(sandbox):
         result["denied"] = list(denials)
@@ -111,11 +114,11 @@ def _describe_job(job: JobInfo) -> Result:
 
 async def start_job(context: Context, sandbox: Sandbox, work: dict[str, Any], source: bytes = b"") -> Result:
     arguments = {**context.brief(), "work": work, "source_bytes": len(source)}
-    return _describe_job(await sandbox.call(JobInfo, "job.start", arguments, source))
+    return _describe_job(await context.call(sandbox, JobInfo, "job.start", arguments, source))
 
 
 async def list_jobs(context: Context, request: requests.OnSandbox) -> list[Result]:
-    reply = await (await context.sandbox(request.sandbox)).call(JobList, "job.list", context.brief())
+    reply = await context.call(request.sandbox, JobList, "job.list", context.brief())
     return [_describe_job(job) for job in reply.jobs]
 
 
@@ -130,11 +133,11 @@ async def read_job(context: Context, request: requests.ReadJob) -> Result:
         "wait_s": wait_s,
         "timeout_s": wait_s + context.brief()["timeout_s"],
     }
-    reply = await sandbox.call(JobRead, "job.read", arguments, on_output=output.add)
+    reply = await context.call(sandbox, JobRead, "job.read", arguments, on_output=output.add)
     describe = outcomes.cell_result if reply.job.kind == "cell" else outcomes.command_result
     result = describe(reply, output, sandbox.lease, None)
     if reply.job.kind != "watch":
-        await _with_denials(context, sandbox, result)
+        await _with_notes(context, sandbox, result)
     if reply.job.missed:
         result["notes"].append(
             f"{reply.job.missed} bytes of older output are gone: a job keeps its last 2 MiB."
@@ -150,13 +153,11 @@ async def read_job(context: Context, request: requests.ReadJob) -> Result:
 def job_control(kind: str) -> Callable[[Context, requests.OnJob], Any]:
     async def control(context: Context, request: requests.OnJob) -> None:
         arguments = {**context.brief(), **request.model_dump(exclude={"sandbox", "data"})}
-        await (await context.sandbox(request.sandbox)).call(
-            Reply, kind, arguments, getattr(request, "data", b"")
-        )
+        await context.call(request.sandbox, Reply, kind, arguments, getattr(request, "data", b""))
 
     return control
 
 
 async def close_context(context: Context, request: requests.CloseContext) -> None:
     arguments = {**context.brief(), "language": request.language, "context": request.context}
-    await (await context.sandbox(request.sandbox)).call(Reply, "context.close", arguments)
+    await context.call(request.sandbox, Reply, "context.close", arguments)

@@ -32,9 +32,7 @@ async def read(context: Context, request: requests.ReadFile) -> dict[str, Any]:
         return context.emit("data", data)
 
     arguments = _arguments(context, request, while_moving=True)
-    reply = await (await context.sandbox(request.sandbox)).call(
-        ReadReply, "file.read", arguments, on_output=forward
-    )
+    reply = await context.call(request.sandbox, ReadReply, "file.read", arguments, on_output=forward)
     return reply.model_dump()
 
 
@@ -56,15 +54,13 @@ async def write(context: Context, request: requests.WriteFile) -> None:
             yield block
 
     check(request.size or 0)
-    await sandbox.call(
-        Reply, "file.write", _arguments(context, request, while_moving=True), more_data=content()
+    await context.call(
+        sandbox, Reply, "file.write", _arguments(context, request, while_moving=True), more_data=content()
     )
 
 
 async def stat(context: Context, request: requests.OnPath) -> list[Any]:
-    reply = await (await context.sandbox(request.sandbox)).call(
-        StatReply, "file.stat", _arguments(context, request)
-    )
+    reply = await context.call(request.sandbox, StatReply, "file.stat", _arguments(context, request))
     return [reply.path, reply.entry]
 
 
@@ -80,9 +76,7 @@ async def list_entries(context: Context, request: requests.ListFiles) -> dict[st
             raise ProtocolError("more entries than were asked for")
         return context.emit("entries", entries)
 
-    reply = await (await context.sandbox(request.sandbox)).call(
-        ListReply, "file.list", arguments, on_output=forward
-    )
+    reply = await context.call(request.sandbox, ListReply, "file.list", arguments, on_output=forward)
     if reply.more and not request.first:
         raise BadRequest(
             f"{printable(request.path)} holds more than {limits.MAX_ENTRIES} entries, "
@@ -98,6 +92,6 @@ async def watch(context: Context, request: requests.Recursive) -> dict[str, Any]
 
 def change(kind: str) -> Callable[[Context, requests.OnPath], Awaitable[None]]:
     async def call(context: Context, request: requests.OnPath) -> None:
-        await (await context.sandbox(request.sandbox)).call(Reply, kind, _arguments(context, request))
+        await context.call(request.sandbox, Reply, kind, _arguments(context, request))
 
     return call

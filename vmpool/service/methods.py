@@ -1,156 +1,104 @@
-"""The service's methods by name, which is how every front calls it."""
+"""The service's methods by name, which is how every front calls it, and who may call each."""
 
 from collections.abc import Awaitable, Callable
-from functools import partial
-from typing import Any
+from typing import Any, Literal, NamedTuple
 
-from vmpool.errors import BadRequest, NotAllowed, SandboxGone
-from vmpool.service import execution, files, requests
-from vmpool.service.branching import describe_snapshot
+from vmpool import metrics, traces
+from vmpool.errors import BadRequest, NotAllowed, VmpoolError, call_lost, going_away
+from vmpool.service import execution, files, managing, operating, requests
+from vmpool.service.caller import Caller
 from vmpool.service.context import Context
-from vmpool.service.store import Lease
 from vmpool.text import printable
 
 
-async def _status(context: Context, _: requests.Request) -> dict[str, Any]:
-    return context.service.status(context.caller)
+class Method(NamedTuple):
+    request: type[requests.Request]
+    handler: Callable[[Context, Any], Awaitable[Any]]
+    who: Literal["anybody", "tenant", "admin"] = "anybody"
+    """`tenant` keeps out tokens for one sandbox or label, which could else undo their maker's limits."""
+    repeatable: bool = True
+    """Whether it is harmless to repeat, or knows its earlier try by the ticket."""
 
 
-async def _create(context: Context, request: requests.Create) -> dict[str, Any]:
-    sandbox = await context.service.create(context.caller, request)
-    if request.tied:
-        sandbox.hold()
-        context.tied.append(sandbox.lease.id)
-    return context.service.describe(sandbox)
-
-
-async def _get(context: Context, request: requests.OnSandbox) -> dict[str, Any]:
-    return context.service.describe(context.service.pausing.look_up(context.caller, request.sandbox))
-
-
-async def _list(context: Context, _: requests.Request) -> list[dict[str, Any]]:
-    return [context.service.describe(sandbox) for sandbox in context.service.list_for(context.caller)]
-
-
-async def _extend(context: Context, request: requests.Extend) -> None:
-    sandbox = await context.sandbox(request.sandbox)
-    context.service.roster.amend(sandbox, context.service.extension(sandbox.lease, request.seconds))
-
-
-async def _set_network(context: Context, request: requests.SetNetwork) -> None:
-    def change(lease: Lease) -> dict[str, Any]:
-        return network.policies.narrow(lease.pool, request.allow, request.deny)
-
-    network = context.service.network
-    await network.enforce(await context.service.pausing.amend(context.caller, request.sandbox, change))
-
-
-async def _url(context: Context, request: requests.OnPort) -> str:
-    service = context.service
-    change = partial(service.urls.grant, port=request.port)
-    lease = await service.pausing.amend(context.caller, request.sandbox, change)
-    url = service.urls.url_of(lease, request.port)
-    await service.network.publish(lease)
-    return url
-
-
-async def _revoke_url(context: Context, request: requests.OnPort) -> None:
-    def change(lease: Lease) -> dict[str, Any]:
-        return {"urls": {key: port for key, port in lease.urls.items() if port != request.port}}
-
-    service = context.service
-    await service.network.publish(await service.pausing.amend(context.caller, request.sandbox, change))
-
-
-async def _kill(context: Context, request: requests.OnSandbox) -> None:
-    try:
-        await context.service.pausing.kill(context.caller, request.sandbox, "it was killed on request")
-    except SandboxGone as error:
-        if error.reason == "not_found":
-            raise
-
-
-async def _pause(context: Context, request: requests.OnSandbox) -> None:
-    await context.service.pausing.pause(context.caller, request.sandbox)
-
-
-async def _resume(context: Context, request: requests.Resume) -> None:
-    old_runtime = context.caller.consents(request.accept_old_runtime)
-    await context.service.pausing.awake(context.caller, request.sandbox, old_runtime, request.from_disk)
-
-
-async def _fork(context: Context, request: requests.Fork) -> list[dict[str, Any]]:
-    children = await context.service.branching.fork(context.caller, request.sandbox, request.count)
-    return [context.service.describe(child) for child in children]
-
-
-async def _snapshot(context: Context, request: requests.Snapshot) -> dict[str, Any]:
-    return describe_snapshot(
-        await context.service.branching.snapshot(context.caller, request.sandbox, request.name)
-    )
-
-
-async def _list_snapshots(context: Context, _: requests.Request) -> list[dict[str, Any]]:
-    if not context.caller.may_list:
-        raise NotAllowed("This token may not list snapshots. One made with `--allow-list` may.")
-    return [describe_snapshot(saved) for saved in context.service.branching.list_snapshots(context.caller)]
-
-
-async def _get_snapshot(context: Context, request: requests.Named) -> dict[str, Any]:
-    return describe_snapshot(context.service.branching.find_snapshot(context.caller, request.name))
-
-
-async def _remove_snapshot(context: Context, request: requests.Named) -> None:
-    await context.service.branching.remove_snapshot(context.caller, request.name)
-
-
-async def _roll(context: Context, request: requests.Named) -> list[str]:
-    if not context.caller.admin:
-        raise NotAllowed("Only root or an admin token may roll a template through its pools.")
-    return await context.service.pools.roll(request.name)
-
-
-METHODS: dict[str, tuple[type[requests.Request], Callable[[Context, Any], Awaitable[Any]]]] = {
-    "status": (requests.Request, _status),
-    "create": (requests.Create, _create),
-    "get": (requests.OnSandbox, _get),
-    "list": (requests.Request, _list),
-    "extend": (requests.Extend, _extend),
-    "kill": (requests.OnSandbox, _kill),
-    "pause": (requests.OnSandbox, _pause),
-    "resume": (requests.Resume, _resume),
-    "fork": (requests.Fork, _fork),
-    "snapshot": (requests.Snapshot, _snapshot),
-    "snapshot.list": (requests.Request, _list_snapshots),
-    "snapshot.get": (requests.Named, _get_snapshot),
-    "snapshot.remove": (requests.Named, _remove_snapshot),
-    "template.roll": (requests.Named, _roll),
-    "network.set": (requests.SetNetwork, _set_network),
-    "url": (requests.OnPort, _url),
-    "url.revoke": (requests.OnPort, _revoke_url),
-    "run_code": (requests.RunCode, execution.run_code),
-    "run_command": (requests.RunCommand, execution.run_command),
-    "context.close": (requests.CloseContext, execution.close_context),
-    "job.list": (requests.OnSandbox, execution.list_jobs),
-    "job.read": (requests.ReadJob, execution.read_job),
-    "job.stop": (requests.OnJob, execution.job_control("job.stop")),
-    "job.signal": (requests.SignalJob, execution.job_control("job.signal")),
-    "job.write": (requests.WriteJob, execution.job_control("job.write")),
-    "job.resize": (requests.ResizeJob, execution.job_control("job.resize")),
-    "file.read": (requests.ReadFile, files.read),
-    "file.write": (requests.WriteFile, files.write),
-    "file.stat": (requests.OnPath, files.stat),
-    "file.list": (requests.ListFiles, files.list_entries),
-    "file.watch": (requests.Recursive, files.watch),
-    "file.make_directory": (requests.OnPath, files.change("file.make_directory")),
-    "file.make_symlink": (requests.MakeSymlink, files.change("file.make_symlink")),
-    "file.move": (requests.Move, files.change("file.move")),
-    "file.remove": (requests.Recursive, files.change("file.remove")),
+METHODS = {
+    "stop": Method(requests.Stop, operating.stop, "admin", repeatable=False),
+    "drain": Method(requests.Drain, operating.drain, "admin"),
+    "reload": Method(requests.Request, operating.reload, "admin"),
+    "template.roll": Method(requests.Named, operating.roll, "admin"),
+    "token.create": Method(requests.NewToken, operating.create_token, "admin", repeatable=False),
+    "token.list": Method(requests.Request, operating.list_tokens, "admin"),
+    "token.revoke": Method(requests.Named, operating.revoke_token, "admin", repeatable=False),
+    "token.mint": Method(requests.Grant, operating.mint_token, "tenant"),
+    "token.revoke_minted": Method(requests.OnToken, operating.revoke_minted_token, "tenant"),
+    "status": Method(requests.Request, managing.status),
+    "create": Method(requests.Create, managing.create),
+    "get": Method(requests.OnSandbox, managing.get),
+    "list": Method(requests.Filter, managing.list_all),
+    "usage": Method(requests.Filter, managing.usage),
+    "tie": Method(requests.OnSandbox, managing.tie),
+    "extend": Method(requests.Extend, managing.extend, "tenant"),
+    "kill": Method(requests.OnSandbox, managing.kill),
+    "pause": Method(requests.OnSandbox, managing.pause),
+    "resume": Method(requests.Resume, managing.resume),
+    "fork": Method(requests.Fork, managing.fork),
+    "snapshot": Method(requests.Snapshot, managing.snapshot, "tenant"),
+    "snapshot.list": Method(requests.Request, managing.list_snapshots, "tenant"),
+    "snapshot.get": Method(requests.Named, managing.get_snapshot, "tenant"),
+    "snapshot.remove": Method(requests.Named, managing.remove_snapshot, "tenant", repeatable=False),
+    "network.set": Method(requests.SetNetwork, managing.set_network, "tenant"),
+    "url": Method(requests.OnPort, managing.url),
+    "url.revoke": Method(requests.OnPort, managing.revoke_url),
+    "run_code": Method(requests.RunCode, execution.run_code),
+    "run_command": Method(requests.RunCommand, execution.run_command),
+    "context.close": Method(requests.CloseContext, execution.close_context),
+    "job.list": Method(requests.OnSandbox, execution.list_jobs),
+    "job.read": Method(requests.ReadJob, execution.read_job),
+    "job.stop": Method(requests.OnJob, execution.job_control("job.stop")),
+    "job.signal": Method(requests.SignalJob, execution.job_control("job.signal")),
+    "job.write": Method(requests.WriteJob, execution.job_control("job.write")),
+    "job.resize": Method(requests.ResizeJob, execution.job_control("job.resize")),
+    "file.read": Method(requests.ReadFile, files.read),
+    "file.write": Method(requests.WriteFile, files.write),
+    "file.stat": Method(requests.OnPath, files.stat),
+    "file.list": Method(requests.ListFiles, files.list_entries),
+    "file.watch": Method(requests.Recursive, files.watch),
+    "file.make_directory": Method(requests.OnPath, files.change("file.make_directory")),
+    "file.make_symlink": Method(requests.MakeSymlink, files.change("file.make_symlink")),
+    "file.move": Method(requests.Move, files.change("file.move")),
+    "file.remove": Method(requests.Recursive, files.change("file.remove")),
 }
 
 
-async def call(context: Context, method: str, parameters: Any) -> Any:
-    if method not in METHODS:
-        raise BadRequest(f"The daemon does not know `{printable(method, 40)}`. Upgrade it and restart it.")
-    request_type, handler = METHODS[method]
-    return await handler(context, requests.parse(request_type, parameters))
+async def call(context: Context, name: str, parameters: Any, trace_parent: str | None = None) -> Any:
+    if not (method := METHODS.get(name)):
+        raise BadRequest(f"The daemon does not know `{printable(name, 40)}`. Upgrade it and restart it.")
+    caller, access = context.caller, context.service.access
+    metrics.TENANT_CALLS.labels(metrics.tenant_label(caller.tenant)).inc()
+    try:
+        with traces.span(name, trace_parent, tenant=caller.tenant):
+            if context.service.roster.has_let_go:
+                raise going_away("restarting")
+            access.check_rate(caller)
+            _check_rights(caller, name, method)
+            if context.ticket.is_repeat and not method.repeatable:
+                raise call_lost("The connection broke")
+            request = requests.parse(method.request, parameters)
+            if isinstance(sandbox := getattr(request, "sandbox", None), str):
+                traces.annotate(sandbox=sandbox[:64])
+            if caller.token is None:
+                return await method.handler(context, request)
+            async with access.while_valid(caller.token):
+                return await method.handler(context, request)
+    except Exception as error:
+        kind = type(error).__name__ if isinstance(error, VmpoolError) else "Bug"
+        metrics.CALL_FAILURES.labels(kind, getattr(error, "reason", "") if kind != "Bug" else "").inc()
+        raise
+
+
+def _check_rights(caller: Caller, name: str, method: Method) -> None:
+    if caller.metrics_only:
+        raise NotAllowed("This token may only read /metrics.")
+    if method.who == "admin" and not caller.admin:
+        raise NotAllowed(f"Only root or an admin token may call `{name}`.")
+    if method.who == "tenant" and caller.is_scoped:
+        raise NotAllowed(f"A token for one sandbox or label may not call `{name}`.")

@@ -18,9 +18,9 @@ from vmpool.gateway.control import close_all
 from vmpool.gateway.settings import gateway_settings
 from vmpool.gateway.supervisor import Supervisor
 from vmpool.host.tasks import Tasks, in_thread
+from vmpool.service.lease import Lease
 from vmpool.service.policies import Policies
 from vmpool.service.sandbox import Sandbox
-from vmpool.service.store import Lease
 from vmpool.text import printable
 
 log = logging.getLogger(__name__)
@@ -42,7 +42,6 @@ class _Attachment:
 class Network:
     def __init__(self, config: Config, state_dir: Path) -> None:
         self.policies = Policies(config)
-        self._config = config
         self._state_dir = state_dir
         self._attachments: dict[str, _Attachment] = {}
         self._urls: dict[str, dict[str, int]] = {}
@@ -51,10 +50,32 @@ class Network:
         self.on_visit: Callable[[str], None] = lambda _: None
         self.gateway = Supervisor(self._on_gateway_start, self._on_event, self._on_gateway_exit)
 
-    async def start(self) -> None:
-        self.gateway.settings = await in_thread(lambda: gateway_settings(self._config, self._state_dir))
-        if any(pool.allow for pool in self._config.pools.values()) or self._config.ports.listen:
-            self.gateway.start()
+    async def prepare(self, config: Config) -> Callable[[], None]:
+        """Reads what the configuration names. The function then puts it in force."""
+        settings, policies = (
+            await in_thread(lambda: gateway_settings(config, self._state_dir)),
+            Policies(config),
+        )
+
+        def commit() -> None:
+            self.policies, self.gateway.settings = policies, settings
+            if self.gateway.pid:
+                self.gateway.tell("reconfigure", settings)
+                for attachment in self._attachments.values():
+                    if attachment.attached:
+                        self.gateway.tell("policy", self._terms(attachment.sandbox))
+            elif any(pool.allow for pool in config.pools.values()) or config.ports.listen:
+                # If it cannot start now, the first traffic tries again.
+                with suppress(HostError):
+                    self.gateway.start()
+
+        return commit
+
+    async def settle(self) -> None:
+        """Returns once the gateway has followed every order so far."""
+        if self.gateway.pid:
+            with suppress(HostError):
+                await self.gateway.ask("settle", {})
 
     async def close(self) -> None:
         self._closed = True

@@ -7,7 +7,7 @@ from vmpool.agent.replies import Death, WorkReply
 from vmpool.policy.decision import Reason
 from vmpool.policy.rules import in_words
 from vmpool.service.collector import Collector
-from vmpool.service.store import Lease
+from vmpool.service.lease import Lease
 from vmpool.text import printable, size
 
 _NO_SPACE = ("No space left on device", "ENOSPC")

@@ -3,35 +3,35 @@
 import asyncio
 import dataclasses
 import logging
+import os
 import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from vmpool.config import Config
+from vmpool.config import LiveConfig
 from vmpool.errors import CallInterrupted, HostError, SandboxGone, VmpoolError
 from vmpool.host.tasks import Tasks, to_the_end
-from vmpool.pool.pools import Pools
 from vmpool.pool.saving import saved_into
+from vmpool.pool.starts import Starts
 from vmpool.saved.shelf import Saved, Shelf, paused_key
-from vmpool.service.caller import Caller
+from vmpool.service.admission import Share
+from vmpool.service.caller import DAEMON, Caller
+from vmpool.service.lease import Lease, lease_of
 from vmpool.service.roster import Roster
 from vmpool.service.sandbox import Sandbox
-from vmpool.service.store import Lease
 from vmpool.service.turns import Turns
 
 log = logging.getLogger(__name__)
 
-_ITSELF = Caller("the daemon", admin=True)
-
 
 class Pausing:
-    def __init__(self, config: Config, roster: Roster, shelf: Shelf, pools: Pools) -> None:
+    def __init__(self, config: LiveConfig, roster: Roster, shelf: Shelf, starts: Starts) -> None:
         self.turns = Turns()
         self.tasks = Tasks()
         self._config = config
         self._roster = roster
         self._shelf = shelf
-        self._pools = pools
+        self._starts = starts
         roster.pause_idle = self._pause_idle
 
     def all_paused(self) -> Iterator[Saved]:
@@ -42,7 +42,7 @@ class Pausing:
             key = paused_key(sandbox_id)
             # With its manifest unreadable, nobody knows whose it is.
             saved = self._shelf.get(key) if caller.admin or key not in self._shelf.unreadable else None
-            if saved and caller.may_reach(*saved.owner):
+            if saved and caller.may_reach(lease_of(saved)):
                 return saved
         return self._roster.find(caller, sandbox_id)
 
@@ -69,7 +69,26 @@ class Pausing:
         async with self.turns.take(sandbox_id):
             found = self.look_up(caller, sandbox_id)
             if isinstance(found, Sandbox) and not (only_if_idle and found.in_use):
-                await to_the_end(self._pause(found))
+                await to_the_end(self._pause(found, within_quota=True))
+
+    async def pause_all(self) -> list[str]:
+        """For the operator, so no quota applies. Gives what went wrong."""
+        problems, turns = [], asyncio.Semaphore(len(os.sched_getaffinity(0)))
+
+        async def pause(sandbox_id: str) -> None:
+            async with turns, self.turns.take(sandbox_id):
+                try:
+                    if sandbox := self._roster.running.get(sandbox_id):
+                        await to_the_end(self._pause(sandbox, within_quota=False))
+                except SandboxGone:
+                    pass
+                except VmpoolError as error:
+                    problems.append(f"{sandbox_id}: {error}")
+
+        await asyncio.gather(
+            *(pause(box.lease.id) for box in self._roster.running.values() if not box.lease.once)
+        )
+        return problems
 
     async def kill(self, caller: Caller, sandbox_id: str, detail: str) -> None:
         """Returns once its machine or its files are gone."""
@@ -97,7 +116,7 @@ class Pausing:
             if isinstance(found, Sandbox):
                 self._roster.amend(found, change(found.lease))
                 return found.lease
-            lease = Lease(**found.manifest.lease)
+            lease = lease_of(found)
             lease = dataclasses.replace(lease, **change(lease))
             await to_the_end(self._shelf.amend(found, vars(lease)))
             return lease
@@ -106,14 +125,14 @@ class Pausing:
         if sandbox := self._roster.running.get(sandbox_id):
             self._roster.end(sandbox, "killed", detail)
         elif paused_key(sandbox_id) in self._shelf:
-            self.tasks.start(_logged(self.kill(_ITSELF, sandbox_id, detail)))
+            self.tasks.start(_logged(self.kill(DAEMON, sandbox_id, detail)))
 
     def wake_for_visitor(self, sandbox_id: str) -> None:
         if sandbox_id not in self.turns and paused_key(sandbox_id) in self._shelf:
-            self.tasks.start(_logged(self.awake(_ITSELF, sandbox_id)))
+            self.tasks.start(_logged(self.awake(DAEMON, sandbox_id)))
 
     def expire(self) -> None:
-        if most_s := self._config.limits.max_paused_s:
+        if most_s := self._config.now.limits.max_paused_s:
             for saved in self.all_paused():
                 if (
                     time.time() > saved.manifest.saved_at + most_s
@@ -123,15 +142,15 @@ class Pausing:
 
     def _discard(self, saved: Saved, reason: str, detail: str) -> asyncio.Task[None]:
         removal = self._shelf.remove(saved.directory.name)
-        self._roster.note_end(Lease(**saved.manifest.lease), reason, detail)
+        self._roster.note_end(lease_of(saved), reason, detail)
         return removal
 
     def _pause_idle(self, sandbox: Sandbox) -> None:
         # If the pause fails, the next try comes after another idle time.
         sandbox.restart_idle_clock()
-        self.tasks.start(_logged(self.pause(_ITSELF, sandbox.lease.id, only_if_idle=True)))
+        self.tasks.start(_logged(self.pause(DAEMON, sandbox.lease.id, only_if_idle=True)))
 
-    async def _pause(self, sandbox: Sandbox) -> None:
+    async def _pause(self, sandbox: Sandbox, within_quota: bool) -> None:
         lease, guest, shelf = sandbox.lease, sandbox.guest, self._shelf
         interruption = CallInterrupted(
             f"Sandbox {lease.id} was paused during this call. The work goes on when the sandbox is resumed, "
@@ -140,21 +159,28 @@ class Pausing:
 
         async def save() -> None:
             async with shelf.draft() as draft, saved_into(guest, shelf.kept, draft, lasting=True):
-                saved = await shelf.seal(draft, None, dict(vars(lease)), guest.machine.record["origin"])
+                saved = await shelf.seal(draft, None, dict(vars(lease)), guest.origin)
+                check_quota(saved.manifest.stored_bytes)
                 shelf.publish(saved, paused_key(lease.id))
                 removals.append(self._roster.take_off(sandbox, interruption, awaited=True))
 
+        def check_quota(more_bytes: int) -> None:
+            if within_quota:
+                self._roster.admission.check_storage(
+                    lease.tenant, shelf.stored_bytes(lease.tenant), more_bytes
+                )
+
         removals: list[asyncio.Task[None]] = []
-        shelf.check_quota(lease.tenant, 1)
+        check_quota(1)
         await sandbox.exclusively(save)
         await shelf.flush()
         await asyncio.wait(removals)
 
     async def _resume(self, saved: Saved, old_runtime: bool, from_disk: bool) -> Sandbox:
-        lease = Lease(**saved.manifest.lease)
-        with self._roster.room_for(1):
+        lease = lease_of(saved)
+        with self._roster.admission.place(lease.tenant, Share.of(saved.manifest.origin)):
             what = f"sandbox {lease.id}"
-            guest = await self._pools.start_saved(saved, lease.pool, what, False, old_runtime, from_disk)
+            guest = await self._starts.start_saved(saved, lease.pool, what, False, old_runtime, from_disk)
         # Time that it spent paused does not count towards its lifetime.
         paused_s = max(0.0, time.time() - saved.manifest.saved_at)
         lease.machine = guest.machine.id
@@ -163,7 +189,6 @@ class Pausing:
         lease.idle_not_before += paused_s
         sandbox = self._roster.enter(lease, guest)
         try:
-            self._roster.store(sandbox, or_end=False)
             self._shelf.remove(saved.directory.name)
         except HostError as error:
             self._roster.take_off(sandbox, error, awaited=False)

@@ -44,6 +44,7 @@ Input = Annotated[bytes, _bytes_up_to(limits.MAX_STDIN_BYTES, allow_nul=True)]
 GuestPath = Annotated[bytes, _bytes_up_to(limits.MAX_PATH_BYTES)]
 Env = Annotated[dict[str, str], Field(max_length=MAX_ITEMS), AfterValidator(_check_env)]
 Word = Annotated[str, Field(min_length=1, max_length=128)]
+Labels = Annotated[dict[Word, Annotated[str, Field(max_length=1024)]], Field(max_length=limits.MAX_LABELS)]
 Seconds = Annotated[float, Field(gt=0, le=1e9)]
 Count = Annotated[int, Field(ge=0, lt=1 << 62)]
 Cells = Annotated[int, Field(ge=1, le=10_000)]
@@ -64,16 +65,48 @@ class Create(Restoring):
     pool: str | None = None
     snapshot: str | None = None
     env: Env | None = None
-    labels: (
-        Annotated[dict[Word, Annotated[str, Field(max_length=1024)]], Field(max_length=limits.MAX_LABELS)]
-        | None
-    ) = None
+    labels: Labels | None = None
     idle_timeout_s: Seconds | None = None
     max_lifetime_s: Seconds | None = None
     allow: RuleList | None = None
     deny: RuleList | None = None
     tied: bool = False
     """Ends the sandbox with the caller's connection, and not for being idle."""
+
+
+class Filter(Request):
+    tenant: str | None = None
+    labels: Labels | None = None
+
+
+class Grant(Request):
+    """What a new token may do."""
+
+    sandbox: Word | None = None
+    labels: Labels | None = None
+    pools: Annotated[list[Name], Field(min_length=1, max_length=1000)] | None = None
+    ttl_s: Seconds | None = None
+
+
+class NewToken(Grant):
+    name: str
+    tenant: str | None = None
+    admin: bool = False
+    may_list: bool = False
+    metrics_only: bool = False
+
+
+class OnToken(Request):
+    token: Annotated[str, Field(max_length=256)]
+
+
+class Stop(Request):
+    pause: bool = False
+
+
+class Drain(Request):
+    wait_s: Annotated[float, Field(ge=0, le=1e9)] = 0
+    cancel: bool = False
 
 
 class OnSandbox(Request):

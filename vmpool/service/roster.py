@@ -5,22 +5,22 @@ import base64
 import dataclasses
 import logging
 import os
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from typing import Any
 
-from vmpool.errors import AtCapacity, HostError, SandboxGone, VmpoolError
+from vmpool import metrics
+from vmpool.errors import HostError, SandboxGone, VmpoolError, call_lost
 from vmpool.pool.guest import Guest
 from vmpool.pool.removals import Removals
+from vmpool.service.admission import Admission, Share
 from vmpool.service.caller import Caller
+from vmpool.service.lease import End, Lease
 from vmpool.service.network import Network
 from vmpool.service.sandbox import Sandbox
-from vmpool.service.store import Lease, Store
+from vmpool.service.store import Store
 from vmpool.text import printable
 
 log = logging.getLogger(__name__)
-
-_REMEMBERED_ENDS = 10_000
 
 
 def new_id() -> str:
@@ -29,67 +29,52 @@ def new_id() -> str:
 
 
 class Roster:
-    def __init__(self, max_sandboxes: int, store: Store, network: Network, removals: Removals) -> None:
+    def __init__(self, admission: Admission, store: Store, network: Network, removals: Removals) -> None:
         self.running: dict[str, Sandbox] = {}
-        self.arriving = 0
-        self.closed = False
+        self.admission = admission
+        self.has_let_go = False
         self.pause_idle: Callable[[Sandbox], None] = lambda _: None
-        self._max_sandboxes = max_sandboxes
         self._store = store
         self._network = network
         self._removals = removals
-        self._ends: dict[str, tuple[str, str, str, str]] = {}
 
-    @contextmanager
-    def room_for(self, count: int) -> Iterator[None]:
-        """Holds places for sandboxes that are on their way."""
-        if self.closed:
-            raise AtCapacity("The daemon is stopping. Try again once it is back.", 5)
-        if len(self.running) + self.arriving + count > self._max_sandboxes:
-            raise AtCapacity(
-                f"The host is at capacity, with room for {self._max_sandboxes} sandboxes "
-                "(limits.max_sandboxes). Kill one that you no longer need, or try again shortly."
-            )
-        self.arriving += count
-        try:
-            yield
-        finally:
-            self.arriving -= count
-
-    def enter(self, lease: Lease, guest: Guest) -> Sandbox:
-        """Until it is stored, a crash removes the sandbox."""
+    def enter(self, lease: Lease, guest: Guest, stored: bool = False) -> Sandbox:
+        """Stores the lease first, unless it is `stored`. If that fails, the guest is removed."""
+        if not stored:
+            try:
+                self._store.save_lease(lease)
+            except HostError:
+                self._removals.start(guest)
+                raise
+            metrics.TENANT_CLAIMS.labels(metrics.tenant_label(lease.tenant)).inc()
         sandbox = self.running[lease.id] = Sandbox(lease, guest, self._time_is_up)
+        self.admission.count(lease.tenant, Share.of(guest.origin))
         self._network.watch(sandbox)
+        sandbox.rest_when_idle()
         return sandbox
-
-    def store(self, sandbox: Sandbox, or_end: bool = True) -> None:
-        try:
-            self._store.save_lease(sandbox.lease)
-        except HostError:
-            if or_end and not sandbox.stored:
-                self.end(sandbox, "lost", "its lease could not be stored")
-            raise
-        sandbox.stored = True
-        sandbox.guest.rest_when_idle()
 
     def amend(self, sandbox: Sandbox, fields: dict[str, Any]) -> None:
         """Changes the lease, unless that cannot be stored."""
-        if sandbox.stored:
-            self._store.save_lease(dataclasses.replace(sandbox.lease, **fields))
+        self._store.save_lease(dataclasses.replace(sandbox.lease, **fields))
         vars(sandbox.lease).update(fields)
         sandbox.set_clock()
 
     def find(self, caller: Caller, sandbox_id: str) -> Sandbox:
         """Another tenant's sandbox looks exactly like none."""
         sandbox = self.running.get(sandbox_id)
-        if sandbox and caller.may_reach(sandbox.lease.tenant, sandbox.lease.pool):
+        if sandbox and caller.may_reach(sandbox.lease):
             return sandbox
-        if (end := self._ends.get(sandbox_id)) and caller.may_reach(*end[:2]):
-            raise _gone(sandbox_id, *end[2:])
+        if (end := self._store.find_end(sandbox_id)) and caller.may_reach(end):
+            raise end.as_error()
         raise SandboxGone(
             f"There is no sandbox {printable(sandbox_id, 40)}. Check the id, or create a new sandbox.",
             "not_found",
         )
+
+    def made_by(self, caller: Caller, call: str) -> list[Sandbox]:
+        return [
+            box for box in self.running.values() if box.lease.call == call and caller.may_reach(box.lease)
+        ]
 
     def end(
         self, sandbox: Sandbox, reason: str, detail: str, awaited: bool = False
@@ -98,28 +83,42 @@ class Roster:
         lease = sandbox.lease
         if self.running.get(lease.id) is not sandbox:
             return None
-        self.note_end(lease, reason, detail)
-        return self.take_off(sandbox, _gone(lease.id, reason, detail), awaited)
+        return self.take_off(sandbox, self.note_end(lease, reason, detail).as_error(), awaited)
 
     def take_off(self, sandbox: Sandbox, error: VmpoolError, awaited: bool) -> asyncio.Task[None]:
         """Fails its calls with `error`, and removes its machine."""
-        del self.running[sandbox.lease.id]
-        sandbox.stop_clock()
-        sandbox.guest.end(error)
+        self._leave(sandbox, error)
         self._network.forget(sandbox)
-        if sandbox.stored:
-            self.forget(sandbox.lease)
+        self.forget(sandbox.lease)
         return self._removals.start(sandbox.guest, awaited)
 
-    def note_end(self, lease: Lease, reason: str, detail: str) -> None:
-        log.log(
-            logging.DEBUG if reason == "killed" else logging.INFO, "Sandbox %s ended: %s", lease.id, detail
-        )
+    def let_go(self) -> None:
+        """Leaves every sandbox, and the work of its calls, to the next daemon."""
+        self.has_let_go = True
+        for sandbox in list(self.running.values()):
+            self._leave(sandbox, call_lost("The daemon restarted during the call"))
+
+    def note_end(self, lease: Lease, reason: str, detail: str) -> End:
+        about = {"sandbox": lease.id, "tenant": lease.tenant, "pool": lease.pool, "reason": reason}
+        level = logging.DEBUG if reason == "killed" else logging.INFO
+        log.log(level, "Sandbox %s ended: %s", lease.id, detail, extra=about)
+        metrics.SANDBOX_ENDS.labels(reason).inc()
         if lease.urls:
             self._network.set_urls(lease.id, {})
-        self._ends[lease.id] = (lease.tenant, lease.pool, reason, detail)
-        if len(self._ends) > _REMEMBERED_ENDS:
-            del self._ends[next(iter(self._ends))]
+        end = End(lease.id, lease.tenant, lease.pool, lease.labels, reason, detail)
+        # Nobody has the id of a sandbox that is used once.
+        if not lease.once:
+            try:
+                self._store.save_end(end)
+            except HostError as error:
+                log.error("%s", error)
+        return end
+
+    def _leave(self, sandbox: Sandbox, error: VmpoolError) -> None:
+        del self.running[sandbox.lease.id]
+        self.admission.count(sandbox.lease.tenant, Share.of(sandbox.guest.origin, -1))
+        sandbox.stop_clock()
+        sandbox.guest.end(error)
 
     def forget(self, lease: Lease) -> None:
         try:
@@ -133,10 +132,3 @@ class Roster:
             self.pause_idle(sandbox)
         else:
             self.end(sandbox, reason, detail)
-
-
-def _gone(sandbox_id: str, reason: str, detail: str) -> SandboxGone:
-    return SandboxGone(
-        f"Sandbox {sandbox_id} is gone: {detail}. Its variables and files are lost; create a new sandbox.",
-        reason,
-    )

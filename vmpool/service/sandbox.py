@@ -9,9 +9,10 @@ from typing import Any, TypeVar
 
 from vmpool.agent.link import OnOutput
 from vmpool.agent.replies import Failure, Reply, parse
-from vmpool.errors import BadRequest, FileError, HostError, VmpoolError
+from vmpool.agent.ticket import Ticket
+from vmpool.errors import BadRequest, FileError, HostError, VmpoolError, call_lost
 from vmpool.pool.guest import Guest
-from vmpool.service.store import Lease
+from vmpool.service.lease import Lease
 from vmpool.text import printable
 
 T = TypeVar("T")
@@ -24,7 +25,6 @@ class Sandbox:
     def __init__(self, lease: Lease, guest: Guest, on_end: Callable[["Sandbox", str, str], object]) -> None:
         self.lease = lease
         self.guest = guest
-        self.stored = False
         self._on_end = on_end
         self._users = 0
         self._idle_since = time.monotonic()
@@ -60,6 +60,10 @@ class Sandbox:
         finally:
             self.guest.rest_when_idle()
 
+    def rest_when_idle(self) -> None:
+        if not self.lease.once:
+            self.guest.rest_when_idle()
+
     def restart_idle_clock(self) -> None:
         self._idle_since = time.monotonic()
         self.set_clock()
@@ -89,20 +93,22 @@ class Sandbox:
         data: bytes = b"",
         more_data: AsyncIterable[bytes] | None = None,
         on_output: OnOutput | None = None,
+        ticket: Ticket | None = None,
     ) -> R:
         self.guest.wake()
         self.hold()
         try:
-            result = await self.guest.link.call(kind, arguments, data, more_data, on_output)
+            result = await self.guest.link.call(kind, arguments, data, more_data, on_output, ticket)
         finally:
             self.release()
-            if self.stored:
-                self.guest.rest_when_idle()
+            self.rest_when_idle()
         if "failure" in result:
             raise self._explain(parse(Failure, result, self.guest.link), kind, arguments)
         return parse(reply_type, result, self.guest.link)
 
     def _explain(self, failure: Failure, kind: str, arguments: dict[str, Any]) -> VmpoolError:
+        if failure.failure == "unknown_operation":
+            return call_lost("The connection broke, and the sandbox no longer has the call's result")
         message = printable(failure.message)
         if failure.failure == "timeout":
             message = f"The call made no progress for {arguments['timeout_s']:g} s, and was stopped"

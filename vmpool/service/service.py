@@ -1,225 +1,198 @@
-"""Puts the service's parts together, starts and stops them, and serves claims."""
+"""Puts the service's parts together, and starts, reloads, drains and stops them."""
 
 import asyncio
 import logging
-import os
 import time
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
 from pathlib import Path
-from typing import Any
 
-from vmpool import __version__
-from vmpool.config import Config
-from vmpool.errors import BadRequest, NotAllowed, VmpoolError
+from vmpool import deadlines, metrics
+from vmpool.config import Config, LimitsConfig, LiveConfig
+from vmpool.config.reloading import keep_fixed_keys
+from vmpool.errors import HostError, VmpoolError, going_away
+from vmpool.host.room import measure_room
 from vmpool.host.tasks import Tasks, in_thread
-from vmpool.pool.guest import Guest
 from vmpool.pool.pools import Pools
+from vmpool.pool.starts import Starts
 from vmpool.saved.shelf import Saved, Shelf
-from vmpool.service.adoption import adopt
+from vmpool.service.access import Access
+from vmpool.service.admission import Admission
+from vmpool.service.adoption import adopt, wait_for_callers
 from vmpool.service.branching import Branching
-from vmpool.service.caller import Caller
+from vmpool.service.claims import Claims
+from vmpool.service.lease import Lease, lease_of
 from vmpool.service.network import Network
 from vmpool.service.pausing import Pausing
-from vmpool.service.requests import Create
-from vmpool.service.roster import Roster, new_id
+from vmpool.service.pressure import watch_room
+from vmpool.service.roster import Roster
 from vmpool.service.sandbox import Sandbox
-from vmpool.service.store import Lease, Store
+from vmpool.service.store import Store
+from vmpool.service.tokens import Tokens
 from vmpool.service.urls import Urls
-from vmpool.text import printable
 
 log = logging.getLogger(__name__)
 
-_CHECKPOINT_EVERY_S = 30
-_SHOWN = ("id", "tenant", "pool", "labels", "created_at", "expires_at", "idle_timeout_s", "deny")
+Prepare = Callable[[Config], Awaitable[Callable[[], None]]]
+"""Does all of a reload that can fail, and gives the rest."""
+
+_TIDY_EVERY_S = 30
+_FOLLOW_FILES_EVERY_S = 2 * deadlines.SCALE
 
 
 class Service:
-    def __init__(self, config: Config, state_dir: Path, store: Store) -> None:
-        self.limits = config.limits
+    def __init__(self, config: Config, load: Callable[[], Config], state_dir: Path, store: Store) -> None:
+        self.config = live = LiveConfig(config)
+        self.started_at = time.time()
         self.http_address: str | None = None
-        self._shelf = Shelf(state_dir, config.limits.max_stored_mib)
-        self.pools = Pools(config, state_dir, self._shelf)
+        self.ending: asyncio.Future[str] = asyncio.get_running_loop().create_future()
+        """Gives `stopping` or `restarting`, when the daemon is to end."""
+        self.shelf = Shelf(state_dir)
+        self.access = Access(live, Tokens(store))
+        self.admission = Admission(live, measure_room(state_dir))
+        self.pools = Pools(live, state_dir, self.shelf)
+        self.pools.may_grow = self.admission.host_has_spare_memory
         self.lull = self.pools.lull
         self.network = Network(config, state_dir)
-        self.urls = Urls(config, self.network.gateway)
-        self.roster = Roster(config.limits.max_sandboxes, store, self.network, self.pools.removals)
-        self.pausing = Pausing(config, self.roster, self._shelf, self.pools)
-        self.branching = Branching(self.roster, self.pausing, self._shelf, self.pools)
         self.network.on_visit = self._on_visit
+        self.urls = Urls(config, self.network.gateway)
+        self.roster = Roster(self.admission, store, self.network, self.pools.removals)
+        starts = Starts(live, state_dir, self.shelf, self.pools.removals)
+        self.pausing = Pausing(live, self.roster, self.shelf, starts)
+        self.branching = Branching(self.roster, self.pausing, self.shelf, starts, self.pools.removals)
+        self.claims = Claims(live, self.roster, self.pools, starts, self.branching, self.network)
+        self.on_reload: list[Prepare] = [self.network.prepare]
+        self._load = load
         self._state_dir = state_dir
         self._store = store
         self._upkeep = Tasks()
-        self._started_at = time.time()
+        self._reloading = asyncio.Lock()
 
-    def __len__(self) -> int:
-        return len(self.roster.running)
+    @property
+    def limits(self) -> LimitsConfig:
+        return self.config.now.limits
+
+    @property
+    def unready(self) -> str | None:
+        """Why a load balancer should send new work elsewhere."""
+        failing = all(self.pools[name].is_failing for name in self.pools)
+        return self.admission.closed or ("no pool can start a sandbox" if failing else None)
+
+    def everything(self) -> list[tuple[Lease, Sandbox | Saved]]:
+        paused = [(lease_of(saved), saved) for saved in self.pausing.all_paused()]
+        return [*((sandbox.lease, sandbox) for sandbox in self.roster.running.values()), *paused]
 
     async def start(self) -> None:
         """If this fails, `detach` leaves adopted sandboxes for the next daemon."""
+        async with self._reloading:
+            await self._start()
+
+    async def _start(self) -> None:
         self._store.keep_off_the_disk()
-        await in_thread(self._shelf.load)
-        await self.network.start()
-        await adopt(
-            self._state_dir / "machines", self._store.leases(), self.roster, self._shelf, self.network
-        )
+        self.access.follow_config()
+        await in_thread(self.shelf.load)
+        (await self.network.prepare(self.config.now))()
+        await adopt(self._state_dir / "machines", self._store.leases(), self.roster, self.shelf, self.network)
         await self.pools.removals.wait()
-        await self.pools.open()
-        with_urls = [lease for lease, _ in self._all() if lease.urls]
+        await self.pools.apply(self.config.now, lambda: None)
+        with_urls = [lease for lease, _ in self.everything() if lease.urls]
         for lease in with_urls:
             self.network.set_urls(lease.id, lease.urls)
         self.urls.start(with_urls)
         self._tidy()
-        self._upkeep.start(self._keep_up_forever())
 
-    async def close(self) -> None:
-        self.roster.closed = True
-        closing = asyncio.create_task(self.pools.close())
+    def begin_upkeep(self) -> None:
+        """Comes just before callers are let in."""
+        self._upkeep.start(wait_for_callers(self.roster, list(self.roster.running.values())))
+        self._upkeep.start(watch_room(self.roster, self._state_dir))
+        self._upkeep.start(_every(_TIDY_EVERY_S, self._tidy_and_flush))
+        self._upkeep.start(_every(_FOLLOW_FILES_EVERY_S, self.pools.follow_files))
+
+    def reload(self) -> asyncio.Task[dict[str, list[str]] | VmpoolError]:
+        """Changes all or nothing. The task returns its error, since after a signal nobody catches it."""
+        return self._upkeep.start(self._reload())
+
+    async def drain(self, wait_s: float) -> int:
+        """Takes no new sandbox from now on. Gives how many still run after the wait."""
+        if not self.admission.closed:
+            log.info("Draining")
+            self.admission.closed = "draining"
+        with suppress(TimeoutError):
+            async with asyncio.timeout(wait_s):
+                await _until(lambda: not self.admission.total.sandboxes or not self.admission.closed, 0.05)
+        return self.admission.total.sandboxes
+
+    def cancel_drain(self) -> None:
+        if self.admission.closed == "draining":
+            log.info("Taking sandboxes again")
+            self.admission.closed = None
+
+    async def pause_all(self) -> None:
+        """Afterwards nothing lasting runs, and nothing can start. If it fails, the daemon goes on serving."""
+        before, self.admission.closed = self.admission.closed, "stopping"
+        try:
+            await _until(lambda: not self.admission.arriving)
+            if problems := await self.pausing.pause_all():
+                raise HostError(
+                    f"The daemon was not stopped, since {len(problems)} sandboxes could not be paused. "
+                    f"Those that were resume at their next call. {problems[0]}"
+                )
+        except BaseException:
+            if not self.ending.done():
+                self.admission.closed = before
+            raise
+
+    def end(self, how: str) -> None:
+        if not self.ending.done():
+            self.ending.set_result(how)
+
+    async def wind_down(self) -> None:
+        """After a stop no sandbox is left. After a restart they all are, and `roster.let_go` must follow."""
+        how = self.admission.closed = self.ending.result()
+        self._upkeep.cancel()
+        closing = self.pools.close(going_away(how))
         # A pause that has begun may finish, since its sandbox then outlives the daemon.
-        while self.pausing.turns or self.pausing.tasks:
-            await asyncio.sleep(0.01)
-        # Claims that already hold a clone become sandboxes, and are ended as well.
-        while self.roster.running or self.roster.arriving:
-            for sandbox in list(self.roster.running.values()):
+        await _until(lambda: not (self.pausing.turns or self.pausing.tasks))
+        # Claims that already hold a clone become sandboxes, and share their fate.
+        while self.admission.arriving or (how == "stopping" and self.roster.running):
+            for sandbox in list(self.roster.running.values()) if how == "stopping" else ():
                 self.roster.end(sandbox, "daemon_stopped", "the daemon was stopped")
             await asyncio.sleep(0.001)
         await closing
-        await self.detach()
 
     async def detach(self) -> None:
-        for sandbox in self.roster.running.values():
-            sandbox.stop_clock()
-            sandbox.guest.end()
+        self.roster.let_go()
         self._upkeep.cancel()
         await self.network.close()
-        await self.pools.close()
+        await self.pools.close(going_away("stopping"))
         await self._upkeep.wait()
         await self.pools.removals.wait()
-        await self._shelf.close()
+        await self.shelf.close()
 
-    async def create(self, caller: Caller, request: Create, lasting: bool = True) -> Sandbox:
-        """A sandbox that is not lasting is never paused, and after a crash it is removed."""
-        if request.from_disk and request.snapshot is None:
-            raise BadRequest("from_disk is for a sandbox that is created from a snapshot.")
-        saved = None if request.snapshot is None else self.branching.find_snapshot(caller, request.snapshot)
-        inherited = saved.manifest.lease if saved else {}
-        pool = self.pools[self._pool_name(caller, request.pool, inherited.get("pool"))]
-        idle_timeout_s = self._within("idle_timeout_s", request.idle_timeout_s)
-        lifetime_s = self._within("max_lifetime_s", request.max_lifetime_s)
-        if saved and request.allow is None and request.deny is None:
-            rules = {key: inherited[key] for key in ("allow", "deny")}
-        else:
-            rules = self.network.policies.narrow(pool.name, request.allow, request.deny)
-        with self.roster.room_for(1):
-            guest = await (
-                self._start_saved(caller, request, saved, pool.name)
-                if saved
-                else self._claim(caller, pool.name)
-            )
-        now, sizes = time.time(), guest.machine.record["origin"]["sizes"]
-        lease = Lease(
-            id=new_id(),
-            machine=guest.machine.id,
-            tenant=caller.tenant,
-            pool=pool.name,
-            created_at=now,
-            expires_at=now + lifetime_s,
-            idle_timeout_s=idle_timeout_s,
-            env=(inherited["env"] if saved else self.pools.env_of(pool.name)) | (request.env or {}),
-            labels=request.labels or {},
-            memory_mib=sizes["memory_mib"],
-            disk_mib=sizes["disk_mib"],
-            max_processes=sizes["max_processes"],
-            pauses_when_idle=lasting and pool.config.on_idle == "pause",
-            **rules,
-        )
-        sandbox = self.roster.enter(lease, guest)
-        if lasting:
-            self.roster.store(sandbox)
-        return sandbox
+    async def _reload(self) -> dict[str, list[str]] | VmpoolError:
+        def commit() -> None:
+            self.config.now = config
+            self.access.follow_config()
+            for rest in prepared:
+                rest()
 
-    def describe(self, found: Sandbox | Saved) -> dict[str, Any]:
-        if isinstance(found, Sandbox):
-            lease, state = found.lease, {"runtime": found.guest.runtime, "paused": False}
-        else:
-            lease, state = (
-                Lease(**found.manifest.lease),
-                {"runtime": found.manifest.origin["runtime"], "paused": True},
-            )
-        shown = {key: getattr(lease, key) for key in _SHOWN}
-        return {
-            **state,
-            **shown,
-            "allow": self.network.policies.allowed(lease),
-            "pauses": lease.pauses_when_idle,
-        }
-
-    def list_for(self, caller: Caller) -> list[Sandbox | Saved]:
-        if not caller.may_list:
-            raise NotAllowed("This token may not list sandboxes. One made with `--allow-list` may.")
-        return [found for lease, found in self._all() if caller.may_reach(lease.tenant, lease.pool)]
-
-    def extension(self, lease: Lease, seconds: float) -> dict[str, Any]:
-        """The lease's fields that make it last at least `seconds` from now, used or not."""
-        until = time.time() + seconds
-        if until > lease.created_at + lease.paused_s + self.limits.max_lifetime_s:
-            raise BadRequest(
-                f"That would take the sandbox past {self.limits.max_lifetime_s:g} s (limits.max_lifetime_s)."
-            )
-        return {
-            "expires_at": max(lease.expires_at, until),
-            "idle_not_before": max(lease.idle_not_before, until),
-        }
-
-    def status(self, caller: Caller) -> dict[str, Any]:
-        own = [pair for pair in self._all() if caller.may_reach(pair[0].tenant, pair[0].pool)]
-        running = [lease for lease, found in own if isinstance(found, Sandbox)]
-        return {
-            "version": __version__,
-            "pid": os.getpid(),
-            "uptime_s": time.time() - self._started_at,
-            "listen": self.http_address,
-            "ports_listen": self.urls.address,
-            "gateway_pid": self.network.gateway.pid,
-            "sandboxes": len(running),
-            "paused": len(own) - len(running),
-            "stored_bytes": self._shelf.stored_bytes(caller.tenant),
-            "pools": {
-                name: {**status, "sandboxes": sum(lease.pool == name for lease in running)}
-                for name, status in self.pools.status().items()
-                if caller.may_use(name)
-            },
-        }
-
-    def _all(self) -> list[tuple[Lease, Sandbox | Saved]]:
-        paused = [(Lease(**saved.manifest.lease), saved) for saved in self.pausing.all_paused()]
-        return [*((sandbox.lease, sandbox) for sandbox in self.roster.running.values()), *paused]
-
-    async def _claim(self, caller: Caller, pool: str) -> Guest:
-        while (guest := await self.pools[pool].claim(caller.tenant)).ended:
-            self.pools.removals.start(guest)
-        return guest
-
-    async def _start_saved(self, caller: Caller, request: Create, saved: Saved, pool: str) -> Guest:
-        what = f"the snapshot `{saved.manifest.name}`"
-        return await self.pools.start_saved(
-            saved, pool, what, True, caller.consents(request.accept_old_runtime), request.from_disk
-        )
-
-    def _pool_name(self, caller: Caller, wanted: str | None, preferred: str | None) -> str:
-        usable = [name for name in self.pools if caller.may_use(name)]
-        usual = next((name for name in (preferred, "default", *usable) if name in usable), "default")
-        name = usual if wanted is None else wanted
-        if name in usable:
-            return name
-        choices = f"Use one of: {', '.join(usable)}." if usable else "Ask the operator for another token."
-        if not caller.may_use(name):
-            raise NotAllowed(f"This token may not use the pool `{printable(name, 64)}`. {choices}")
-        raise BadRequest(f"There is no pool `{printable(name, 64)}`. {choices}")
-
-    def _within(self, key: str, wanted: float | None) -> float:
-        most: float = getattr(self.limits, key)
-        if wanted and wanted > most:
-            raise BadRequest(f"{key} may be at most {most:g} (limits.{key}).")
-        return wanted or most
+        try:
+            async with self._reloading:
+                if self.ending.done():
+                    raise going_away(self.ending.result())
+                config, fixed = keep_fixed_keys(self.config.now, await in_thread(self._load))
+                prepared = [await prepare(config) for prepare in self.on_reload]
+                rolled = await self.pools.apply(config, commit)
+                await self.network.settle()
+        except VmpoolError as error:
+            log.error("The configuration was not reloaded, and the old one stays in force. %s", error)
+            metrics.RELOADS.labels("failed").inc()
+            return error
+        log.info("Reloaded the configuration")
+        if fixed:
+            log.warning("A change to these takes a restart: %s", ", ".join(fixed))
+        metrics.RELOADS.labels("applied").inc()
+        return {"rolled": rolled, "need_restart": fixed}
 
     def _on_visit(self, sandbox_id: str) -> None:
         if sandbox := self.roster.running.get(sandbox_id):
@@ -230,17 +203,26 @@ class Service:
 
     def _tidy(self) -> None:
         self.pausing.expire()
-        if not self.roster.arriving:
-            origins = [box.guest.machine.record.get("origin", {}) for box in self.roster.running.values()]
-            self.pools.drop_unused(
-                {part["key"] for origin in origins for part in origin.get("parts", {}).values()}
-            )
+        self.access.tidy()
+        self._store.drop_old_ends()
+        if not self.admission.arriving:
+            origins = [sandbox.guest.origin for sandbox in self.roster.running.values()]
+            self.pools.drop_unused({part["key"] for origin in origins for part in origin["parts"].values()})
 
-    async def _keep_up_forever(self) -> None:
-        while True:
-            await asyncio.sleep(_CHECKPOINT_EVERY_S)
-            try:
-                await in_thread(self._store.checkpoint)
-                self._tidy()
-            except (OSError, VmpoolError) as error:
-                log.error("%s", error)
+    async def _tidy_and_flush(self) -> None:
+        self._tidy()
+        await in_thread(self._store.checkpoint)
+
+
+async def _until(condition: Callable[[], bool], every_s: float = 0.005) -> None:
+    while not condition():
+        await asyncio.sleep(every_s)
+
+
+async def _every(seconds: float, work: Callable[[], Awaitable[None]]) -> None:
+    while True:
+        await asyncio.sleep(seconds)
+        try:
+            await work()
+        except (OSError, VmpoolError) as error:
+            log.error("%s", error)

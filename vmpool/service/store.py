@@ -1,15 +1,17 @@
-"""The state that outlives the daemon: tokens and leases, in SQLite."""
+"""The state that outlives the daemon: tokens, leases and the latest ends, in SQLite."""
 
 import json
 import os
 import sqlite3
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
-from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from vmpool.errors import HostError, disk_full, host_error
+from vmpool.service.lease import End, Lease
+
+_REMEMBERED_ENDS = 10_000
 
 # Entry n takes the schema from version n to n + 1. Released entries never change.
 _MIGRATIONS = [
@@ -19,38 +21,17 @@ _MIGRATIONS = [
             admin INTEGER NOT NULL, may_list INTEGER NOT NULL, created_at REAL NOT NULL)""",
         "CREATE TABLE leases (id TEXT PRIMARY KEY, lease TEXT NOT NULL) WITHOUT ROWID",
     ],
+    [
+        "ALTER TABLE tokens ADD COLUMN expires_at REAL",
+        "ALTER TABLE tokens ADD COLUMN sandbox TEXT",
+        "ALTER TABLE tokens ADD COLUMN labels TEXT NOT NULL DEFAULT '{}'",
+        "ALTER TABLE tokens ADD COLUMN metrics_only INTEGER NOT NULL DEFAULT 0",
+        # For a minted token: the hash of the stored token that made it, or else the empty text.
+        "ALTER TABLE tokens ADD COLUMN parent TEXT",
+        "CREATE INDEX minted ON tokens (tenant) WHERE parent IS NOT NULL",
+        "CREATE TABLE ends (number INTEGER PRIMARY KEY, id TEXT NOT NULL UNIQUE, record TEXT NOT NULL)",
+    ],
 ]
-
-
-@dataclass
-class Lease:
-    """A claim. It holds all that a later daemon needs to serve the sandbox."""
-
-    id: str
-    machine: str
-    tenant: str
-    pool: str
-    created_at: float
-    expires_at: float
-    idle_timeout_s: float
-    env: dict[str, str]
-    labels: dict[str, str]
-    memory_mib: int
-    disk_mib: int
-    max_processes: int
-    idle_not_before: float = 0
-    allow: list[str] | None = None
-    """None stands for all that the pool allows."""
-    deny: list[str] = field(default_factory=list)
-    urls: dict[str, int] = field(default_factory=dict)
-    """The port of each key."""
-    url_address: str | None = None
-    pauses_when_idle: bool = False
-    paused_s: float = 0
-
-    @property
-    def lifetime_s(self) -> float:
-        return self.expires_at - self.created_at - self.paused_s
 
 
 class Store:
@@ -91,6 +72,18 @@ class Store:
 
     def leases(self) -> list[Lease]:
         return [Lease(**json.loads(text)) for (text,) in self.execute("SELECT lease FROM leases")]
+
+    def save_end(self, end: End) -> None:
+        self.execute("INSERT OR REPLACE INTO ends VALUES (NULL, ?, ?)", end.id, json.dumps(vars(end)))
+
+    def find_end(self, sandbox_id: str) -> End | None:
+        rows = self.execute(
+            "SELECT record FROM ends WHERE id = ?", sandbox_id.encode(errors="replace").decode()
+        )
+        return End(**json.loads(rows[0][0])) if rows else None
+
+    def drop_old_ends(self) -> None:
+        self.execute("DELETE FROM ends WHERE number <= (SELECT max(number) FROM ends) - ?", _REMEMBERED_ENDS)
 
     def _migrate(self) -> None:
         with self._db:

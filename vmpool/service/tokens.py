@@ -7,17 +7,29 @@ import secrets
 import time
 from typing import Any
 
-from vmpool.errors import BadRequest
+from vmpool.errors import AtCapacity, BadRequest
+from vmpool.limits import MAX_MINTED_TOKENS
 from vmpool.service.caller import Caller
+from vmpool.service.requests import NewToken
 from vmpool.service.store import Store
 from vmpool.text import printable
 
-_PREFIX = "vmp_"
+PREFIX = "vmp_"
 _NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.@-]{0,63}")
+_RIGHTS = "tenant, pools, admin, may_list, sandbox, labels, metrics_only, expires_at"
 
 
 def _hash(token: str) -> str:
-    return hashlib.sha256(token.removeprefix(_PREFIX).encode(errors="replace")).hexdigest()
+    return hashlib.sha256(token.removeprefix(PREFIX).encode(errors="replace")).hexdigest()
+
+
+def _caller(row: Any, token: str | None = None) -> Caller:
+    tenant, pools, admin, may_list, sandbox, labels, metrics_only, expires_at = row
+    allowed = None if pools is None else frozenset(json.loads(pools))
+    grants = (bool(admin), bool(admin or may_list))
+    return Caller(
+        tenant, allowed, *grants, sandbox, json.loads(labels), bool(metrics_only), expires_at, token
+    )
 
 
 class Tokens:
@@ -30,39 +42,80 @@ class Tokens:
                 raise BadRequest(
                     f"`{printable(word, 80)}` is no valid name. Use up to 64 letters, digits and _.@-"
                 )
-        token = _PREFIX + secrets.token_hex(24)
+        if caller.admin + caller.is_scoped + caller.metrics_only > 1:
+            raise BadRequest("A token is either an admin's, or for metrics, or for a sandbox or label.")
+        return self._insert(name, caller, None)
+
+    def mint(self, minter: Caller, caller: Caller) -> str:
+        """It is revoked together with the token that made it."""
+        count = "SELECT count(*) FROM tokens WHERE tenant = ? AND parent IS NOT NULL"
+        if self._store.execute(count, caller.tenant)[0][0] >= MAX_MINTED_TOKENS:
+            problem = f"The tenant has {MAX_MINTED_TOKENS} minted tokens, the limit. Give them less time."
+            raise AtCapacity(problem, 30, "quota")
+        parent = _hash(minter.token) if minter.token and minter.token.startswith(PREFIX) else ""
+        return self._insert(f"minted-{secrets.token_hex(8)}", caller, parent)
+
+    def revoke(self, name: str) -> None:
+        named = "(SELECT sha256 FROM tokens WHERE name = ?1)"
+        statement = f"DELETE FROM tokens WHERE name = ?1 OR parent = {named} RETURNING 1"
+        if not self._store.execute(statement, printable(name)):
+            raise BadRequest(f"No token is named {printable(name, 80)}. `vmpool token list` shows them.")
+
+    def revoke_minted(self, caller: Caller, token: str) -> None:
+        """Another tenant's is left alone, with no sign that it exists."""
+        statement = "DELETE FROM tokens WHERE sha256 = ? AND parent IS NOT NULL AND (? OR tenant = ?)"
+        self._store.execute(statement, _hash(token), caller.admin, caller.tenant)
+
+    def drop_expired(self) -> None:
+        """Only minted ones, since an operator wants to see why a named one stopped working."""
+        self._store.execute("DELETE FROM tokens WHERE parent IS NOT NULL AND expires_at < ?", time.time())
+
+    def describe_all(self) -> list[dict[str, Any]]:
+        found = []
+        for name, created_at, *rights in self._store.execute(
+            f"SELECT name, created_at, {_RIGHTS} FROM tokens ORDER BY 1"
+        ):
+            fields = vars(caller := _caller(rights)) | {"pools": caller.pools and sorted(caller.pools)}
+            del fields["token"]
+            found.append({"name": name, **fields, "created_at": created_at})
+        return found
+
+    def find(self, token: str) -> Caller | None:
+        """It may have expired."""
+        rows = self._store.execute(f"SELECT {_RIGHTS} FROM tokens WHERE sha256 = ?", _hash(token))
+        return _caller(rows[0], PREFIX + token.removeprefix(PREFIX)) if rows else None
+
+    def _insert(self, name: str, caller: Caller, parent: str | None) -> str:
+        token = PREFIX + secrets.token_hex(24)
         pools = None if caller.pools is None else json.dumps(sorted(caller.pools))
-        row = (name, _hash(token), caller.tenant, pools, caller.admin, caller.may_list, time.time())
+        scope = (caller.sandbox, json.dumps(dict(caller.labels)), caller.metrics_only, caller.expires_at)
+        row = (
+            name,
+            _hash(token),
+            time.time(),
+            parent,
+            caller.tenant,
+            pools,
+            caller.admin,
+            caller.may_list,
+            *scope,
+        )
+        columns, places = f"name, sha256, created_at, parent, {_RIGHTS}", ", ".join("?" * len(row))
         if not self._store.execute(
-            "INSERT OR IGNORE INTO tokens VALUES (?, ?, ?, ?, ?, ?, ?) RETURNING 1", *row
+            f"INSERT OR IGNORE INTO tokens ({columns}) VALUES ({places}) RETURNING 1", *row
         ):
             raise BadRequest(f"A token named {name} exists. Choose another name, or revoke that one first.")
         return token
 
-    def revoke(self, name: str) -> None:
-        if not self._store.execute("DELETE FROM tokens WHERE name = ? RETURNING 1", printable(name)):
-            raise BadRequest(f"No token is named {printable(name, 80)}. `vmpool token list` shows them.")
 
-    def describe_all(self) -> list[dict[str, Any]]:
-        rows = self._store.execute(
-            "SELECT name, tenant, pools, admin, may_list, created_at FROM tokens ORDER BY 1"
-        )
-        return [
-            {
-                "name": name,
-                "tenant": tenant,
-                "pools": pools and json.loads(pools),
-                "admin": bool(admin),
-                "may_list": bool(may_list),
-                "created_at": created_at,
-            }
-            for name, tenant, pools, admin, may_list, created_at in rows
-        ]
-
-    def verify(self, token: str) -> tuple[str, Caller] | None:
-        """Gives a valid token's name and rights."""
-        query = "SELECT name, tenant, pools, admin, may_list FROM tokens WHERE sha256 = ?"
-        for name, tenant, pools, admin, may_list in self._store.execute(query, _hash(token)):
-            allowed = None if pools is None else frozenset(json.loads(pools))
-            return name, Caller(tenant, allowed, bool(admin), bool(admin or may_list))
-        return None
+def rights_of(request: NewToken) -> Caller:
+    return Caller(
+        request.tenant or request.name,
+        frozenset(request.pools) if request.pools else None,
+        request.admin,
+        request.may_list,
+        request.sandbox,
+        request.labels or {},
+        request.metrics_only,
+        request.ttl_s and time.time() + request.ttl_s,
+    )

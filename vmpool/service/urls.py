@@ -10,7 +10,7 @@ from vmpool.config import Config, split_address
 from vmpool.errors import BadRequest, HostError
 from vmpool.gateway.supervisor import Supervisor
 from vmpool.host.listeners import tcp_listener
-from vmpool.service.store import Lease
+from vmpool.service.lease import Lease
 
 log = logging.getLogger(__name__)
 

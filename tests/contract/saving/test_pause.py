@@ -122,7 +122,7 @@ def test_a_daemon_that_dies_in_mid_pause_leaves_the_sandbox_running_or_paused(ma
         "sealed": lambda: any(daemon.home.glob("saved/*/manifest*")),
         "published": lambda: any(daemon.home.glob("saved/sandbox-*")),
     }
-    with daemon.client() as client, ThreadPoolExecutor() as threads:
+    with daemon.client(reconnect_s=0) as client, ThreadPoolExecutor() as threads:
         box, outcomes = client.create(), []
         furnish(box)
         for moment in moments.values() if SCALE == 1 else [moments["saving"]]:
@@ -183,7 +183,7 @@ def test_a_damaged_file_is_refused_by_name_and_kept(daemon, client, box):
 
 
 def test_a_pause_onto_a_full_disk_or_past_the_quota_leaves_the_sandbox_running(make_daemon):
-    daemon = make_daemon(LAZY, limits={"max_stored_mib": 1})
+    daemon = make_daemon(LAZY, quota={"max_stored_mib": 1})
     with daemon.start().client() as client:
         box = client.create()
         furnish(box)

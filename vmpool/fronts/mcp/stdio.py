@@ -8,8 +8,10 @@ import uvloop
 
 from vmpool.client.awaitable import AsyncTransport
 from vmpool.client.call import raw
-from vmpool.errors import SandboxGone
+from vmpool.errors import AtCapacity, DaemonUnavailable, SandboxGone, VmpoolError
 from vmpool.fronts.mcp.server import ToolServer
+
+_RETIE_S = 5
 
 
 class _StdioBackend:
@@ -21,6 +23,7 @@ class _StdioBackend:
         self._pool = pool
         self._own: str | None = None
         self._creating = asyncio.Lock()
+        self._tie: asyncio.Task[None] | None = None
 
     @asynccontextmanager
     async def sandbox(self, sandbox_id: str | None) -> AsyncIterator[str]:
@@ -29,7 +32,11 @@ class _StdioBackend:
             return
         async with self._creating:
             # Tied to a connection, so that it ends however this process does.
-            own = self._own = self._own or (await self.send(raw("create", pool=self._pool, tied=True)))["id"]
+            if not (own := self._own):
+                own = self._own = (await self.send(raw("create", pool=self._pool, tied=True)))["id"]
+                if self._tie:
+                    self._tie.cancel()
+                self._tie = asyncio.create_task(self._stay_tied(own))
         try:
             yield own
         except SandboxGone as error:
@@ -41,6 +48,16 @@ class _StdioBackend:
                 else error
             )
             raise SandboxGone(f"{cause} Your next call gets a new, empty one.", error.reason) from None
+
+    async def _stay_tied(self, sandbox_id: str) -> None:
+        """The first tie ends with the daemon. This one is picked up after a restart."""
+        while True:
+            try:
+                await self.send(raw("tie", sandbox=sandbox_id))
+            except (AtCapacity, DaemonUnavailable):
+                await asyncio.sleep(_RETIE_S)
+            except VmpoolError:
+                return
 
 
 def serve_stdio(transport: AsyncTransport, pool: str | None) -> None:

@@ -30,11 +30,12 @@ from vmpool.host.tasks import in_thread, start_thread
 from vmpool.images import kernel, releases
 from vmpool.images.cache import Progress
 from vmpool.images.rootfs import IMAGE
+from vmpool.runtimes import advisories
 from vmpool.runtimes.firecracker import api, calls, jail, network
 from vmpool.runtimes.interface import MachineSpec
 from vmpool.runtimes.machine import Machine
 
-_OLDEST, _OLDEST_SOUND = (1, 12), (1, 17)
+_OLDEST = (1, 12)
 # No journal: the disk dies with its machine. No discard, and lazy tables, keep the file sparse.
 _MKFS_OPTIONS = (
     "-q",
@@ -80,12 +81,8 @@ class Firecracker:
         require_programs("mkfs.ext4", "nft")
         self._mkfs = find_program("mkfs.ext4")
         self.fingerprint = f"{self.version} {file_identity(self._binary)} {file_identity(self._kernel)}"
-        self.warning = None
-        if self._version < _OLDEST_SOUND:
-            self.warning = (
-                f"Firecracker {self.version} has known security holes or vsock faults. "
-                "Remove the paths under [firecracker] and run `vmpool setup` to get a current release."
-            )
+        self.versions = {self.name: self.version, "kernel": kernel.version_of(self._kernel)}
+        self.warning = advisories.of_firecracker(self._version)
 
     @staticmethod
     def find(config: Config, containers: bool) -> dict[str, Path]:

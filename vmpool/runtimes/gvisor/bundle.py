@@ -20,8 +20,8 @@ _SENTRY_MIB = 256
 FLAGS = (
     "--network=none",
     "--cpu-num-from-quota",
-    # The sentry then runs as nobody, with no way to open a host file.
-    "--directfs=false",
+    # The sentry then runs as nobody, with no way to open a host file. An ordinary user has no such id.
+    "--directfs=false" if os.geteuid() == 0 else "--ignore-cgroups",
     # The only bind mounts are the agent's and the tunnel's, which never change.
     "--file-access-mounts=exclusive",
     "--host-fifo=open",

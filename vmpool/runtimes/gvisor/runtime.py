@@ -13,17 +13,21 @@ from vmpool.config import Config
 from vmpool.errors import HostError
 from vmpool.host import namespaces
 from vmpool.host.files import file_identity
-from vmpool.host.programs import version_text
+from vmpool.host.programs import find_program, version_text
 from vmpool.host.tasks import in_thread
 from vmpool.images import releases
 from vmpool.images.cache import Progress
 from vmpool.images.rootfs import TREE
+from vmpool.runtimes import advisories
 from vmpool.runtimes.gvisor import bundle
 from vmpool.runtimes.interface import MachineSpec
 from vmpool.runtimes.machine import Machine
 
 _TO_GUEST, _FROM_GUEST = TUNNEL_FIFOS
 _FIFO_BYTES = 1 << 20
+_MOUNT_AND_RUN = (
+    'mkdir "$1" && mount -t tmpfs -o "nosuid,nodev,mode=700,size=$2m" tmpfs "$1" && shift 2 && exec "$@"'
+)
 _FIRST_RESTFUL_RELEASE = "release-20260622"
 
 
@@ -44,12 +48,10 @@ class Gvisor:
         self.fingerprint = f"{self.version} {file_identity(self._runsc)} {bundle.FLAGS}"
         self._spins = not self.version.startswith("release-") or self.version < _FIRST_RESTFUL_RELEASE
         self._flags = bundle.flags_for(self._runsc)
-        self.warning = None
-        if not self.version.startswith("release-"):
-            self.warning = (
-                f"runsc {self.version} is not an official release. Debian's lacks the fixes since July 2024. "
-                "Run `vmpool setup` where gVisor's release can be downloaded."
-            )
+        # runsc's own --rootless cannot restore, so an ordinary user is root in a namespace instead.
+        self._unshare = [find_program("unshare"), "--map-root-user", "--mount"] if os.geteuid() else []
+        self.versions = {self.name: self.version}
+        self.warning = advisories.of_runsc(self.version)
 
     @staticmethod
     def find(config: Config, containers: bool) -> dict[str, Path]:
@@ -106,16 +108,16 @@ class Gvisor:
         return {}
 
     def _command(self, machine: Machine, *arguments: str) -> list[str | Path]:
-        return [self._runsc, f"--root={machine.directory / 'runsc'}", *self._flags, *arguments, machine.id]
+        argv = [self._runsc, _mark(machine), *self._flags, *arguments, machine.id]
+        return [*self._unshare, *argv]  # type: ignore[list-item]
 
     async def _create(self, machine: Machine, spec: MachineSpec, *command: str) -> None:
         directory = machine.directory
         overlay_dir = directory / bundle.OVERLAY
 
         def lay_out() -> None:
-            machine.create(
-                self.name, bundle.starting_limits(spec), bundle.strays(machine.id), spins=self._spins
-            )
+            limits, strays = bundle.starting_limits(spec), bundle.strays(machine.id)
+            machine.create(self.name, limits, strays, spins=self._spins, mark=_mark(machine))
             bundle.make_directories(directory)
             (directory / "config.json").write_text(
                 json.dumps(bundle.describe(spec, machine.cgroup.name, directory))
@@ -124,8 +126,9 @@ class Gvisor:
                 os.mkfifo(directory / name, 0o600)
 
         def enter(opened: ExitStack) -> list[int]:
-            namespaces.enter_private_mounts()
-            namespaces.mount_tmpfs(overlay_dir, spec.disk_mib)
+            if not self._unshare:
+                namespaces.enter_private_mounts()
+                namespaces.mount_tmpfs(overlay_dir, spec.disk_mib)
             # The guest holds its input open for writing too, so it sees no end when the daemon leaves.
             # It must not be able to read its output, which a checkpoint would then drain.
             _open_fifo(opened, directory / _FROM_GUEST, os.O_RDONLY)
@@ -140,8 +143,16 @@ class Gvisor:
 
         await in_thread(lay_out)
         options = (f"--bundle={directory}", f"--pid-file={directory / 'pid'}")
-        await machine.run(self._command(machine, *command, *options), enter, spec.save_s)
+        argv = self._command(machine, *command, *options)
+        if self._unshare:
+            mount = ["/bin/sh", "-c", _MOUNT_AND_RUN, "sh", str(overlay_dir), str(spec.disk_mib)]
+            argv[len(self._unshare) : len(self._unshare)] = mount
+        await machine.run(argv, enter, spec.save_s)
         await machine.set_guest_process(await in_thread(make_room))
+
+
+def _mark(machine: Machine) -> str:
+    return f"--root={machine.directory / 'runsc'}"
 
 
 def _open_channel(directory: Path, reading: int, writing: int) -> Channel:

@@ -1,0 +1,75 @@
+"""Carries one call across broken connections. It does no I/O, so both clients share it."""
+
+import os
+import sys
+import time
+from typing import Any
+
+from vmpool.client import wire
+from vmpool.client.call import Call
+from vmpool.errors import AtCapacity, DaemonUnavailable, VmpoolError, call_lost
+
+_MAX_BREAKS = 10
+_FIRST_PAUSE_S, _LONGEST_PAUSE_S = 0.02, 0.25
+
+
+class Interrupted(Exception):
+    """The connection ended before the reply. With a message, the daemon turned this try away instead."""
+
+
+class Tries:
+    """Every try has the call's name, by which the daemon and the sandbox tell a repeat from a new call."""
+
+    def __init__(self, call: Call[Any], token: str | None, patience_s: float) -> None:
+        self._call = call
+        self._token = token
+        self._patience_s = patience_s
+        self._about: dict[str, Any] = {"call": os.urandom(12).hex(), **_trace_context()}
+        self._began = time.monotonic()
+        self._may_have_run = False
+        self._delivered = 0
+        self._breaks = 0
+        self._give_up_at: float | None = None
+        self._pause_s = _FIRST_PAUSE_S
+
+    def request(self) -> bytes:
+        about = self._about
+        if self._may_have_run:
+            about = {**about, "sent_ago_s": time.monotonic() - self._began, "delivered": self._delivered}
+        return self._call.request(self._token, about)
+
+    def event(self, message: list[Any]) -> tuple[str, Any]:
+        _, stream, data, self._delivered = message
+        return stream, data
+
+    def check(self, reply: list[Any]) -> None:
+        """Raises the refusals that are to be waited out."""
+        if reply[0] == wire.ERROR and reply[1][0] == AtCapacity.__name__:
+            _, message, details = reply[1]
+            # After a break, the error would wrongly say that nothing ran.
+            if details.get("reason") == "restarting" or self._may_have_run:
+                raise Interrupted(message)
+
+    def pause_after(self, problem: Interrupted | VmpoolError, daemon_may_return: bool) -> float:
+        """Gives the seconds to wait before the next try, or raises."""
+        now = time.monotonic()
+        if isinstance(problem, Interrupted) and not problem.args:
+            self._may_have_run = True
+            self._breaks += 1
+            self._give_up_at, self._pause_s = None, _FIRST_PAUSE_S
+        self._give_up_at = self._give_up_at or now + self._patience_s
+        is_passing = isinstance(problem, Interrupted | DaemonUnavailable) and daemon_may_return
+        if is_passing and now < self._give_up_at and self._breaks <= _MAX_BREAKS and self._call.rewind():
+            self._pause_s = min(1.5 * self._pause_s, _LONGEST_PAUSE_S)
+            return self._pause_s
+        if self._may_have_run:
+            raise call_lost(f"The connection to the daemon broke. {problem}".rstrip(". ")) from None
+        raise (DaemonUnavailable(*problem.args) if isinstance(problem, Interrupted) else problem) from None
+
+
+def _trace_context() -> dict[str, str]:
+    """Joins the caller's trace, if its program uses OpenTelemetry."""
+    carrier: dict[str, str] = {}
+    if propagate := sys.modules.get("opentelemetry.propagate"):
+        propagate.inject(carrier)
+    return {"trace": carrier["traceparent"]} if "traceparent" in carrier else {}

@@ -1,0 +1,60 @@
+"""The sections on who may call, by which way, and for how much."""
+
+import grp
+from typing import Annotated, Self
+
+from pydantic import Field, field_validator, model_validator
+
+from vmpool import paths
+from vmpool.config.fields import AbsolutePath, ListenAddress, Section, TrustedUrl, is_loopback, split_address
+
+_Word = Annotated[str, Field(min_length=1)]
+
+
+class ServerConfig(Section):
+    socket: AbsolutePath = Field(default_factory=paths.default_socket)
+    socket_group: str | None = None
+    listen: ListenAddress | None = None
+    tls_cert: AbsolutePath | None = None
+    tls_key: AbsolutePath | None = None
+    behind_proxy: bool = False
+    allowed_hosts: list[str] = []
+    allowed_origins: list[str] = []
+
+    @field_validator("socket_group")
+    @classmethod
+    def _check_group(cls, group: str) -> str:
+        try:
+            grp.getgrnam(group)
+        except KeyError:
+            raise ValueError("no such group exists; create it with `groupadd`") from None
+        return group
+
+    @model_validator(mode="after")
+    def _check_tls(self) -> Self:
+        if self.tls_key and not self.tls_cert:
+            raise ValueError("tls_key needs tls_cert")
+        exposed = self.listen and not is_loopback(split_address(self.listen)[0])
+        if exposed and not (self.tls_cert or self.behind_proxy):
+            raise ValueError(
+                "listen is beyond loopback, where tokens would travel in the clear; set tls_cert and "
+                "tls_key, or behind_proxy = true if a proxy in front does the TLS"
+            )
+        return self
+
+
+class QuotaConfig(Section):
+    max_sandboxes: int | None = Field(default=None, ge=0)
+    max_memory_mib: int | None = Field(default=None, ge=0)
+    max_stored_mib: int = Field(default=20_480, ge=0)
+    requests_per_s: float | None = Field(default=None, ge=0.001, le=1e9)
+
+
+class OauthConfig(Section):
+    issuer: TrustedUrl
+    resource: TrustedUrl
+    audience: _Word | None = None
+    jwks_url: TrustedUrl | None = None
+    tenant_claim: _Word = "sub"
+    scope: Annotated[str, Field(pattern=r"^[!#-\[\]-~]+$")] | None = None
+    pools: list[str] | None = None

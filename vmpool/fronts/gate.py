@@ -1,0 +1,115 @@
+"""Stands before every route of the listener that is not public, and checks its Host, Origin and token."""
+
+from contextlib import suppress
+from urllib.parse import urlsplit
+
+from starlette.requests import HTTPConnection
+from starlette.responses import PlainTextResponse
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from vmpool import metrics
+from vmpool.errors import HostError, NotAllowed
+from vmpool.service.caller import Caller, LacksScope
+from vmpool.service.service import Service
+
+METADATA_PATH = "/.well-known/oauth-protected-resource"
+METRICS_PATH = "/metrics"
+
+
+class _Refusal(Exception):
+    def __init__(self, status: int, message: str, error: str | None = None) -> None:
+        self.status = status
+        self.message = message
+        self.error = error
+
+
+def caller_of(connection: HTTPConnection) -> Caller:
+    caller: Caller = connection.scope["vmpool.caller"]
+    return caller
+
+
+class Gate:
+    def __init__(self, app: ASGIApp, service: Service, host: str, port: int) -> None:
+        self._app = app
+        self._service = service
+        self._own_names = [host, "localhost", "127.0.0.1", "[::1]"]
+        self._port = port
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        connection = HTTPConnection(scope)
+        try:
+            self._check_place(connection)
+            caller = scope["vmpool.caller"] = await self._identify(connection)
+        except _Refusal as refusal:
+            metrics.CALL_FAILURES.labels("NotAllowed", f"http_{refusal.status}").inc()
+            headers = (
+                {"WWW-Authenticate": self._challenge(refusal.error)} if refusal.error is not None else {}
+            )
+            await PlainTextResponse(f"{refusal.message}\n", refusal.status, headers)(scope, receive, send)
+            return
+        if scope.get("method") == "GET" and caller.token:
+            await self._stream_while_valid(caller.token, scope, receive, send)
+        else:
+            await self._app(scope, receive, send)
+
+    async def _stream_while_valid(self, token: str, scope: Scope, receive: Receive, send: Send) -> None:
+        """Calls end by themselves when their token lapses. This ends an MCP session's standing stream."""
+        is_open = False
+
+        async def note(message: Message) -> None:
+            nonlocal is_open
+            is_open = message["type"] == "http.response.start" or message.get("more_body", False)
+            await send(message)
+
+        with suppress(NotAllowed):
+            async with self._service.access.while_valid(token):
+                await self._app(scope, receive, note)
+        if is_open:
+            await send({"type": "http.response.body"})
+
+    def _check_place(self, connection: HTTPConnection) -> None:
+        """A page in a browser must not reach a listener on loopback under a name or an origin of its own."""
+        config = self._service.config.now
+        server, host = config.server, connection.headers.get("host", "").lower()
+        public = [urlsplit(config.oauth.resource).netloc] if config.oauth else []
+        names = (name.lower() for name in (*self._own_names, *server.allowed_hosts, *public))
+        # With TLS, no browser would get this far under a name that is not in the certificate.
+        if not (
+            server.tls_cert or any(_matches(host, f"{name}:*") or _matches(host, name) for name in names)
+        ):
+            raise _Refusal(421, "This Host is not the daemon's. Add it to server.allowed_hosts.")
+        if (origin := connection.headers.get("origin")) is not None:
+            scheme = "https" if server.tls_cert else "http"
+            own = (f"{scheme}://{name}:{self._port}" for name in self._own_names)
+            if not any(_matches(origin, allowed) for allowed in (*own, *server.allowed_origins)):
+                raise _Refusal(403, "This Origin is not allowed. Add it to server.allowed_origins.")
+
+    async def _identify(self, connection: HTTPConnection) -> Caller:
+        scheme, _, token = connection.headers.get("authorization", "").partition(" ")
+        if scheme.lower() != "bearer":
+            raise _Refusal(401, "This needs a token, as `Authorization: Bearer TOKEN`.", "")
+        try:
+            caller = await self._service.access.identify(token.strip())
+        except LacksScope as error:
+            raise _Refusal(403, str(error), "insufficient_scope") from None
+        except NotAllowed as error:
+            raise _Refusal(401, str(error), "invalid_token") from None
+        except HostError as error:
+            raise _Refusal(503, str(error)) from None
+        if connection.scope["path"] != METRICS_PATH and caller.metrics_only:
+            raise _Refusal(403, "This token may only read /metrics.")
+        return caller
+
+    def _challenge(self, error: str | None) -> str:
+        fields = {"realm": "vmpool", "error": error}
+        if oauth := self._service.config.now.oauth:
+            parts = urlsplit(oauth.resource)
+            metadata = f"{parts.scheme}://{parts.netloc}{METADATA_PATH}{parts.path.rstrip('/')}"
+            fields |= {"resource_metadata": metadata, "scope": oauth.scope}
+        return "Bearer " + ", ".join(f'{name}="{value}"' for name, value in fields.items() if value)
+
+
+def _matches(text: str, pattern: str) -> bool:
+    """A pattern that ends in `:*` takes any port."""
+    name, _, port = text.rpartition(":")
+    return text == pattern or (port.isdigit() and f"{name}:*" == pattern)

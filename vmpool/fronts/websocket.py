@@ -1,0 +1,75 @@
+"""Makes a WebSocket look like a socket to the RPC front."""
+
+import asyncio
+from collections import deque
+from contextlib import suppress
+
+from starlette.websockets import WebSocket, WebSocketDisconnect
+
+from vmpool.client.wire import MESSAGE_BYTES
+from vmpool.fronts.rpc import Connection, RpcFront
+
+
+class _Transport(asyncio.Transport):
+    def __init__(self, websocket: WebSocket, connection: Connection) -> None:
+        self._websocket = websocket
+        self._connection = connection
+        self._outbox: deque[bytes] = deque()
+        self._backlog = 0
+        self._closing = False
+        self._stirred = asyncio.Event()
+        self._may_read = asyncio.Event()
+        self._may_read.set()
+
+    def write(self, data: bytes | bytearray | memoryview) -> None:
+        self._outbox += (bytes(data[at : at + MESSAGE_BYTES]) for at in range(0, len(data), MESSAGE_BYTES))
+        self._backlog += len(data)
+        self._stirred.set()
+        if self._backlog > MESSAGE_BYTES:
+            self._connection.pause_writing()
+
+    def close(self) -> None:
+        self._closing = True
+        self._stirred.set()
+
+    def is_closing(self) -> bool:
+        return self._closing
+
+    def pause_reading(self) -> None:
+        self._may_read.clear()
+
+    def resume_reading(self) -> None:
+        self._may_read.set()
+
+    async def send_all(self) -> None:
+        # Starlette raises the second if the other direction has seen the end first.
+        with suppress(WebSocketDisconnect, RuntimeError):
+            while self._outbox or not self._closing:
+                if not self._outbox:
+                    self._connection.resume_writing()
+                    self._stirred.clear()
+                    await self._stirred.wait()
+                    continue
+                self._backlog -= len(self._outbox[0])
+                await self._websocket.send_bytes(self._outbox.popleft())
+            await self._websocket.close()
+
+    async def receive_all(self) -> None:
+        while (data := (await self._websocket.receive()).get("bytes")) is not None:
+            self._connection.data_received(data)
+            await self._may_read.wait()
+
+
+async def serve_websocket(front: RpcFront, websocket: WebSocket, token: str) -> None:
+    await websocket.accept()
+    connection = Connection(front, token)
+    transport = _Transport(websocket, connection)
+    connection.connection_made(transport)
+    directions = [asyncio.create_task(transport.send_all()), asyncio.create_task(transport.receive_all())]
+    try:
+        await asyncio.wait(directions, return_when=asyncio.FIRST_COMPLETED)
+    finally:
+        transport.close()
+        connection.connection_lost(None)
+        for direction in directions:
+            direction.cancel()

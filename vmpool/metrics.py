@@ -1,0 +1,37 @@
+"""The daemon's counters and histograms. docs/operations.md lists them, with the gauges."""
+
+from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector, disable_created_metrics
+
+disable_created_metrics()  # type: ignore[no-untyped-call]
+REGISTRY = CollectorRegistry()
+ProcessCollector(registry=REGISTRY)
+
+_SECONDS = (0.0001, 0.001, 0.005, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 10, 60)
+_MAX_TENANTS = 1000
+_named_tenants: set[str] = set()
+
+
+def _counter(name: str, meaning: str, *labels: str) -> Counter:
+    return Counter(f"vmpool_{name}", meaning, labels, registry=REGISTRY)
+
+
+def _histogram(name: str, meaning: str) -> Histogram:
+    return Histogram(f"vmpool_{name}", meaning, ["pool"], registry=REGISTRY, buckets=_SECONDS)
+
+
+CLAIMS = _counter("claims", "Claims that found a clone ready (hit) or had to wait (miss)", "pool", "outcome")
+CLAIM_SECONDS = _histogram("claim_seconds", "From a claim until it has its clone")
+RESTORE_SECONDS = _histogram("restore_seconds", "From the start of a restore until the clone is ready")
+POOL_FAILURES = _counter("pool_failures", "Clones that did not start, or died while ready", "pool", "cause")
+SANDBOX_ENDS = _counter("sandbox_ends", "Sandboxes that ended", "reason")
+CALL_FAILURES = _counter("call_failures", "Calls that raised an error", "error", "reason")
+RELOADS = _counter("reloads", "Reloads of the configuration", "outcome")
+TENANT_CALLS = _counter("tenant_calls", "Calls", "tenant")
+TENANT_CLAIMS = _counter("tenant_claims", "Sandboxes that began to run", "tenant")
+
+
+def tenant_label(tenant: str) -> str:
+    """An OAuth issuer can bring any number of tenants, and each series costs memory for good."""
+    if len(_named_tenants) < _MAX_TENANTS:
+        _named_tenants.add(tenant)
+    return tenant if tenant in _named_tenants else "(others)"

@@ -1,0 +1,62 @@
+"""The records of a sandbox: its lease while it exists, and its end afterwards."""
+
+from dataclasses import dataclass, field
+
+from vmpool.errors import SandboxGone
+from vmpool.saved.shelf import Saved
+
+
+@dataclass
+class Lease:
+    """A claim. It holds all that a later daemon needs to serve the sandbox."""
+
+    id: str
+    machine: str
+    tenant: str
+    pool: str
+    created_at: float
+    expires_at: float
+    idle_timeout_s: float
+    env: dict[str, str]
+    labels: dict[str, str]
+    memory_mib: int
+    disk_mib: int
+    max_processes: int
+    idle_not_before: float = 0
+    allow: list[str] | None = None
+    """None stands for all that the pool allows."""
+    deny: list[str] = field(default_factory=list)
+    urls: dict[str, int] = field(default_factory=dict)
+    """The port of each key."""
+    url_address: str | None = None
+    pauses_when_idle: bool = False
+    paused_s: float = 0
+    call: str | None = None
+    """The name of the call that made it, so that a repeat of that call makes no other."""
+    once: bool = False
+    """Whether it ends with that call."""
+
+    @property
+    def lifetime_s(self) -> float:
+        return self.expires_at - self.created_at - self.paused_s
+
+
+def lease_of(saved: Saved) -> Lease:
+    return Lease(**saved.manifest.lease)
+
+
+@dataclass(frozen=True)
+class End:
+    id: str
+    tenant: str
+    pool: str
+    labels: dict[str, str]
+    reason: str
+    detail: str
+
+    def as_error(self) -> SandboxGone:
+        return SandboxGone(
+            f"Sandbox {self.id} is gone: {self.detail}. "
+            "Its variables and files are lost; create a new sandbox.",
+            self.reason,
+        )

@@ -1,0 +1,129 @@
+"""The methods that make, find, change and end sandboxes and snapshots."""
+
+import asyncio
+import time
+from contextlib import nullcontext
+from functools import partial
+from typing import Any
+
+from vmpool.errors import BadRequest, NotAllowed, SandboxGone
+from vmpool.service import requests, views
+from vmpool.service.branching import describe_snapshot
+from vmpool.service.context import Context
+from vmpool.service.lease import Lease
+from vmpool.service.sandbox import Sandbox
+
+
+async def status(context: Context, _: requests.Request) -> dict[str, Any]:
+    return views.status(context.service, context.caller)
+
+
+async def create(context: Context, request: requests.Create) -> dict[str, Any]:
+    sandbox = await context.service.claims.create(context.caller, request, context.ticket)
+    if request.tied:
+        sandbox.hold()
+        context.tied.append(sandbox.lease.id)
+    return views.describe(context.service, sandbox)
+
+
+async def get(context: Context, request: requests.OnSandbox) -> dict[str, Any]:
+    return views.describe(context.service, context.service.pausing.look_up(context.caller, request.sandbox))
+
+
+async def list_all(context: Context, request: requests.Filter) -> list[dict[str, Any]]:
+    service = context.service
+    return [views.describe(service, found) for found in views.matching(service, context.caller, request)]
+
+
+async def usage(context: Context, request: requests.Filter) -> list[dict[str, Any]]:
+    return await views.usage(context.service, context.caller, request)
+
+
+async def tie(context: Context, request: requests.OnSandbox) -> None:
+    """Never returns, so that a client which picks its calls up keeps the tie across a restart."""
+    found = context.service.pausing.look_up(context.caller, request.sandbox)
+    context.tied.append(request.sandbox)
+    with found.held() if isinstance(found, Sandbox) else nullcontext():
+        await asyncio.Event().wait()
+
+
+async def extend(context: Context, request: requests.Extend) -> None:
+    sandbox = await context.sandbox(request.sandbox)
+    lease, most_s, until = sandbox.lease, context.service.limits.max_lifetime_s, time.time() + request.seconds
+    if until > lease.created_at + lease.paused_s + most_s:
+        raise BadRequest(f"That would take the sandbox past {most_s:g} s (limits.max_lifetime_s).")
+    later = {key: max(getattr(lease, key), until) for key in ("expires_at", "idle_not_before")}
+    context.service.roster.amend(sandbox, later)
+
+
+async def set_network(context: Context, request: requests.SetNetwork) -> None:
+    def change(lease: Lease) -> dict[str, Any]:
+        return network.policies.narrow(lease.pool, request.allow, request.deny)
+
+    network = context.service.network
+    await network.enforce(await context.service.pausing.amend(context.caller, request.sandbox, change))
+
+
+async def url(context: Context, request: requests.OnPort) -> str:
+    service = context.service
+    change = partial(service.urls.grant, port=request.port)
+    lease = await service.pausing.amend(context.caller, request.sandbox, change)
+    url = service.urls.url_of(lease, request.port)
+    await service.network.publish(lease)
+    return url
+
+
+async def revoke_url(context: Context, request: requests.OnPort) -> None:
+    def change(lease: Lease) -> dict[str, Any]:
+        return {"urls": {key: port for key, port in lease.urls.items() if port != request.port}}
+
+    service = context.service
+    await service.network.publish(await service.pausing.amend(context.caller, request.sandbox, change))
+
+
+async def kill(context: Context, request: requests.OnSandbox) -> None:
+    try:
+        await context.service.pausing.kill(context.caller, request.sandbox, "it was killed on request")
+    except SandboxGone as error:
+        if error.reason == "not_found":
+            raise
+
+
+async def pause(context: Context, request: requests.OnSandbox) -> None:
+    await context.service.pausing.pause(context.caller, request.sandbox)
+
+
+async def resume(context: Context, request: requests.Resume) -> None:
+    old_runtime = context.caller.consents(request.accept_old_runtime)
+    await context.service.pausing.awake(context.caller, request.sandbox, old_runtime, request.from_disk)
+
+
+async def fork(context: Context, request: requests.Fork) -> list[dict[str, Any]]:
+    if context.caller.sandbox is not None:
+        raise NotAllowed("This token reaches only one sandbox, and may not make another.")
+    children = await context.service.branching.fork(
+        context.caller, request.sandbox, request.count, context.ticket
+    )
+    return [views.describe(context.service, child) for child in children]
+
+
+async def snapshot(context: Context, request: requests.Snapshot) -> dict[str, Any]:
+    return describe_snapshot(
+        await context.service.branching.snapshot(
+            context.caller, request.sandbox, request.name, context.ticket
+        )
+    )
+
+
+async def list_snapshots(context: Context, _: requests.Request) -> list[dict[str, Any]]:
+    if not context.caller.may_list:
+        raise NotAllowed("This token may not list snapshots. One made with `--allow-list` may.")
+    return [describe_snapshot(saved) for saved in context.service.branching.list_snapshots(context.caller)]
+
+
+async def get_snapshot(context: Context, request: requests.Named) -> dict[str, Any]:
+    return describe_snapshot(context.service.branching.find_snapshot(context.caller, request.name))
+
+
+async def remove_snapshot(context: Context, request: requests.Named) -> None:
+    await context.service.branching.remove_snapshot(context.caller, request.name)
