@@ -1,49 +1,33 @@
 """What makes a claim quick must also be true. Nothing here is timed."""
 
-import asyncio
 import threading
 import time
-from contextlib import closing
 from pathlib import Path
 
 import pytest
 
 from tests.support.daemon import wait_until
 from tests.support.guest import value_of
-from vmpool.config import load_config
-from vmpool.deadlines import SCALE
+from tests.support.service import call, service_of, settle
 from vmpool.host import process
 from vmpool.pool import lull
 from vmpool.runtimes.firecracker import api
-from vmpool.service import methods
-from vmpool.service.caller import Caller
-from vmpool.service.context import Context
-from vmpool.service.service import Service
-from vmpool.service.store import Store
 
 
 @pytest.mark.lab
 @pytest.mark.slow
 async def test_a_claim_and_its_cell_call_no_runtime_and_start_no_process_or_thread(make_daemon, monkeypatch):
-    monkeypatch.setattr("vmpool.service.service._CHECKPOINT_EVERY_S", 1e6)
-    unstarted = make_daemon()
-    with closing(Store(unstarted.home)) as store:
-        service = Service(load_config(str(unstarted.config)), unstarted.home, store)
-        context, used = Context(service, Caller("tenant"), lambda *_: None), []
-        await service.start()
-        try:
-            while not service.status(context.caller)["pools"]["default"]["settled"]:
-                await asyncio.sleep(0.01 * SCALE)
-            with monkeypatch.context() as patch:
-                # The refill that follows is not part of the claim.
-                patch.setattr(lull.Lull, "due_in_s", lambda _: 0.01)
-                for owner, name in ((api, "send_all"), (process, "spawn"), (threading.Thread, "start")):
-                    patch.setattr(owner, name, lambda *_, name=name: used.append(name))
-                created = await methods.call(context, "create", {})
-                cell = await methods.call(context, "run_code", {"sandbox": created["id"], "code": "6 * 7"})
-            assert (cell["value"], used) == ("42", [])
-        finally:
-            await service.close()
+    async with service_of(make_daemon()) as service:
+        await settle(service)
+        used = []
+        with monkeypatch.context() as patch:
+            # The refill that follows is not part of the claim.
+            patch.setattr(lull.Lull, "due_in_s", lambda _: 0.01)
+            for owner, name in ((api, "send_all"), (process, "spawn"), (threading.Thread, "start")):
+                patch.setattr(owner, name, lambda *_, name=name: used.append(name))
+            created = await call(service, "create")
+            cell = await call(service, "run_code", sandbox=created["id"], code="6 * 7")
+        assert (cell["value"], used) == ("42", [])
 
 
 @pytest.mark.slow

@@ -109,7 +109,7 @@ def test_a_missing_binary_is_named(make_daemon):
     assert "is not runsc" in only_line(make_daemon(gvisor={"binary": "/bin/true"}).cli("serve"))
 
 
-@pytest.mark.parametrize("command", ["serve", "setup", "mcp", "token list"])
+@pytest.mark.parametrize("command", ["setup", "service install", "token list"])
 def test_without_root_the_remedy_is_sudo(tmp_path, command):
     # Python may lie where other users cannot read, so only the user id that vmpool sees is changed.
     as_user = ["unshare", "--map-user=1000", "--map-group=1000", *VMPOOL, *command.split()]

@@ -40,6 +40,7 @@ LAB_HOST = Artifact("test-lab-host", content_key([SUITE]), "kernel of the KVM la
 WHEELS = Artifact("test-wheels", content_key([sys.version, *_REQUIREMENTS]), "wheels of the dependencies")
 CONFORMANCE = Artifact("test-conformance", content_key(_CONFORMANCE), "MCP conformance suite")
 CONTAINER_TOOLS = Artifact("test-container-tools", content_key([SUITE]), "registry and busybox")
+PROMTOOL = Artifact("test-promtool", content_key([SUITE]), "promtool")
 VITE = Artifact("test-vite", content_key([_VITE, platform.machine()]), "Vite development server")
 
 
@@ -127,6 +128,14 @@ def containers(progress):
 
     CONTAINER_TOOLS.ensure(progress, unpack)
     rootfs.build_template("docker", None, progress)
+
+
+def promtool(progress):
+    def unpack(output, scratch):
+        debian_tree(scratch / "tree", ["prometheus"], "extract", None, progress, "bookworm")
+        shutil.copy(scratch / "tree/usr/bin/promtool", output)
+
+    PROMTOOL.ensure(progress, unpack)
 
 
 if __name__ == "__main__":

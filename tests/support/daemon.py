@@ -6,6 +6,7 @@ import os
 import re
 import shutil
 import signal
+import socket
 import subprocess
 import sys
 import time
@@ -34,6 +35,14 @@ def wait_until(condition, seconds=20):
         assert time.monotonic() < give_up, "the condition never came true"
         time.sleep(0.01 * SCALE)
     return outcome
+
+
+def free_port():
+    """For a daemon that must come back on the same one. It is below the range that Linux hands out."""
+    for port in itertools.count(20_000 + os.getpid() % 10_000):
+        with suppress(OSError), socket.create_server(("127.0.0.1", port)):
+            return port
+    return None
 
 
 def settings_for(runtime, pools=None, **sections):

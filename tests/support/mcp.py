@@ -10,8 +10,9 @@ from tests.support.daemon import VMPOOL
 from vmpool.deadlines import SCALE
 
 
-def over_stdio(daemon, mode="auto"):
-    server = StdioServerParameters(command=VMPOOL[0], args=[*VMPOOL[1:], "mcp"], env=daemon.env)
+def over_stdio(daemon, mode="auto", token=""):
+    env = daemon.env | {"VMPOOL_TOKEN": token}
+    server = StdioServerParameters(command=VMPOOL[0], args=[*VMPOOL[1:], "mcp"], env=env)
     return Client(server, mode=mode)
 
 

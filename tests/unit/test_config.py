@@ -1,3 +1,9 @@
+import grp
+import re
+from pathlib import Path
+from string import Template
+from typing import get_args
+
 import pytest
 
 from vmpool import HostError
@@ -63,6 +69,13 @@ def test_every_key_is_optional(load):
         ('[network.addresses]\n"a.test" = "b.test"', "network.addresses.a.test is 'b.test'"),
         ('[ports]\nlisten = "0.0.0.0:80"', "a listener beyond loopback needs url"),
         ('[ports]\nlisten = "0.0.0.0:80"\nurl = "https://a.test"', "write a wildcard origin"),
+        ('[server]\nlisten = "[::]:7420"', "behind_proxy = true"),
+        (
+            '[oauth]\nissuer = "http://a.test"\nresource = "https://b.test"',
+            "oauth.issuer is 'http://a.test': use https",
+        ),
+        ('[oauth]\nisuer = "https://a.test"', "Did you mean issuer?"),
+        ("[tenants.shop]\nmax_sandbox = 1", "Did you mean max_sandboxes?"),
         ("[limits]\ntimeout_s = nan", "limits.timeout_s is nan"),
         ("[limits]\ntimeout_s = ", "not valid TOML"),
         (b"\n# caf\xe9", "line 2 is not UTF-8"),
@@ -94,6 +107,22 @@ def test_a_secret_works_however_its_file_was_saved(load, tmp_path, encoding):
     (tmp_path / "value").write_bytes("hunter2-hunter2\r\nX-Other: header".encode(encoding))
     with pytest.raises(HostError, match="must be one line"):
         read_secrets(config)
+
+
+def test_the_reference_has_every_key():
+    reference = (Path(__file__).parents[2] / "docs/configuration.md").read_text()
+    for name, field in Config.model_fields.items():
+        (part,) = (part for part in reference.split("\n## ") if re.match(rf".*`\[{name}[.\]]", part))
+        kinds = (field.annotation, *get_args(field.annotation))
+        for key in (key for kind in kinds for key in getattr(kind, "model_fields", ())):
+            assert re.search(rf"^\|[^|]*`({name}\.)?{key}`", part, re.MULTILINE), f"{name}.{key}"
+
+
+def test_every_line_that_the_services_configuration_suggests_is_valid(load):
+    text = (Path(__file__).parents[2] / "deploy/systemd/vmpool.toml").read_text()
+    text = Template(text).substitute(group=grp.getgrgid(0).gr_name, runtime="gvisor", why="it is so")
+    config = load(re.sub(r"^#(?=\w)", "", text, flags=re.MULTILINE))
+    assert (config.pools["default"].memory_mib, config.quota.max_sandboxes) == (512, 20)
 
 
 def test_a_named_file_must_exist(tmp_path):

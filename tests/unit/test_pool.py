@@ -137,6 +137,9 @@ async def test_repeated_failures_reach_the_callers_and_the_pool_recovers(monkeyp
         await pool.claim("a")
         (claim,) = await claims(pool, "a")
         await source.finish(2, HostError("the disk is full"))
+        assert not claim.done()
+        while not claim.done():
+            await source.finish(pool.status()["starting"], HostError("the disk is full"))
         with pytest.raises(HostError, match="the disk is full"):
             await claim
         await source.finish()

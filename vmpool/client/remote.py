@@ -1,17 +1,19 @@
 """Connections to a daemon's listener. A WebSocket's binary messages carry the bytes that a socket would."""
 
 import os
+import socket
 import ssl
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from functools import cache
-from typing import Any
 from urllib.parse import urlsplit
 
 from websockets.asyncio import client as awaitable
+from websockets.client import ClientProtocol
 from websockets.exceptions import ConnectionClosed, InvalidStatus, WebSocketException
+from websockets.frames import DATA_OPCODES, Frame
 from websockets.protocol import State
-from websockets.sync import client as blocking
+from websockets.uri import parse_uri
 
 from vmpool.client import wire
 from vmpool.client.connections import SILENCE_S, fell_silent
@@ -29,26 +31,17 @@ def _tls(ca_file: str | None) -> ssl.SSLContext:
         raise BadRequest(f"VMPOOL_CA_FILE is {ca_file}, which is no file of PEM certificates.") from None
 
 
-def _options(url: str, token: str | None) -> dict[str, Any]:
-    if not token:
-        raise NotAllowed("A remote daemon needs a token. Set VMPOOL_TOKEN, or pass one to the client.")
-    if not (token.isascii() and token.isprintable()):
-        raise NotAllowed("The token holds a character that no token has. Copy it again.")
-    parts = urlsplit(url)
-    path = parts.path.rstrip("/").removesuffix("/mcp") + wire.WEBSOCKET_PATH
-    is_tls = parts.scheme == "https"
-    return {
-        "uri": f"{'wss' if is_tls else 'ws'}://{parts.netloc}{path}",
-        "ssl": _tls(os.environ.get("VMPOOL_CA_FILE") or None) if is_tls else None,
-        "additional_headers": {"Authorization": f"Bearer {token}"},
-        "proxy": None if parts.hostname in ("localhost", "127.0.0.1", "::1") else True,
-        "compression": None,
-        "open_timeout": _OPEN_S,
-        "close_timeout": 0.2,
-        "ping_interval": None,
-        "max_size": wire.MESSAGE_BYTES,
-        "max_queue": 4,
-    }
+class _Place:
+    def __init__(self, url: str, token: str | None) -> None:
+        if not token:
+            raise NotAllowed("A remote daemon needs a token. Set VMPOOL_TOKEN, or pass one to the client.")
+        if not (token.isascii() and token.isprintable()):
+            raise NotAllowed("The token holds a character that no token has. Copy it again.")
+        parts = urlsplit(url)
+        path = parts.path.rstrip("/").removesuffix("/mcp") + wire.WEBSOCKET_PATH
+        self.tls = _tls(os.environ.get("VMPOOL_CA_FILE") or None) if parts.scheme == "https" else None
+        self.uri = f"{'wss' if self.tls else 'ws'}://{parts.netloc}{path}"
+        self.headers = {"Authorization": f"Bearer {token}"}
 
 
 @contextmanager
@@ -75,30 +68,84 @@ def _pieces(data: bytes) -> Iterator[bytes]:
 
 
 class WebSocketStream:
+    """The library's own blocking client reads on a second thread, which TLS does not bear."""
+
     def __init__(self, url: str, token: str | None) -> None:
-        with _explained(url):
-            self._connection = blocking.connect(**_options(url, token)).__enter__()
+        place = _Place(url, token)
+        with _explained(url), ExitStack() as opened:
+            uri = parse_uri(place.uri)
+            self._protocol = protocol = ClientProtocol(uri, max_size=wire.MESSAGE_BYTES)
+            self._socket = opened.enter_context(socket.create_connection((uri.host, uri.port), _OPEN_S))
+            self._socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            if place.tls:
+                self._socket = opened.enter_context(
+                    place.tls.wrap_socket(self._socket, server_hostname=uri.host)
+                )
+            request = protocol.connect()
+            request.headers.update(place.headers)
+            protocol.send_request(request)
+            self._flush()
+            while protocol.state is State.CONNECTING and not protocol.handshake_exc:
+                self._receive()
+            if protocol.handshake_exc:
+                raise protocol.handshake_exc
+            self._socket.settimeout(SILENCE_S)
+            opened.pop_all()
 
     def write(self, data: bytes) -> bool:
-        with suppress(ConnectionClosed):
+        with _until_it_breaks():
             for piece in _pieces(data):
-                self._connection.send(piece)
+                self._protocol.send_binary(piece)
+                self._flush()
             return True
         return False
 
     def read(self) -> bytes:
-        try:
-            return bytes(self._connection.recv(SILENCE_S, decode=False))
-        except ConnectionClosed:
-            return b""
-        except TimeoutError:
-            raise fell_silent() from None
+        with _until_it_breaks():
+            while self._protocol.state is State.OPEN:
+                if data := self._receive():
+                    return data
+        return b""
 
     def is_stale(self) -> bool:
-        return self._connection.state is not State.OPEN
+        self._socket.settimeout(0)
+        try:
+            # An idle connection gets nothing but pings.
+            while self._protocol.state is State.OPEN and not self._receive():
+                pass
+        except (BlockingIOError, ssl.SSLWantReadError):
+            self._socket.settimeout(SILENCE_S)
+            return False
+        except OSError:
+            pass
+        return True
 
     def close(self) -> None:
-        self._connection.close()
+        self._socket.close()
+
+    def _receive(self) -> bytes:
+        if data := self._socket.recv(wire.BLOCK_BYTES):
+            self._protocol.receive_data(data)
+        else:
+            self._protocol.receive_eof()
+        frames = [event for event in self._protocol.events_received() if isinstance(event, Frame)]
+        with suppress(OSError):
+            self._flush()
+        return b"".join(frame.data for frame in frames if frame.opcode in DATA_OPCODES)
+
+    def _flush(self) -> None:
+        for data in self._protocol.data_to_send():
+            self._socket.sendall(data)
+
+
+@contextmanager
+def _until_it_breaks() -> Iterator[None]:
+    try:
+        yield
+    except TimeoutError:
+        raise fell_silent() from None
+    except (OSError, WebSocketException):
+        pass
 
 
 class AsyncWebSocketStream:
@@ -107,8 +154,20 @@ class AsyncWebSocketStream:
 
     @classmethod
     async def open(cls, url: str, token: str | None) -> "AsyncWebSocketStream":
+        place = _Place(url, token)
         with _explained(url):
-            return cls(await awaitable.connect(**_options(url, token)))
+            connection = await awaitable.connect(
+                place.uri,
+                ssl=place.tls,
+                additional_headers=place.headers,
+                proxy=None,
+                compression=None,
+                open_timeout=_OPEN_S,
+                ping_interval=None,
+                max_size=wire.MESSAGE_BYTES,
+                max_queue=4,
+            )
+        return cls(connection)
 
     async def write(self, data: bytes) -> bool:
         with suppress(ConnectionClosed):

@@ -41,20 +41,30 @@ def _own_groups() -> dict[str, Path]:
     return found
 
 
+def _under(top: Path, group: Path) -> Path:
+    return top / os.path.normpath(group / os.environ.get("VMPOOL_CGROUP", "")).lstrip("/")
+
+
+@cache
+def _systemds_groups() -> list[str]:
+    """Under version 1, systemd tells whose a process is by hierarchies of its own."""
+    if version() == 2 or not os.environ.get("VMPOOL_CGROUP"):
+        return []
+    own, tops = _own_groups(), {"name=systemd": "systemd", "": "unified"}
+    groups = (_under(_ROOT / top, own[name]) for name, top in tops.items() if name in own)
+    return [str(group) for group in groups if group.is_dir()]
+
+
 @cache
 def _places() -> dict[str, Path]:
     """Where machines' groups may go, for each controller that has such a place."""
     chosen, own = os.environ.get("VMPOOL_CGROUP", ""), _own_groups()
-
-    def under(top: Path, group: Path) -> Path:
-        return top / os.path.normpath(group / chosen).lstrip("/")
-
     if version() == 1:
-        found = {name: under(_ROOT / name, own[name]) for name in _CONTROLLERS if name in own}
+        found = {name: _under(_ROOT / name, own[name]) for name in _CONTROLLERS if name in own}
     else:
         # Root's own group is usually a login session's, which is not vmpool's to rearrange.
         group = Path("/") if os.geteuid() == 0 and not chosen else own[""]
-        place, found = under(_ROOT, group.parent if group.name == _LEAF else group), {}
+        place, found = _under(_ROOT, group.parent if group.name == _LEAF else group), {}
         with suppress(OSError):
             found = dict.fromkeys((place / "cgroup.controllers").read_text().split(), place)
     return {name: found[name] for name in _CONTROLLERS if name in found and os.access(found[name], os.W_OK)}
@@ -130,7 +140,8 @@ class Cgroup:
     @property
     def entrances(self) -> list[str]:
         """The files that a process writes its id to, to join."""
-        return [f"{directory}/cgroup.procs" for directory in dict.fromkeys(self.directories)]
+        directories = dict.fromkeys([*self.directories, *_systemds_groups()])
+        return [f"{directory}/cgroup.procs" for directory in directories]
 
     def create(self, limits: Limits) -> None:
         if version() == 2:

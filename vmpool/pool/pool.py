@@ -23,7 +23,8 @@ log = logging.getLogger(__name__)
 _SHRINK_EVERY_S = 15.0
 _NO_ROOM_S = 0.5
 _FIRST_BACKOFF_S, _MAX_BACKOFF_S = 0.1, 10.0
-_FAILURES_BEFORE_REFUSING = 2
+_FAILURES_BEFORE_REFUSING = 3
+"""In a row. Starts that fail together count once."""
 
 
 Clone = Callable[[bool, Callable[[], Awaitable[object]] | None], Awaitable[Guest]]
@@ -245,12 +246,12 @@ class Pool:
         )
         metrics.POOL_FAILURES.labels(self.name, "start").inc()
         self._last_error = HostError(str(error) if expected else f"Cannot start a sandbox: {error!r}")
-        self._failures += 1
-        if self._failures >= _FAILURES_BEFORE_REFUSING:
-            self._refuse_waiting(self._last_error)
         if not self._backoff and not self._closed:
+            self._failures += 1
             delay_s = min(_FIRST_BACKOFF_S * 2 ** min(self._failures, 10), _MAX_BACKOFF_S)
             self._backoff = asyncio.get_running_loop().call_later(delay_s, self._end_backoff)
+        if self._failures >= _FAILURES_BEFORE_REFUSING:
+            self._refuse_waiting(self._last_error)
 
     def _end_backoff(self) -> None:
         self._backoff = None

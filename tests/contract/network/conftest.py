@@ -40,7 +40,11 @@ def world(lasting_world):
 def online(runtime, lasting_world, tmp_path_factory, daemon):
     """A daemon in the world's namespace."""
     pools = {name: {**pool, "min_ready": 0, "max_ready": 0} for name, pool in POOLS.items()}
-    sections = {"hosts": HOSTS, "server": {"listen": "0.0.0.0:7420", "behind_proxy": True}, **lasting_world.settings()}
+    sections = {
+        "hosts": HOSTS,
+        "server": {"listen": "0.0.0.0:7420", "behind_proxy": True},
+        **lasting_world.settings(),
+    }
     home = tmp_path_factory.mktemp("online")
     share_snapshots(daemon.home, home)
     made = Daemon(home, settings_for(runtime, pools, **sections), lasting_world.host)

@@ -48,3 +48,14 @@ def test_a_visitor_resumes_a_paused_sandbox_which_is_held_to_its_pool_as_it_now_
         box.write_file("ca.pem", world.ca_file.read_bytes())
         header = "Authorization: vmpool-api-token-placeholder"
         assert header in fetched(box, "--cacert", "ca.pem", "-H", header, "https://api.test/echo")
+
+
+def test_a_sandbox_from_a_snapshot_inherits_each_list_of_rules_by_itself(client):
+    with client.create(allow=["allowed.test", "index.test"], deny=["index.test"]) as model:
+        model.snapshot("ruled")
+    with client.create(snapshot="ruled", deny=[]) as box:
+        assert fetched(box, "http://allowed.test/") == "this is allowed.test"
+        assert denied(box, "http://a.wild.test/") == ["a.wild.test"]
+    with client.create(snapshot="ruled", allow=["index.test"]) as box:
+        assert denied(box, "http://index.test/") == ["index.test"]
+    client.remove_snapshot("ruled")

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from tests.contract.network.test_ports import get, serve
-from tests.support.daemon import wait_until
+from tests.support.daemon import settings_for, wait_until
 from tests.support.fetching import curl, denied, fetched, teach_to_connect
 from tests.support.guest import error_of, output_of, value_of
 from tests.support.world import SERVER
@@ -86,6 +86,29 @@ def test_policy_secrets_and_urls_outlive_the_daemon_and_follow_the_pool(make_dae
         for host in ("other.test", "index.test"):
             assert denied(box, f"http://{host}/") == [host]
         assert denied(offline, "http://allowed.test/") == ["allowed.test"]
+
+
+def test_a_reload_applies_policy_and_secrets_and_keeps_what_is_still_allowed(make_daemon, world, runtime):
+    daemon = make_daemon({"default": {"allow": ["*.test"]}}, world.host, **world.settings()).start()
+    pool = {"allow": ["allowed.test", "api.test", "git.test", "forged.test"], "secrets": ["api-token"]}
+    settings = settings_for(runtime, {"default": pool}, **world.settings())
+    request = 'curl -sH "Authorization: Bearer $API_TOKEN" https://api.test/echo'
+    with daemon.client() as client:
+        box, pid = client.create(), daemon.gateway_pid()
+        teach_to_connect(box)
+        value_of(box, "cut, kept = greeted('other.test'), greeted('allowed.test')")
+        assert daemon.reconfigure(settings).returncode == 0
+        assert error_of(box, "cut.sendall(b'more'); cut.recv(9)").name == "ConnectionResetError"
+        assert denied(box, "http://other.test/") == ["other.test"]
+        newer = client.create()
+        assert "Bearer ***" in output_of(newer, request)
+        (daemon.home / "rotated").write_text("the-rotated-value")
+        settings["secrets"]["api-token"]["value_file"] = str(daemon.home / "rotated")
+        assert daemon.reconfigure(settings).returncode == 0
+        output_of(newer, request)
+        assert "Bearer the-rotated-value" in str(world.requests[-1])
+        assert value_of(box, "kept.sendall(b'more'); kept.recv(9)") == "b'more'"
+        assert daemon.gateway_pid() == pid
 
 
 def test_a_flood_from_one_sandbox_spares_the_others_and_the_gateways_memory(online, client):

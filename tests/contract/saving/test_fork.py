@@ -3,7 +3,6 @@
 import asyncio
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
 
 import pytest
 
@@ -11,15 +10,9 @@ from tests.support.daemon import wait_until
 from tests.support.guest import output_of, value_of
 from tests.support.mcp import ask, over_http
 from tests.support.saved import furnish, has_its_state
+from tests.support.service import call, service_of, settle
 from vmpool import AsyncClient, AtCapacity, BadRequest, HostError, SandboxGone
-from vmpool.config import load_config
-from vmpool.deadlines import SCALE
 from vmpool.pool.restorer import Restorer
-from vmpool.service import methods
-from vmpool.service.caller import Caller
-from vmpool.service.context import Context
-from vmpool.service.service import Service
-from vmpool.service.store import Store
 
 
 @pytest.fixture(autouse=True)
@@ -134,31 +127,22 @@ async def test_a_fork_that_cannot_finish_leaves_nothing(make_daemon, monkeypatch
         if len(renewed) == 3:
             forking.cancel()
 
-    with closing(Store(unstarted.home)) as store:
-        service = Service(load_config(str(unstarted.config)), unstarted.home, store)
-        context = Context(service, Caller("tenant"), lambda *_: None)
-        await service.start()
-        try:
-            parent = {"sandbox": (await methods.call(context, "create", {}))["id"]}
-            while not service.status(context.caller)["pools"]["default"]["settled"]:
-                await asyncio.sleep(0.01 * SCALE)
-            machines = unstarted.machines()
-            monkeypatch.setattr(Restorer, "_renew", renew_two)
-            forking = asyncio.create_task(methods.call(context, "fork", {**parent, "count": 3}))
-            if fault == "kill":
-                while not any(unstarted.home.glob("saved/*")):
-                    await asyncio.sleep(0)
-                await methods.call(context, "kill", parent)
-            with pytest.raises(
-                {"failure": HostError, "kill": SandboxGone}.get(fault, asyncio.CancelledError)
-            ):
-                await forking
-            assert unstarted.machines() <= machines
-            assert (len(service), service.roster.arriving) == (fault != "kill", 0)
-            if fault != "kill":
-                assert (await methods.call(context, "run_code", {**parent, "code": "6 * 7"}))["value"] == "42"
-        finally:
-            await service.close()
+    async with service_of(unstarted) as service:
+        parent = (await call(service, "create"))["id"]
+        await settle(service)
+        machines = unstarted.machines()
+        monkeypatch.setattr(Restorer, "_renew", renew_two)
+        forking = asyncio.create_task(call(service, "fork", sandbox=parent, count=3))
+        if fault == "kill":
+            while not any(unstarted.home.glob("saved/*")):
+                await asyncio.sleep(0)
+            await call(service, "kill", sandbox=parent)
+        with pytest.raises({"failure": HostError, "kill": SandboxGone}.get(fault, asyncio.CancelledError)):
+            await forking
+        assert unstarted.machines() <= machines
+        assert service.admission.total.sandboxes == len(service.roster.running) == (fault != "kill")
+        if fault != "kill":
+            assert (await call(service, "run_code", sandbox=parent, code="6 * 7"))["value"] == "42"
     assert (unstarted.machines(), list(unstarted.home.glob("saved/*"))) == (set(), [])
 
 

@@ -1,0 +1,39 @@
+"""The service in the test's own process, on real machines."""
+
+import asyncio
+from contextlib import asynccontextmanager, closing
+
+from vmpool.agent.ticket import Ticket
+from vmpool.config import load_config
+from vmpool.deadlines import SCALE
+from vmpool.service import methods
+from vmpool.service.caller import Caller
+from vmpool.service.context import Context
+from vmpool.service.service import Service
+from vmpool.service.store import Store
+
+
+@asynccontextmanager
+async def service_of(unstarted):
+    """It does no upkeep, so nothing happens but what the test causes."""
+    config = load_config(str(unstarted.config))
+    with closing(Store(unstarted.home)) as store:
+        service = Service(config, lambda: config, unstarted.home, store)
+        try:
+            await service.start()
+            yield service
+        finally:
+            service.end("stopping")
+            await service.wind_down()
+            await service.detach()
+
+
+async def call(service, method, **parameters):
+    return await methods.call(
+        Context(service, Caller("tenant"), lambda *_: None, Ticket.new()), method, parameters
+    )
+
+
+async def settle(service):
+    while not service.pools.status()["default"]["settled"]:
+        await asyncio.sleep(0.01 * SCALE)

@@ -1,0 +1,115 @@
+"""What `vmpool doctor` makes of hosts and versions that this one is not."""
+
+import os
+from types import SimpleNamespace
+
+import pytest
+
+from vmpool.daemon import doctor, host_checks
+from vmpool.errors import HostError
+from vmpool.images.cache import Artifact
+from vmpool.runtimes import advisories
+
+QUIET = SimpleNamespace(say=lambda _: None, tick=lambda _: None)
+
+
+def problems(top, files, release="6.12.94"):
+    for name, text in files.items():
+        (top / name).parent.mkdir(parents=True, exist_ok=True)
+        (top / name).write_text(text)
+    checks = [*host_checks.for_any_runtime(top), *host_checks.for_kvm(release, "#1", "x86_64", top)]
+    return {name: problem for name, _, problem in checks if problem}
+
+
+def test_each_risky_setting_is_found_and_a_sound_host_has_none(tmp_path):
+    found = problems(
+        tmp_path,
+        {
+            "sys/devices/system/cpu/smt/active": "1\n",
+            "sys/devices/system/cpu/vulnerabilities/mds": "Vulnerable: no microcode\n",
+            "sys/devices/system/cpu/vulnerabilities/itlb_multihit": "Not affected\n",
+            "sys/kernel/mm/ksm/run": "1\n",
+            "sys/module/kvm_amd/parameters/nested": "1\n",
+            "proc/swaps": "Filename\n/swap file 1 0 -2\n",
+            "proc/cmdline": "console=ttyS0\n",
+        },
+    )
+    assert set(found) == {"smt", "cpu", "ksm", "swap", "host kernel", "kvm speed", "cgroup speed", "console"}
+    assert all(". " in problem for problem in found.values())
+    assert "open to mds." in found["cpu"]
+    assert "nx_huge_pages=never" in found["kvm speed"]
+    sound = {
+        "sys/devices/system/cpu/smt/active": "0\n",
+        "sys/devices/system/cpu/vulnerabilities/mds": "Mitigation: Clear CPU buffers; SMT vulnerable\n",
+        "sys/kernel/mm/ksm/run": "0\n",
+        "sys/module/kvm_amd/parameters/nested": "0\n",
+        "sys/fs/cgroup/cgroup.controllers": "",
+        "proc/mounts": "cgroup2 /sys/fs/cgroup cgroup2 rw,favordynmods 0 0\n",
+        "proc/swaps": "Filename\n",
+        "proc/cmdline": "console=ttyS0 quiet\n",
+    }
+    assert problems(tmp_path, sound) == {}
+
+
+@pytest.mark.parametrize(
+    ("release", "build", "remedy"),
+    [
+        ("6.12.94-1", "#1", "6.12.95 or later"),
+        ("6.12.95", "#1", None),
+        ("6.1.0-50-amd64", "#1 SMP Debian 6.1.176-1 (2026-06-01)", "6.1.177 or later"),
+        ("6.1.0-51-amd64", "#1 SMP Debian 6.1.177-1 (2026-07-10)", None),
+        ("6.8.0-45-generic", "#45-Ubuntu", "a current long-term release"),
+        ("7.2", "#1", None),
+    ],
+)
+def test_a_host_kernel_with_the_kvm_hole_is_named(release, build, remedy):
+    warning = advisories.of_host_kernel(release, build)
+    assert remedy in warning if remedy else warning is None
+
+
+def test_runtimes_are_named_with_the_holes_that_their_version_has():
+    for version, holes in (
+        ((1, 12, 1), ["CVE-2026-1386"]),
+        ((1, 13, 2), ["CVE-2026-5747"]),
+        ((1, 14, 0), ["CVE-2026-1386", "CVE-2026-5747"]),
+        ((1, 14, 4), []),
+        ((1, 15, 0), ["CVE-2026-5747"]),
+    ):
+        assert [
+            word for word in advisories.of_firecracker(version).split() if word.startswith("CVE")
+        ] == holes
+    assert advisories.of_firecracker((1, 17, 0)) is advisories.of_runsc("release-20260817.0") is None
+    assert "since 20240729" in advisories.of_runsc("0.0~20240729.0")
+    assert "since 20250101" in advisories.of_runsc("release-20250101.0")
+    assert "not an official release" in advisories.of_runsc("VERSION_MISSING")
+
+
+def test_a_runtime_that_others_can_replace_is_found(tmp_path):
+    (tmp_path / "runsc").touch(0o755)
+    assert host_checks.only_root_writes([tmp_path / "runsc"])[2] is None
+    tmp_path.chmod(0o777)
+    assert f"can change {tmp_path}." in host_checks.only_root_writes([tmp_path / "runsc"])[2]
+
+
+def test_an_old_image_is_reported_and_a_refresh_builds_beside_it_or_not_at_all(tmp_path, monkeypatch):
+    def fail(*_):
+        raise HostError("no mirror")
+
+    monkeypatch.setenv("VMPOOL_CACHE", str(tmp_path))
+    artifact = Artifact("image", "key", "image")
+    old = artifact.ensure(QUIET, lambda output, _: (output / "file").write_text("old"))
+    os.utime(old, (0, old.stat().st_mtime - 45 * 86400))
+    finding = doctor._examine_image("image", artifact.require)
+    assert (finding.level, "45 days old" in finding.message, "--refresh" in finding.remedy) == (
+        "warning",
+        True,
+        True,
+    )
+    artifact.outdate()
+    with pytest.raises(HostError):
+        artifact.ensure(QUIET, fail)
+    assert artifact.require() == old
+    new = artifact.ensure(QUIET, lambda output, _: (output / "file").write_text("new"))
+    assert [(path / "file").read_text() for path in artifact.generations] == ["old", "new"]
+    assert artifact.ensure(QUIET, fail) == new
+    assert doctor._examine_image("image", artifact.require).level == "ok"
