@@ -54,7 +54,7 @@ class Ledger:
 
 
 async def after_calls(count, ledger, over):
-    """Says whether the round still goes on. Calls and not seconds set the pace, so any host gets its kills."""
+    """Says whether the round goes on. Calls and not seconds set the pace, so any host gets its kills."""
     due = ledger.counts["calls"] + count
     while ledger.counts["calls"] < due and not over.is_set():
         await asyncio.sleep(0.005)
