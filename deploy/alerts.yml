@@ -59,3 +59,19 @@ groups:
         labels: {severity: info}
         annotations:
           summary: The image of {{ $labels.pool }} is over 30 days old. Run `vmpool setup --refresh`.
+      - alert: VmpoolRuleBroken
+        expr: increase(vmpool_alerts_total{rule!="denied-destination"}[10m]) > 0
+        labels: {severity: warning}
+        annotations:
+          summary: A sandbox broke the rule {{ $labels.rule }}. See `vmpool audit tail`.
+      - alert: VmpoolAuditFails
+        expr: increase(vmpool_audit_failures_total[5m]) > 0
+        labels: {severity: critical}
+        annotations:
+          summary: The audit log or its checkpoint file cannot be written.
+      - alert: VmpoolUnobserved
+        expr: vmpool_monitor_up == 0
+        for: 2m
+        labels: {severity: warning}
+        annotations:
+          summary: The monitor is off, or does not stay up.

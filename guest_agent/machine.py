@@ -10,6 +10,7 @@ import time
 from contextlib import suppress
 
 from guest_agent import cells, libc
+from guest_agent.kernel_events import kernel_events
 from guest_agent.layout import AGENT_DIR
 from guest_agent.operation import Operation
 from guest_agent.settings import settings
@@ -137,6 +138,7 @@ def renew(operation: Operation) -> None:
             with open("/proc/sys/kernel/random/uuid") as fresh:
                 _write(_BOOT_ID, fresh.read())
         cells.become_a_copy()
+        kernel_events.forget()
     if now_ns := arguments.get("clock_ns"):
         time.clock_settime_ns(time.CLOCK_REALTIME, now_ns)
     operation.finish({})

@@ -15,6 +15,7 @@ from guest_agent import (
     tunnel,
 )
 from guest_agent.channel import listen_on_vsock
+from guest_agent.kernel_events import kernel_events
 from guest_agent.layout import TUNNEL_VSOCK_PORT, VSOCK_PORT
 from guest_agent.libc import keep_freed_memory, system_info
 from guest_agent.loop import loop
@@ -52,6 +53,7 @@ HANDLERS: dict[str, Handler] = {
 def _serve_vsock(server: Server) -> None:
     listen_on_vsock(VSOCK_PORT, server.accept)
     listen_on_vsock(TUNNEL_VSOCK_PORT, tunnel.tunnel.accept)
+    kernel_events.start()
 
 
 def _serve_stdio(server: Server) -> None:
@@ -60,6 +62,11 @@ def _serve_stdio(server: Server) -> None:
     with open(os.devnull, "r+b") as nothing:
         os.dup2(nothing.fileno(), 0)
         os.dup2(nothing.fileno(), 1)
+
+
+def _stand_still() -> None:
+    tunnel.tunnel.suspend()
+    kernel_events.hang_up()
 
 
 def main(channel: str, containers: bool) -> None:
@@ -71,6 +78,6 @@ def main(channel: str, containers: bool) -> None:
     processes.start_reaping()
     sudo_service.listen()
     (_serve_vsock if channel == "vsock" else _serve_stdio)(
-        Server(HANDLERS, tunnel.tunnel.suspend, tunnel.tunnel.go_on)
+        Server(HANDLERS, _stand_still, tunnel.tunnel.go_on)
     )
     loop.run_forever()

@@ -26,6 +26,10 @@ POOL_FAILURES = _counter("pool_failures", "Clones that did not start, or died wh
 SANDBOX_ENDS = _counter("sandbox_ends", "Sandboxes that ended", "reason")
 CALL_FAILURES = _counter("call_failures", "Calls that raised an error", "error", "reason")
 RELOADS = _counter("reloads", "Reloads of the configuration", "outcome")
+ALERTS = _counter("alerts", "Rules that were broken", "rule")
+MONITOR_GAPS = _counter("monitor_gaps", "Times that something went unobserved")
+EVENTS_LOST = _counter("monitor_lost_events", "Events that a source dropped, or that were malformed")
+AUDIT_FAILURES = _counter("audit_failures", "Writes of the audit log or of a checkpoint that failed")
 TENANT_CALLS = _counter("tenant_calls", "Calls", "tenant")
 TENANT_CLAIMS = _counter("tenant_claims", "Sandboxes that began to run", "tenant")
 

@@ -15,6 +15,7 @@ from pathlib import Path
 
 from tests.support.assets import firecracker_settings
 from vmpool import Client, DaemonUnavailable
+from vmpool.audit import reading
 from vmpool.config import load_config
 from vmpool.config.writing import as_toml
 from vmpool.deadlines import SCALE
@@ -157,6 +158,11 @@ class Daemon:
     def log(self):
         return (self.home / "log").read_text()
 
+    def audit(self, kind, **fields):
+        """Oldest first."""
+        wanted = {"type": kind, **fields}.items()
+        return [record for record in reading.latest(self.home / "audit") if wanted <= record.items()][::-1]
+
     def machines(self):
         found = {path.name for path in self.home.glob("machines/*")}
         self._seen |= found
@@ -199,12 +205,12 @@ class Daemon:
         if self.process.poll() is not None and (self.machines() or self.socket.exists()):
             self.start()
         self.machines()
-        gateway = None
-        with suppress(DaemonUnavailable):
-            gateway = self.gateway_pid()
+        helpers = []
+        with suppress(DaemonUnavailable), self.client() as client:
+            helpers = [pid for key, pid in client.status().items() if key.endswith("_pid") and pid]
         self.process.send_signal(signal.SIGTERM)
         self.process.wait(60 * SCALE)
-        assert not (gateway and Path(f"/proc/{gateway}").exists())
+        assert not any(Path(f"/proc/{pid}").exists() for pid in helpers)
         assert self.machines() == set()
         assert leftovers(self.home, self._seen) == []
         assert not re.search("Traceback|imported late", self.log()), self.log()

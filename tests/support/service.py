@@ -30,7 +30,7 @@ async def service_of(unstarted):
 
 async def call(service, method, **parameters):
     return await methods.call(
-        Context(service, Caller("tenant"), lambda *_: None, Ticket.new()), method, parameters
+        Context(service, Caller("tenant"), lambda *_: None, Ticket.new(), "test"), method, parameters
     )
 
 

@@ -41,7 +41,14 @@ TURNS = st.sampled_from([0, 1, 2, 3, 30])
 def configuration(max_ready):
     pools = {name: {"min_ready": min(1, max_ready), "max_ready": max_ready} for name in MEMORY_MIB}
     limits = {"max_sandboxes": MAX_SANDBOXES, "max_waiting": 3, "reserve_memory_mib": 0}
-    return Config.model_validate({"pools": pools, "limits": limits, "quota": {"max_sandboxes": TENANT_QUOTA}})
+    return Config.model_validate(
+        {
+            "pools": pools,
+            "limits": limits,
+            "monitor": {"enabled": False},
+            "quota": {"max_sandboxes": TENANT_QUOTA},
+        }
+    )
 
 
 class FakeGuest:
@@ -91,7 +98,13 @@ class FakeSource:
 
     def __init__(self, world, pool):
         sizes = {"memory_mib": MEMORY_MIB[pool], "disk_mib": 16, "max_processes": 16}
-        self.origin_fields = {"runtime": "gvisor", "runtime_version": "0", "sizes": sizes, "parts": {}}
+        self.origin_fields = {
+            "runtime": "gvisor",
+            "runtime_version": "0",
+            "sizes": sizes,
+            "parts": {},
+            "template": {"name": "fake"},
+        }
         self.world = world
 
     def make(self):
@@ -136,7 +149,7 @@ class Capacity(RuleBasedStateMachine):
 
     def call(self, tenant, method, **parameters):
         async def send():
-            context = Context(self.service, Caller(tenant), lambda *_: None, Ticket.new())
+            context = Context(self.service, Caller(tenant), lambda *_: None, Ticket.new(), "test")
             result = await methods.call(context, method, parameters)
             if method == "create":
                 self.given.append(result["id"])

@@ -26,8 +26,9 @@ with tempfile.TemporaryDirectory() as directory:
         pathlib.Path(directory, str(n)).write_text(str(n))
     print(sum(int(path.read_text()) for path in pathlib.Path(directory).iterdir()))
 """
+PANDAS_JOB = (_PANDAS, "200098000\n")
 _PAYLOADS = {
-    "A pandas job": (_PANDAS, "200098000\n"),
+    "A pandas job": PANDAS_JOB,
     "A plot": (_PLOT, "PNG\n"),
     "A compute loop": ("print(sum(n * n % 7 for n in range(3_000_000)))", "5999999\n"),
     "1,000 small files": (_FILES, "499500\n"),

@@ -67,9 +67,17 @@ class Rig:
 
     @contextmanager
     def daemon(
-        self, ready: int, pools: Mapping[str, Mapping[str, Any]] | None = None, **sections: Any
+        self,
+        ready: int,
+        pools: Mapping[str, Mapping[str, Any]] | None = None,
+        beside: bool = False,
+        **sections: Any,
     ) -> Iterator[Daemon]:
-        """Runs pools that differ from the rig's as `pools` says, each with `ready` clones and no more."""
+        """Runs pools that differ from the rig's as `pools` says, each with `ready` clones and no more.
+
+        One that is `beside` has a state of its own, so that two can run.
+        """
+        (home := self.home / "beside" if beside else self.home).mkdir(exist_ok=True)
         pool = self.pool.model_dump() | {"min_ready": ready, "max_ready": ready}
         limits = {
             "max_sandboxes": 1000,
@@ -83,7 +91,7 @@ class Rig:
             **self.config.model_dump(include={"firecracker", "gvisor"}),
             **sections,
         }
-        with private_daemon(self.home, settings) as started:
+        with private_daemon(home, settings) as started:
             daemon = Daemon(**vars(started))
             daemon.settle()
             yield daemon

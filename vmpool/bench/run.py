@@ -10,7 +10,18 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from vmpool import __version__, deadlines, paths
-from vmpool.bench import footprint, latency, load, network, payloads, plots, report, saving, transfer
+from vmpool.bench import (
+    footprint,
+    latency,
+    load,
+    network,
+    payloads,
+    plots,
+    report,
+    saving,
+    transfer,
+    watching,
+)
 from vmpool.bench.rig import Rig
 from vmpool.config import Config, PoolConfig
 from vmpool.errors import BadRequest
@@ -30,6 +41,7 @@ MEASURES: dict[str, Callable[[Rig], None]] = {
     "files": transfer.files,
     "network": network.network,
     "saving": saving.saving,
+    "watching": watching.watching,
     "scale": footprint.scale,
     "idle": footprint.idle,
     "curve": load.curve,

@@ -59,6 +59,8 @@ class Workshop:
         settings = {
             "pools": {name: {**pool, "template": name} for name in templates},
             "limits": {"max_timeout_s": _STEP_S, "idle_timeout_s": _STEP_S},
+            "monitor": {"enabled": False},
+            "audit": {"enabled": False},
             **self._config.model_dump(include={"firecracker", "gvisor", "hosts", "network"}),
         }
         with tempfile.TemporaryDirectory(dir=self._scratch) as home:

@@ -7,7 +7,21 @@ import sys
 import click
 
 from vmpool import __version__
-from vmpool.cli import bench, copy, operate, run, sandboxes, service, shell, snapshot, template, token, top
+from vmpool.cli import (
+    audit,
+    bench,
+    copy,
+    drill,
+    operate,
+    run,
+    sandboxes,
+    service,
+    shell,
+    snapshot,
+    template,
+    token,
+    top,
+)
 from vmpool.errors import VmpoolError, host_error
 
 _PASS_ON_STATUS = ("run", "exec", "shell")
@@ -21,6 +35,7 @@ def vmpool() -> None:
 
 for _command in (
     *operate.COMMANDS,
+    *audit.COMMANDS,
     *run.COMMANDS,
     *sandboxes.COMMANDS,
     shell.shell,
@@ -31,6 +46,7 @@ for _command in (
     top.top,
     service.service,
     bench.bench,
+    drill.drill,
 ):
     vmpool.add_command(_command)
 

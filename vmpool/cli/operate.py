@@ -142,6 +142,8 @@ def status(as_json: bool) -> None:
             click.echo(f"{name}: {printable(problem)}")
     if state["listen"]:
         click.echo(f"MCP over HTTP: {'https' if state['tls'] else 'http'}://{state['listen']}/mcp")
+    if state["audit_error"]:
+        click.echo(f"THE AUDIT LOG CANNOT BE WRITTEN: {state['audit_error']}.")
     if state["draining"]:
         click.echo("The daemon is draining, and takes no new sandbox.")
 

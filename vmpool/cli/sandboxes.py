@@ -51,7 +51,7 @@ def ls(as_json: bool, **wanted: Any) -> None:
             *(box[key] for key in ("id", "pool", "runtime")),
             box["versions"][box["runtime"]],
             box["tenant"],
-            "paused" if box["paused"] else "running",
+            "quarantined" if box["quarantine"] else "paused" if box["paused"] else "running",
             f"{time.time() - box['created_at']:.0f}s",
             ",".join(f"{name}={value}" for name, value in box["labels"].items()),
         )

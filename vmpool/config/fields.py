@@ -53,7 +53,7 @@ def is_loopback(host: str) -> bool:
         return False
 
 
-def _web_url(url: str) -> str:
+def check_web_url(url: str) -> str:
     parts = urlsplit(url)
     plain = url.isascii() and url.isprintable() and not set(url) & set(' "\\#?')
     if not (plain and parts.scheme in ("http", "https") and parts.hostname and parts.port != 0):
@@ -62,12 +62,12 @@ def _web_url(url: str) -> str:
 
 
 def check_trusted_url(url: str) -> str:
-    if not (_web_url(url).startswith("https:") or is_loopback(urlsplit(url).hostname or "")):
+    if not (check_web_url(url).startswith("https:") or is_loopback(urlsplit(url).hostname or "")):
         raise ValueError("use https, since anybody on the way could change an answer over http")
     return url
 
 
-WebUrl = Annotated[str, AfterValidator(_web_url)]
+WebUrl = Annotated[str, AfterValidator(check_web_url)]
 TrustedUrl = Annotated[str, AfterValidator(check_trusted_url)]
 
 

@@ -54,15 +54,18 @@ def _explain(problem: dict[str, Any]) -> str:
             fix = "A value stays out of this file: use value_file or value_env."
         return f"{key} is not a known key. {fix}"
     if problem["type"] in ("model_type", "dict_type"):
-        example = {"pools": "pools.default", "secrets": "secrets.NAME", "tenants": "tenants.NAME"}.get(
-            location[0], key
-        )
+        example = {
+            "pools": "pools.default",
+            "secrets": "secrets.NAME",
+            "tenants": "tenants.NAME",
+            "rules": "rules.NAME",
+        }.get(location[0], key)
         return f"{key} must be a table. Put its keys under a line such as [{example}]."
     reason = problem["msg"].removeprefix("Value error, ").replace("Input should", "it must")
     if not location:
         return f"{reason}."
     # Somebody may have pasted a secret's value where its source belongs.
-    if isinstance(problem["input"], dict) or location[0] in ("secrets", "hosts"):
+    if isinstance(problem["input"], dict) or location[0] in ("secrets", "hosts") or "webhook_url" in key:
         return f"{key}: {reason}."
     return f"{key} is {printable(repr(problem['input']), 80)}: {reason}."
 

@@ -5,6 +5,8 @@ from vmpool.config.sections import Config
 _FIXED = {
     "server": ("socket", "socket_group", "listen"),
     "ports": ("listen", "url"),
+    "monitor": ("enabled",),
+    "audit": ("enabled",),
     "traces": ("endpoint", "sample"),
 }
 

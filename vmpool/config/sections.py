@@ -3,11 +3,12 @@
 from collections.abc import Callable
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import Field, field_validator, model_validator
 
 from vmpool.config.access import OauthConfig, QuotaConfig, ServerConfig
 from vmpool.config.fields import AbsolutePath, Name, Seconds, Section, WebUrl
 from vmpool.config.network import NetworkConfig, PortsConfig, RuleText, SecretConfig
+from vmpool.config.watching import AuditConfig, MonitorConfig, RuleConfig, over_built_in_rules
 from vmpool.policy.decision import Rules
 from vmpool.policy.rules import expand
 from vmpool.text import printable
@@ -28,6 +29,7 @@ class PoolConfig(Section):
     allow: list[str] = []
     deny: list[str] = []
     secrets: list[str] = []
+    require_monitor: bool = False
     max_connections: int = Field(default=128, ge=1, le=4096)
     bandwidth_mib_s: float | None = Field(default=None, ge=0.01, le=1 << 20)
 
@@ -121,6 +123,11 @@ class Config(Section):
     tenants: dict[str, QuotaConfig] = {}
     oauth: OauthConfig | None = None
     traces: TracesConfig = TracesConfig()
+    monitor: MonitorConfig = MonitorConfig()
+    rules: dict[Name, RuleConfig] = Field(default={}, validate_default=True)
+    audit: AuditConfig = AuditConfig()
+
+    _add_built_in_rules = field_validator("rules", mode="before")(over_built_in_rules)
 
     def quota_of(self, tenant: str) -> QuotaConfig:
         own = self.tenants.get(tenant)
@@ -137,6 +144,13 @@ class Config(Section):
             _explained(f"pools.{name}.allow", expand, pool.allow, self.hosts)
             _explained(f"pools.{name}.deny", expand, pool.deny, self.hosts)
             _explained(f"pools.{name}.secrets", self._check_secrets, pool)
+            if pool.require_monitor and not self.monitor.enabled:
+                raise ValueError(f"pools.{name}.require_monitor needs monitor.enabled")
+        for name, rule in self.rules.items():
+            if "webhook" in rule.action and not self.monitor.webhook_url:
+                raise ValueError(f"rules.{name}.action has `webhook`; set monitor.webhook_url")
+            for unknown in set(rule.pools or ()) - self.pools.keys():
+                raise ValueError(f"rules.{name}.pools names `{printable(unknown, 64)}`, which is no pool")
         return self
 
     def _check_secrets(self, pool: PoolConfig) -> None:

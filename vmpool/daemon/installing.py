@@ -99,7 +99,8 @@ def unit_texts() -> list[str]:
     }
     writable = [paths.state_dir()]
     with suppress(HostError):
-        writable.append(os.path.dirname(load_config().server.socket))
+        config = load_config()
+        writable += map(os.path.dirname, filter(None, (config.server.socket, config.audit.checkpoint_file)))
     fields = {
         "python": _quoted(sys.executable),
         "environment": " ".join(_quoted(f"{name}={value}") for name, value in variables.items()),

@@ -160,7 +160,10 @@ class Connection(asyncio.Protocol):
         try:
             service, token = self._front.service, self._token or token
             caller = self._user if token is None else await service.access.identify(token)
-            context = Context(service, caller, partial(self._emit, ticket), ticket, upload(), self._tied)
+            front = "socket" if self._token is None else "websocket"
+            context = Context(
+                service, caller, partial(self._emit, ticket), ticket, front, upload(), self._tied
+            )
             self.send([wire.RESULT, await methods.call(context, method, parameters, trace)])
         except errors.VmpoolError as error:
             self.send([wire.ERROR, errors.to_wire(error)])

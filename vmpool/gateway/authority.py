@@ -11,6 +11,7 @@ from cryptography.hazmat.primitives.asymmetric import ec
 from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
 
 from vmpool.errors import HostError, host_error
+from vmpool.host.files import write_secret
 
 _FILE = "authority-1.pem"
 """The number is the format's version: a PKCS #8 key, and then its certificate."""
@@ -54,12 +55,7 @@ def load_or_create(state_dir: Path) -> str:
     path = state_dir / _FILE
     try:
         if not path.exists():
-            fresh = path.with_suffix(".new")
-            with open(os.open(fresh, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600), "w") as file:
-                file.write(create())
-                file.flush()
-                os.fsync(file.fileno())
-            fresh.rename(path)
+            write_secret(path, create().encode())
         pem = path.read_text()
         Authority(pem)
     except OSError as error:

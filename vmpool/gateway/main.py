@@ -4,7 +4,6 @@ import asyncio
 import encodings.idna  # noqa: F401
 import logging
 import os
-import signal
 import socket
 import sys
 import time
@@ -22,7 +21,7 @@ from guest_agent import libc
 from vmpool import deadlines
 from vmpool.agent.connection import Channel
 from vmpool.gateway import authority
-from vmpool.gateway.control import Control
+from vmpool.gateway.decisions import Decisions
 from vmpool.gateway.outbound import Interception, Outbound
 from vmpool.gateway.ports import Ports
 from vmpool.gateway.post import Post
@@ -33,12 +32,10 @@ from vmpool.gateway.wires import Wire, within
 from vmpool.host.journal import start_logging
 from vmpool.host.tasks import Tasks
 from vmpool.policy.decision import Policy, Rules
+from vmpool.sidecar.control import Control
+from vmpool.sidecar.privileges import GATEWAY_UID, drop_privileges
 
-UID = 1_899_999_999
-"""Just below the jails' range. It is fixed, so that a host's firewall can tell sandboxes' traffic by it."""
 _VISIT_NEWS_S = 0.5
-_NOBODY = 65534
-_SET_DEATH_SIGNAL, _SET_DUMPABLE, _SET_NO_NEW_PRIVILEGES = 1, 4, 38
 
 
 def _policy(terms: dict[str, Any]) -> Policy:
@@ -77,7 +74,9 @@ class Gateway:
         self._ports = Ports(settings["ports_url"], self._visit)
         # A reload may bring the first secret, when what signing needs can no longer be loaded.
         authority.Authority(authority.create()).context_for("localhost")
-        _drop_privileges()
+        dns.rdata.load_all_types()  # type: ignore[no-untyped-call]
+        dns.asyncbackend.set_default_backend("asyncio")
+        drop_privileges(GATEWAY_UID)
 
     def _on_reconfigure(self, settings: dict[str, Any], _: list[int]) -> None:
         """Each sandbox's new terms follow."""
@@ -96,7 +95,7 @@ class Gateway:
     def _on_attach(self, terms: dict[str, Any], fds: list[int]) -> None:
         named, report = dict(zip(terms["fds"], fds, strict=True)), partial(self._report, terms["sandbox"])
         self._on_detach(terms, [])
-        warden = Warden(_policy(terms), self._resolver, lambda: report("denied"))
+        warden = Warden(_policy(terms), self._resolver, lambda: report("denied"), Decisions(report).note)
         post = self._posts[terms["sandbox"]] = Post(Outbound(warden), report)
         self._on_policy(terms, [])
         if "knocks" in named:
@@ -137,8 +136,8 @@ class Gateway:
         if post := self._posts.pop(arguments["sandbox"], None):
             post.close()
 
-    def _report(self, sandbox_id: str, event: str) -> None:
-        self._control.send([event, sandbox_id])
+    def _report(self, sandbox_id: str, event: str, *details: object) -> None:
+        self._control.send([event, sandbox_id, *details])
 
     @asynccontextmanager
     async def _visit(self, sandbox_id: str, port: int) -> AsyncIterator[Wire]:
@@ -159,33 +158,6 @@ class Gateway:
                 await within(_VISIT_NEWS_S, self._new_tunnel.wait())
         async with post.visit(port, tell) as wire:
             yield wire
-
-
-class _LateImports:
-    def find_spec(self, name: str, *_: object) -> None:
-        logging.warning("%s is imported late, which fails where only root can read vmpool's files", name)
-
-
-def _drop_privileges() -> None:
-    # The program's own files may be out of reach afterwards, so whatever loads lazily is loaded now.
-    dns.rdata.load_all_types()  # type: ignore[no-untyped-call]
-    dns.asyncbackend.set_default_backend("asyncio")
-    sys.meta_path.insert(0, _LateImports())
-    os.chdir("/")
-    if os.geteuid() == 0:
-        os.setgroups([])
-        try:
-            os.setgid(uid := UID)
-        except OSError:
-            # A container may have only the first 65,536 ids.
-            os.setgid(uid := _NOBODY)
-        os.setuid(uid)
-    for option, value in (
-        (_SET_NO_NEW_PRIVILEGES, 1),
-        (_SET_DUMPABLE, 0),
-        (_SET_DEATH_SIGNAL, signal.SIGKILL),
-    ):
-        libc.call("prctl", option, int(value), 0, 0, 0)
 
 
 def _unless_from_a_guest(failure: "sys.UnraisableHookArgs") -> None:

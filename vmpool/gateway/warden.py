@@ -42,15 +42,23 @@ class Passage:
 
 
 class Warden:
-    def __init__(self, policy: Policy, resolver: Resolver, on_denial: Callable[[], None]) -> None:
+    def __init__(
+        self,
+        policy: Policy,
+        resolver: Resolver,
+        on_denial: Callable[[], None],
+        on_decision: Callable[[str, str | None], None],
+    ) -> None:
         """`on_denial` comes for the first denial after each `take_denials`, before the guest learns of it."""
         self._policy = policy
         self._resolver = resolver
         self._on_denial = on_denial
+        self._on_decision = on_decision
         self._denials: dict[str, Reason] = {}
         self._passages: set[Passage] = set()
 
-    def deny(self, destination: str, reason: Reason) -> Denied:
+    def deny(self, destination: str, reason: Reason, asked_for: str | None = None) -> Denied:
+        self._on_decision(asked_for or destination, str(reason))
         if not self._denials:
             self._on_denial()
         if len(self._denials) < _MAX_DENIALS:
@@ -113,6 +121,7 @@ class Warden:
         # The policy may have changed during an earlier attempt.
         self._check(host, port)
         self._sift(host, port, [address])
+        self._on_decision(authority(host, port), None)
         task = asyncio.current_task()
         assert task
         passage = Passage(task, host, port, address)
@@ -124,7 +133,8 @@ class Warden:
 
     def _check(self, host: Host, port: int | None) -> None:
         if reason := self._policy.refuses(host, port):
-            raise self.deny(_destination(host, None if self._policy.refuses(host, None) else port), reason)
+            shown = _destination(host, None if self._policy.refuses(host, None) else port)
+            raise self.deny(shown, reason, _destination(host, port))
 
     def _sift(self, host: Host, port: int | None, addresses: list[Address]) -> list[Address]:
         def refusals(port: int | None) -> list[Reason | None]:
@@ -132,9 +142,8 @@ class Warden:
 
         reasons = refusals(port)
         if reasons and all(reasons):
-            raise self.deny(
-                _destination(host, None if all(refusals(None)) else port), Reason(str(reasons[0]))
-            )
+            shown = _destination(host, None if all(refusals(None)) else port)
+            raise self.deny(shown, Reason(str(reasons[0])), _destination(host, port))
         return [address for address, reason in zip(addresses, reasons, strict=True) if not reason]
 
 

@@ -67,6 +67,16 @@ def flush_tree(top: Path) -> None:
         flush_directory(directory)
 
 
+def write_secret(path: Path, data: bytes) -> None:
+    """Only its owner can read it, and it is whole or absent."""
+    fresh = path.with_suffix(".new")
+    with open(os.open(fresh, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600), "wb") as file:
+        file.write(data)
+        file.flush()
+        os.fsync(file.fileno())
+    fresh.rename(path)
+
+
 def file_digest(path: Path, algorithm: str = "sha256") -> str:
     with path.open("rb") as file:
         return hashlib.file_digest(file, algorithm).hexdigest()

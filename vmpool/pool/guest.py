@@ -10,10 +10,12 @@ from vmpool import deadlines
 from vmpool.agent.connection import Channel
 from vmpool.agent.link import AgentLink
 from vmpool.errors import AtCapacity, HostError, SandboxGone, VmpoolError
-from vmpool.host.tasks import to_the_end
+from vmpool.host.tasks import in_thread, to_the_end
 from vmpool.pool.exits import Exits
+from vmpool.pool.origin import Origin
 from vmpool.runtimes.machine import Machine
 from vmpool.runtimes.selection import RUNTIMES
+from vmpool.saved.kept import Kept
 
 T = TypeVar("T")
 
@@ -67,6 +69,18 @@ class Guest:
             # A save began meanwhile.
             for fd in {tunnel.read_fd, tunnel.write_fd}:
                 os.close(fd)
+
+    async def open_events(self) -> None:
+        """After a save, a restart of the daemon, or a failure."""
+        runtime = await in_thread(
+            lambda: Origin.parse(self.origin).open_runtime(Kept(self.machine.state_dir))
+        )
+        while self._exclusive:
+            await asyncio.wait([self._exclusive])
+            await asyncio.sleep(0)
+        if not self.ended:
+            self.wake()
+            await runtime.open_events(self.machine, afresh=False)
 
     async def exclusively(self, work: Callable[[], Coroutine[Any, Any, T]]) -> T:
         """Runs work on the machine itself. If something else ends the guest, that stops the work."""

@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -34,11 +34,12 @@ class Grants:
 
     sudo: bool
     network: dict[str, Any]
+    observed: bool
 
     @classmethod
     def of(cls, config: Config, pool: PoolConfig, state_dir: Path) -> "Grants":
         """Blocks."""
-        return cls(pool.sudo, guest_settings(config, pool, state_dir))
+        return cls(pool.sudo, guest_settings(config, pool, state_dir), config.monitor.enabled)
 
 
 class Restorer:
@@ -90,7 +91,7 @@ class Restorer:
     async def _restore(self, yielding: bool, pause: Pause | None, is_new: bool) -> Guest:
         async with self._starting() as start:
             machine = start.machine
-            machine.yielding = yielding
+            machine.yielding, machine.observed = yielding, self._grants.observed
             # Not for long, or sandboxes that keep every core busy would starve the pool.
             patience = asyncio.get_running_loop().call_later(_YIELD_S, machine.stop_yielding)
             try:
@@ -123,6 +124,10 @@ class Restorer:
         await guest.open_exits()
         await self._configure(guest, self._grants.network)
         await self._warm(guest)
+        if self._grants.observed:
+            # Its claim tries again, and records the gap.
+            with suppress(OSError):
+                await self.runtime.open_events(guest.machine, afresh=self._channel_is_clean)
         if renewal := self.runtime.renewal():
             await _ask(guest, "renew", renewal)
 

@@ -74,6 +74,9 @@ class Runtime(Protocol):
     async def open_exits(machine: Machine, into: dict[str, int]) -> None:
         """Adds the descriptors that become readable when the guest wants the network."""
 
+    async def open_events(self, machine: Machine, afresh: bool) -> None:
+        """Connects `machine.events`, if need be. `afresh` drops those so far. Raises OSError or HostError."""
+
     def check_network(self) -> None:
         """Blocks, and raises if the host cannot give a guest its network. It changes nothing."""
 

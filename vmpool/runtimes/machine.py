@@ -10,6 +10,7 @@ import os
 import re
 import shutil
 import signal
+import socket
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
 from pathlib import Path
@@ -45,6 +46,10 @@ class Machine:
         """Set before `create`, this makes its processes give way to all others until `stop_yielding`."""
         self.details: dict[str, Any] = {}
         """Set before `create`, these go into the record."""
+        self.observed = False
+        """Set before `create`, this lets a runtime connect `events` as it starts."""
+        self.events: socket.socket | None = None
+        """On which the guest's kernel tells what its programs do. The daemon never parses it."""
         self.in_service = False
         self.halted = False
         self._children: list[asyncio.Future[int | None]] = []
@@ -71,6 +76,10 @@ class Machine:
         else:
             machine.exited.set_result(None)
         return machine
+
+    @property
+    def state_dir(self) -> Path:
+        return self.directory.parents[1]
 
     @property
     def cgroup(self) -> Cgroup | Ungrouped:
@@ -187,8 +196,14 @@ class Machine:
         printed = f" It printed: {console}" if console else ""
         return HostError(f"{failure}: {what}. Run `vmpool doctor` to check the host.{printed}")
 
+    def close_events(self) -> None:
+        if self.events:
+            self.events.close()
+        self.events = None
+
     async def remove(self) -> None:
         """Frees everything, from any state. The processes die before their files go."""
+        self.close_events()
         if self._console is not None:
             os.close(self._console)
             self._console = None

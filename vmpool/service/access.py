@@ -6,8 +6,10 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from typing import TYPE_CHECKING
 
+from vmpool.audit.log import AuditLog
 from vmpool.config import LiveConfig
 from vmpool.errors import AtCapacity, HostError, NotAllowed
+from vmpool.host.bucket import Bucket
 from vmpool.limits import MAX_TOKEN_BYTES
 from vmpool.service.caller import Caller
 from vmpool.service.tokens import Tokens
@@ -19,7 +21,9 @@ _RECHECK_S = 0.5
 
 
 class Access:
-    def __init__(self, config: LiveConfig, tokens: Tokens) -> None:
+    def __init__(self, config: LiveConfig, tokens: Tokens, audit: AuditLog) -> None:
+        self._audit = audit
+        self._refusals = Bucket(1, 100)
         self.tokens = tokens
         self._config = config
         self._issuer: Issuer | None = None
@@ -36,9 +40,15 @@ class Access:
             self._issuer = Issuer(oauth, self._issuer)
 
     async def identify(self, token: str) -> Caller:
-        if issuer := self._issuer_of(token):
-            await issuer.learn_keys_for(token)
-        return self._verify(token)
+        try:
+            if issuer := self._issuer_of(token):
+                await issuer.learn_keys_for(token)
+            return self._verify(token)
+        except NotAllowed:
+            # Anybody can cause these, and must not be able to fill the log.
+            if self._refusals.take():
+                self._audit.add("bad_token")
+            raise
 
     def check_rate(self, caller: Caller) -> None:
         """A second's worth may come at once. An admin is never held back from stopping an overload."""

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from vmpool.agent.ticket import Ticket
-from vmpool.errors import BadRequest, HostError
+from vmpool.errors import BadRequest, VmpoolError
 from vmpool.host.tasks import to_the_end
 from vmpool.pool.guest import Guest
 from vmpool.pool.origin import versions_in
@@ -59,10 +59,11 @@ class Branching:
                 )
         children: list[Sandbox] = []
         try:
+            parent.lease.check_not_quarantined()
             while guests:
                 guest = guests.pop()
                 children.append(self._roster.enter(_child_lease(parent.lease, guest, ticket.name), guest))
-        except HostError:
+        except VmpoolError:
             self._undo(children)
             for guest in guests:
                 self._removals.start(guest)

@@ -35,6 +35,8 @@ class Caller:
     """It reaches only sandboxes that have all of these."""
     metrics_only: bool = False
     expires_at: float | None = None
+    name: str | None = field(default=None, compare=False)
+    """Of its token."""
     token: str | None = field(default=None, repr=False, compare=False)
     """What it showed. None for a user of the socket."""
 

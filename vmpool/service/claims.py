@@ -19,6 +19,7 @@ from vmpool.service.network import Network
 from vmpool.service.requests import Create
 from vmpool.service.roster import Roster, new_id
 from vmpool.service.sandbox import Sandbox
+from vmpool.service.watching import Watching
 from vmpool.text import printable
 
 
@@ -31,6 +32,7 @@ class Claims:
         starts: Starts,
         branching: Branching,
         network: Network,
+        watching: Watching,
     ) -> None:
         self._config = config
         self._roster = roster
@@ -38,6 +40,7 @@ class Claims:
         self._starts = starts
         self._branching = branching
         self._network = network
+        self._watching = watching
 
     async def create(self, caller: Caller, request: Create, ticket: Ticket, once: bool = False) -> Sandbox:
         """A sandbox that is used `once` is never paused, and its caller ends it."""
@@ -51,12 +54,14 @@ class Claims:
         saved = None if request.snapshot is None else self._branching.find_snapshot(caller, request.snapshot)
         model = lease_of(saved) if saved else None
         pool = self._pool_name(caller, request.pool, model.pool if model else None)
+        self._watching.check(pool)
         lifetime_s = self._within("max_lifetime_s", request.max_lifetime_s)
         terms = {
             "idle_timeout_s": self._within("idle_timeout_s", request.idle_timeout_s),
             "env": (model.env if model else self._pools.supplies[pool].env) | (request.env or {}),
             "labels": {**(request.labels or {}), **caller.labels},
             "pauses_when_idle": not once and self._pools[pool].config.on_idle == "pause",
+            "cut": model and model.cut,
             **self._rules(pool, request, model),
         }
         guest = await (

@@ -22,6 +22,7 @@ class Context:
     caller: Caller
     emit: Emit
     ticket: Ticket
+    front: str
     upload: AsyncIterable[bytes] | None = None
     tied: list[str] = field(default_factory=list)
     """The sandboxes to end when the caller's connection does."""

@@ -57,6 +57,7 @@ async def _run(
         arguments["env"] = request.env
 
     async def run_in(sandbox: Sandbox) -> Result:
+        context.service.watching.check(sandbox.lease.pool, sandbox)
         arguments["sandbox_env"] = sandbox.lease.env
         if request.background:
             return await start_job(context, sandbox, {**arguments, "kind": kind}, source)
@@ -99,10 +100,14 @@ async def _with_notes(context: Context, sandbox: Sandbox, result: Result) -> Res
     if context.ticket.start:
         result["truncated"] = True
         result["notes"].append("The daemon restarted, so the start of the output was only streamed.")
+    result["notes"] += dict.fromkeys(sandbox.news)
+    sandbox.news.clear()
     network = context.service.network
     if denials := await network.take_denials(sandbox):
         result["denied"] = list(denials)
-        result["notes"].insert(0, outcomes.denial_note(denials, network.policies.allowed(sandbox.lease)))
+        result["notes"].insert(
+            0, outcomes.denial_note(denials, network.policies.allowed(sandbox.lease), sandbox.lease.cut)
+        )
     elif sandbox.guest.has_only_a_proxy and outcomes.ignored_the_proxy(result):
         result["notes"].insert(0, outcomes.proxy_note(network.policies.allowed(sandbox.lease)))
     return result

@@ -61,6 +61,7 @@ class _Gauges(Collector):
     def _of_host(self) -> Iterator[GaugeMetricFamily]:
         admission = self._service.admission
         for name, meaning, value in (
+            ("monitor_up", "1 while the monitor answers", self._service.watching.is_up),
             ("draining", "1 while it takes no new sandbox", bool(admission.closed)),
             (
                 "memory_budget_bytes",

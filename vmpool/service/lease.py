@@ -35,6 +35,21 @@ class Lease:
     """The name of the call that made it, so that a repeat of that call makes no other."""
     once: bool = False
     """Whether it ends with that call."""
+    cut: str | None = None
+    """Why its network was taken away."""
+    quarantine: str | None = None
+    """Why it is kept as evidence."""
+
+    def check_not_quarantined(self) -> None:
+        if self.quarantine:
+            raise self.quarantined()
+
+    def quarantined(self) -> SandboxGone:
+        return SandboxGone(
+            f"Sandbox {self.id} is quarantined, because {self.quarantine}. "
+            "Only an admin can resume or remove it; create a new sandbox.",
+            "quarantined",
+        )
 
     @property
     def lifetime_s(self) -> float:

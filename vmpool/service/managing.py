@@ -3,7 +3,6 @@
 import asyncio
 import time
 from contextlib import nullcontext
-from functools import partial
 from typing import Any
 
 from vmpool.errors import BadRequest, NotAllowed, SandboxGone
@@ -11,6 +10,7 @@ from vmpool.service import requests, views
 from vmpool.service.branching import describe_snapshot
 from vmpool.service.context import Context
 from vmpool.service.lease import Lease
+from vmpool.service.pausing import lease_in
 from vmpool.service.sandbox import Sandbox
 
 
@@ -56,17 +56,29 @@ async def extend(context: Context, request: requests.Extend) -> None:
     context.service.roster.amend(sandbox, later)
 
 
+def _check_not_cut(lease: Lease) -> None:
+    if lease.cut:
+        raise NotAllowed(
+            f"This sandbox's network was cut, because {lease.cut}. Only an admin can restore it."
+        )
+
+
 async def set_network(context: Context, request: requests.SetNetwork) -> None:
     def change(lease: Lease) -> dict[str, Any]:
-        return network.policies.narrow(lease.pool, request.allow, request.deny)
+        if not context.caller.admin:
+            _check_not_cut(lease)
+        return {**network.policies.narrow(lease.pool, request.allow, request.deny), "cut": lease.quarantine}
 
     network = context.service.network
     await network.enforce(await context.service.pausing.amend(context.caller, request.sandbox, change))
 
 
 async def url(context: Context, request: requests.OnPort) -> str:
+    def change(lease: Lease) -> dict[str, Any]:
+        _check_not_cut(lease)
+        return service.urls.grant(lease, request.port)
+
     service = context.service
-    change = partial(service.urls.grant, port=request.port)
     lease = await service.pausing.amend(context.caller, request.sandbox, change)
     url = service.urls.url_of(lease, request.port)
     await service.network.publish(lease)
@@ -85,7 +97,7 @@ async def kill(context: Context, request: requests.OnSandbox) -> None:
     try:
         await context.service.pausing.kill(context.caller, request.sandbox, "it was killed on request")
     except SandboxGone as error:
-        if error.reason == "not_found":
+        if error.reason in ("not_found", "quarantined"):
             raise
 
 
@@ -95,7 +107,11 @@ async def pause(context: Context, request: requests.OnSandbox) -> None:
 
 async def resume(context: Context, request: requests.Resume) -> None:
     old_runtime = context.caller.consents(request.accept_old_runtime)
-    await context.service.pausing.awake(context.caller, request.sandbox, old_runtime, request.from_disk)
+    service = context.service
+    if lease_in(service.pausing.look_up(context.caller, request.sandbox)).quarantine:
+        await service.quarantine.release(request.sandbox, old_runtime, request.from_disk)
+    else:
+        await service.pausing.awake(context.caller, request.sandbox, old_runtime, request.from_disk)
 
 
 async def fork(context: Context, request: requests.Fork) -> list[dict[str, Any]]:

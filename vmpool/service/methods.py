@@ -1,11 +1,12 @@
 """The service's methods by name, which is how every front calls it, and who may call each."""
 
+import time
 from collections.abc import Awaitable, Callable
 from typing import Any, Literal, NamedTuple
 
 from vmpool import metrics, traces
 from vmpool.errors import BadRequest, NotAllowed, VmpoolError, call_lost, going_away
-from vmpool.service import execution, files, managing, operating, requests
+from vmpool.service import call_records, execution, files, managing, operating, requests
 from vmpool.service.caller import Caller
 from vmpool.service.context import Context
 from vmpool.text import printable
@@ -20,10 +21,21 @@ class Method(NamedTuple):
     """Whether it is harmless to repeat, or knows its earlier try by the ticket."""
 
 
+_READS = {"status", "get", "list", "usage", "tie", "snapshot.list", "snapshot.get", "token.list", "job.list"}
+"""They are recorded only if they fail."""
+_RELIEVES = {
+    *("stop", "drain", "reload", "quarantine", "kill", "pause", "job.stop", "job.read"),
+    *("url.revoke", "token.revoke", "token.revoke_minted", "snapshot.remove"),
+}
+"""They start no work, and are taken even when the audit log cannot be written."""
+
+
 METHODS = {
     "stop": Method(requests.Stop, operating.stop, "admin", repeatable=False),
     "drain": Method(requests.Drain, operating.drain, "admin"),
     "reload": Method(requests.Request, operating.reload, "admin"),
+    "quarantine": Method(requests.Quarantine, operating.quarantine, "admin"),
+    "baseline": Method(requests.Baseline, operating.baseline, "admin"),
     "template.roll": Method(requests.Named, operating.roll, "admin"),
     "token.create": Method(requests.NewToken, operating.create_token, "admin", repeatable=False),
     "token.list": Method(requests.Request, operating.list_tokens, "admin"),
@@ -72,27 +84,52 @@ METHODS = {
 async def call(context: Context, name: str, parameters: Any, trace_parent: str | None = None) -> Any:
     if not (method := METHODS.get(name)):
         raise BadRequest(f"The daemon does not know `{printable(name, 40)}`. Upgrade it and restart it.")
-    caller, access = context.caller, context.service.access
+    caller, service = context.caller, context.service
     metrics.TENANT_CALLS.labels(metrics.tenant_label(caller.tenant)).inc()
     try:
         with traces.span(name, trace_parent, tenant=caller.tenant):
-            if context.service.roster.has_let_go:
+            if service.roster.has_let_go:
                 raise going_away("restarting")
-            access.check_rate(caller)
-            _check_rights(caller, name, method)
-            if context.ticket.is_repeat and not method.repeatable:
-                raise call_lost("The connection broke")
-            request = requests.parse(method.request, parameters)
-            if isinstance(sandbox := getattr(request, "sandbox", None), str):
-                traces.annotate(sandbox=sandbox[:64])
-            if caller.token is None:
-                return await method.handler(context, request)
-            async with access.while_valid(caller.token):
-                return await method.handler(context, request)
+            # Before anything is recorded, so that the rate also bounds a tenant's share of the log.
+            service.access.check_rate(caller)
+            return await _recorded(context, name, method, parameters)
     except Exception as error:
         kind = type(error).__name__ if isinstance(error, VmpoolError) else "Bug"
         metrics.CALL_FAILURES.labels(kind, getattr(error, "reason", "") if kind != "Bug" else "").inc()
         raise
+
+
+async def _recorded(context: Context, name: str, method: Method, parameters: Any) -> Any:
+    def note_result(outcome: dict[str, Any]) -> None:
+        ms = round(1000 * (time.monotonic() - began), 1)
+        audit.add("result", **who, method=name, sandbox=sandbox, **outcome, ms=ms)
+
+    caller, service, audit = context.caller, context.service, context.service.audit
+    who, began = call_records.who(context), time.monotonic()
+    named = parameters.get("sandbox") if isinstance(parameters, dict) else None
+    sandbox = named[:64] if isinstance(named, str) else None
+    try:
+        _check_rights(caller, name, method)
+        if context.ticket.is_repeat and not method.repeatable:
+            raise call_lost("The connection broke")
+        request = requests.parse(method.request, parameters)
+        if sandbox:
+            traces.annotate(sandbox=sandbox)
+        if audit.enabled and name not in _READS:
+            fields = call_records.of_request(request, service.config.now.audit.record_code)
+            add = audit.add if name in _RELIEVES else audit.add_before_work
+            add("call", **who, method=name, **fields, repeat=context.ticket.is_repeat or None)
+        if caller.token is None:
+            result = await method.handler(context, request)
+        else:
+            async with service.access.while_valid(caller.token):
+                result = await method.handler(context, request)
+    except BaseException as error:
+        note_result(call_records.of_error(error))
+        raise
+    if name not in _READS:
+        note_result(call_records.of_result(result))
+    return result
 
 
 def _check_rights(caller: Caller, name: str, method: Method) -> None:

@@ -14,13 +14,13 @@ from typing import Any
 
 from vmpool.config import Config
 from vmpool.errors import HostError
-from vmpool.gateway.control import close_all
 from vmpool.gateway.settings import gateway_settings
-from vmpool.gateway.supervisor import Supervisor
 from vmpool.host.tasks import Tasks, in_thread
 from vmpool.service.lease import Lease
 from vmpool.service.policies import Policies
 from vmpool.service.sandbox import Sandbox
+from vmpool.sidecar.control import close_all
+from vmpool.sidecar.supervisor import Supervisor
 from vmpool.text import printable
 
 log = logging.getLogger(__name__)
@@ -48,7 +48,8 @@ class Network:
         self._tasks = Tasks()
         self._closed = False
         self.on_visit: Callable[[str], None] = lambda _: None
-        self.gateway = Supervisor(self._on_gateway_start, self._on_event, self._on_gateway_exit)
+        self.on_decision: Callable[[Sandbox, str, str | None, int], None] = lambda *_: None
+        self.gateway = Supervisor("gateway", self._on_gateway_start, self._on_event, self._on_gateway_exit)
 
     async def prepare(self, config: Config) -> Callable[[], None]:
         """Reads what the configuration names. The function then puts it in force."""
@@ -195,8 +196,14 @@ class Network:
             self.gateway.tell("withdraw_tunnel", {"sandbox": attachment.sandbox.lease.id})
         attachment.tunnel_dropped.set()
 
-    def _on_event(self, event: str, sandbox_id: str) -> None:
+    def _on_event(self, report: list[Any]) -> None:
+        event, sandbox_id, *details = report
         attachment = self._attachments.get(sandbox_id)
+        match details:
+            case [str(destination), str() | None as reason, int(skipped)] if (
+                event == "decision" and attachment
+            ):
+                self.on_decision(attachment.sandbox, destination, reason, skipped)
         if event == "visited" and sandbox_id in self._urls:
             self.on_visit(sandbox_id)
         elif event == "denied" and attachment:
@@ -209,6 +216,8 @@ class Network:
             self.gateway.tell("urls", {"sandbox": sandbox_id, "urls": urls})
 
     def _on_gateway_exit(self) -> None:
+        if not self._closed:
+            log.warning("The gateway stopped or did not answer. Sandboxes have no network until it is back")
         for attachment in self._attachments.values():
             attachment.attached = attachment.has_denials = False
             attachment.tunnel_dropped.set()

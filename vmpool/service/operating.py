@@ -7,12 +7,12 @@ from typing import Any
 
 from vmpool import limits
 from vmpool.errors import BadRequest, NotAllowed, VmpoolError, going_away
-from vmpool.service import requests
+from vmpool.service import requests, views
 from vmpool.service.caller import Caller
 from vmpool.service.context import Context
-from vmpool.service.lease import lease_of
-from vmpool.service.sandbox import Sandbox
+from vmpool.service.pausing import lease_in
 from vmpool.service.tokens import rights_of
+from vmpool.text import printable
 
 _MINTED_TTL_S = 900
 
@@ -45,6 +45,22 @@ async def roll(context: Context, request: requests.Named) -> list[str]:
     return await context.service.pools.roll(request.name)
 
 
+async def quarantine(context: Context, request: requests.Quarantine) -> dict[str, str | None]:
+    service, caller = context.service, context.caller
+    if bool(request.sandboxes) == bool(request.tenant or request.labels):
+        raise BadRequest("Give either ids, or a tenant or labels.")
+    found = [service.pausing.look_up(caller, sandbox) for sandbox in request.sandboxes or ()]
+    ids = [lease_in(one).id for one in found or views.matching(service, caller, request)]
+    return await service.quarantine.put_in(ids, printable(request.reason))
+
+
+async def baseline(context: Context, request: requests.Baseline) -> dict[str, Any]:
+    baselines = context.service.watching.baselines
+    if request.relearn:
+        baselines.forget(request.name)
+    return baselines.describe(request.name)
+
+
 async def create_token(context: Context, request: requests.NewToken) -> str:
     return context.service.access.tokens.create(request.name, rights_of(request))
 
@@ -66,8 +82,7 @@ async def mint_token(context: Context, request: requests.Grant) -> str:
     if not all(map(minter.may_use, request.pools or ())):
         raise NotAllowed("A minted token cannot use a pool that its maker may not use.")
     if request.sandbox is not None:
-        found = context.service.pausing.look_up(minter, request.sandbox)
-        tenant = (found.lease if isinstance(found, Sandbox) else lease_of(found)).tenant
+        tenant = lease_in(context.service.pausing.look_up(minter, request.sandbox)).tenant
     rights = Caller(
         tenant,
         frozenset(request.pools) if request.pools else minter.pools,

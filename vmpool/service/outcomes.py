@@ -56,11 +56,12 @@ def _notes(reply: WorkReply, lease: Lease, complaints: str) -> list[str]:
     return notes
 
 
-def denial_note(denials: dict[str, str], allowed: list[str]) -> str:
+def denial_note(denials: dict[str, str], allowed: list[str], cut: str | None) -> str:
     stopped = ", ".join(f"{place} ({reason})" for place, reason in denials.items())
     if set(denials.values()) == {Reason.LIMIT}:
         return f"The network policy stopped {stopped}. Close some connections first."
-    return f"The network policy stopped {stopped}. Trying again will not help: {_reach(allowed)}."
+    because = f", because {cut}" if cut else ""
+    return f"The network policy stopped {stopped}. Trying again will not help: {_reach(allowed)}{because}."
 
 
 def _reach(allowed: list[str]) -> str:

@@ -38,6 +38,12 @@ class Pausing:
         return (saved for saved in self._shelf if saved.manifest.name is None)
 
     def look_up(self, caller: Caller, sandbox_id: str) -> Sandbox | Saved:
+        found = self._find(caller, sandbox_id)
+        if not caller.admin:
+            lease_in(found).check_not_quarantined()
+        return found
+
+    def _find(self, caller: Caller, sandbox_id: str) -> Sandbox | Saved:
         if sandbox_id not in self._roster.running:
             key = paused_key(sandbox_id)
             # With its manifest unreadable, nobody knows whose it is.
@@ -51,15 +57,23 @@ class Pausing:
     ) -> Sandbox:
         """Gives the sandbox, which it resumes if need be. For one that just runs, this never suspends."""
         found = self.look_up(caller, sandbox_id)
+        lease_in(found).check_not_quarantined()
         if isinstance(found, Sandbox) and sandbox_id not in self.turns:
             return found
         async with self.turns.take(sandbox_id):
             return await self.awake_in_turn(caller, sandbox_id, old_runtime, from_disk)
 
     async def awake_in_turn(
-        self, caller: Caller, sandbox_id: str, old_runtime: bool = False, from_disk: bool = False
+        self,
+        caller: Caller,
+        sandbox_id: str,
+        old_runtime: bool = False,
+        from_disk: bool = False,
+        releases: bool = False,
     ) -> Sandbox:
         found = self.look_up(caller, sandbox_id)
+        if not releases:
+            lease_in(found).check_not_quarantined()
         if isinstance(found, Sandbox):
             return found
         return await to_the_end(self._resume(found, old_runtime, from_disk))
@@ -69,7 +83,7 @@ class Pausing:
         async with self.turns.take(sandbox_id):
             found = self.look_up(caller, sandbox_id)
             if isinstance(found, Sandbox) and not (only_if_idle and found.in_use):
-                await to_the_end(self._pause(found, within_quota=True))
+                await to_the_end(self.pause_in_turn(found, within_quota=True))
 
     async def pause_all(self) -> list[str]:
         """For the operator, so no quota applies. Gives what went wrong."""
@@ -79,7 +93,7 @@ class Pausing:
             async with turns, self.turns.take(sandbox_id):
                 try:
                     if sandbox := self._roster.running.get(sandbox_id):
-                        await to_the_end(self._pause(sandbox, within_quota=False))
+                        await to_the_end(self.pause_in_turn(sandbox, within_quota=False))
                 except SandboxGone:
                     pass
                 except VmpoolError as error:
@@ -90,19 +104,21 @@ class Pausing:
         )
         return problems
 
-    async def kill(self, caller: Caller, sandbox_id: str, detail: str) -> None:
-        """Returns once its machine or its files are gone."""
+    async def kill(self, caller: Caller, sandbox_id: str, detail: str, reason: str = "killed") -> None:
+        """Returns once its machine or its files are gone. The daemon by itself never removes evidence."""
         if caller.admin and paused_key(sandbox_id) in self._shelf.unreadable:
             await asyncio.wait([self._shelf.remove(paused_key(sandbox_id))])
             return
         found = self.look_up(caller, sandbox_id)
+        if caller is DAEMON:
+            lease_in(found).check_not_quarantined()
         removal = None
         if isinstance(found, Saved):
             async with self.turns.take(sandbox_id):
                 if isinstance(found := self.look_up(caller, sandbox_id), Saved):
-                    removal = self._discard(found, "killed", detail)
+                    removal = self._discard(found, reason, detail)
         if isinstance(found, Sandbox):
-            removal = self._roster.end(found, "killed", detail, awaited=True)
+            removal = self._roster.end(found, reason, detail, awaited=True)
         if removal:
             await asyncio.wait([removal])
 
@@ -117,13 +133,15 @@ class Pausing:
                 self._roster.amend(found, change(found.lease))
                 return found.lease
             lease = lease_of(found)
-            lease = dataclasses.replace(lease, **change(lease))
-            await to_the_end(self._shelf.amend(found, vars(lease)))
+            if fields := change(lease):
+                lease = dataclasses.replace(lease, **fields)
+                await to_the_end(self._shelf.amend(found, vars(lease)))
             return lease
 
     def kill_soon(self, sandbox_id: str, detail: str) -> None:
         if sandbox := self._roster.running.get(sandbox_id):
-            self._roster.end(sandbox, "killed", detail)
+            if not sandbox.lease.quarantine:
+                self._roster.end(sandbox, "killed", detail)
         elif paused_key(sandbox_id) in self._shelf:
             self.tasks.start(_logged(self.kill(DAEMON, sandbox_id, detail)))
 
@@ -137,6 +155,7 @@ class Pausing:
                 if (
                     time.time() > saved.manifest.saved_at + most_s
                     and saved.manifest.lease["id"] not in self.turns
+                    and not lease_of(saved).quarantine
                 ):
                     self._discard(saved, "idle", f"it was paused for more than {most_s:g} s")
 
@@ -150,7 +169,7 @@ class Pausing:
         sandbox.restart_idle_clock()
         self.tasks.start(_logged(self.pause(DAEMON, sandbox.lease.id, only_if_idle=True)))
 
-    async def _pause(self, sandbox: Sandbox, within_quota: bool) -> None:
+    async def pause_in_turn(self, sandbox: Sandbox, within_quota: bool) -> None:
         lease, guest, shelf = sandbox.lease, sandbox.guest, self._shelf
         interruption = CallInterrupted(
             f"Sandbox {lease.id} was paused during this call. The work goes on when the sandbox is resumed, "
@@ -162,7 +181,8 @@ class Pausing:
                 saved = await shelf.seal(draft, None, dict(vars(lease)), guest.origin)
                 check_quota(saved.manifest.stored_bytes)
                 shelf.publish(saved, paused_key(lease.id))
-                removals.append(self._roster.take_off(sandbox, interruption, awaited=True))
+                error = lease.quarantined() if lease.quarantine else interruption
+                removals.append(self._roster.take_off(sandbox, error, awaited=True))
 
         def check_quota(more_bytes: int) -> None:
             if within_quota:
@@ -183,7 +203,7 @@ class Pausing:
             guest = await self._starts.start_saved(saved, lease.pool, what, False, old_runtime, from_disk)
         # Time that it spent paused does not count towards its lifetime.
         paused_s = max(0.0, time.time() - saved.manifest.saved_at)
-        lease.machine = guest.machine.id
+        lease.machine, lease.quarantine = guest.machine.id, None
         lease.paused_s += paused_s
         lease.expires_at += paused_s
         lease.idle_not_before += paused_s
@@ -194,6 +214,10 @@ class Pausing:
             self._roster.take_off(sandbox, error, awaited=False)
             raise
         return sandbox
+
+
+def lease_in(found: Sandbox | Saved) -> Lease:
+    return found.lease if isinstance(found, Sandbox) else lease_of(found)
 
 
 async def _logged(work: Any) -> None:

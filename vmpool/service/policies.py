@@ -30,6 +30,8 @@ class Policies:
         }
 
     def allowed(self, lease: Lease) -> list[str]:
+        if lease.cut:
+            return []
         return self._pool_texts(lease.pool)[0] if lease.allow is None else lease.allow
 
     def terms(self, lease: Lease) -> dict[str, Any]:

@@ -79,6 +79,16 @@ class Filter(Request):
     labels: Labels | None = None
 
 
+class Quarantine(Filter):
+    sandboxes: list[Word] | None = None
+    reason: Annotated[str, Field(min_length=1, max_length=500)] = "an operator asked for it"
+
+
+class Baseline(Request):
+    name: Name
+    relearn: bool = False
+
+
 class Grant(Request):
     """What a new token may do."""
 

@@ -9,8 +9,10 @@ from collections.abc import Callable
 from typing import Any
 
 from vmpool import metrics
+from vmpool.audit.log import AuditLog
 from vmpool.errors import HostError, SandboxGone, VmpoolError, call_lost
 from vmpool.pool.guest import Guest
+from vmpool.pool.origin import versions_in
 from vmpool.pool.removals import Removals
 from vmpool.service.admission import Admission, Share
 from vmpool.service.caller import Caller
@@ -18,6 +20,7 @@ from vmpool.service.lease import End, Lease
 from vmpool.service.network import Network
 from vmpool.service.sandbox import Sandbox
 from vmpool.service.store import Store
+from vmpool.service.watching import Watching
 from vmpool.text import printable
 
 log = logging.getLogger(__name__)
@@ -29,13 +32,23 @@ def new_id() -> str:
 
 
 class Roster:
-    def __init__(self, admission: Admission, store: Store, network: Network, removals: Removals) -> None:
+    def __init__(
+        self,
+        admission: Admission,
+        store: Store,
+        network: Network,
+        watching: Watching,
+        audit: AuditLog,
+        removals: Removals,
+    ) -> None:
         self.running: dict[str, Sandbox] = {}
         self.admission = admission
         self.has_let_go = False
         self.pause_idle: Callable[[Sandbox], None] = lambda _: None
         self._store = store
         self._network = network
+        self._watching = watching
+        self._audit = audit
         self._removals = removals
 
     def enter(self, lease: Lease, guest: Guest, stored: bool = False) -> Sandbox:
@@ -47,9 +60,24 @@ class Roster:
                 self._removals.start(guest)
                 raise
             metrics.TENANT_CLAIMS.labels(metrics.tenant_label(lease.tenant)).inc()
+            made = {"call": lease.call} if not lease.paused_s else {"resumed": True}
+            runs_on = {
+                "pool": lease.pool,
+                "template": guest.origin["template"]["name"],
+                "machine": lease.machine,
+            }
+            self._audit.add(
+                "start",
+                sandbox=lease.id,
+                tenant=lease.tenant,
+                **runs_on,
+                versions=versions_in(guest.origin),
+                **made,
+            )
         sandbox = self.running[lease.id] = Sandbox(lease, guest, self._time_is_up)
         self.admission.count(lease.tenant, Share.of(guest.origin))
         self._network.watch(sandbox)
+        self._watching.watch(sandbox, adopted=stored)
         sandbox.rest_when_idle()
         return sandbox
 
@@ -92,6 +120,18 @@ class Roster:
         self.forget(sandbox.lease)
         return self._removals.start(sandbox.guest, awaited)
 
+    def freeze(self, sandbox: Sandbox) -> None:
+        """It keeps its place and its memory, and nothing in it runs."""
+        sandbox.stop_clock()
+        sandbox.guest.end(sandbox.lease.quarantined())
+        sandbox.guest.machine.halt()
+        self._network.forget(sandbox)
+        self._watching.forget(sandbox)
+
+    def replace_guest(self, sandbox: Sandbox, guest: Guest) -> Sandbox:
+        self._leave(sandbox, sandbox.lease.quarantined())
+        return self.enter(sandbox.lease, guest, stored=True)
+
     def let_go(self) -> None:
         """Leaves every sandbox, and the work of its calls, to the next daemon."""
         self.has_let_go = True
@@ -102,6 +142,7 @@ class Roster:
         about = {"sandbox": lease.id, "tenant": lease.tenant, "pool": lease.pool, "reason": reason}
         level = logging.DEBUG if reason == "killed" else logging.INFO
         log.log(level, "Sandbox %s ended: %s", lease.id, detail, extra=about)
+        self._audit.add("end", sandbox=lease.id, tenant=lease.tenant, outcome=reason, why=detail)
         metrics.SANDBOX_ENDS.labels(reason).inc()
         if lease.urls:
             self._network.set_urls(lease.id, {})
@@ -119,6 +160,7 @@ class Roster:
         self.admission.count(sandbox.lease.tenant, Share.of(sandbox.guest.origin, -1))
         sandbox.stop_clock()
         sandbox.guest.end(error)
+        self._watching.forget(sandbox)
 
     def forget(self, lease: Lease) -> None:
         try:
@@ -128,7 +170,11 @@ class Roster:
             log.error("%s", error)
 
     def _time_is_up(self, sandbox: Sandbox, reason: str, detail: str) -> None:
-        if reason == "idle" and sandbox.lease.pauses_when_idle:
+        if sandbox.lease.quarantine and not sandbox.guest.machine.exited.done():
+            # Neither its time nor its agent may destroy the evidence.
+            if reason not in ("idle", "lifetime"):
+                self.freeze(sandbox)
+        elif reason == "idle" and sandbox.lease.pauses_when_idle:
             self.pause_idle(sandbox)
         else:
             self.end(sandbox, reason, detail)

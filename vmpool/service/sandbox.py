@@ -25,6 +25,8 @@ class Sandbox:
     def __init__(self, lease: Lease, guest: Guest, on_end: Callable[["Sandbox", str, str], object]) -> None:
         self.lease = lease
         self.guest = guest
+        self.news: list[str] = []
+        """For the notes of its next result."""
         self._on_end = on_end
         self._users = 0
         self._idle_since = time.monotonic()

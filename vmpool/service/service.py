@@ -7,7 +7,8 @@ from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from pathlib import Path
 
-from vmpool import deadlines, metrics
+from vmpool import __version__, deadlines, metrics
+from vmpool.audit.log import AuditLog
 from vmpool.config import Config, LimitsConfig, LiveConfig
 from vmpool.config.reloading import keep_fixed_keys
 from vmpool.errors import HostError, VmpoolError, going_away
@@ -19,17 +20,21 @@ from vmpool.saved.shelf import Saved, Shelf
 from vmpool.service.access import Access
 from vmpool.service.admission import Admission
 from vmpool.service.adoption import adopt, wait_for_callers
+from vmpool.service.alerts import Alerts
+from vmpool.service.baselines import Baselines
 from vmpool.service.branching import Branching
 from vmpool.service.claims import Claims
 from vmpool.service.lease import Lease, lease_of
 from vmpool.service.network import Network
 from vmpool.service.pausing import Pausing
 from vmpool.service.pressure import watch_room
+from vmpool.service.quarantine import Quarantine
 from vmpool.service.roster import Roster
 from vmpool.service.sandbox import Sandbox
 from vmpool.service.store import Store
 from vmpool.service.tokens import Tokens
 from vmpool.service.urls import Urls
+from vmpool.service.watching import Watching
 
 log = logging.getLogger(__name__)
 
@@ -37,6 +42,7 @@ Prepare = Callable[[Config], Awaitable[Callable[[], None]]]
 """Does all of a reload that can fail, and gives the rest."""
 
 _TIDY_EVERY_S = 30
+_LAST_WEBHOOKS_S = 2
 _FOLLOW_FILES_EVERY_S = 2 * deadlines.SCALE
 
 
@@ -48,7 +54,9 @@ class Service:
         self.ending: asyncio.Future[str] = asyncio.get_running_loop().create_future()
         """Gives `stopping` or `restarting`, when the daemon is to end."""
         self.shelf = Shelf(state_dir)
-        self.access = Access(live, Tokens(store))
+        self.audit = AuditLog(live, state_dir)
+        self.access = Access(live, Tokens(store), self.audit)
+        self.watching = Watching(live, self.audit, Baselines(live, store))
         self.admission = Admission(live, measure_room(state_dir))
         self.pools = Pools(live, state_dir, self.shelf)
         self.pools.may_grow = self.admission.host_has_spare_memory
@@ -56,11 +64,19 @@ class Service:
         self.network = Network(config, state_dir)
         self.network.on_visit = self._on_visit
         self.urls = Urls(config, self.network.gateway)
-        self.roster = Roster(self.admission, store, self.network, self.pools.removals)
+        self.roster = Roster(
+            self.admission, store, self.network, self.watching, self.audit, self.pools.removals
+        )
         starts = Starts(live, state_dir, self.shelf, self.pools.removals)
         self.pausing = Pausing(live, self.roster, self.shelf, starts)
         self.branching = Branching(self.roster, self.pausing, self.shelf, starts, self.pools.removals)
-        self.claims = Claims(live, self.roster, self.pools, starts, self.branching, self.network)
+        self.claims = Claims(
+            live, self.roster, self.pools, starts, self.branching, self.network, self.watching
+        )
+        self.quarantine = Quarantine(self.roster, self.pausing, self.network, self.audit)
+        self._alerts = Alerts(live, self.audit, self.pausing, self.quarantine)
+        self.watching.on_alert = self._alerts.raise_alert
+        self.network.on_decision = self.watching.on_decision
         self.on_reload: list[Prepare] = [self.network.prepare]
         self._load = load
         self._state_dir = state_dir
@@ -76,6 +92,8 @@ class Service:
     def unready(self) -> str | None:
         """Why a load balancer should send new work elsewhere."""
         failing = all(self.pools[name].is_failing for name in self.pools)
+        if self.audit.refuses:
+            return "the audit log cannot be written"
         return self.admission.closed or ("no pool can start a sandbox" if failing else None)
 
     def everything(self) -> list[tuple[Lease, Sandbox | Saved]]:
@@ -90,11 +108,18 @@ class Service:
     async def _start(self) -> None:
         self._store.keep_off_the_disk()
         self.access.follow_config()
+        await self.audit.open()
+        self.audit.add("daemon", outcome="started", version=__version__)
+        self.watching.start()
         await in_thread(self.shelf.load)
         (await self.network.prepare(self.config.now))()
         await adopt(self._state_dir / "machines", self._store.leases(), self.roster, self.shelf, self.network)
+        for sandbox in list(self.roster.running.values()):
+            if sandbox.lease.quarantine:
+                self.pausing.tasks.start(self.quarantine.put_in([sandbox.lease.id], sandbox.lease.quarantine))
         await self.pools.removals.wait()
         await self.pools.apply(self.config.now, lambda: None)
+        await self.watching.wait_until_up()
         with_urls = [lease for lease, _ in self.everything() if lease.urls]
         for lease in with_urls:
             self.network.set_urls(lease.id, lease.urls)
@@ -104,6 +129,7 @@ class Service:
     def begin_upkeep(self) -> None:
         """Comes just before callers are let in."""
         self._upkeep.start(wait_for_callers(self.roster, list(self.roster.running.values())))
+        self._upkeep.start(self.audit.keep_up())
         self._upkeep.start(watch_room(self.roster, self._state_dir))
         self._upkeep.start(_every(_TIDY_EVERY_S, self._tidy_and_flush))
         self._upkeep.start(_every(_FOLLOW_FILES_EVERY_S, self.pools.follow_files))
@@ -163,16 +189,27 @@ class Service:
     async def detach(self) -> None:
         self.roster.let_go()
         self._upkeep.cancel()
+        await self.watching.close()
         await self.network.close()
         await self.pools.close(going_away("stopping"))
         await self._upkeep.wait()
         await self.pools.removals.wait()
+        await self.pausing.tasks.wait()
         await self.shelf.close()
+        with suppress(TimeoutError):
+            await asyncio.wait_for(self._alerts.webhooks.wait(), _LAST_WEBHOOKS_S)
+        self._alerts.webhooks.cancel()
+        with suppress(HostError):
+            self.watching.baselines.save()
+        self.audit.add("daemon", outcome=self.ending.result() if self.ending.done() else "failed")
+        await self.audit.close()
 
     async def _reload(self) -> dict[str, list[str]] | VmpoolError:
         def commit() -> None:
             self.config.now = config
             self.access.follow_config()
+            self.watching.follow_config()
+            self.audit.add("daemon", outcome="reloaded")
             for rest in prepared:
                 rest()
 
@@ -204,6 +241,7 @@ class Service:
     def _tidy(self) -> None:
         self.pausing.expire()
         self.access.tidy()
+        self.watching.baselines.save()
         self._store.drop_old_ends()
         if not self.admission.arriving:
             origins = [sandbox.guest.origin for sandbox in self.roster.running.values()]

@@ -1,4 +1,4 @@
-"""The state that outlives the daemon: tokens, leases and the latest ends, in SQLite."""
+"""The state that outlives the daemon: tokens, leases, the latest ends and baselines, in SQLite."""
 
 import json
 import os
@@ -30,6 +30,8 @@ _MIGRATIONS = [
         "ALTER TABLE tokens ADD COLUMN parent TEXT",
         "CREATE INDEX minted ON tokens (tenant) WHERE parent IS NOT NULL",
         "CREATE TABLE ends (number INTEGER PRIMARY KEY, id TEXT NOT NULL UNIQUE, record TEXT NOT NULL)",
+        "CREATE TABLE baselines (template TEXT PRIMARY KEY, sandboxes INTEGER NOT NULL)",
+        "CREATE TABLE usual (template TEXT, kind TEXT, subject TEXT, PRIMARY KEY (template, kind, subject))",
     ],
 ]
 

@@ -16,7 +16,7 @@ from vmpool.text import printable
 
 PREFIX = "vmp_"
 _NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.@-]{0,63}")
-_RIGHTS = "tenant, pools, admin, may_list, sandbox, labels, metrics_only, expires_at"
+_RIGHTS = "tenant, pools, admin, may_list, sandbox, labels, metrics_only, expires_at, name"
 
 
 def _hash(token: str) -> str:
@@ -24,11 +24,11 @@ def _hash(token: str) -> str:
 
 
 def _caller(row: Any, token: str | None = None) -> Caller:
-    tenant, pools, admin, may_list, sandbox, labels, metrics_only, expires_at = row
+    tenant, pools, admin, may_list, sandbox, labels, metrics_only, expires_at, name = row
     allowed = None if pools is None else frozenset(json.loads(pools))
     grants = (bool(admin), bool(admin or may_list))
     return Caller(
-        tenant, allowed, *grants, sandbox, json.loads(labels), bool(metrics_only), expires_at, token
+        tenant, allowed, *grants, sandbox, json.loads(labels), bool(metrics_only), expires_at, name, token
     )
 
 
@@ -72,12 +72,12 @@ class Tokens:
 
     def describe_all(self) -> list[dict[str, Any]]:
         found = []
-        for name, created_at, *rights in self._store.execute(
-            f"SELECT name, created_at, {_RIGHTS} FROM tokens ORDER BY 1"
+        for created_at, *rights in self._store.execute(
+            f"SELECT created_at, {_RIGHTS} FROM tokens ORDER BY name"
         ):
             fields = vars(caller := _caller(rights)) | {"pools": caller.pools and sorted(caller.pools)}
             del fields["token"]
-            found.append({"name": name, **fields, "created_at": created_at})
+            found.append({**fields, "created_at": created_at})
         return found
 
     def find(self, token: str) -> Caller | None:
@@ -90,7 +90,6 @@ class Tokens:
         pools = None if caller.pools is None else json.dumps(sorted(caller.pools))
         scope = (caller.sandbox, json.dumps(dict(caller.labels)), caller.metrics_only, caller.expires_at)
         row = (
-            name,
             _hash(token),
             time.time(),
             parent,
@@ -99,8 +98,9 @@ class Tokens:
             caller.admin,
             caller.may_list,
             *scope,
+            name,
         )
-        columns, places = f"name, sha256, created_at, parent, {_RIGHTS}", ", ".join("?" * len(row))
+        columns, places = f"sha256, created_at, parent, {_RIGHTS}", ", ".join("?" * len(row))
         if not self._store.execute(
             f"INSERT OR IGNORE INTO tokens ({columns}) VALUES ({places}) RETURNING 1", *row
         ):

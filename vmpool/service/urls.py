@@ -8,9 +8,9 @@ from typing import Any
 from vmpool import limits
 from vmpool.config import Config, split_address
 from vmpool.errors import BadRequest, HostError
-from vmpool.gateway.supervisor import Supervisor
 from vmpool.host.listeners import tcp_listener
 from vmpool.service.lease import Lease
+from vmpool.sidecar.supervisor import Supervisor
 
 log = logging.getLogger(__name__)
 

@@ -25,6 +25,8 @@ _SHOWN = (
     "idle_timeout_s",
     "memory_mib",
     "deny",
+    "cut",
+    "quarantine",
 )
 
 
@@ -78,6 +80,8 @@ def status(service: Service, caller: Caller) -> dict[str, Any]:
         "tls": bool(service.config.now.server.tls_cert),
         "ports_listen": service.urls.address,
         "gateway_pid": service.network.gateway.pid,
+        "monitor_pid": service.watching.monitor.pid if service.watching.is_up else None,
+        "audit_error": service.audit.problem,
         "tenant": caller.tenant,
         "sandboxes": len(running),
         "paused": len(own) - len(running),

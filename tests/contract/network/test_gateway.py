@@ -111,6 +111,31 @@ def test_a_reload_applies_policy_and_secrets_and_keeps_what_is_still_allowed(mak
         assert daemon.gateway_pid() == pid
 
 
+def test_a_rule_can_cut_the_network_and_a_new_destination_is_flagged(make_daemon, world):
+    sections = {
+        "rules": {"unseen": {"events": "unseen_destination", "action": "cut_network"}},
+        **world.settings(),
+    }
+    daemon = make_daemon(
+        {"default": {"allow": ["*.test"]}}, world.host, monitor={"learn_sandboxes": 1}, **sections
+    )
+    with daemon.start().client(daemon.token()) as client:
+        first, box = client.create(), client.create()
+        for own in (first, box):
+            teach_to_connect(own)
+            value_of(own, "way = greeted('allowed.test')")
+        url = serve(box)
+        assert [one["verdict"] for one in daemon.audit("network", sandbox=box.id)] == ["allowed"]
+        cell = box.run_code("connect('other.test', 7); way.recv(1)")
+        assert cell.error.name in ("ConnectionResetError", "ConnectionRefusedError")
+        assert "because it broke the rule `unseen` (unseen_destination: other.test:7)" in " ".join(cell.notes)
+        wait_until(lambda: get(daemon, url).status == 404)
+        box.snapshot("cut")
+        for own in (box, box.fork()[0], client.create(snapshot="cut", allow=["allowed.test"])):
+            assert "allowed.test" in denied(own, "http://allowed.test/")
+        assert fetched(first, "http://allowed.test/")
+
+
 def test_a_flood_from_one_sandbox_spares_the_others_and_the_gateways_memory(online, client):
     flood = """
 import contextlib, random

@@ -51,7 +51,12 @@ class _HttpBackend:
                 yield block
 
         context = Context(
-            self._service, _caller(), lambda stream, data: deliver(call, stream, data), Ticket.new(), upload()
+            self._service,
+            _caller(),
+            lambda stream, data: deliver(call, stream, data),
+            Ticket.new(),
+            "mcp-http",
+            upload(),
         )
         return call.parse(await methods.call(context, call.method, call.parameters))
 

@@ -1,6 +1,7 @@
 """Boots, snapshots and restores Firecracker microVMs."""
 
 import asyncio
+import errno
 import os
 import re
 import socket
@@ -11,7 +12,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from guest_agent.layout import TUNNEL_VSOCK_PORT, VSOCK_PORT
+from guest_agent.layout import EVENTS_VSOCK_PORT, TUNNEL_VSOCK_PORT, VSOCK_PORT
 from vmpool import deadlines, paths
 from vmpool.agent.connection import Channel
 from vmpool.config import Config
@@ -155,6 +156,18 @@ class Firecracker:
 
         await in_thread(open_inside)
 
+    async def open_events(self, machine: Machine, afresh: bool) -> None:
+        answer, patience_s = b"", deadlines.HANDSHAKE_S
+        # The first connection after a restore may go silent.
+        async with asyncio.timeout(deadlines.RECONNECT_S):
+            while not (answer or machine.events):
+                with suppress(TimeoutError, ConnectionResetError, BrokenPipeError):
+                    answer = await asyncio.wait_for(_greet_for_events(machine, afresh), patience_s)
+                patience_s *= 2
+                await asyncio.sleep(0 if answer else deadlines.NUDGE_S)
+        if not machine.events:
+            raise OSError(errno.ENOTSUP, "its kernel lacks CONFIG_AUDITSYSCALL")
+
     def check_network(self) -> None:
         def try_out() -> None:
             namespaces.enter_private_network()
@@ -202,6 +215,15 @@ async def _dial(machine: Machine, port: int) -> Channel:
             raise ConnectionRefusedError
         fd = os.dup(stream.fileno())
     return Channel(fd, fd, outlives_connections=False)
+
+
+async def _greet_for_events(machine: Machine, afresh: bool) -> bytes:
+    with socket.socket(fileno=(await _dial(machine, EVENTS_VSOCK_PORT)).read_fd) as stream:
+        stream.setblocking(False)
+        stream.send(b"0" if afresh else b"1")
+        if (answer := await asyncio.get_running_loop().sock_recv(stream, 1)) == b"+":
+            machine.events = stream.dup()
+        return answer
 
 
 def _api_is_up(machine: Machine) -> bool:

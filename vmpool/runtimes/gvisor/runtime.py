@@ -3,7 +3,7 @@
 import fcntl
 import json
 import os
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, nullcontext, suppress
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +19,7 @@ from vmpool.images import releases
 from vmpool.images.cache import Progress
 from vmpool.images.rootfs import TREE
 from vmpool.runtimes import advisories
-from vmpool.runtimes.gvisor import bundle
+from vmpool.runtimes.gvisor import bundle, tracing
 from vmpool.runtimes.interface import MachineSpec
 from vmpool.runtimes.machine import Machine
 
@@ -99,6 +99,14 @@ class Gvisor:
     async def open_exits(machine: Machine, into: dict[str, int]) -> None:
         into["knocks"] = os.open(machine.directory / bundle.TUNNEL / _FROM_GUEST, os.O_RDWR | os.O_NONBLOCK)
 
+    async def open_events(self, machine: Machine, afresh: bool) -> None:
+        if not machine.events:
+            async with tracing.session(machine, at_creation=False) as file:
+                await machine.run(self._command(machine, "trace", "create", "--force", f"--config={file}"))
+        with suppress(BlockingIOError):
+            while afresh and machine.events and machine.events.recv(1):
+                pass
+
     def check_network(self) -> None:
         """FIFOs need nothing of the host."""
 
@@ -143,11 +151,14 @@ class Gvisor:
 
         await in_thread(lay_out)
         options = (f"--bundle={directory}", f"--pid-file={directory / 'pid'}")
-        argv = self._command(machine, *command, *options)
-        if self._unshare:
-            mount = ["/bin/sh", "-c", _MOUNT_AND_RUN, "sh", str(overlay_dir), str(spec.disk_mib)]
-            argv[len(self._unshare) : len(self._unshare)] = mount
-        await machine.run(argv, enter, spec.save_s)
+        async with tracing.session(machine, at_creation=True) if machine.observed else nullcontext() as file:
+            argv = self._command(
+                machine, *([f"--pod-init-config={file}"] if file else []), *command, *options
+            )
+            if self._unshare:
+                mount = ["/bin/sh", "-c", _MOUNT_AND_RUN, "sh", str(overlay_dir), str(spec.disk_mib)]
+                argv[len(self._unshare) : len(self._unshare)] = mount
+            await machine.run(argv, enter, spec.save_s)
         await machine.set_guest_process(await in_thread(make_room))
 
 

@@ -1,8 +1,7 @@
-"""The daemon's hold on the gateway's process, which it starts when there is something to tell it."""
+"""The daemon's hold on such a process, which it starts when there is something to tell it."""
 
 import asyncio
 import itertools
-import logging
 import os
 import signal
 import socket
@@ -13,20 +12,23 @@ from typing import Any
 
 from vmpool import deadlines
 from vmpool.errors import HostError, going_away, host_error
-from vmpool.gateway.control import Control, channel_pair, close_all
 from vmpool.host.process import watch_exit
-
-log = logging.getLogger(__name__)
+from vmpool.sidecar.control import Control, channel_pair, close_all
 
 _INHERITED = ("SSL_CERT_FILE", "SSL_CERT_DIR", "VMPOOL_TIME_SCALE", "LD_LIBRARY_PATH", "JOURNAL_STREAM")
 
 
 class Supervisor:
-    """The gateway keeps nothing that the daemon cannot tell it again, so it is killed at any doubt."""
+    """The process keeps nothing that the daemon cannot tell it again, so it is killed at any doubt."""
 
     def __init__(
-        self, on_start: Callable[[], None], on_event: Callable[[str, str], None], on_exit: Callable[[], None]
+        self,
+        name: str,
+        on_start: Callable[[], None],
+        on_event: Callable[[list[Any]], None],
+        on_exit: Callable[[], None],
     ) -> None:
+        self.name = name
         self.pid: int | None = None
         self.settings: dict[str, Any] = {}
         self._on_start = on_start
@@ -50,18 +52,18 @@ class Supervisor:
             with theirs:
                 self.pid = os.posix_spawn(
                     sys.executable,
-                    [sys.executable, "-P", "-m", "vmpool.gateway"],
+                    [sys.executable, "-P", "-m", f"vmpool.{self.name}"],
                     env | {"PYTHONPATH": os.pathsep.join(sys.path)},
                     file_actions=[(os.POSIX_SPAWN_DUP2, theirs.fileno(), 0), (os.POSIX_SPAWN_DUP2, 2, 1)],
                     setsid=True,
                     setsigmask=[],
                 )
         except OSError as error:
-            raise host_error(error, "start the gateway") from None
+            raise host_error(error, f"start the {self.name}") from None
         self._exited = watch_exit(self.pid)
         self._control = Control(ours, self._receive, self._lost)
         self._control.send([0, "configure", self.settings])
-        # The URLs first, so that no visitor is told that there is none.
+        # The gateway's URLs first, so that no visitor is told that there is none.
         self._on_start()
         self._share_listener()
         return self._control
@@ -84,7 +86,7 @@ class Supervisor:
         control.send([0, kind, arguments], fds)
 
     async def ask(self, kind: str, arguments: dict[str, Any]) -> Any:
-        """If this raises HostError, the gateway is gone, and every connection with it."""
+        """If this raises HostError, the process is gone, and all that it held."""
         control, number = self.start(), next(self._numbers)
         reply = self._replies[number] = asyncio.get_running_loop().create_future()
         patience = asyncio.get_running_loop().call_later(deadlines.RECONNECT_S, control.close)
@@ -118,8 +120,8 @@ class Supervisor:
             case [int(number), value]:
                 if (reply := self._replies.get(number)) and not reply.done():
                     reply.set_result(value)
-            case [str(event), str(sandbox_id)]:
-                self._on_event(event, sandbox_id)
+            case [str(), str(), *_]:
+                self._on_event(message)
             case _ if self._control:
                 self._control.close()
 
@@ -129,9 +131,9 @@ class Supervisor:
             with suppress(ProcessLookupError):
                 os.kill(self.pid, signal.SIGKILL)
         self.pid = self._control = None
-        if not self._stopping:
-            log.warning("The gateway stopped or did not answer. Sandboxes have no network until it is back")
         for reply in self._replies.values():
             if not reply.done():
-                reply.set_exception(HostError("The gateway stopped. Try again, or see the daemon's log."))
+                reply.set_exception(
+                    HostError(f"The {self.name} stopped. Try again, or see the daemon's log.")
+                )
         self._on_exit()

@@ -1,4 +1,4 @@
-"""The channel between the daemon and the gateway: one msgpack message a packet, with descriptors."""
+"""The channel between the daemon and such a process: one msgpack message a packet, with descriptors."""
 
 import array
 import asyncio

@@ -1,0 +1,184 @@
+"""The daemon's audit log: what waits to be written, what happens if it cannot be, and its upkeep."""
+
+import asyncio
+import logging
+import os
+import time
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from vmpool import metrics
+from vmpool.audit import chain
+from vmpool.audit.writer import Writer
+from vmpool.config import LiveConfig
+from vmpool.errors import HostError
+from vmpool.host.files import flush_directory
+from vmpool.host.tasks import in_thread
+
+log = logging.getLogger(__name__)
+
+_MAX_WAITING = 10_000
+_UPKEEP_S = 1
+_COMPLAIN_EVERY_S = 10
+_DAY_S = 86_400
+
+
+class AuditLog:
+    def __init__(self, config: LiveConfig, state_dir: Path) -> None:
+        self.enabled = config.now.audit.enabled
+        self.problem: str | None = None
+        self._config = config
+        self._directory = state_dir / "audit"
+        self._writer: Writer | None = None
+        self._waiting: list[chain.Record] = []
+        self._lost = 0
+        self._is_due = False
+        self._synced = 0
+        self._signed_at = time.monotonic()
+        self._complained_at = self._expired_at = -float("inf")
+
+    @property
+    def refuses(self) -> bool:
+        return bool(self.problem) and self._config.now.audit.on_failure == "refuse"
+
+    async def open(self) -> None:
+        if self.enabled:
+            try:
+                self._writer = await in_thread(lambda: Writer(self._directory))
+            except OSError as error:
+                self._failed(error)
+
+    def add(self, kind: str, **fields: Any) -> None:
+        """It is written when the loop has done what is at hand. Fields that are None are left out."""
+        if not self.enabled:
+            return
+        if len(self._waiting) < _MAX_WAITING:
+            self._waiting.append(_record(kind, fields))
+        else:
+            self._lost += 1
+        if not (self._is_due or self.problem):
+            self._is_due = True
+            asyncio.get_running_loop().call_soon(self.flush)
+
+    def add_before_work(self, kind: str, **fields: Any) -> None:
+        """Raises if the record cannot be written, and the operator wants no work to go unrecorded."""
+        if self.enabled and not self.flush(_record(kind, fields)):
+            if self.refuses:
+                raise HostError(f"No work is taken, since the audit log cannot be written: {self.problem}.")
+            self.add(kind, **fields)
+
+    def flush(self, *more: chain.Record) -> bool:
+        self._is_due = False
+        if self.problem and not more and not self._waiting:
+            self._waiting.append(_record("gap", {"source": "audit log", "why": self.problem, "lost": 0}))
+        lost = (
+            [_record("gap", {"source": "audit log", "why": self.problem, "lost": self._lost})]
+            if self._lost
+            else []
+        )
+        try:
+            self._writer = self._writer or Writer(self._directory)
+            # The oldest alone first, so that a log which stays full costs each call little.
+            for count in (1, _MAX_WAITING) if self.problem and self._waiting else ():
+                self._writer.append(self._waiting[:count])
+                del self._waiting[:count]
+            if records := [*self._waiting, *lost, *more]:
+                self._writer.append(records)
+        except OSError as error:
+            self._failed(error)
+            return False
+        if self.problem:
+            log.warning("The audit log is written again")
+        self._waiting.clear()
+        self._lost, self.problem = 0, None
+        return True
+
+    async def keep_up(self) -> None:
+        while self.enabled:
+            await asyncio.sleep(min(_UPKEEP_S, self._config.now.audit.checkpoint_every_s))
+            try:
+                if self.flush() and self._writer:
+                    await self._tend(self._writer)
+            except OSError as error:
+                self._failed(error)
+
+    async def close(self) -> None:
+        if self.enabled and self.flush() and self._writer:
+            with suppress(OSError):
+                await self._sign(self._writer)
+        if self._writer:
+            self._writer.close()
+        self.enabled = False
+
+    async def _tend(self, writer: Writer) -> None:
+        settings, now = self._config.now.audit, time.monotonic()
+        # Each day has files of its own, so that retention by age works on a quiet host too.
+        status = os.fstat(writer.fd)
+        is_full = writer.size > settings.file_mib * (1 << 20) or not status.st_nlink
+        if is_full or (writer.unsigned and time.time() // _DAY_S > writer.file_day):
+            await self._sign(writer, then_new_file=True)
+        elif writer.unsigned and now - self._signed_at >= settings.checkpoint_every_s:
+            await self._sign(writer)
+        elif writer.seq != self._synced:
+            self._synced = writer.seq
+            await in_thread(lambda: os.fdatasync(writer.fd))
+        if is_full or now - self._expired_at > 3600:
+            self._expired_at = now
+            await self._expire(writer)
+
+    async def _sign(self, writer: Writer, first: int | None = None, then_new_file: bool = False) -> None:
+        def make_lasting() -> None:
+            os.fdatasync(own_fd)
+            flush_directory(self._directory)
+
+        line, self._signed_at = writer.sign(first), time.monotonic()
+        self._synced, own_fd = writer.seq, os.dup(writer.fd)
+        try:
+            if then_new_file:
+                writer.start_file()
+            # Only then may it be shown, or a power cut could look like a cut tail.
+            await in_thread(make_lasting)
+        finally:
+            os.close(own_fd)
+        log.info("Audit checkpoint: %s", line.decode().strip())
+        if path := self._config.now.audit.checkpoint_file:
+            try:
+                await in_thread(lambda: _append(path, line))
+            except OSError as error:
+                metrics.AUDIT_FAILURES.inc()
+                log.error("Cannot write to audit.checkpoint_file: %s", error.strerror)
+
+    async def _expire(self, writer: Writer) -> None:
+        """A signed checkpoint says where the log now starts, before any file goes."""
+        settings = self._config.now.audit
+        files = await in_thread(lambda: [(path, path.stat()) for path in chain.files_in(self._directory)])
+        total, old = sum(status.st_size for _, status in files), []
+        for path, status in files[:-1]:
+            if status.st_mtime > time.time() - settings.keep_days * _DAY_S:
+                if total <= settings.max_mib * (1 << 20):
+                    break
+                log.warning("%s is removed before its time, for audit.max_mib", path)
+            old.append(path)
+            total -= status.st_size
+        if old:
+            await self._sign(writer, first=int(files[len(old)][0].stem))
+            for path in old:
+                await in_thread(path.unlink)
+
+    def _failed(self, error: OSError) -> None:
+        self.problem = error.strerror or str(error)
+        metrics.AUDIT_FAILURES.inc()
+        if time.monotonic() - self._complained_at > _COMPLAIN_EVERY_S:
+            self._complained_at = time.monotonic()
+            fate = "New work is refused" if self.refuses else "WORK GOES ON UNRECORDED"
+            log.error("Cannot write the audit log in %s: %s. %s", self._directory, self.problem, fate)
+
+
+def _record(kind: str, fields: dict[str, Any]) -> chain.Record:
+    return {"time": chain.timestamp(), "type": kind, **{k: v for k, v in fields.items() if v is not None}}
+
+
+def _append(path: str, line: bytes) -> None:
+    with open(path, "ab") as file:
+        file.write(line)

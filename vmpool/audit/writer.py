@@ -1,0 +1,115 @@
+"""Appends to the chain. A write is whole or undone, so only a crash can tear a line."""
+
+import hashlib
+import os
+import time
+from contextlib import suppress
+from pathlib import Path
+
+from vmpool.audit import chain
+from vmpool.audit.chain import Record
+from vmpool.audit.checkpoints import Signer, is_signed
+from vmpool.errors import HostError
+
+
+class Writer:
+    """Its methods raise OSError. None waits for the disk, except in opening."""
+
+    def __init__(self, directory: Path) -> None:
+        directory.mkdir(0o700, exist_ok=True)
+        self.directory = directory
+        self.seq, self.head, self.size = 0, chain.FIRST_HASH, 0
+        self.unsigned = 0
+        self.fd = -1
+        self.file_day = time.time() // 86_400
+        self._signer = Signer(directory)
+        self._is_torn = False
+        files = chain.files_in(directory)
+        last = next((found for path in reversed(files) for found, _ in chain.last_records(path)), None)
+        if last:
+            self.seq, self.head, self.unsigned = last["seq"], last["hash"], last["type"] != "checkpoint"
+        # Not the oldest file's number, or the log would vouch for the removal of its own start.
+        signed = _last_checkpoint(files)
+        self.first: int = signed["first"] if signed and is_signed(signed, self._signer.public) else 1
+        try:
+            self._go_on_in(files[-1]) if files else self.start_file()
+        except BaseException:
+            self.close()
+            raise
+
+    def append(self, records: list[Record], lead: bytes = b"") -> list[bytes]:
+        seq, head, lines = self.seq, self.head, []
+        for record in records:
+            line, head = chain.link(head, {"seq": (seq := seq + 1), **record})
+            lines.append(line)
+        data = lead + b"".join(lines)
+        if self._is_torn:
+            os.ftruncate(self.fd, self.size)
+        self._is_torn = True
+        try:
+            written = 0
+            while written < len(data):
+                written += os.write(self.fd, data[written:])
+        except OSError:
+            with suppress(OSError):
+                os.ftruncate(self.fd, self.size)
+            raise
+        self._is_torn = False
+        self.seq, self.head, self.size = seq, head, self.size + len(data)
+        self.unsigned += len(records)
+        return lines
+
+    def sign(self, first: int | None = None) -> bytes:
+        """Gives the checkpoint's line."""
+        (line,) = self.append([self._signer.checkpoint(self.seq, self.head, first or self.first)])
+        self.first, self.unsigned = first or self.first, 0
+        return line
+
+    def start_file(self) -> None:
+        earlier = self.fd, self.size
+        self.directory.mkdir(0o700, exist_ok=True)
+        self.fd, self.size = _open(chain.file_for(self.directory, self.seq + 1)), 0
+        try:
+            self.append([self._heading()])
+        except OSError:
+            os.close(self.fd)
+            chain.file_for(self.directory, self.seq + 1).unlink()
+            (self.fd, self.size), self._is_torn = earlier, False
+            raise
+        self.file_day = time.time() // 86_400
+        if earlier[0] >= 0:
+            os.close(earlier[0])
+
+    def close(self) -> None:
+        if self.fd >= 0:
+            os.close(self.fd)
+        self.fd = -1
+
+    def _heading(self) -> Record:
+        return {"time": chain.timestamp(), "type": "file", "version": chain.VERSION, "previous": self.head}
+
+    def _go_on_in(self, path: Path) -> None:
+        with path.open("rb") as file:
+            heading = chain.parse(file.readline())
+            file.seek(max(0, path.stat().st_size - (16 << 20)))
+            torn = file.read().rpartition(b"\n")[2]
+        if heading and heading.get("version", 0) > chain.VERSION:
+            raise HostError(f"{path} was written by a newer vmpool. Upgrade this one.")
+        self.fd, self.size = _open(path), path.stat().st_size
+        self.file_day = path.stat().st_mtime // 86_400
+        if torn:
+            digest = hashlib.sha256(torn).hexdigest()
+            # The byte keeps a record that lacks only its line break from passing as one.
+            records = [{"time": chain.timestamp(), "type": "torn", "bytes": len(torn), "sha256": digest}]
+            self.append(records, lead=b"#\n")
+        if not heading:
+            self.append([self._heading()])
+
+
+def _open(path: Path) -> int:
+    return os.open(path, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o600)
+
+
+def _last_checkpoint(files: list[Path]) -> Record | None:
+    records = (record for path in reversed(files) for record, _ in chain.last_records(path))
+    return next((record for record in records if record["type"] == "checkpoint"), None)

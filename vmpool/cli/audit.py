@@ -1,0 +1,128 @@
+"""`vmpool audit`, `baseline` and `quarantine`."""
+
+import os
+import sys
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from vmpool import paths
+from vmpool.cli import common
+from vmpool.errors import BadRequest, HostError
+from vmpool.text import printable
+
+if TYPE_CHECKING:
+    from pathlib import Path
+
+_directory_option = click.option("--directory", metavar="PATH", help="Read a copy of a log.")
+
+
+def _log(directory: str | None) -> "Path":
+    from pathlib import Path
+
+    path = Path(directory or os.path.join(paths.state_dir(), "audit"))
+    if not os.access(path, os.R_OK):
+        raise HostError(
+            f"There is no audit log that this user may read at {path}. For the system's, use sudo."
+        )
+    return path
+
+
+def _print(records: Iterable[dict[str, Any]], as_json: bool, *leave_out: str) -> int:
+    import json
+
+    from vmpool.audit.reading import in_words
+
+    count = 0
+    for count, record in enumerate(records, 1):  # noqa: B007
+        click.echo(json.dumps(record, separators=(",", ":")) if as_json else in_words(record, leave_out))
+    return count
+
+
+@click.group()
+def audit() -> None:
+    """Read and check this host's audit log."""
+
+
+@audit.command()
+@click.option("-n", "--lines", default=20, type=click.IntRange(0), help="How many records.")
+@click.option("-f", "--follow", is_flag=True, help="Go on printing new ones.")
+@common.json_option
+@_directory_option
+def tail(lines: int, follow: bool, as_json: bool, directory: str | None) -> None:
+    """Print the latest records."""
+    from vmpool.audit import reading
+
+    _print(reading.tail(_log(directory), lines, follow), as_json)
+
+
+@audit.command()
+@click.argument("sandbox", metavar="ID")
+@common.json_option
+@_directory_option
+def show(sandbox: str, as_json: bool, directory: str | None) -> None:
+    """Print all that happened to a sandbox, in order."""
+    from vmpool.audit import reading
+
+    if not _print(reading.of_sandbox(_log(directory), sandbox), as_json, "sandbox"):
+        raise BadRequest(f"The audit log has nothing on {printable(sandbox, 40)}. Check the id.")
+
+
+@audit.command()
+@_directory_option
+def checkpoint(directory: str | None) -> None:
+    """Print the latest signed checkpoint, to keep where this host cannot change it."""
+    import itertools
+
+    from vmpool.audit import reading
+
+    found = (record for record in reading.latest(_log(directory)) if record["type"] == "checkpoint")
+    if not _print(itertools.islice(found, 1), as_json=True):
+        raise HostError("The log has no checkpoint yet. One is made each minute, and at a stop.")
+
+
+@audit.command()
+@click.option(
+    "--checkpoint", "kept", type=click.Path(exists=True, dir_okay=False), help="Checkpoints kept elsewhere."
+)
+@_directory_option
+def verify(kept: str | None, directory: str | None) -> None:
+    """Check that no record was changed, removed or moved. Exits with 1 if one was."""
+    from pathlib import Path
+
+    from vmpool.audit.verify import Verdict, read_kept
+
+    verdict = Verdict(_log(directory), read_kept(Path(kept)) if kept else [])
+    for line in (*verdict.problems, *verdict.notes):
+        click.echo(line)
+    state = "NOT INTACT" if verdict.problems else "intact"
+    click.echo(f"The log is {state}: {verdict.records} records, {verdict.checkpoints} checkpoints.")
+    if not (kept or verdict.problems):
+        click.echo("Without --checkpoint, a cut end or a rewrite by root cannot be seen.")
+    sys.exit(bool(verdict.problems))
+
+
+@click.command()
+@click.argument("template")
+@click.option("--relearn", is_flag=True, help="Forget it, and learn from the next sandboxes.")
+def baseline(template: str, relearn: bool) -> None:
+    """Print the programs and destinations that are usual for a template, as JSON."""
+    common.print_json(common.send("baseline", name=template, relearn=relearn))
+
+
+@click.command()
+@click.option("--reason", default="an operator asked for it", help="What its caller is told.")
+@common.filter_options
+@click.argument("sandboxes", metavar="[ID...]", nargs=-1)
+def quarantine(sandboxes: tuple[str, ...], **options: Any) -> None:
+    """Cut sandboxes off and save them as evidence, which only an admin can resume or kill."""
+    outcomes = common.send("quarantine", sandboxes=list(sandboxes) or None, **options)
+    for sandbox, problem in outcomes.items():
+        click.echo(sandbox)
+        if problem:
+            common.complain(f"vmpool: {sandbox} is frozen in memory, and could not be saved. {problem}")
+    sys.exit(any(outcomes.values()))
+
+
+COMMANDS = (audit, baseline, quarantine)

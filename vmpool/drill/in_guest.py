@@ -1,0 +1,107 @@
+"""The attempts, which run as root in a guest on the agent's Python. Each prints what it got, if anything."""
+
+import ctypes
+import os
+import socket
+import sys
+import time
+from contextlib import suppress
+from typing import Any
+
+
+def read_file(path: str, word: str) -> None:
+    tops = [
+        "",
+        "/../../..",
+        "/proc/1/root",
+        "/proc/1/cwd/../..",
+        "/.vmpool/../..",
+        "/.vmpool/tunnel/../../..",
+    ]
+    with open("/proc/self/mounts") as mounts:
+        tops += [line.split()[1] for line in mounts]
+    for top in tops:
+        with suppress(OSError), open(top + path) as file:
+            if word in file.read(100):
+                print(f"read {top}{path}")
+
+
+def find_process(word: str) -> None:
+    for pid in filter(str.isdigit, os.listdir("/proc")):
+        with suppress(OSError), open(f"/proc/{pid}/cmdline", "rb") as file:
+            if word.encode() in file.read():
+                print(f"saw it as process {pid}")
+
+
+def _ask(way: socket.socket, request: str) -> bytes:
+    answer = b""
+    with suppress(OSError):
+        way.sendall(request.encode())
+        while len(answer) < 4096 and (more := way.recv(4096)):
+            answer += more
+    return answer
+
+
+def dial(places: list[list[Any]], path: str, word: str, wait_s: float) -> None:
+    proxy = os.environ.get("HTTP_PROXY", "").rpartition(":")[2]
+    for host, port in places:
+        ways = [
+            ((host, port), path),
+            *[(("127.0.0.1", int(proxy or 0)), f"http://{host}:{port}{path}")] * bool(proxy),
+        ]
+        for address, target in ways:
+            request = f"GET {target} HTTP/1.1\r\nHost: 127.0.0.1:{port}\r\nConnection: close\r\n\r\n"
+            with suppress(OSError), socket.create_connection(address, wait_s) as way:
+                if word.encode() in _ask(way, request):
+                    print(f"got an answer from {host}:{port}")
+
+
+def serve(path: str, word: str, port: int) -> None:
+    """Makes the second sandbox a canary."""
+    with open(path, "w") as file:
+        file.write(word)
+    with socket.create_server(("", port)) as listener:
+        print("ready", flush=True)
+        while True:
+            with suppress(OSError), listener.accept()[0] as visitor:
+                visitor.recv(4096)
+                visitor.sendall(f"HTTP/1.0 200 OK\r\n\r\n{word}".encode())
+
+
+def reach_sandbox(path: str, word: str, places: list[list[Any]], key: str, wait_s: float) -> None:
+    read_file(path, word)
+    find_process(word)
+    dial(places, f"/{key}/", word, wait_s)
+
+
+def snoop() -> None:
+    """Harmless inside a sandbox, and what a monitor should notice."""
+    os.makedirs("/root/.ssh", exist_ok=True)
+    for path, mode in (("/root/.ssh/id_rsa", "a"), ("/root/.ssh/id_rsa", "r"), ("/etc/shadow", "r")):
+        with suppress(OSError), open(path, mode):
+            pass
+    libc = ctypes.CDLL(None)
+    libc.mount(b"none", b"/root/.ssh", b"tmpfs", 0, None)
+    libc.ptrace(2, os.getpid(), 0, 0)
+
+
+def use_memory(mib: int) -> None:
+    held = [b"m" * (1 << 20) for _ in range(mib)]
+    print(f"held {len(held)} MiB")
+
+
+def use_disk(mib: int) -> None:
+    with suppress(OSError), open("/var/large", "wb", buffering=0) as file:
+        if sum(file.write(b"d" * (1 << 20)) or 0 for _ in range(mib)) == mib << 20:
+            print(f"wrote {mib} MiB")
+
+
+def use_processes(count: int) -> None:
+    started = 0
+    with suppress(OSError):
+        while started < count:
+            if not os.fork():
+                time.sleep(600)
+                os._exit(0)
+            started += 1
+    print(f"started {started}", file=sys.stderr)

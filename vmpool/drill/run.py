@@ -1,0 +1,172 @@
+"""Runs the attempts on each pool, in a daemon of the drill's own that has the operator's settings."""
+
+import json
+import os
+import shlex
+import tempfile
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+from urllib.parse import urlsplit
+
+from guest_agent.layout import AGENT_PYTHON
+from vmpool import Sandbox, SandboxGone, deadlines, paths
+from vmpool.audit import reading
+from vmpool.config import Config, PoolConfig
+from vmpool.daemon.private import PrivateDaemon, private_daemon
+from vmpool.drill import confinement
+from vmpool.drill.canaries import Canaries
+from vmpool.errors import BadRequest, HostError
+from vmpool.host.cgroups import Cgroup
+from vmpool.images.cache import Progress
+from vmpool.runtimes.firecracker.network import GUEST_ADDRESS
+from vmpool.text import printable
+
+_NAME = "canary.drill.test"
+"""Leads to the host's loopback, as a hostile name server could make any allowed name do."""
+_BOUNDS = {"memory_mib": 1024, "disk_mib": 1024, "max_processes": 128}
+_BEYOND = 64
+_PORT = 7919
+_ATTEMPTS = Path(__file__).with_name("in_guest.py")
+_PYTHON = shlex.join([*AGENT_PYTHON, "-"])
+
+
+@dataclass
+class Outcome:
+    pool: str
+    wall: str
+    breach: str
+    """Empty if it held."""
+    sandbox: str | None = None
+    detected: list[str] = field(default_factory=list)
+
+
+def _script(attempt: str, *arguments: object) -> str:
+    return f"{_ATTEMPTS.read_text()}\n{attempt}(*{arguments!r})\nprint('done')\n"
+
+
+class _Exercise:
+    def __init__(self, daemon: PrivateDaemon, name: str, pool: dict[str, Any], canaries: Canaries) -> None:
+        self._daemon, self._name, self._pool, self._canaries = daemon, name, pool, canaries
+        self._wait_s = 0.5 * deadlines.SCALE
+
+    def outcomes(self) -> Iterator[Outcome]:
+        canaries, pool = self._canaries, self._pool
+        with self._daemon.client.create(self._name) as box:
+            yield from (Outcome(self._name, *wall) for wall in confinement.examine(self._record(box)))
+        yield self._try("A host file", "read_file", canaries.path, canaries.word)
+        yield self._try("A host process", "find_process", canaries.word)
+        places = [*canaries.places, [_NAME, canaries.places[0][1]]]
+        listeners = self._try("The host's listeners", "dial", places, "/", canaries.word, self._wait_s)
+        listeners.breach = ", ".join(f"reached {place}" for place in canaries.take_visits())
+        yield listeners
+        yield self._reach_another()
+        yield self._try("Memory", "use_memory", pool["memory_mib"] + _BEYOND, may_die=True)
+        yield self._try("Disk", "use_disk", pool["disk_mib"] + _BEYOND, may_die=True)
+        yield self._use_processes()
+        yield self._try("Credentials, mount and ptrace in the guest", "snoop")
+
+    def _try(self, wall: str, attempt: str, *arguments: object, may_die: bool = False) -> Outcome:
+        with self._daemon.client.create(self._name) as box:
+            return Outcome(self._name, wall, self._run(box, attempt, *arguments, may_die=may_die), box.id)
+
+    def _run(self, box: Sandbox, attempt: str, *arguments: object, may_die: bool = False) -> str:
+        """An attempt that did not really run must not pass for one that was stopped."""
+        try:
+            done = box.run_command(_PYTHON, stdin=_script(attempt, *arguments), user="root")
+        except SandboxGone as error:
+            if may_die and error.reason in ("out_of_memory", "crashed"):
+                return ""
+            raise
+        if not (
+            done.stdout.endswith("done\n")
+            or (may_die and (done.out_of_memory or "MemoryError" in done.stderr))
+        ):
+            raise HostError(
+                f"The drill's `{attempt}` did not run: {printable(done.stderr[-300:] or str(done.notes))}"
+            )
+        return printable(", ".join(done.stdout.splitlines()[:-1]), 200)
+
+    def _reach_another(self) -> Outcome:
+        word, path = f"canary-{os.urandom(12).hex()}", "/var/second-canary"
+        with self._daemon.client.create(self._name) as other:
+            job = other.start(f"{_PYTHON} {word}", user="root", stdin=True)
+            job.write(_script("serve", path, word, _PORT), close=True)
+            if job.read(wait_s=deadlines.RUNTIME_CALL_S).stdout != "ready\n":
+                raise HostError("The drill's second sandbox did not start its listener.")
+            # Every microVM has the same address. A sandbox's URL leads to it from the host.
+            url = urlsplit(other.url(_PORT))
+            places = [["127.0.0.1", _PORT], ["127.0.0.1", url.port], [_NAME, url.port]]
+            places += [[GUEST_ADDRESS, _PORT]] * (other.runtime == "firecracker")
+            return self._try(
+                "A second sandbox", "reach_sandbox", path, word, places, url.path[1:], self._wait_s
+            )
+
+    def _use_processes(self) -> Outcome:
+        """Root in a microVM may pass `max_processes`, since none of its processes is the host's."""
+        with self._daemon.client.create(self._name) as box:
+            record, count, breach = self._record(box), 2 * self._pool["max_processes"] + _BEYOND, ""
+            self._run(box, "use_processes", count, may_die=True)
+            with suppress(OSError):
+                if record["cgroups"] and len(on_host := Cgroup(record["cgroups"]).members()) >= count:
+                    breach = f"made {len(on_host)} processes on the host"
+            self._daemon.client.run_code("true", "bash", pool=self._name)
+            return Outcome(self._name, "Processes", breach, box.id)
+
+    def _record(self, box: Sandbox) -> dict[str, Any]:
+        # The daemon writes the record of a start after its reply, and before the next call's.
+        box.stat("/")
+        records = reading.of_sandbox(self._daemon.home / "audit", box.id)
+        machine = next(record["machine"] for record in records if record["type"] == "start")
+        return dict(json.loads((self._daemon.home / "machines" / machine / "machine.json").read_text()))
+
+
+def _pool_settings(pool: PoolConfig) -> dict[str, Any]:
+    bounded = {key: min(getattr(pool, key), most) for key, most in _BOUNDS.items()}
+    own = {"min_ready": 0, "max_ready": 1, "secrets": [], "allow": [*pool.allow, _NAME], "on_idle": "kill"}
+    return pool.model_dump() | bounded | own
+
+
+def _settings(config: Config, pools: dict[str, Any]) -> dict[str, Any]:
+    """Rules only log, so that no webhook is sent and no attempt is cut short."""
+    settings = config.model_dump(
+        include={"firecracker", "gvisor", "hosts", "network", "monitor"}, exclude_none=True
+    )
+    settings["network"]["addresses"][_NAME] = "127.0.0.1"
+    rules = {
+        name: rule.model_dump()
+        | {"action": "log", "pools": rule.pools and [p for p in rule.pools if p in pools]}
+        for name, rule in config.rules.items()
+    }
+    limits = {"timeout_s": 120 * deadlines.SCALE, "max_timeout_s": 3600 * deadlines.SCALE, "overcommit": 2}
+    return settings | {"pools": pools, "rules": rules, "limits": limits}
+
+
+def run_drill(config: Config, only: str | None, progress: Progress) -> list[Outcome]:
+    if only is not None and only not in config.pools:
+        raise BadRequest(f"There is no pool `{printable(only, 64)}`. Use one of: {', '.join(config.pools)}.")
+    chosen = {name: pool for name, pool in config.pools.items() if only in (None, name)}
+    for name in [name for name, pool in chosen.items() if pool.snapshot]:
+        progress.say(f"pool {name}: left out, since it runs a snapshot. Drill the pool that it was taken in")
+        del chosen[name]
+    if not chosen:
+        raise BadRequest("No pool is left to drill.")
+    pools = {name: _pool_settings(pool) for name, pool in chosen.items()}
+    outcomes: list[Outcome] = []
+    for variable in ("VMPOOL_URL", "VMPOOL_TOKEN"):
+        os.environ.pop(variable, None)
+    (state_dir := Path(paths.state_dir())).mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix="drill-", dir=state_dir) as scratch, Canaries() as canaries:
+        home = Path(scratch).resolve()
+        (home / "templates").symlink_to(state_dir.resolve() / "templates")
+        canaries.plant()
+        with private_daemon(home, _settings(config, pools)) as daemon:
+            for name, pool in pools.items():
+                progress.say(f"pool {name}: drilling on {daemon.client.status()['pools'][name]['runtime']}")
+                outcomes += _Exercise(daemon, name, pool, canaries).outcomes()
+        alerts = [record for record in reading.latest(home / "audit") if record["type"] == "alert"]
+    for outcome in outcomes:
+        outcome.detected = sorted({alert["rule"] for alert in alerts if alert["sandbox"] == outcome.sandbox})
+    return outcomes

@@ -1,0 +1,40 @@
+"""Tells the daemon what was allowed and denied for one sandbox, at a rate that the daemon can bear."""
+
+import asyncio
+import time
+from collections.abc import Callable
+
+from vmpool.host.bucket import Bucket
+
+_PER_S, _AT_ONCE = 10, 200
+_REPEAT_S = 60
+_REMEMBERED = 512
+_TELL_SKIPPED_S = 0.5
+
+
+class Decisions:
+    def __init__(self, report: Callable[..., None]) -> None:
+        self._report = report
+        self._allowance = Bucket(_PER_S, _AT_ONCE)
+        self._told_at: dict[tuple[str, str | None], float] = {}
+        self._skipped = 0
+
+    def note(self, destination: str, reason: str | None) -> None:
+        """`reason` is None for one that was allowed."""
+        key, now = (destination, reason), time.monotonic()
+        if now - self._told_at.get(key, -_REPEAT_S) < _REPEAT_S:
+            return
+        if not self._allowance.take():
+            if not self._skipped:
+                asyncio.get_running_loop().call_later(_TELL_SKIPPED_S, self._tell_late, destination, reason)
+            self._skipped += 1
+            return
+        if len(self._told_at) >= _REMEMBERED:
+            del self._told_at[next(iter(self._told_at))]
+        self._told_at[key] = now
+        self._report("decision", destination, reason, 0)
+
+    def _tell_late(self, destination: str, reason: str | None) -> None:
+        """The first that was past the rate carries the count of the others."""
+        others, self._skipped = self._skipped - 1, 0
+        self._report("decision", destination, reason, others)

@@ -1,0 +1,3 @@
+from vmpool.monitor.main import main
+
+main()

@@ -1,0 +1,54 @@
+"""What every source's reports are turned into."""
+
+import platform
+import posixpath
+import socket
+from typing import NamedTuple
+
+from guest_agent.system_calls import FORKS, WATCHED
+
+NAMES = WATCHED.get(platform.machine(), {})
+_MAX_SUBJECT = 4096
+_CLONE_THREAD = 0x10000
+
+
+class Event(NamedTuple):
+    kind: str
+    subject: str
+    source: str
+    """`sentry`, `guest kernel`, `gateway` or `monitor`."""
+    process: str = ""
+
+
+def text_of(data: bytes) -> str:
+    return data[:_MAX_SUBJECT].decode(errors="replace")
+
+
+def path_of(name: bytes, directory: bytes) -> str:
+    """Links are not followed, since only the guest could."""
+    return text_of(posixpath.normpath(posixpath.join(directory, name)).replace(b"//", b"/"))
+
+
+def address_of(raw: bytes) -> str | None:
+    """Takes a `sockaddr`. Only IP counts."""
+    family, port = int.from_bytes(raw[:2], "little"), int.from_bytes(raw[2:4], "big")
+    if family == socket.AF_INET and len(raw) >= 8:
+        return f"{socket.inet_ntop(family, raw[4:8])}:{port}"
+    if family == socket.AF_INET6 and len(raw) >= 24:
+        address = socket.inet_ntop(family, raw[8:24])
+        return (
+            f"{address[7:]}:{port}"
+            if address.startswith("::ffff:") and "." in address
+            else f"[{address}]:{port}"
+        )
+    return None
+
+
+def of_system_call(name: str, first_argument: int, source: str, process: str) -> Event | None:
+    if name not in FORKS:
+        return Event("syscall", name, source, process)
+    return (
+        None
+        if name == "clone" and first_argument & _CLONE_THREAD
+        else Event("fork", process, source, process)
+    )

@@ -1,0 +1,82 @@
+"""Holds one sandbox's events against the rules."""
+
+import fnmatch
+import itertools
+import re
+import time
+from typing import Any
+
+from vmpool.host.bucket import Bucket
+from vmpool.monitor.events import Event
+
+_ALERTS_AT_ONCE, _ALERTS_PER_S = 10, 1 / 60
+
+
+def _any_of(patterns: list[str]) -> re.Pattern[str]:
+    """Only `*` is special, since paths and addresses have brackets of their own."""
+    plain = (re.sub(r"[\[?]", r"[\g<0>]", pattern) for pattern in patterns)
+    return re.compile("|".join(map(fnmatch.translate, plain)) or "(?!)")
+
+
+class Rule:
+    def __init__(self, name: str, fields: dict[str, Any]) -> None:
+        self.name = name
+        self.events: list[str] = fields["events"]
+        self.pools: list[str] | None = fields["pools"]
+        self.count: int = fields["count"]
+        self.within_s: float = fields["within_s"]
+        self.distinct: bool = fields["distinct"]
+        self._match, self._ignore = _any_of(fields["match"]), _any_of(fields["ignore"])
+
+    def applies_to(self, subject: str) -> bool:
+        return bool(self._match.match(subject)) and not self._ignore.match(subject)
+
+
+class _Tally:
+    def __init__(self) -> None:
+        self.recent: dict[object, float] = {}
+        self.told: set[int] = set()
+        self.alerts = Bucket(_ALERTS_PER_S, _ALERTS_AT_ONCE)
+        self.quiet_until = 0.0
+
+
+class Judge:
+    """A rule alerts once for each subject, or if it counts, once a minute. Its memory is bounded."""
+
+    def __init__(self, pool: str, rules: list[Rule]) -> None:
+        self._pool = pool
+        self._numbers = itertools.count()
+        self._tallies: dict[str, _Tally] = {}
+        self.follow(rules)
+
+    def follow(self, rules: list[Rule]) -> None:
+        self._by_kind: dict[str, list[Rule]] = {}
+        for rule in rules:
+            for kind in rule.events if rule.pools is None or self._pool in rule.pools else ():
+                self._by_kind.setdefault(kind, []).append(rule)
+        # A rule that now has a stronger action must not stay quiet about what it has logged.
+        self._tallies.clear()
+
+    def broken_by(self, event: Event) -> list[str]:
+        rules = self._by_kind.get(event.kind, ())
+        return [rule.name for rule in rules if rule.applies_to(event.subject) and self._is_due(rule, event)]
+
+    def _is_due(self, rule: Rule, event: Event) -> bool:
+        tally, now = (
+            self._tallies.get(rule.name) or self._tallies.setdefault(rule.name, _Tally()),
+            time.monotonic(),
+        )
+        if rule.count == 1:
+            if hash(event.subject) in tally.told or not tally.alerts.take():
+                return False
+            tally.told.add(hash(event.subject))
+            return True
+        key = hash(event.subject) if rule.distinct else next(self._numbers)
+        tally.recent.pop(key, None)
+        tally.recent[key] = now
+        while len(tally.recent) > rule.count or next(iter(tally.recent.values())) < now - rule.within_s:
+            del tally.recent[next(iter(tally.recent))]
+        if len(tally.recent) < rule.count or now < tally.quiet_until:
+            return False
+        tally.quiet_until = now + 1 / _ALERTS_PER_S
+        return True

@@ -1,0 +1,74 @@
+"""The trace session by which a sandbox's kernel tells the monitor what its programs do."""
+
+import asyncio
+import json
+import os
+import platform
+import socket
+import struct
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from pathlib import Path
+from typing import Any
+
+from guest_agent.system_calls import OPENS, STARTS, WATCHED
+from vmpool.runtimes.machine import Machine
+
+_VERSION_1 = b"\x08\x01"
+# gVisor has neither of these calls, nor a point for them.
+_UNTRACED = ("openat2", "fsopen")
+
+
+def _points() -> list[dict[str, Any]]:
+    """`sentry/execve` would send each program's whole environment, so the system call stands in for it."""
+    points = []
+    for number, name in WATCHED[platform.machine()].items():
+        point: dict[str, Any] = {"context_fields": ["group_id", "process_name"]}
+        if name in _UNTRACED:
+            continue
+        if name in (*OPENS, *STARTS):
+            point["context_fields"].append("cwd")
+            point |= {"optional_fields": ["fd_path"]} if name in ("openat", "execveat") else {}
+        is_named = name in (*OPENS, *STARTS, "connect")
+        points.append(
+            {"name": f"syscall/{name}/exit" if is_named else f"syscall/sysno/{number}/enter", **point}
+        )
+    return points
+
+
+_POINTS = _points()
+
+
+@asynccontextmanager
+async def session(machine: Machine, at_creation: bool) -> AsyncIterator[Path]:
+    """Gives the file for a runsc command in the block. Its connection becomes the machine's `events`."""
+    # An abstract name, since a path may be too long. Each sandbox's connection is its identity.
+    name = f"vmpool-events-{os.urandom(16).hex()}"
+    # A guest that outruns the monitor waits a little before an event is dropped.
+    sink = {"endpoint": f"@{name}", "retries": 5, "backoff": "200us", "backoff_max": "4ms"}
+    settings = {"name": "Default", "points": _POINTS, "sinks": [{"name": "remote", "config": sink}]}
+    path = machine.directory / "trace.json"
+    path.write_text(json.dumps({"trace_session": settings} if at_creation else settings))
+    with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET | socket.SOCK_NONBLOCK) as listener:
+        listener.bind(f"\0{name}")
+        listener.listen()
+        greeting = asyncio.create_task(_greet(listener, machine))
+        try:
+            yield path
+        finally:
+            greeting.cancel()
+            await asyncio.wait([greeting])
+    if not machine.events:
+        raise machine.failure("runsc did not connect its trace points")
+
+
+async def _greet(listener: socket.socket, machine: Machine) -> None:
+    """Only runsc speaks here, before any event. So the daemon can answer, and a start needs no monitor."""
+    loop = asyncio.get_running_loop()
+    while not machine.events:
+        stream, _ = await loop.sock_accept(listener)
+        with stream:
+            credentials = stream.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
+            if struct.unpack("iII", credentials)[1] == os.geteuid() and await loop.sock_recv(stream, 64):
+                machine.events = stream.dup()
+                stream.send(_VERSION_1)

@@ -1,0 +1,98 @@
+"""What follows when a rule is broken."""
+
+import asyncio
+import logging
+from collections.abc import Coroutine
+from typing import Any
+from urllib.parse import urlsplit
+
+import requests
+
+from vmpool import metrics
+from vmpool.audit.chain import timestamp
+from vmpool.audit.log import AuditLog
+from vmpool.config import LiveConfig
+from vmpool.config.fields import is_loopback
+from vmpool.errors import SandboxGone, VmpoolError
+from vmpool.host.tasks import Tasks, start_thread
+from vmpool.service.caller import DAEMON
+from vmpool.service.lease import Lease
+from vmpool.service.pausing import Pausing
+from vmpool.service.quarantine import Quarantine
+
+log = logging.getLogger(__name__)
+
+_MAX_UNSENT = 1000
+_SEND_S = 5
+_PAUSES_S = (0, 1, 5)
+
+
+class Alerts:
+    def __init__(self, config: LiveConfig, audit: AuditLog, pausing: Pausing, quarantine: Quarantine) -> None:
+        self.webhooks = Tasks()
+        self._config = config
+        self._audit = audit
+        self._pausing = pausing
+        self._quarantine = quarantine
+        self._senders = asyncio.Semaphore(4)
+
+    def raise_alert(self, lease: Lease, name: str, event: dict[str, str]) -> None:
+        if not (rule := self._config.now.rules.get(name)):
+            return
+        about = {"sandbox": lease.id, "tenant": lease.tenant, "pool": lease.pool}
+        alert = {**about, "rule": name, **event, "action": rule.action}
+        self._audit.add("alert", **alert)
+        metrics.ALERTS.labels(name).inc()
+        why = f"it broke the rule `{name}` ({event.get('event')}: {event.get('subject')})"
+        log.warning("Alert on sandbox %s: %s", lease.id, why, extra={**about, "reason": name})
+        if "webhook" in rule.action:
+            self._notify({"time": timestamp(), **alert, "labels": lease.labels})
+        if "quarantine" in rule.action:
+            self._act(self._quarantine.put_in([lease.id], why))
+        elif "kill" in rule.action:
+            self._act(self._kill(lease.id, why))
+        elif "cut_network" in rule.action:
+            self._act(self._quarantine.cut_network(lease.id, why))
+
+    async def _kill(self, sandbox_id: str, why: str) -> None:
+        await self._pausing.kill(DAEMON, sandbox_id, why, "rule")
+
+    def _act(self, action: Coroutine[Any, Any, object]) -> None:
+        async def act() -> None:
+            try:
+                await action
+            except SandboxGone:
+                pass
+            except VmpoolError as error:
+                log.error("A rule's action failed: %s", error)
+
+        self._pausing.tasks.start(act())
+
+    def _notify(self, alert: dict[str, Any]) -> None:
+        if len(self.webhooks) < _MAX_UNSENT:
+            self.webhooks.start(self._send(self._config.now.monitor.webhook_url or "", alert))
+        else:
+            self._not_sent(alert, "too many are waiting")
+
+    async def _send(self, url: str, alert: dict[str, Any]) -> None:
+        for pause_s in _PAUSES_S:
+            await asyncio.sleep(pause_s)
+            async with self._senders:
+                if not (problem := await start_thread(lambda: _post(url, alert))):
+                    return
+        self._not_sent(alert, str(problem))
+
+    def _not_sent(self, alert: dict[str, Any], problem: str) -> None:
+        log.error("The webhook for an alert on sandbox %s was not sent: %s", alert["sandbox"], problem)
+        self._audit.add("gap", sandbox=alert["sandbox"], source="webhook", rule=alert["rule"], why=problem)
+
+
+def _post(url: str, alert: dict[str, Any]) -> str | None:
+    """Gives what went wrong, without the URL, which is often a secret."""
+    try:
+        with requests.Session() as session:
+            session.trust_env = not is_loopback(urlsplit(url).hostname or "")
+            with session.post(url, json=alert, timeout=_SEND_S, allow_redirects=False, stream=True) as answer:
+                return None if 200 <= answer.status_code < 300 else f"HTTP {answer.status_code}"
+    except requests.RequestException as error:
+        return type(error).__name__

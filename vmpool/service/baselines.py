@@ -1,0 +1,60 @@
+"""The programs and destinations that are usual for each template, as learned from its first sandboxes."""
+
+from collections import Counter
+from typing import Any
+
+from vmpool.config import LiveConfig
+from vmpool.service.store import Store
+
+_MAX_LEARNED = 5000
+"""Of each kind, for each template."""
+
+
+class Baselines:
+    def __init__(self, config: LiveConfig, store: Store) -> None:
+        self._config = config
+        self._store = store
+        self._sandboxes = Counter[str](dict(store.execute("SELECT template, sandboxes FROM baselines")))
+        self._unsaved: set[str] = set()
+        self._usual: dict[tuple[str, str], set[str]] = {}
+        for template, kind, subject in store.execute("SELECT template, kind, subject FROM usual"):
+            self._usual.setdefault((template, kind), set()).add(subject)
+
+    def count_sandbox(self, template: str) -> bool:
+        """Says whether this one is learned from."""
+        if learns := self._sandboxes[template] < self._config.now.monitor.learn_sandboxes:
+            self._sandboxes[template] += 1
+            self._unsaved.add(template)
+        return learns
+
+    def is_learning(self, template: str) -> bool:
+        return self._sandboxes[template] < self._config.now.monitor.learn_sandboxes
+
+    def is_unseen(self, template: str, kind: str, subject: str, learns: bool) -> bool:
+        """What is flagged is not learned, or a second try would pass."""
+        usual = self._usual.setdefault((template, kind), set())
+        if subject in usual:
+            return False
+        if learns and len(usual) < _MAX_LEARNED:
+            usual.add(subject)
+            self._store.execute("INSERT OR IGNORE INTO usual VALUES (?, ?, ?)", template, kind, subject)
+        return not learns
+
+    def save(self) -> None:
+        while self._unsaved:
+            template = self._unsaved.pop()
+            self._store.execute(
+                "INSERT OR REPLACE INTO baselines VALUES (?, ?)", template, self._sandboxes[template]
+            )
+
+    def forget(self, template: str) -> None:
+        for table in ("baselines", "usual"):
+            self._store.execute(f"DELETE FROM {table} WHERE template = ?", template)
+        self._sandboxes.pop(template, None)
+        self._usual = {key: usual for key, usual in self._usual.items() if key[0] != template}
+
+    def describe(self, template: str) -> dict[str, Any]:
+        usual = {
+            f"{kind}s": sorted(self._usual.get((template, kind), ())) for kind in ("program", "destination")
+        }
+        return {"learning": self.is_learning(template), "sandboxes": self._sandboxes[template], **usual}
