@@ -34,7 +34,7 @@ def test_every_wall_holds_and_the_attempts_are_noticed(make_daemon):
 
 
 def test_a_policy_that_opens_the_host_fails_the_drill(make_daemon):
-    done = drill(make_daemon, {"allow": ["127.0.0.1", "10.99.0.0/24"]})
+    done = drill(make_daemon, {"allow": ["127.0.0.1", "10.99.0.1"]})
     missing = [line for line in done.stdout.splitlines() if "MISSING" in line]
     assert (done.returncode, len(missing)) == (1, 2), done.stdout + done.stderr
     assert "reached 10.99.0.1:" in missing[0] and "reached 127.0.0.1:" in missing[0]

@@ -27,7 +27,7 @@ def test_a_quarantined_sandbox_is_saved_and_only_an_admin_can_resume_or_remove_i
     with daemon.client(token) as client, daemon.client() as root, ThreadPoolExecutor() as threads:
         box, second, spared = (client.create(labels={"user": user}) for user in "aab")
         furnish(box)
-        running = threads.submit(box.run_command, "touch begun; sleep 600")
+        running = threads.submit(box.run_command, "touch begun; tail -f begun")
         wait_until(lambda: "begun" in output_of(box, "ls"))
         assert "admin" in daemon.cli("quarantine", box.id, env=daemon.env | {"VMPOOL_TOKEN": token}).stderr
         assert daemon.cli("quarantine").returncode == 1

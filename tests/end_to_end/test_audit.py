@@ -121,7 +121,6 @@ def test_a_log_that_cannot_be_written_stops_new_work_unless_the_operator_wants_a
             (directory / "filler").unlink()
             wait_until(lambda: not client.status()["audit_error"])
             assert daemon.audit("end", sandbox=doomed.id)
-        daemon.stop()
-        assert daemon.cli("audit", "verify").returncode == 0
+        assert daemon.cli("stop").returncode == daemon.cli("audit", "verify").returncode == 0
     finally:
         subprocess.run(["umount", "--lazy", directory], check=True)

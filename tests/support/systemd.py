@@ -76,22 +76,11 @@ class Container:
         self._init_scope = groups.get("name=systemd", self._groups[0]) / "init.scope"
         join = "".join(f"echo $$ >{group}/cgroup.procs && " for group in self._groups)
         hierarchies = list(filter(None, groups))
-        unshare = ["unshare", "--cgroup", "--ipc", "--mount", "--net", "--uts", "--pid", "--kill-child"]
+        # In two steps, so that only systemd is in its top cgroup.
+        outer = ["unshare", "--pid", "--kill-child", "--mount-proc", "sh", "-c", f'{join} exec "$@"', "sh"]
+        inner = ["unshare", "--cgroup", "--ipc", "--net", "--uts", "sh", "-c", _INIT, "sh"]
         self._process = subprocess.Popen(
-            [
-                "sh",
-                "-c",
-                f'{join} exec "$@"',
-                "sh",
-                *unshare,
-                "--mount-proc",
-                "sh",
-                "-c",
-                _INIT,
-                "sh",
-                work,
-                *hierarchies,
-            ],
+            [*outer, *inner, work, *hierarchies],
             stdin=subprocess.DEVNULL,
             env=self.env,
         )

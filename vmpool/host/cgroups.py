@@ -117,7 +117,7 @@ def _allow_children(group: Path) -> None:
         if off := set(_CONTROLLERS) - set(control.read_text().split()):
             if (group / "cgroup.type").exists():
                 (group / _LEAF).mkdir(exist_ok=True)
-                for pid in (group / "cgroup.procs").read_text().split():
+                for pid in set((group / "cgroup.procs").read_text().split()) - {"0"}:
                     with suppress(ProcessLookupError):
                         (group / _LEAF / "cgroup.procs").write_text(pid)
             control.write_text(" ".join(f"+{name}" for name in off))
