@@ -220,7 +220,8 @@ class Capacity(RuleBasedStateMachine):
         assert sum(lease.memory_mib for lease in leases) <= BUDGET_MIB
         assert max(Counter(lease.tenant for lease in leases).values(), default=0) <= TENANT_QUOTA
         assert len({lease.machine for lease in leases}) == len(leases)
-        assert {lease.id for lease in self.store.leases()} == {lease.id for lease in leases}
+        stored = {lease.id for lease in self.store.leases()}
+        assert {lease.id for lease in leases if not lease.once} <= stored <= {lease.id for lease in leases}
         assert self.service.admission.total.sandboxes == len(leases) + self.service.admission.arriving
 
     @rule()

@@ -111,16 +111,20 @@ class Pool:
             raise copy.copy(self._closed)
         began = time.monotonic()
         if self._ready:
-            self._hits.inc()
             guest = self._take()
             self._lull.disturb()
-            self._refill()
-        else:
-            self._misses.inc()
-            with traces.span("wait for a clone", pool=self.name):
-                guest = await self._wait_for_clone(tenant)
+            asyncio.get_running_loop().call_soon(self._after_hit, time.monotonic() - began)
+            return guest
+        self._misses.inc()
+        with traces.span("wait for a clone", pool=self.name):
+            guest = await self._wait_for_clone(tenant)
         self._claim_seconds.observe(time.monotonic() - began)
         return guest
+
+    def _after_hit(self, took_s: float) -> None:
+        self._hits.inc()
+        self._claim_seconds.observe(took_s)
+        self._refill()
 
     def put_back(self, guest: Guest) -> None:
         """For a clone that was claimed and not used."""

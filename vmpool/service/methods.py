@@ -1,5 +1,6 @@
 """The service's methods by name, which is how every front calls it, and who may call each."""
 
+import asyncio
 import time
 from collections.abc import Awaitable, Callable
 from typing import Any, Literal, NamedTuple
@@ -85,7 +86,7 @@ async def call(context: Context, name: str, parameters: Any, trace_parent: str |
     if not (method := METHODS.get(name)):
         raise BadRequest(f"The daemon does not know `{printable(name, 40)}`. Upgrade it and restart it.")
     caller, service = context.caller, context.service
-    metrics.TENANT_CALLS.labels(metrics.tenant_label(caller.tenant)).inc()
+    asyncio.get_running_loop().call_soon(_count_call, caller.tenant)
     try:
         with traces.span(name, trace_parent, tenant=caller.tenant):
             if service.roster.has_let_go:
@@ -97,6 +98,10 @@ async def call(context: Context, name: str, parameters: Any, trace_parent: str |
         kind = type(error).__name__ if isinstance(error, VmpoolError) else "Bug"
         metrics.CALL_FAILURES.labels(kind, getattr(error, "reason", "") if kind != "Bug" else "").inc()
         raise
+
+
+def _count_call(tenant: str) -> None:
+    metrics.TENANT_CALLS.labels(metrics.tenant_label(tenant)).inc()
 
 
 async def _recorded(context: Context, name: str, method: Method, parameters: Any) -> Any:
@@ -128,7 +133,8 @@ async def _recorded(context: Context, name: str, method: Method, parameters: Any
         note_result(call_records.of_error(error))
         raise
     if name not in _READS:
-        note_result(call_records.of_result(result))
+        # After the reply.
+        asyncio.get_running_loop().call_soon(lambda: note_result(call_records.of_result(result)))
     return result
 
 

@@ -6,6 +6,7 @@ import dataclasses
 import logging
 import os
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 from vmpool import metrics
@@ -45,6 +46,7 @@ class Roster:
         self.admission = admission
         self.has_let_go = False
         self.pause_idle: Callable[[Sandbox], None] = lambda _: None
+        self._unsettled: dict[str, asyncio.Handle] = {}
         self._store = store
         self._network = network
         self._watching = watching
@@ -53,33 +55,41 @@ class Roster:
 
     def enter(self, lease: Lease, guest: Guest, stored: bool = False) -> Sandbox:
         """Stores the lease first, unless it is `stored`. If that fails, the guest is removed."""
-        if not stored:
+        if not (stored or lease.once):
             try:
                 self._store.save_lease(lease)
             except HostError:
                 self._removals.start(guest)
                 raise
-            metrics.TENANT_CLAIMS.labels(metrics.tenant_label(lease.tenant)).inc()
-            made = {"call": lease.call} if not lease.paused_s else {"resumed": True}
-            runs_on = {
-                "pool": lease.pool,
-                "template": guest.origin["template"]["name"],
-                "machine": lease.machine,
-            }
-            self._audit.add(
-                "start",
-                sandbox=lease.id,
-                tenant=lease.tenant,
-                **runs_on,
-                versions=versions_in(guest.origin),
-                **made,
-            )
         sandbox = self.running[lease.id] = Sandbox(lease, guest, self._time_is_up)
         self.admission.count(lease.tenant, Share.of(guest.origin))
-        self._network.watch(sandbox)
-        self._watching.watch(sandbox, adopted=stored)
-        sandbox.rest_when_idle()
+        if stored:
+            self._look_after(sandbox, adopted=True)
+        else:
+            # The rest can wait until the caller's first request or its reply is on its way.
+            self._unsettled[lease.id] = asyncio.get_running_loop().call_soon(self._settle, sandbox)
         return sandbox
+
+    def _settle(self, sandbox: Sandbox) -> None:
+        lease, origin = sandbox.lease, sandbox.guest.origin
+        self._unsettled.pop(lease.id).cancel()
+        if lease.once:
+            # Without its lease, the call is merely lost in a restart.
+            with suppress(HostError):
+                self._store.save_lease(lease)
+        metrics.TENANT_CLAIMS.labels(metrics.tenant_label(lease.tenant)).inc()
+        made = {"resumed": True} if lease.paused_s else {"call": lease.call}
+        runs_on = {"pool": lease.pool, "template": origin["template"]["name"], "machine": lease.machine}
+        self._audit.add(
+            "start", sandbox=lease.id, tenant=lease.tenant, **runs_on, versions=versions_in(origin), **made
+        )
+        self._look_after(sandbox, adopted=False)
+
+    def _look_after(self, sandbox: Sandbox, adopted: bool) -> None:
+        sandbox.set_clock()
+        self._network.watch(sandbox)
+        self._watching.watch(sandbox, adopted)
+        sandbox.rest_when_idle()
 
     def amend(self, sandbox: Sandbox, fields: dict[str, Any]) -> None:
         """Changes the lease, unless that cannot be stored."""
@@ -156,6 +166,8 @@ class Roster:
         return end
 
     def _leave(self, sandbox: Sandbox, error: VmpoolError) -> None:
+        if sandbox.lease.id in self._unsettled:
+            self._settle(sandbox)
         del self.running[sandbox.lease.id]
         self.admission.count(sandbox.lease.tenant, Share.of(sandbox.guest.origin, -1))
         sandbox.stop_clock()

@@ -20,7 +20,7 @@ R = TypeVar("R", bound=Reply)
 
 
 class Sandbox:
-    """Calls `on_end(reason, detail)` when its time is up or its guest fails."""
+    """Calls `on_end(reason, detail)` when its guest fails, or after `set_clock` when its time is up."""
 
     def __init__(self, lease: Lease, guest: Guest, on_end: Callable[["Sandbox", str, str], object]) -> None:
         self.lease = lease
@@ -32,7 +32,6 @@ class Sandbox:
         self._idle_since = time.monotonic()
         self._timer: asyncio.TimerHandle | None = None
         guest.on_failure = self._end
-        self.set_clock()
 
     def hold(self) -> None:
         """Keeps the sandbox from counting as idle until `release`."""
