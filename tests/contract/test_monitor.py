@@ -49,6 +49,8 @@ def test_a_read_credential_and_a_denied_name_alert_within_a_second_on_the_right_
     with planted(client.create()) as box, planted(client.create()) as bystander:
         value_of(box, "import contextlib, urllib.request")
         value_of(bystander, "open('/etc/hostname').read()")
+        # With no pool that allows anything, the gateway starts only when it is needed.
+        bystander.url(8000)
         began = time.time()
         value_of(box, READ + DIAL)
         read, dialled = (alert_on(daemon, box, rule) for rule in ("credentials", "denied-destination"))

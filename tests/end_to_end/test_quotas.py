@@ -4,12 +4,14 @@ import os
 import shutil
 import time
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 
 from tests.support.daemon import settings_for, wait_until
 from tests.support.guest import value_of
 from vmpool import AtCapacity, NotAllowed, SandboxGone
+from vmpool.host import cgroups
 from vmpool.host.cgroups import Cgroup, Limits
 
 
@@ -91,9 +93,14 @@ def small_host():
     group.remove()
 
 
+def oom_kills():
+    return Path("/proc/vmstat").read_text().partition("oom_kill ")[2].split()[0]
+
+
 def test_overload_is_refused_or_relieved_and_never_reaches_the_oom_killer(small_host, make_daemon):
     daemon = make_daemon({"default": {"disk_mib": 1024}}, limits={"reserve_memory_mib": 500})
-    daemon.env["VMPOOL_CGROUP"] = small_host.name
+    daemon.env["VMPOOL_CGROUP"] = "/" * (cgroups.version() == 2) + small_host.name
+    kills = oom_kills()
     with daemon.start().client() as client, ThreadPoolExecutor(8) as threads:
         assert client.status()["host"]["memory_mib"] == 2048
         attempts = [threads.submit(client.create) for _ in range(8)]
@@ -108,4 +115,4 @@ def test_overload_is_refused_or_relieved_and_never_reaches_the_oom_killer(small_
         assert gone.value.reason == "host_memory"
         assert [value_of(box, "len(held) >> 20") for box in boxes[1:]] == ["300", "300"]
         wait_until(lambda: client.status()["host"]["free_memory_mib"] > 600)
-    assert not small_host.ran_out_of_memory()
+    assert oom_kills() == kills

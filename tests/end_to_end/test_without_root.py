@@ -56,10 +56,14 @@ class User:
         subprocess.run(["chown", "-R", str(UID), *self.group.directories], check=True)
 
     def cli(self, *arguments):
-        joining = [f"echo $$ >{file}" for file in (self.group.entrances if self.group else ())]
+        # Under version 2, a daemon moves its group's processes into a leaf.
+        groups = [Path(file).parent for file in (self.group.entrances if self.group else ())]
+        joining = [f"echo $$ >{next(group.glob('vmpool-own'), group)}/cgroup.procs" for group in groups]
         script = " && ".join([*joining, *opening_up(self.home / "stash"), 'exec "$@"'])
         as_user = ["setpriv", f"--reuid={UID}", f"--regid={UID}", "--clear-groups"]
-        inherited = {name: os.environ[name] for name in ("VMPOOL_CACHE",) if name in os.environ}
+        inherited = {
+            name: os.environ[name] for name in ("VMPOOL_CACHE", "VMPOOL_TIME_SCALE") if name in os.environ
+        }
         return subprocess.run(
             ["unshare", "--mount", "sh", "-c", script, "sh", *as_user, *VMPOOL, *arguments],
             env={"HOME": str(self.home), "PATH": "/usr/bin:/bin", **inherited},
@@ -78,7 +82,7 @@ class User:
 
 @pytest.fixture
 def user():
-    made = User(Path(tempfile.mkdtemp(dir="/var/tmp")))
+    made = User(Path(tempfile.mkdtemp()))
     os.chown(made.home, UID, UID)
     yield made
     machines = made.records()

@@ -6,7 +6,7 @@ from collections.abc import Awaitable, Callable
 from typing import Any, Literal, NamedTuple
 
 from vmpool import metrics, traces
-from vmpool.errors import BadRequest, NotAllowed, VmpoolError, call_lost, going_away
+from vmpool.errors import BadRequest, HostError, NotAllowed, VmpoolError, call_lost, going_away
 from vmpool.service import call_records, execution, files, managing, operating, requests
 from vmpool.service.caller import Caller
 from vmpool.service.context import Context
@@ -121,9 +121,7 @@ async def _recorded(context: Context, name: str, method: Method, parameters: Any
         if sandbox:
             traces.annotate(sandbox=sandbox)
         if audit.enabled and name not in _READS:
-            fields = call_records.of_request(request, service.config.now.audit.record_code)
-            add = audit.add if name in _RELIEVES else audit.add_before_work
-            add("call", **who, method=name, **fields, repeat=context.ticket.is_repeat or None)
+            _note_call(context, name, request, who)
         if caller.token is None:
             result = await method.handler(context, request)
         else:
@@ -136,6 +134,16 @@ async def _recorded(context: Context, name: str, method: Method, parameters: Any
         # After the reply.
         asyncio.get_running_loop().call_soon(lambda: note_result(call_records.of_result(result)))
     return result
+
+
+def _note_call(context: Context, name: str, request: requests.Request, who: dict[str, Any]) -> None:
+    audit, is_repeat = context.service.audit, context.ticket.is_repeat
+    fields = call_records.of_request(request, context.service.config.now.audit.record_code)
+    add = audit.add if name in _RELIEVES else audit.add_before_work
+    try:
+        add("call", **who, method=name, **fields, repeat=is_repeat or None)
+    except HostError as error:
+        raise (call_lost(str(error).rstrip(".")) if is_repeat else error) from None
 
 
 def _check_rights(caller: Caller, name: str, method: Method) -> None:
