@@ -48,7 +48,7 @@ def cell(host, box, code):
 def test_a_sandbox_outlives_a_reload_a_restart_and_a_crash_but_not_a_stop(host, runtime):
     configure(host, runtime, {"default": {}})
     assert "service: running" in host.run(*VMPOOL, "service", "install").stderr
-    verdict = host.run("env", "TMPDIR=/run", "systemd-analyze", "verify", *UNITS)
+    verdict = host.run("systemd-analyze", "verify", *UNITS)
     assert verdict.stdout + verdict.stderr == ""
     box = host.vmpool("create")
     cell(host, box, "kept = 41")

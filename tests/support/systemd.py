@@ -48,6 +48,8 @@ else
 fi
 mount --rbind "$work/run" /run
 mount -t tmpfs none /var/log
+mkdir /run/tmp /run/tmp-work
+[ -w /tmp ] || mount -t overlay -o lowerdir=/tmp,upperdir=/run/tmp,workdir=/run/tmp-work none /tmp
 mount -o remount,bind,ro /sys
 # Only while systemd starts, when it would raise limits of the host's kernel.
 mount --bind /proc/sys /proc/sys && mount -o remount,bind,ro /proc/sys
