@@ -103,6 +103,7 @@ def test_a_missing_binary_is_named(make_daemon):
     assert "gvisor.binary is /nowhere/runsc, which is not an executable file. Correct" in only_line(
         daemon.cli("serve")
     )
+    assert "daemon" not in daemon.cli("audit", "tail").stdout
     report = daemon.cli("doctor")
     assert report.returncode == 1
     assert "Correct the path" in report.stdout

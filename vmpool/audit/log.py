@@ -104,7 +104,8 @@ class AuditLog:
                 self._failed(error)
 
     async def close(self) -> None:
-        if self.enabled and self.flush() and self._writer:
+        # A log of nothing but its heading has nothing to vouch for.
+        if self.enabled and self.flush() and self._writer and self._writer.unsigned and self._writer.seq > 1:
             with suppress(OSError):
                 await self._sign(self._writer)
         if self._writer:

@@ -83,6 +83,7 @@ class Service:
         self._store = store
         self._upkeep = Tasks()
         self._reloading = asyncio.Lock()
+        self._has_started = False
 
     @property
     def limits(self) -> LimitsConfig:
@@ -109,7 +110,6 @@ class Service:
         self._store.keep_off_the_disk()
         self.access.follow_config()
         await self.audit.open()
-        self.audit.add("daemon", outcome="started", version=__version__)
         self.watching.start()
         await in_thread(self.shelf.load)
         (await self.network.prepare(self.config.now))()
@@ -125,6 +125,9 @@ class Service:
             self.network.set_urls(lease.id, lease.urls)
         self.urls.start(with_urls)
         self._tidy()
+        # Only now: starts that fail over and over must not push older records out of the log.
+        self._has_started = True
+        self.audit.add("daemon", outcome="started", version=__version__)
 
     def begin_upkeep(self) -> None:
         """Comes just before callers are let in."""
@@ -201,7 +204,8 @@ class Service:
         self._alerts.webhooks.cancel()
         with suppress(HostError):
             self.watching.baselines.save()
-        self.audit.add("daemon", outcome=self.ending.result() if self.ending.done() else "failed")
+        if self._has_started:
+            self.audit.add("daemon", outcome=self.ending.result() if self.ending.done() else "failed")
         await self.audit.close()
 
     async def _reload(self) -> dict[str, list[str]] | VmpoolError:
