@@ -44,7 +44,6 @@ def cell(host, box, code):
     return host.run(VMPOOL[0], "-c", CELL, box, code).stdout.strip()
 
 
-@pytest.mark.lab
 def test_a_sandbox_outlives_a_reload_a_restart_and_a_crash_but_not_a_stop(host, runtime):
     configure(host, runtime, {"default": {}})
     assert "service: running" in host.run(*VMPOOL, "service", "install").stderr
