@@ -2,13 +2,17 @@
 
 import json
 
+import pytest
+
 from vmpool.bench.figures import Figure, Goal, Results, Series
 from vmpool.bench.report import as_markdown
 
 
+@pytest.mark.timeout(300)
 def test_the_quick_benchmark_writes_a_table_json_and_plots(make_daemon, tmp_path):
     unstarted = make_daemon()
-    done = unstarted.cli("bench", "--quick", "--output", tmp_path)
+    # It runs every measure, which takes most of the time that one command usually gets.
+    done = unstarted.cli("bench", "--quick", "--output", tmp_path, timeout=280)
     assert done.returncode == 0, done.stderr
     assert done.stdout == (tmp_path / "report.md").read_text()
     results = json.loads((tmp_path / "results.json").read_text())
