@@ -29,7 +29,7 @@ def watching(rig: Rig) -> None:
         )
         for name, measure, count, bound in (
             ("Create + first cell, watched", cell_ms, 50, 1.15),
-            ("The pandas job, watched", job_ms, 25, 1.1),
+            ("The pandas job, watched", job_ms, 80, 1.1),
         ):
             ours, bare = rig.sample_in_turn(
                 rig.size(count, 1), {name: partial(measure, on), _OFF: partial(measure, off)}
