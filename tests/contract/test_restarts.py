@@ -134,10 +134,12 @@ def send(daemon, method, name, sent_ago_s=None, /, **parameters):
         stream.connect(str(daemon.socket))
         about = {"call": name * 16, "sent_ago_s": sent_ago_s}
         stream.sendall(wire.frame([wire.VERSION, method, parameters, None, False, about]))
-        buffer = bytearray()
-        while (body := wire.take_frame(buffer)) is None:
-            buffer += stream.recv(1 << 16)
-    return wire.unpack(body)[1]
+        buffer, message = bytearray(), [wire.ALIVE]
+        while message == [wire.ALIVE]:
+            while (body := wire.take_frame(buffer)) is None:
+                buffer += stream.recv(1 << 16)
+            message = wire.unpack(body)
+    return message[1]
 
 
 def test_a_repeat_never_runs_what_may_have_run_and_runs_what_never_arrived(daemon, client, box):
