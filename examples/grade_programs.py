@@ -1,6 +1,10 @@
-"""Grades 100 candidate programs at once, each in a sandbox of its own. Some loop, crash or eat memory."""
+"""Grades 100 candidate programs at once, each in a sandbox of its own. Some loop, crash or eat memory.
+
+Usage: python grade_programs.py [SECONDS]     (how long each may take; 20 by default)
+"""
 
 import asyncio
+import sys
 from collections import Counter
 
 from vmpool import AsyncClient, AtCapacity, SandboxGone
@@ -16,10 +20,10 @@ FAULTY = [
 CANDIDATES = [CORRECT] * 90 + FAULTY * 2
 
 
-async def grade(client: AsyncClient, candidate: str) -> str:
+async def grade(client: AsyncClient, candidate: str, timeout_s: float) -> str:
     while True:
         try:
-            cell = await client.run_code(f"{candidate}\nmedian([9, 1, 5])", timeout_s=20)
+            cell = await client.run_code(f"{candidate}\nmedian([9, 1, 5])", timeout_s=timeout_s)
         except AtCapacity as error:
             await asyncio.sleep(error.retry_after_s)
         except SandboxGone as error:
@@ -29,12 +33,12 @@ async def grade(client: AsyncClient, candidate: str) -> str:
             return cell.error.kind if cell.error else "correct" if cell.value == "5" else "wrong"
 
 
-async def main() -> None:
+async def main(timeout_s: float = 20) -> None:
     async with AsyncClient() as client:
-        grades = await asyncio.gather(*(grade(client, candidate) for candidate in CANDIDATES))
+        grades = await asyncio.gather(*(grade(client, candidate, timeout_s) for candidate in CANDIDATES))
     for verdict, count in sorted(Counter(grades).items()):
         print(f"{count:3} {verdict}")
 
 
 if __name__ == "__main__":
-    asyncio.run(main())
+    asyncio.run(main(*map(float, sys.argv[1:2])))

@@ -47,7 +47,10 @@ def test_a_read_credential_and_a_denied_name_alert_within_a_second_on_the_right_
     daemon, client, runtime
 ):
     with planted(client.create()) as box, planted(client.create()) as bystander:
-        value_of(box, "import contextlib, urllib.request")
+        # What the dial needs is loaded first, so that the time is the alert's and not the guest's.
+        value_of(
+            box, "import contextlib, encodings.idna, urllib.request as r; r.install_opener(r.build_opener())"
+        )
         value_of(bystander, "open('/etc/hostname').read()")
         # With no pool that allows anything, the gateway starts only when it is needed.
         bystander.url(8000)

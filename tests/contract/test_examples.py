@@ -4,6 +4,9 @@ import sys
 import pytest
 
 from tests.support.assets import CHECKOUT
+from vmpool.deadlines import SCALE
+
+pytestmark = pytest.mark.slow
 
 
 @pytest.fixture
@@ -27,7 +30,7 @@ def test_a_csv_becomes_a_chart(watched, tmp_path):
 
 
 def test_a_hundred_programs_get_their_grades(watched):
-    printed = words_from(watched, "grade_programs.py")
+    printed = words_from(watched, "grade_programs.py", str(20 * SCALE))
     assert dict(zip(printed[1::2], map(int, printed[::2]), strict=True)) == {
         "correct": 90,
         **dict.fromkeys(("wrong", "exception", "timeout", "interpreter_died", "out_of_memory"), 2),
