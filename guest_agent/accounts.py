@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from guest_agent.layout import AGENT_DIR
 from guest_agent.settings import settings
-from guest_agent.task import Refusal
+from guest_agent.task import NoSuchUser, Refusal
 
 _SYSTEM_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 
@@ -50,7 +50,7 @@ def _look_up(spec: str) -> Account:
     elif name == "root" or name.isdecimal():
         uid, gid, home = 0 if name == "root" else int(name), 0, "/"
     else:
-        raise Refusal(f"The sandbox has no user {name!r}. Use {settings.user!r} or 'root'.")
+        raise NoSuchUser(f"The sandbox has no user {name!r}. Use {settings.user!r} or 'root'.")
     if not group:
         groups = [int(row[2]) for row in _table("/etc/group") if name in row[3].split(",")]
         return Account(name, uid, gid, [gid, *groups], home)
@@ -65,6 +65,12 @@ _lasting = cache(_look_up)
 
 def find_account(name: str | None) -> Account:
     return (_lasting if name in (None, settings.user, "root") else _look_up)(name or settings.user)
+
+
+def find_actor(arguments: dict[str, Any]) -> Account:
+    """Whose permissions a file call has. Root's only where the user could take them anyway."""
+    is_privileged = arguments.get("privileged") and settings.allows_sudo
+    return find_account("root" if is_privileged else arguments.get("user"))
 
 
 @cache

@@ -1,11 +1,13 @@
 """Cells: each context runs its own one at a time, in an interpreter that is replaced when it dies."""
 
+import os
 import signal
 from collections import deque
 from contextlib import suppress
 from typing import Any
 
 from guest_agent import memory, processes
+from guest_agent.accounts import find_account
 from guest_agent.interpreter import Interpreter
 from guest_agent.layout import RESEED_SIGNAL
 from guest_agent.loop import Timer, loop
@@ -14,7 +16,7 @@ from guest_agent.output import Output
 from guest_agent.pipes import attach
 from guest_agent.protocol import MAX_DISPLAY_BYTES, MAX_DISPLAYS
 from guest_agent.settings import settings
-from guest_agent.task import Refusal, Result, Task, describe_failure
+from guest_agent.task import Missing, Refusal, Result, Task, describe_failure
 
 MAX_CONTEXTS = 16
 _INTERRUPT_TRIES = 3
@@ -47,7 +49,8 @@ class _Cell:
 
 
 class _Context:
-    def __init__(self, language: str) -> None:
+    def __init__(self, language: str, cwd: str | None = None) -> None:
+        self.cwd = cwd
         self._language = language
         self._interpreter: Interpreter | None = None
         self._waiting: deque[Task] = deque()
@@ -104,7 +107,7 @@ class _Context:
             self._interpreter.discard()
             self._interpreter = None
         if not self._interpreter:
-            self._interpreter = Interpreter(self._language, sandbox_env, self._message, self._died)
+            self._interpreter = Interpreter(self._language, sandbox_env, self.cwd, self._message, self._died)
         cell = self._cell = _Cell(task)
         if self._unreported_death:
             cell.result["earlier_death"], self._unreported_death = self._unreported_death, None
@@ -116,8 +119,10 @@ class _Context:
         if not arguments.get("warm_up"):
             self._count += 1
             memory.start_watching()
+        if arguments.get("extracts"):
+            task.emit("count", b"%d" % self._count)
         request: Result = {
-            key: arguments[key] for key in ("env", "warm_up", "image_bytes") if key in arguments
+            key: arguments[key] for key in ("env", "warm_up", "image_bytes", "extracts") if key in arguments
         }
         request |= {"number": self._count, "sandbox_env": sandbox_env, "generation": _generation}
         self._interpreter.send(request, task.source)
@@ -192,19 +197,57 @@ def _key(task: Task) -> tuple[str, str]:
     return task.arguments.get("language", "python"), task.arguments.get("context") or "default"
 
 
+def _check_known(task: Task) -> None:
+    """A default context is there from the start, though its interpreter may not be."""
+    if (key := _key(task)) not in _contexts and key[1] != "default" and task.arguments.get("must_exist"):
+        raise Missing(f"The sandbox has no {key[0]} context {key[1]!r}.")
+
+
+def _open(key: tuple[str, str], cwd: str | None = None) -> _Context:
+    if key not in _contexts:
+        if len(_contexts) >= MAX_CONTEXTS:
+            raise Refusal(f"The sandbox is at its limit of {MAX_CONTEXTS} contexts. Close or reuse one.")
+        _contexts[key] = _Context(key[0], cwd)
+    return _contexts[key]
+
+
+def _describe(key: tuple[str, str]) -> Result:
+    cwd = _contexts[key].cwd if key in _contexts else None
+    return {"language": key[0], "context": key[1], "cwd": cwd or find_account(None).workdir}
+
+
 def run_cell(task: Task) -> None:
     key = _key(task)
     if task.arguments.get("if_running") and not (key in _contexts and _contexts[key].has_interpreter):
         task.finish({})
         return
-    if key not in _contexts:
-        if len(_contexts) >= MAX_CONTEXTS:
-            raise Refusal(f"The sandbox is at its limit of {MAX_CONTEXTS} contexts. Close or reuse one.")
-        _contexts[key] = _Context(key[0])
-    _contexts[key].submit(task)
+    _check_known(task)
+    _open(key).submit(task)
+
+
+def open_context(operation: Operation) -> None:
+    cwd = os.fsdecode(os.path.normpath(find_account(None).resolve(operation.arguments.get("cwd") or b"")))
+    if not os.path.isdir(cwd):
+        raise Refusal(f"Cannot use {cwd} as the working directory: it is no directory.")
+    _open(_key(operation), cwd)
+    operation.finish(_describe(_key(operation)))
+
+
+def list_contexts(operation: Operation) -> None:
+    keys = dict.fromkeys([("python", "default"), ("javascript", "default"), *_contexts])
+    operation.finish({"contexts": [_describe(key) for key in keys]})
+
+
+def restart_context(operation: Operation) -> None:
+    _check_known(operation)
+    if old := _contexts.get(key := _key(operation)):
+        _contexts[key] = _Context(key[0], old.cwd)
+        old.close()
+    operation.finish({})
 
 
 def close_context(operation: Operation) -> None:
+    _check_known(operation)
     if context := _contexts.pop(_key(operation), None):
         context.close()
     operation.finish({})

@@ -53,15 +53,17 @@ class Command:
             with acting_as(account):
                 connect = self._open_terminal if arguments.get("terminal") else self._open_pipes
                 descriptors = connect(childs_ends)
+            cwd = os.fsdecode(account.resolve(arguments.get("cwd") or b""))
+            env = environment(account, arguments)
+            place = (cwd, descriptors, self.tag, self._exited)
+            if arguments.get("argv"):
+                return _start_program([*map(os.fsdecode, script.split(b"\0"))], account, env, *place)
             if len(script) > _MAX_ARGUMENT_BYTES:
                 file = childs_ends.enter_context(open(os.memfd_create("script"), "w+b"))
                 file.write(script)
                 file.seek(0)
                 descriptors.append(file.fileno())
                 script = _READ_LONG_SCRIPT.encode() if shell().endswith("bash") else b'eval "$(cat <&3)"'
-            cwd = os.fsdecode(account.resolve(arguments.get("cwd") or b""))
-            env = environment(account, arguments)
-            place = (cwd, descriptors, self.tag, self._exited)
             if argv := plain_argv(script, env):
                 # If it cannot be run as it is, bash says why in its usual words, or runs it as a script.
                 with suppress(OSError):
@@ -102,10 +104,18 @@ class Command:
         self._output.finish(
             {
                 "exit_code": status if status >= 0 else 128 - status,
+                "signal": max(0, -status),
                 "stopped": stopped,
                 "out_of_memory": self._witness.saw_kill(failed=status != 0 and not stopped),
             }
         )
+
+
+def _start_program(argv: list[str], *details: Any) -> int:
+    try:
+        return processes.spawn(argv, *details)
+    except OSError as error:
+        raise Refusal(f"Cannot run {argv[0]}: {error.strerror}.") from None
 
 
 def _start_shell(script: bytes, *details: Any) -> int:

@@ -7,7 +7,9 @@ from collections.abc import Callable, Generator, Iterator
 from contextlib import suppress
 from typing import Any
 
-from guest_agent.accounts import acting_as, find_account, owner_names
+from guest_agent.accounts import Account, acting_as, find_account, find_actor
+from guest_agent.entries import describer, set_metadata
+from guest_agent.layout import UPLOAD_PREFIX
 from guest_agent.loop import Timer, loop
 from guest_agent.operation import Operation
 from guest_agent.protocol import CHUNK_BYTES, pack
@@ -15,16 +17,15 @@ from guest_agent.task import Result, describe_failure
 
 # A step yields whether it needs more input before the next.
 Steps = Generator[bool, None, Result]
-_ENTRIES_PER_STEP = 24
+_ENTRIES_PER_STEP = 16
 _REMOVALS_PER_STEP = 200
-_TYPES = {stat.S_IFREG: "file", stat.S_IFDIR: "directory", stat.S_IFLNK: "symlink"}
 
 
 class _Stepper:
     def __init__(self, operation: Operation, call: Callable[[Operation, bytes], Steps]) -> None:
         self._operation = operation
-        self._account = find_account(operation.arguments.get("user"))
-        self._steps = call(operation, self._account.resolve(operation.arguments["path"]))
+        self._account = find_actor(operation.arguments)
+        self._steps = call(operation, _user(operation).resolve(operation.arguments["path"]))
         self._needs_input = False
         self._next: Timer | None = None
         operation.on_input = operation.on_drain = self._schedule
@@ -57,6 +58,21 @@ class _Stepper:
         with acting_as(self._account):
             self._steps.close()
         self._operation.finish({"failure": self._operation.stop_reason})
+
+
+def _user(operation: Operation) -> Account:
+    return find_account(operation.arguments.get("user"))
+
+
+def _make_directories(operation: Operation, path: bytes) -> None:
+    """The new ones are the user's, also in a privileged call."""
+    missing, above = [], os.path.realpath(path)
+    while operation.arguments.get("privileged") and not os.path.lexists(above):
+        missing.append(above)
+        above = os.path.dirname(above)
+    os.makedirs(path, exist_ok=True)
+    for made in missing:
+        os.lchown(made, _user(operation).uid, _user(operation).gid)
 
 
 def _handler(call: Callable[[Operation, bytes], Steps]) -> Callable[[Operation], None]:
@@ -105,15 +121,15 @@ def _write(operation: Operation, path: bytes) -> Steps:
     """Writes beside the target and renames, so that a failure leaves the old file."""
     if path.endswith(b"/"):
         _require_regular(stat.S_IFDIR)
-    path = os.path.realpath(path)
+    named, path = os.path.normpath(path), os.path.realpath(path)
     old = None
     with suppress(FileNotFoundError):
         old = os.stat(path)
         _require_regular(old.st_mode)
         os.close(os.open(path, os.O_WRONLY | os.O_NONBLOCK))
     directory = os.path.dirname(path)
-    os.makedirs(directory, exist_ok=True)
-    temporary = os.path.join(directory, f".vmpool-{operation.name}".encode())
+    _make_directories(operation, directory)
+    temporary = os.path.join(directory, UPLOAD_PREFIX + operation.name.encode())
     try:
         with open(temporary, "xb") as file:
             while True:
@@ -121,7 +137,10 @@ def _write(operation: Operation, path: bytes) -> Steps:
                 if operation.input_ended:
                     break
                 yield True
-            if old and os.geteuid() == 0:
+            set_metadata(file.fileno(), operation.arguments.get("metadata") or {})
+            if operation.arguments.get("privileged"):
+                os.fchown(file.fileno(), _user(operation).uid, _user(operation).gid)
+            elif old and os.geteuid() == 0:
                 os.fchown(file.fileno(), old.st_uid, old.st_gid)
             if (mode := operation.arguments.get("mode")) is not None:
                 os.fchmod(file.fileno(), mode)
@@ -132,37 +151,19 @@ def _write(operation: Operation, path: bytes) -> Steps:
         with suppress(OSError):
             os.unlink(temporary)
         raise
-    return {}
-
-
-def _describer() -> Callable[[bytes, bytes], list[Any]]:
-    users, groups = owner_names("/etc/passwd"), owner_names("/etc/group")
-
-    def describe(path: bytes, name: bytes) -> list[Any]:
-        info = os.lstat(path)
-        return [
-            name,
-            _TYPES.get(stat.S_IFMT(info.st_mode), "other"),
-            info.st_size,
-            stat.S_IMODE(info.st_mode),
-            info.st_mtime,
-            users.get(info.st_uid, str(info.st_uid)),
-            groups.get(info.st_gid, str(info.st_gid)),
-            os.readlink(path) if stat.S_ISLNK(info.st_mode) else None,
-        ]
-
-    return describe
+    return {"path": named}
 
 
 def _stat(operation: Operation, path: bytes) -> Steps:
     yield from ()
     name = os.path.basename(os.path.normpath(path))
-    return {"entry": _describer()(path, name), "path": os.path.normpath(path)}
+    entry = describer(operation.arguments.get("details", False))(path, name)
+    return {"entry": entry, "path": os.path.normpath(path)}
 
 
-def _walk(root: bytes, depth: int, unreadable: list[bytes]) -> Iterator[list[Any]]:
+def _walk(root: bytes, depth: int, details: bool, unreadable: list[bytes]) -> Iterator[list[Any]]:
     """Goes depth first and by name, and follows no link."""
-    describe = _describer()
+    describe = describer(details)
     pending = [(name, 1) for name in sorted(os.listdir(root), reverse=True)]
     while pending:
         name, level = pending.pop()
@@ -184,7 +185,8 @@ def _list(operation: Operation, path: bytes) -> Steps:
     unreadable: list[bytes] = []
     batch: list[list[Any]] = []
     more = False
-    for count, entry in enumerate(_walk(path, operation.arguments["depth"], unreadable)):
+    entries = _walk(path, operation.arguments["depth"], operation.arguments.get("details", False), unreadable)
+    for count, entry in enumerate(entries):
         if more := count == operation.arguments["max_entries"]:
             break
         batch.append(entry)
@@ -198,7 +200,10 @@ def _list(operation: Operation, path: bytes) -> Steps:
 
 def _make_directory(operation: Operation, path: bytes) -> Steps:
     yield from ()
-    os.makedirs(path, exist_ok=True)
+    if operation.arguments.get("must_be_new") and os.path.lexists(path):
+        number = errno.EEXIST if os.path.isdir(path) else errno.ENOTDIR
+        raise OSError(number, os.strerror(number))
+    _make_directories(operation, path)
     return {}
 
 
@@ -211,9 +216,9 @@ def _make_symlink(operation: Operation, path: bytes) -> Steps:
 
 
 def _move(operation: Operation, path: bytes) -> Steps:
-    destination = find_account(operation.arguments.get("user")).resolve(operation.arguments["destination"])
+    destination = _user(operation).resolve(operation.arguments["destination"])
     os.lstat(path)
-    os.makedirs(os.path.dirname(destination.rstrip(b"/")), exist_ok=True)
+    _make_directories(operation, os.path.dirname(destination.rstrip(b"/")))
     yield from ()
     try:
         os.rename(path, destination)

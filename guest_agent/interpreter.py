@@ -11,7 +11,7 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
 
-from guest_agent import processes
+from guest_agent import bash_cell, processes
 from guest_agent.accounts import acting_as, environment, find_account
 from guest_agent.layout import APP_DIR
 from guest_agent.loop import loop
@@ -27,8 +27,14 @@ _START_PYTHON = f"import sys; sys.path[0] = {APP_DIR!r}; import guest_agent.pyth
 COMMANDS = {
     "python": ["python3", "-c", _START_PYTHON],
     "javascript": ["node", "--expose-internals", f"{APP_DIR}/guest_agent/javascript_cell/runner.js"],
+    "bash": ["bash", "-c", bash_cell.RUNNER, "bash"],
 }
 _READ_AT_START = ("PYTHON", "LD_", "LC_", "LANG", "TZ", "HOME", "OMP_", "OPENBLAS_", "MPL")
+
+
+def _encode(header: dict[str, Any], payload: bytes) -> bytes:
+    encoded = json.dumps(header).encode()
+    return _LENGTHS.pack(len(encoded), len(payload)) + encoded + payload
 
 
 class Interpreter:
@@ -36,9 +42,11 @@ class Interpreter:
         self,
         language: str,
         sandbox_env: dict[str, str],
+        cwd: str | None,
         on_message: Callable[[dict[str, Any], bytes], None],
         on_exit: Callable[[int], None],
     ) -> None:
+        self._encode = bash_cell.encode if language == "bash" else _encode
         self._on_message = on_message
         self._on_exit = on_exit
         self._buffer = bytearray()
@@ -60,7 +68,7 @@ class Interpreter:
             descriptors = ["/dev/null", *theirs]
             try:
                 self.pid = processes.spawn(
-                    argv, account, env, account.workdir, descriptors, processes.new_tag(), self._exited
+                    argv, account, env, cwd or account.workdir, descriptors, processes.new_tag(), self._exited
                 )
             except FileNotFoundError:
                 raise Refusal(f"This sandbox has no {argv[0]} on its PATH. Run a command instead.") from None
@@ -71,8 +79,7 @@ class Interpreter:
         loop.add_reader(self._reply_fd, self._readable)
 
     def send(self, header: dict[str, Any], payload: bytes) -> None:
-        encoded = json.dumps(header).encode()
-        self._requests.write(_LENGTHS.pack(len(encoded), len(payload)) + encoded + payload)
+        self._requests.write(self._encode(header, payload))
 
     def suits(self, sandbox_env: dict[str, str]) -> bool:
         """False if one of these variables would have had to be set before the interpreter started."""

@@ -6,17 +6,18 @@ from collections import deque
 from typing import Any
 
 from guest_agent import cells, processes, watch
+from guest_agent.accounts import shell
 from guest_agent.commands import Command
 from guest_agent.excerpt import whole_characters
 from guest_agent.loop import loop
 from guest_agent.operation import Operation
 from guest_agent.output import Output
-from guest_agent.protocol import RECORD_OVERHEAD
-from guest_agent.task import Refusal, Result, Task
+from guest_agent.protocol import MAX_JOBS, RECORD_OVERHEAD, pack
+from guest_agent.task import Missing, Refusal, Result, Task
 
-MAX_RUNNING = 64
 MAX_FINISHED = 32
 LOG_BYTES = 2 << 20
+_LISTED_SOURCE_BYTES = 128 << 10
 _LOGGED = ("stdout", "stderr", "events")
 
 _jobs: dict[int, "Job"] = {}
@@ -30,11 +31,14 @@ class Job(Task):
         super().__init__(f"job-{number}", {**arguments, "stream": True, "save": False})
         self.number = number
         self.source = source
-        self.summary = source[:200]
+        self.tag: str | None = arguments.get("tag")
+        self.summary = source[:200].replace(b"\0", b" ")
         self.command: Command | None = None
         self.readers: list[_Reader] = []
         self.log: deque[tuple[int, str, bytes]] = deque()
         self.end = 0
+        self.taken = 0
+        """The offset that the latest reader reached."""
         self.closing_output: list[tuple[str, bytes]] = []
         """A cell's value, traceback and displays, which every reader gets with the result."""
         self._incomplete: dict[str, bytes] = {}
@@ -93,7 +97,8 @@ class _Reader:
     """Copies a job's output to an operation until the job ends, or output comes, or the wait is over."""
 
     def __init__(self, job: Job, operation: Operation) -> None:
-        self.offset = min(operation.arguments["offset"], job.end)
+        offset = operation.arguments["offset"]
+        self.offset: int = min({"end": job.end, "unread": job.taken}.get(offset, offset), job.end)
         self._job = job
         self._operation = operation
         self._output = Output(operation)
@@ -103,6 +108,8 @@ class _Reader:
         self._timer = loop.call_later(operation.arguments["wait_s"], self._finish)
         operation.on_stop = self._finish
         operation.on_drain = self._catch_up
+        if operation.arguments.get("follow"):
+            operation.emit("job", pack([job.describe()["pid"] or 0, bool(job.arguments.get("terminal"))]))
         job.readers.append(self)
         self.pump()
 
@@ -129,19 +136,38 @@ class _Reader:
         job = self._job
         self._timer.cancel()
         job.readers.remove(self)
+        job.taken = self.offset
         ended = job.result is not None and self.offset == job.end
         for stream, data in job.closing_output if ended else ():
             (self._operation.emit if stream.startswith("display:") else self._output.write)(stream, data)
         state = {"kind": job.arguments["kind"], "offset": self.offset, "missed": self._missed, "ended": ended}
         self._output.finish({**(job.result or {} if ended else {}), "job": state})
+        if job.arguments.get("ends_with_reader"):
+            job.stop("cancelled")
         if not job.full:
             job.on_drain()
 
 
+def _process(pid: int | None, tag: str | None) -> Job:
+    for job in _jobs.values():
+        if job.command and job.result is None and (job.command.pid == pid or (tag and job.tag == tag)):
+            return job
+    raise Missing(f"No command is running with {f'the tag {tag!r}' if tag else f'the pid {pid}'}.")
+
+
+def _is_a(job: Job, kind: str) -> bool:
+    """Only a watch with details gives the events that a follower expects."""
+    return job.arguments["kind"] == kind and (kind != "watch" or bool(job.arguments.get("details")))
+
+
 def _job(operation: Operation) -> Job:
-    number = operation.arguments["job"]
+    if (number := operation.arguments.get("job")) is None:
+        return _process(operation.arguments.get("pid"), operation.arguments.get("tag"))
+    kind = operation.arguments.get("only")
+    if number in _jobs and kind and not _is_a(_jobs[number], kind):
+        raise Missing(f"Job {number} is not a {kind} that can be followed.")
     if number not in _jobs:
-        raise Refusal(f"The sandbox has no job {number}. It keeps the last {MAX_FINISHED} that finished.")
+        raise Missing(f"The sandbox has no job {number}. It keeps the last {MAX_FINISHED} that finished.")
     return _jobs[number]
 
 
@@ -159,8 +185,8 @@ def running() -> int:
 
 
 def start(operation: Operation) -> None:
-    if running() >= MAX_RUNNING:
-        raise Refusal(f"The sandbox is at its limit of {MAX_RUNNING} running jobs. Stop one first.")
+    if running() >= MAX_JOBS:
+        raise Refusal(f"The sandbox is at its limit of {MAX_JOBS} running jobs. Stop one first.")
     job = Job(next(_numbers), operation.arguments["work"], operation.source)
     try:
         if job.arguments["kind"] == "command":
@@ -171,7 +197,11 @@ def start(operation: Operation) -> None:
         job.finish({})
         raise
     _jobs[job.number] = job
-    operation.finish(job.describe())
+    if operation.arguments.get("follow"):
+        # In one operation, so that no output can leave the log before it is read.
+        _Reader(job, operation)
+    else:
+        operation.finish(job.describe())
 
 
 def read(operation: Operation) -> None:
@@ -180,6 +210,16 @@ def read(operation: Operation) -> None:
 
 def list_all(operation: Operation) -> None:
     operation.finish({"jobs": [job.describe() for job in _jobs.values()]})
+
+
+def list_processes(operation: Operation) -> None:
+    for job in _jobs.values():
+        if job.command and job.result is None:
+            given, source = job.arguments, job.source[:_LISTED_SOURCE_BYTES]
+            argv = source.split(b"\0") if given.get("argv") else [shell().encode(), b"-c", source]
+            about = [job.command.pid, job.tag, argv, given.get("env") or {}, given.get("cwd")]
+            operation.emit("process", pack(about))
+    operation.finish({})
 
 
 def stop(operation: Operation) -> None:

@@ -22,6 +22,14 @@ PROXY_PORT = 61080
 RESEED_SIGNAL = 30
 """SIGPWR, which Node.js can catch too, and which programs leave alone."""
 SUDO_SOCKET = "\0vmpool-sudo"
+UPLOAD_PREFIX = b".vmpool-"
+"""Of the name under which a file is written before it takes its place."""
+
+# The parts that a display gains when a cell's caller asks for extracts.
+TABLE_PART = "application/vnd.vmpool.table+json"
+CHART_PART = "application/vnd.vmpool.chart+json"
+LAST_PART = "application/vnd.vmpool.role"
+"""`value` for the display of the cell's last expression, else `display`."""
 
 
 def agent_command(channel: str, containers: bool = False) -> list[str]:

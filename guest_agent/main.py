@@ -9,6 +9,7 @@ from guest_agent import (
     files,
     jobs,
     machine,
+    memory,
     network,
     processes,
     sudo_service,
@@ -30,18 +31,28 @@ def _report_idleness(operation: Operation) -> None:
     )
 
 
+def _report_usage(operation: Operation) -> None:
+    disk = os.statvfs("/")
+    operation.finish({**memory.usage(), "disk_bytes": (disk.f_blocks - disk.f_bfree) * disk.f_frsize})
+
+
 HANDLERS: dict[str, Handler] = {
     "configure": machine.configure,
     "renew": machine.renew,
     "settle": machine.settle,
     "network": network.connect,
     "idle": _report_idleness,
+    "usage": _report_usage,
     "cell": cells.run_cell,
+    "context.open": cells.open_context,
+    "context.list": cells.list_contexts,
+    "context.restart": cells.restart_context,
     "context.close": cells.close_context,
     "command": commands.run_command,
     "job.start": jobs.start,
     "job.read": jobs.read,
     "job.list": jobs.list_all,
+    "process.list": jobs.list_processes,
     "job.stop": jobs.stop,
     "job.signal": jobs.send_signal,
     "job.write": jobs.write,

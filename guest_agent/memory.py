@@ -45,6 +45,13 @@ def _available_bytes() -> int:
     )
 
 
+def usage() -> dict[str, int]:
+    total, available, cached = (
+        _counter("/proc/meminfo", name) << 10 for name in (b"MemTotal:", b"MemAvailable:", b"Cached:")
+    )
+    return {"memory_bytes": max(0, total - available), "cache_bytes": cached}
+
+
 def _resident_pages(pid: int) -> int:
     try:
         with open(f"/proc/{pid}/statm", "rb") as file:

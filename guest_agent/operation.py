@@ -77,11 +77,13 @@ class Operation(Task):
             self.on_drain()
 
     def release(self) -> None:
-        """Nobody will read this any more. Work that is still running goes on, unheard."""
+        """Nobody will read this any more. Work goes on, unheard, unless it only follows a job."""
         self._released = True
         self.detach()
         self._unsent.clear()
         self.acknowledge(self._end)
+        if self.arguments.get("follow"):
+            self.stop("cancelled")
 
     def _report_taken(self) -> None:
         self._reported_taken = self._received

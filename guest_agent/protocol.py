@@ -17,11 +17,15 @@ WINDOW_BYTES = 4 << 20
 RECORD_OVERHEAD = 128
 """Added to each output record's size, so that the window also bounds their number."""
 MAX_OPERATIONS = 64
+MAX_JOBS = 64
+"""That run at once."""
 MAX_ITEMS = 1024
 """In one array or map."""
 MAX_DISPLAYS = 512
 """Of one cell, counting each MIME type of each display."""
 MAX_DISPLAY_BYTES = 32 << 20
+MAX_METADATA_BYTES = 4096
+"""Of one file, counting names and values."""
 
 # Messages, by their first element. Both ends send HELLO and QUIESCE.
 HELLO = 0  # host: versions. agent: version, {name: first unacknowledged offset}

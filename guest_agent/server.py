@@ -8,6 +8,7 @@ from guest_agent import protocol
 from guest_agent.channel import Channel
 from guest_agent.loop import loop
 from guest_agent.operation import Operation
+from guest_agent.settings import settings
 from guest_agent.task import Refusal, describe_failure
 
 Handler = Callable[[Operation], None]
@@ -114,6 +115,7 @@ class Server:
             operation.input += operation.source[size:]
             operation.source = operation.source[:size]
         operation.on_input = lambda: None
+        settings.owner_wants_sudo |= "wants_sudo" in operation.arguments
         try:
             if kind not in self._handlers:
                 raise Refusal(f"This sandbox's agent does not know the operation {kind!r}.")

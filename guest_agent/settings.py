@@ -2,7 +2,9 @@
 
 
 class Settings:
-    sudo = False
+    sudo: bool | None = False
+    """None leaves it to the sandbox's owner."""
+    owner_wants_sudo = False
     max_processes = 256
     memory_bytes = 1 << 60
     """Its share, where the kernel shows more: gVisor without root sees the whole host's."""
@@ -17,6 +19,10 @@ class Settings:
     def __init__(self) -> None:
         self.template_env: dict[str, str] = {}
         self.network_env: dict[str, str] = {}
+
+    @property
+    def allows_sudo(self) -> bool:
+        return self.owner_wants_sudo if self.sudo is None else self.sudo
 
 
 settings = Settings()

@@ -62,7 +62,7 @@ class _Request:
 
     def _start(self) -> None:
         request = json.loads(self._received)
-        if not settings.sudo:
+        if not settings.allows_sudo:
             raise Refusal(
                 "this sandbox's pool does not allow it. Work as the ordinary user, for whom "
                 "`pip install` works, or ask the operator to set `sudo = true` on the pool."

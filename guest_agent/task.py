@@ -13,6 +13,16 @@ Result = dict[str, Any]
 class Refusal(Exception):
     """The request cannot be carried out as it is."""
 
+    cause = ""
+
+
+class Missing(Refusal):
+    cause = "missing"
+
+
+class NoSuchUser(Refusal):
+    cause = "user"
+
 
 def _nothing() -> None:
     pass
@@ -20,7 +30,7 @@ def _nothing() -> None:
 
 def describe_failure(error: Exception) -> Result:
     if isinstance(error, Refusal):
-        return {"failure": "refused", "message": str(error)[:2000]}
+        return {"failure": "refused", "message": str(error)[:2000], "cause": error.cause}
     if isinstance(error, OSError):
         number = error.errno or errno.EIO
         return {"failure": "os", "errno": number, "message": error.strerror or os.strerror(number)}

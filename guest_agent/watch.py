@@ -5,16 +5,19 @@ import struct
 from contextlib import suppress
 
 from guest_agent import libc
-from guest_agent.accounts import acting_as, find_account
+from guest_agent.accounts import acting_as, find_account, find_actor
+from guest_agent.entries import describer
+from guest_agent.layout import UPLOAD_PREFIX
 from guest_agent.loop import loop
 from guest_agent.protocol import pack
 from guest_agent.task import Task
 
 _EVENT = struct.Struct("iIII")
+_MOVED_AWAY = 0x40
 _KINDS = {
     0x2: "modified",
     0x4: "attributes",
-    0x40: "removed",
+    _MOVED_AWAY: "removed",
     0x80: "created",
     0x100: "created",
     0x200: "removed",
@@ -28,13 +31,15 @@ _IS_DIRECTORY = 0x4000_0000
 class _Watch:
     def __init__(self, task: Task) -> None:
         self._task = task
-        self._account = find_account(task.arguments.get("user"))
-        self._root = self._account.resolve(task.arguments["path"])
+        self._account = find_actor(task.arguments)
+        self._root = find_account(task.arguments.get("user")).resolve(task.arguments["path"])
+        self._describe = describer(details=True) if task.arguments.get("with_entries") else None
+        self._upload: int | None = None
+        """What links the two halves of the rename that ends an upload."""
         self._directories: dict[int, bytes] = {}
         self._fd = libc.call("inotify_init1", os.O_NONBLOCK | os.O_CLOEXEC)
         try:
-            with acting_as(self._account):
-                self._add(b"", announce=False)
+            self._add(b"", announce=False)
         except BaseException:
             os.close(self._fd)
             raise
@@ -43,11 +48,12 @@ class _Watch:
 
     def _add(self, directory: bytes, announce: bool) -> None:
         path = os.path.join(self._root, directory)
-        self._directories[libc.call("inotify_add_watch", self._fd, path, sum(_KINDS) | _ONLY_DIRECTORY)] = (
-            directory
-        )
-        if self._task.arguments.get("recursive"):
-            for entry in list(os.scandir(path)):
+        with acting_as(self._account):
+            watch = libc.call("inotify_add_watch", self._fd, path, sum(_KINDS) | _ONLY_DIRECTORY)
+            self._directories[watch] = directory
+            entries = list(os.scandir(path)) if self._task.arguments.get("recursive") else []
+        for entry in entries:
+            if not entry.name.startswith(UPLOAD_PREFIX):
                 name = os.path.join(directory, entry.name)
                 # What was put into a new directory before its watch began raised no event.
                 if announce:
@@ -57,29 +63,49 @@ class _Watch:
                         self._add(name, announce)
 
     def _report(self, kind: str, name: bytes) -> None:
-        self._task.emit("events", pack([kind, name]))
+        event: list[object] = [kind, name]
+        if self._task.arguments.get("details"):
+            event.append(None)
+            if self._describe and kind not in ("removed", "renamed"):
+                path = os.path.normpath(os.path.join(self._root, name))
+                with suppress(OSError), acting_as(self._account):
+                    event[-1] = self._describe(path, path)
+        self._task.emit("events", pack(event))
+
+    def _kinds(self, mask: int, cookie: int, name: bytes) -> list[str]:
+        """An upload looks like a write to its file, and not like the rename that it is."""
+        if os.path.basename(name).startswith(UPLOAD_PREFIX):
+            self._upload = cookie or self._upload
+            return []
+        if cookie == self._upload:
+            return ["created", "attributes", "modified"]
+        if mask & _MOVED_AWAY and self._task.arguments.get("details"):
+            return ["renamed"]
+        return [_KINDS[mask & sum(_KINDS)]]
 
     def _readable(self) -> None:
         data = os.read(self._fd, 1 << 16)
         position = 0
         while position < len(data):
-            watch, mask, _, size = _EVENT.unpack_from(data, position)
+            watch, mask, cookie, size = _EVENT.unpack_from(data, position)
             position += _EVENT.size + size
             if mask & _OVERFLOW:
                 self._report("overflow", b"")
             elif mask & _IGNORED:
                 self._directories.pop(watch, None)
-            elif watch in self._directories and (kind := _KINDS.get(mask & sum(_KINDS))):
+            elif watch in self._directories and mask & sum(_KINDS) in _KINDS:
                 name = os.path.join(self._directories[watch], data[position - size : position].rstrip(b"\0"))
-                self._report(kind, name)
-                if kind == "created" and mask & _IS_DIRECTORY and self._task.arguments.get("recursive"):
-                    with suppress(OSError), acting_as(self._account):
+                kinds = self._kinds(mask, cookie, name)
+                for kind in kinds:
+                    self._report(kind, name)
+                if "created" in kinds and mask & _IS_DIRECTORY and self._task.arguments.get("recursive"):
+                    with suppress(OSError):
                         self._add(name, announce=True)
 
     def _stop(self) -> None:
         loop.remove_reader(self._fd)
         os.close(self._fd)
-        self._task.finish({})
+        self._task.finish({"stopped": self._task.stop_reason})
 
 
 def start(task: Task) -> None:

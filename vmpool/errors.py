@@ -14,6 +14,14 @@ class BadRequest(VmpoolError):
     """An argument is wrong or past a limit. Nothing ran."""
 
 
+class NotFound(BadRequest):
+    """It names something that does not exist. Clients see a `BadRequest`."""
+
+
+class NoSuchUser(BadRequest):
+    """The sandbox has no such account. Clients see a `BadRequest`."""
+
+
 class NotAllowed(VmpoolError):
     """The caller's token or user may not do this."""
 

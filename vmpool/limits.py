@@ -15,6 +15,8 @@ MAX_REQUEST_BYTES = MAX_CODE_BYTES + MAX_STDIN_BYTES + (1 << 20)
 MAX_RULES = 1000
 """In one `allow` or `deny`, with its named lists filled in."""
 MAX_URLS = 64
+MAX_KEYS = 64
+"""Of one sandbox: one for each token that connected to it."""
 MAX_FORKS = 100
 MAX_MINTED_TOKENS = 10_000
 """Of one tenant, at one time."""

@@ -9,6 +9,7 @@ import sys
 from contextlib import suppress
 from typing import Any
 
+from guest_agent.layout import LAST_PART
 from guest_agent.python_cell.channel import Channel
 from guest_agent.python_cell.imports import Adapters
 
@@ -32,17 +33,18 @@ _SMALLEST_IMAGE_BYTES = 20_000
 class Displays:
     def __init__(self, channel: Channel) -> None:
         self._channel = channel
-        self.begin_cell(None)
+        self.begin_cell(None, False)
 
     def adapters(self) -> Adapters:
         return {
             "matplotlib.pyplot": self._adapt_pyplot,
             "pandas": _adapt_pandas,
-            "PIL.Image": lambda module: setattr(module.Image, "show", lambda image, *_: self.display(image)),
+            "PIL.Image": self._adapt_images,
             "IPython.display": lambda module: setattr(module, "display", self.display),
         }
 
-    def begin_cell(self, image_bytes: int | None) -> None:
+    def begin_cell(self, image_bytes: int | None, extracts: bool) -> None:
+        self._extracts = extracts
         self._count = 0
         self._image_bytes = image_bytes
         self._drawn: list[Any] = []
@@ -65,14 +67,23 @@ class Displays:
 
     def show_value(self, value: object) -> str:
         text = repr(value)
-        if type(value) not in _PLAIN_TYPES and not self._was_drawn(value) and (rich := self._rich(value)):
-            self._send({"text/plain": text, **rich})
+        may_be_rich = type(value) not in _PLAIN_TYPES or (self._extracts and type(value) in (list, dict))
+        if may_be_rich and not self._was_drawn(value) and (rich := self._rich(value)):
+            self._send({"text/plain": text, **rich}, b"value")
         return text
 
     def _was_drawn(self, value: object) -> bool:
         return any(value is figure for figure in self._drawn)
 
     def _rich(self, value: Any) -> dict[str, Any]:
+        bundle = self._rendered(value)
+        if self._extracts:
+            from guest_agent.python_cell.extracts import extracts_of
+
+            return {**extracts_of(value), **bundle}
+        return bundle
+
+    def _rendered(self, value: Any) -> dict[str, Any]:
         figures = sys.modules.get("matplotlib.figure")
         if figures and isinstance(value, figures.Figure):
             self._drawn.append(value)
@@ -86,7 +97,11 @@ class Displays:
                 bundle[mime_type] = _call(value, method)
         return {mime_type: data for mime_type, data in bundle.items() if data is not None}
 
-    def _send(self, bundle: dict[str, Any]) -> None:
+    def _send(self, bundle: dict[str, Any], role: bytes = b"display") -> None:
+        if self._extracts:
+            from guest_agent.python_cell.extracts import with_strict_json
+
+            bundle = {**with_strict_json(bundle), LAST_PART: role}
         for mime_type, content in bundle.items():
             mime_type, data = str(mime_type), _encode(str(mime_type), content)
             if self._image_bytes is not None and mime_type in _RASTER:
@@ -108,7 +123,23 @@ class Displays:
                 self.display(figure)
         pyplot.close("all")
 
+    def _adapt_images(self, module: Any) -> None:
+        plain_save = module.Image.save
+
+        @functools.wraps(plain_save)
+        def save(image: Any, fp: Any, *arguments: Any, **options: Any) -> None:
+            plain_save(image, fp, *arguments, **options)
+            # As on E2B. What a library saves is its own affair.
+            by_a_cell = sys._getframe(1).f_code.co_filename.startswith("<cell ")
+            if self._extracts and by_a_cell and isinstance(fp, str):
+                self.display(image)
+
+        module.Image.save = save
+        module.Image.show = lambda image, *_: self.display(image)
+
     def _adapt_pyplot(self, pyplot: Any) -> None:
+        from guest_agent.python_cell.charts import remember_boxes
+
         plain_savefig = pyplot.savefig
 
         @functools.wraps(plain_savefig)
@@ -121,6 +152,7 @@ class Displays:
         pyplot.savefig = savefig
         pyplot.show = functools.wraps(pyplot.show)(lambda *_, **__: self._show_figures())
         pyplot.Figure.show = lambda figure, *_, **__: self.display(figure)
+        remember_boxes(pyplot.Axes)
 
 
 def _adapt_pandas(pandas: Any) -> None:

@@ -57,7 +57,7 @@ class Runner:
     def _run(self, request: dict[str, Any], source: str) -> None:
         self._open_streams()
         self._hooks.begin_cell()
-        self._displays.begin_cell(request.get("image_bytes"))
+        self._displays.begin_cell(request.get("image_bytes"), request.get("extracts", False))
         if request["sandbox_env"] != self._sandbox_env:
             self._sandbox_env = request["sandbox_env"]
             os.environ.update(self._sandbox_env)

@@ -30,6 +30,8 @@ VALUES = {
     "columns": 1,
     "rows": 1,
     "job": 1,
+    "term_s": 0,
+    "argv": ["rm", "file"],
 }
 
 
@@ -76,7 +78,9 @@ def outcome_of(transport, method, parameters):
 def parameters_for(method, **given):
     fields = METHODS[method].request.model_fields
     return {
-        name: (VALUES | given)[name] for name, field in fields.items() if field.is_required() or name in given
+        name: (VALUES | given)[name]
+        for name, field in fields.items()
+        if field.is_required() or name in (*given, "job")
     }
 
 

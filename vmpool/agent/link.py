@@ -51,6 +51,10 @@ class AgentLink:
     def busy(self) -> bool:
         return bool(self._operations)
 
+    @property
+    def free_places(self) -> int:
+        return MAX_OPERATIONS - len(self._operations)
+
     async def connect(self, within_s: float, quiesced: bool = False) -> None:
         """Raises TimeoutError. `quiesced` promises that the channel holds no half-sent frame."""
         patience_s = deadlines.HANDSHAKE_S
@@ -112,7 +116,7 @@ class AgentLink:
     ) -> dict[str, Any]:
         """Runs one operation. `arguments` must hold `timeout_s`. Leaving early stops the work."""
         self.check_open()
-        if len(self._operations) >= MAX_OPERATIONS:
+        if self.free_places <= 0:
             raise AtCapacity(f"The sandbox is at its limit of {MAX_OPERATIONS} calls at once. Wait for one.")
         if ticket:
             arguments = self._find_place(ticket, arguments)

@@ -21,6 +21,7 @@ class Failure(Reply):
     failure: str
     message: str = ""
     errno: Small = 0
+    cause: str = ""
 
 
 class Death(Reply):
@@ -51,6 +52,7 @@ class WorkReply(Reply):
         Annotated[tuple[str, Count, bool], Field(strict=False)],
     ] = {}
     exit_code: Small | None = None
+    signal: Small = 0
     error: CellFailure | None = None
     has_value: bool = False
     death: Death | None = None
@@ -75,18 +77,37 @@ class JobList(Reply):
     jobs: list[JobInfo]
 
 
+class ContextInfo(Reply):
+    language: Literal["python", "javascript", "bash"]
+    context: Annotated[str, Field(max_length=128)]
+    cwd: Annotated[str, Field(max_length=8192)]
+
+
+class ContextList(Reply):
+    contexts: list[ContextInfo]
+
+
+class Usage(Reply):
+    memory_bytes: Count
+    cache_bytes: Count
+    disk_bytes: Count
+
+
+_Bytes = Annotated[bytes, Field(strict=True)]
+_Path = Annotated[bytes, Field(strict=True, max_length=8192)]
+_Type = Literal["file", "directory", "symlink", "other"]
+_Mode = Annotated[int, Field(ge=0, le=0o7777)]
+_Time = Annotated[float, Field(allow_inf_nan=False)]
+_Account = Annotated[str, Field(max_length=64)]
+_Change = Literal["created", "modified", "removed", "renamed", "attributes", "overflow"]
+
 # The name, type, size, mode, time of change, owner, group and link target.
 Entry = Annotated[
-    tuple[
-        Annotated[bytes, Field(strict=True, max_length=8192)],
-        Literal["file", "directory", "symlink", "other"],
-        Count,
-        Annotated[int, Field(ge=0, le=0o7777)],
-        Annotated[float, Field(allow_inf_nan=False)],
-        Annotated[str, Field(max_length=64)],
-        Annotated[str, Field(max_length=64)],
-        Annotated[bytes, Field(strict=True, max_length=8192)] | None,
-    ],
+    tuple[_Path, _Type, Count, _Mode, _Time, _Account, _Account, _Path | None], Field(strict=False)
+]
+# The same, then the type of what a link leads to, and metadata.
+DetailedEntry = Annotated[
+    tuple[_Path, _Type, Count, _Mode, _Time, _Account, _Account, _Path | None, _Type, dict[str, str]],
     Field(strict=False),
 ]
 
@@ -96,9 +117,18 @@ class ReadReply(Reply):
     size: Count
 
 
+class WriteReply(Reply):
+    path: bytes = b""
+
+
 class StatReply(Reply):
     path: bytes
     entry: Entry
+
+
+class DetailedStatReply(Reply):
+    path: bytes
+    entry: DetailedEntry
 
 
 class ListReply(Reply):
@@ -107,12 +137,15 @@ class ListReply(Reply):
 
 
 ENTRIES: TypeAdapter[list[Any]] = TypeAdapter(list[Entry])
-EVENT: TypeAdapter[tuple[str, bytes]] = TypeAdapter(
-    tuple[
-        Literal["created", "modified", "removed", "attributes", "overflow"],
-        Annotated[bytes, Field(strict=True)],
-    ]
+DETAILED_ENTRIES: TypeAdapter[list[Any]] = TypeAdapter(list[DetailedEntry])
+EVENT: TypeAdapter[tuple[str, bytes]] = TypeAdapter(tuple[_Change, _Bytes])
+DETAILED_EVENT: TypeAdapter[tuple[Any, ...]] = TypeAdapter(tuple[_Change, _Bytes, DetailedEntry | None])
+FOLLOWED: TypeAdapter[tuple[int, bool]] = TypeAdapter(tuple[Annotated[int, Field(ge=0, lt=1 << 32)], bool])
+"""A job's pid, and whether it has a terminal."""
+PROCESS: TypeAdapter[tuple[Any, ...]] = TypeAdapter(
+    tuple[Count, str | None, Annotated[list[_Bytes], Field(min_length=1)], dict[str, str], _Path | None]
 )
+"""The pid, tag, arguments, own variables and directory."""
 
 R = TypeVar("R", bound=Reply)
 T = TypeVar("T")

@@ -1,12 +1,21 @@
 """The sections on who may call, by which way, and for how much."""
 
 import grp
+import re
 from typing import Annotated, Self
 
 from pydantic import Field, field_validator, model_validator
 
 from vmpool import paths
-from vmpool.config.fields import AbsolutePath, ListenAddress, Section, TrustedUrl, is_loopback, split_address
+from vmpool.config.fields import (
+    AbsolutePath,
+    ListenAddress,
+    Name,
+    Section,
+    TrustedUrl,
+    is_loopback,
+    split_address,
+)
 
 _Word = Annotated[str, Field(min_length=1)]
 
@@ -41,6 +50,19 @@ class ServerConfig(Section):
                 "tls_key, or behind_proxy = true if a proxy in front does the TLS"
             )
         return self
+
+
+class E2bConfig(Section):
+    domain: str | None = None
+    templates: dict[str, Name] = {}
+    public_ports: bool = True
+
+    @field_validator("domain")
+    @classmethod
+    def _check_domain(cls, domain: str) -> str:
+        if not re.fullmatch(r"([a-z0-9-]{1,63}\.)*[a-z][a-z0-9-]{0,62}(:[0-9]{1,5})?", domain.lower()):
+            raise ValueError('give a name, perhaps with a port, such as "sandboxes.example.com"')
+        return domain.lower()
 
 
 class QuotaConfig(Section):

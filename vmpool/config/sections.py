@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
-from vmpool.config.access import OauthConfig, QuotaConfig, ServerConfig
+from vmpool.config.access import E2bConfig, OauthConfig, QuotaConfig, ServerConfig
 from vmpool.config.fields import AbsolutePath, Name, Seconds, Section, WebUrl
 from vmpool.config.network import NetworkConfig, PortsConfig, RuleText, SecretConfig
 from vmpool.config.watching import AuditConfig, MonitorConfig, RuleConfig, over_built_in_rules
@@ -24,7 +24,7 @@ class PoolConfig(Section):
     memory_mib: int = Field(default=512, ge=128, le=1 << 20)
     disk_mib: int = Field(default=1024, ge=16, le=1 << 22)
     max_processes: int = Field(default=256, ge=16, le=16_384)
-    sudo: bool = False
+    sudo: bool | None = None
     on_idle: Literal["kill", "pause"] = "kill"
     allow: list[str] = []
     deny: list[str] = []
@@ -119,6 +119,7 @@ class Config(Section):
     network: NetworkConfig = NetworkConfig()
     secrets: dict[Name, SecretConfig] = {}
     ports: PortsConfig = PortsConfig()
+    e2b: E2bConfig = E2bConfig()
     quota: QuotaConfig = QuotaConfig()
     tenants: dict[str, QuotaConfig] = {}
     oauth: OauthConfig | None = None
@@ -146,6 +147,12 @@ class Config(Section):
             _explained(f"pools.{name}.secrets", self._check_secrets, pool)
             if pool.require_monitor and not self.monitor.enabled:
                 raise ValueError(f"pools.{name}.require_monitor needs monitor.enabled")
+        for name, target in self.e2b.templates.items():
+            if target not in self.pools:
+                key, pools = printable(name, 64), ", ".join(self.pools)
+                raise ValueError(
+                    f"e2b.templates.{key} names `{target}`, which is no pool; use one of: {pools}"
+                )
         for name, rule in self.rules.items():
             if "webhook" in rule.action and not self.monitor.webhook_url:
                 raise ValueError(f"rules.{name}.action has `webhook`; set monitor.webhook_url")

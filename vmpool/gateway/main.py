@@ -92,6 +92,9 @@ class Gateway:
     def _on_listen(self, _: object, fds: list[int]) -> None:
         self._ports.listen(socket.socket(fileno=fds[0]))
 
+    def _on_visitor(self, arguments: dict[str, Any], fds: list[int]) -> None:
+        self._ports.admit(socket.socket(fileno=fds[0]), arguments["sandbox"], arguments["port"])
+
     def _on_attach(self, terms: dict[str, Any], fds: list[int]) -> None:
         named, report = dict(zip(terms["fds"], fds, strict=True)), partial(self._report, terms["sandbox"])
         self._on_detach(terms, [])
@@ -133,6 +136,7 @@ class Gateway:
         return {place: str(reason) for place, reason in post.warden.take_denials().items()} if post else {}
 
     def _on_detach(self, arguments: dict[str, Any], _: list[int]) -> None:
+        self._visit_told_at.pop(arguments["sandbox"], None)
         if post := self._posts.pop(arguments["sandbox"], None):
             post.close()
 

@@ -10,7 +10,8 @@ import re
 import socket
 from collections.abc import AsyncIterator, Callable
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 import h11
@@ -22,7 +23,7 @@ from vmpool.gateway.wires import SocketWire, Wire
 from vmpool.host.tasks import Tasks
 
 _MAX_STRANGERS = 1024
-_API_TOKEN = re.compile(rb"vmp_[0-9a-f]{48}")
+_API_TOKEN = re.compile(rb"(?:vm[pkt]|e2b)_[0-9a-f]{48}")
 _KEY_IN_PATH = re.compile(rb"/([a-z0-9]+)([/?].*)?")
 _PAGES = ("document", "iframe", "frame")
 
@@ -48,6 +49,23 @@ class Ports:
         listener.setblocking(False)
         self._tasks.start(self._accept_forever(listener))
 
+    def admit(self, connection: socket.socket, sandbox_id: str, port: int) -> None:
+        """For one request that the daemon has let in. A later one may be meant for somebody else."""
+        has_asked = False
+
+        def route(request: h11.Request) -> Hop:
+            nonlocal has_asked
+            if has_asked or not request.target.startswith(b"/"):
+                raise Refusal(421, "Send this request as a path, on a connection of its own")
+            has_asked = True
+            host = header_text(request, b"host").encode("latin-1")
+            headers = [*passed_on(request), (b"X-Forwarded-Host", host)]
+            outside = (b"http://" + host.lower(), b"https://" + host.lower())
+            return _hop(partial(self._visit, sandbox_id, port), port, request.target, headers, outside, b"")
+
+        connection.setblocking(False)
+        self._tasks.start(self._serve(connection, route))
+
     def set_doors(self, sandbox_id: str, ports: dict[str, int]) -> set[asyncio.Task[Any]]:
         """Takes the port of each key. Gives the tasks of the visitors that are turned out."""
         evicted = set()
@@ -69,13 +87,13 @@ class Ports:
                 oldest = next(iter(self._strangers))
                 del self._strangers[oldest]
                 oldest.cancel()
-            task = self._tasks.start(self._serve(connection))
+            task = self._tasks.start(self._serve(connection, self._route))
             self._strangers[task] = None
             task.add_done_callback(lambda done: self._strangers.pop(done, None))
 
-    async def _serve(self, connection: socket.socket) -> None:
+    async def _serve(self, connection: socket.socket, route: Callable[[h11.Request], Hop]) -> None:
         with suppress(*CONNECTION_FAILURES), SocketWire(connection) as wire:
-            await forward(wire, self._route)
+            await forward(wire, route)
 
     def _route(self, request: h11.Request) -> Hop:
         host, target = header_text(request, b"host").lower(), request.target
@@ -106,17 +124,28 @@ class Ports:
             finally:
                 door.visitors.discard(task)
 
-        # The server is addressed as if from inside, since development servers refuse any other name.
-        inside = f"localhost:{door.port}"
         outside = (self._url.replace("*", key) if self._url else f"http://{host}").encode("latin-1")
-        headers = _for_the_guest(passed_on(request), outside, f"http://{inside}".encode())
-        target = _API_TOKEN.sub(b"", target)
-        return Hop(door, connect, inside, target, headers, lambda h: _for_the_visitor(h, door.port, prefix))
+        return replace(_hop(connect, door.port, target, passed_on(request), (outside,), prefix), key=door)
 
 
-def _for_the_guest(headers: Headers, outside: bytes, inside: bytes) -> Headers:
+def _hop(
+    connect: Callable[[], AbstractAsyncContextManager[Wire]],
+    port: int,
+    target: bytes,
+    headers: Headers,
+    outside: tuple[bytes, ...],
+    prefix: bytes,
+) -> Hop:
+    """The server is addressed as if from inside, since development servers refuse any other name."""
+    inside = f"localhost:{port}"
+    headers = _for_the_guest(headers, outside, f"http://{inside}".encode())
+    target = _API_TOKEN.sub(b"", target)
+    return Hop(None, connect, inside, target, headers, lambda h: _for_the_visitor(h, port, prefix))
+
+
+def _for_the_guest(headers: Headers, outside: tuple[bytes, ...], inside: bytes) -> Headers:
     return [
-        (name, inside if name.lower() == b"origin" and value.lower() == outside else value)
+        (name, inside if name.lower() == b"origin" and value.lower() in outside else value)
         for name, value in headers
         if not _API_TOKEN.search(basic_credentials(value) or value)
     ]

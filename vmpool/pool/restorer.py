@@ -32,7 +32,7 @@ class BootFailed(HostError):
 class Grants:
     """What a pool gives its guests now, whatever it gave when their snapshot was taken."""
 
-    sudo: bool
+    sudo: bool | None
     network: dict[str, Any]
     observed: bool
 

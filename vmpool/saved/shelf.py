@@ -96,6 +96,11 @@ class Shelf:
                 log.error("%s", error)
                 self.unreadable[path.name] = error
 
+    def paused(self, sandbox_id: str) -> Saved | None:
+        """None also if its manifest is unreadable."""
+        key = paused_key(sandbox_id)
+        return None if key in self.unreadable else self.get(key)
+
     def get(self, key: str) -> Saved | None:
         if key in self.unreadable:
             raise HostError(str(self.unreadable[key]))

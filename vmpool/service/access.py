@@ -12,6 +12,7 @@ from vmpool.errors import AtCapacity, HostError, NotAllowed
 from vmpool.host.bucket import Bucket
 from vmpool.limits import MAX_TOKEN_BYTES
 from vmpool.service.caller import Caller
+from vmpool.service.keys import PREFIX, Keys
 from vmpool.service.tokens import Tokens
 
 if TYPE_CHECKING:
@@ -21,7 +22,8 @@ _RECHECK_S = 0.5
 
 
 class Access:
-    def __init__(self, config: LiveConfig, tokens: Tokens, audit: AuditLog) -> None:
+    def __init__(self, config: LiveConfig, tokens: Tokens, keys: Keys, audit: AuditLog) -> None:
+        self.keys = keys
         self._audit = audit
         self._refusals = Bucket(1, 100)
         self.tokens = tokens
@@ -45,10 +47,13 @@ class Access:
                 await issuer.learn_keys_for(token)
             return self._verify(token)
         except NotAllowed:
-            # Anybody can cause these, and must not be able to fill the log.
-            if self._refusals.take():
-                self._audit.add("bad_token")
+            self.note_refusal()
             raise
+
+    def note_refusal(self) -> None:
+        """Anybody can cause these, and must not be able to fill the log."""
+        if self._refusals.take():
+            self._audit.add("bad_token")
 
     def check_rate(self, caller: Caller) -> None:
         """A second's worth may come at once. An admin is never held back from stopping an overload."""
@@ -103,7 +108,8 @@ class Access:
         self._recheck = loop.call_later(_RECHECK_S, self._look) if self._live else None
         for token, fuses in self._live.items():
             try:
-                self._verify(token)
+                # A key is good only on the routes that ask for one, so `identify` does not know it.
+                (self.keys.verify if token.startswith(PREFIX) else self._verify)(token)
             except HostError:
                 return
             except NotAllowed:

@@ -32,7 +32,7 @@ async def adopt(directory: Path, leases: list[Lease], roster: Roster, shelf: She
     greetings = []
     for lease in leases:
         key = paused_key(lease.id)
-        saved = None if key in shelf.unreadable else shelf.get(key)
+        saved = shelf.paused(lease.id)
         # Both exist if the daemon died at the end of a pause or a resume. The newer one counts.
         was_paused = saved and saved.manifest.lease["machine"] == lease.machine
         if not was_paused and lease.machine in machines and not machines[lease.machine].exited.done():

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from vmpool.agent.ticket import Ticket
-from vmpool.errors import BadRequest, VmpoolError
+from vmpool.errors import BadRequest, NotFound, VmpoolError
 from vmpool.host.tasks import to_the_end
 from vmpool.pool.guest import Guest
 from vmpool.pool.origin import versions_in
@@ -18,8 +18,10 @@ from vmpool.pool.starts import Starts
 from vmpool.saved.shelf import Saved, Shelf, snapshot_key
 from vmpool.service.admission import Share
 from vmpool.service.caller import Caller
-from vmpool.service.lease import Lease, lease_of
+from vmpool.service.keys import with_key
+from vmpool.service.lease import Lease, lease_of, term_of
 from vmpool.service.pausing import Pausing
+from vmpool.service.requests import Fork
 from vmpool.service.roster import Roster, new_id
 from vmpool.service.sandbox import Sandbox
 from vmpool.text import printable
@@ -35,7 +37,7 @@ class Branching:
         self._starts = starts
         self._removals = removals
 
-    async def fork(self, caller: Caller, sandbox_id: str, count: int, ticket: Ticket) -> list[Sandbox]:
+    async def fork(self, caller: Caller, request: Fork, ticket: Ticket) -> list[Sandbox]:
         async def save(draft: Path) -> None:
             async with saved_into(parent.guest, self._shelf.kept, draft, lasting=False):
                 # The children need not wait for the parent to go on.
@@ -45,6 +47,7 @@ class Branching:
             async with self._pausing.turns.take(sandbox_id):
                 await to_the_end(parent.exclusively(partial(save, draft)))
 
+        sandbox_id, count = request.sandbox, request.count
         earlier = self._roster.made_by(caller, ticket.name) if ticket.is_repeat else []
         if len(earlier) == count:
             return earlier
@@ -62,7 +65,11 @@ class Branching:
             parent.lease.check_not_quarantined()
             while guests:
                 guest = guests.pop()
-                children.append(self._roster.enter(_child_lease(parent.lease, guest, ticket.name), guest))
+                lease = _child_lease(parent.lease, guest, ticket.name)
+                if (term_s := request.term_s) is not None or parent.lease.deadline is not None:
+                    vars(lease).update(term_of(lease.term_s if term_s is None else term_s))
+                lease.keys = with_key({}, caller, lease.id) if request.key else {}
+                children.append(self._roster.enter(lease, guest))
         except VmpoolError:
             self._undo(children)
             for guest in guests:
@@ -79,7 +86,9 @@ class Branching:
             async with shelf.draft() as draft:
                 async with saved_into(sandbox.guest, shelf.kept, draft, lasting=True):
                     pass
-                lease = dataclasses.replace(sandbox.lease, urls={}, url_address=None, call=ticket.name)
+                lease = dataclasses.replace(
+                    sandbox.lease, urls={}, url_address=None, keys={}, call=ticket.name
+                )
                 saved = await shelf.seal(draft, name, vars(lease), sandbox.guest.origin)
                 check(saved.manifest.stored_bytes)
                 shelf.publish(saved, key)
@@ -109,7 +118,7 @@ class Branching:
     def find_snapshot(self, caller: Caller, name: str) -> Saved:
         saved = self._shelf.get(_key(caller, name))
         if not saved or not caller.may_reach(lease_of(saved)):
-            raise BadRequest(f"There is no snapshot `{printable(name, 140)}`. List them to see the names.")
+            raise NotFound(f"There is no snapshot `{printable(name, 140)}`. List them to see the names.")
         return saved
 
     async def remove_snapshot(self, caller: Caller, name: str) -> None:

@@ -1,6 +1,8 @@
 """What the audit log keeps of a call. A field is left out unless it is named here."""
 
 import hashlib
+import os
+import shlex
 from typing import Any
 
 from vmpool.errors import VmpoolError
@@ -25,7 +27,14 @@ _AS_THEY_ARE = frozenset(
         "user",
         "background",
         "job",
+        "pid",
         "signal",
+        "term_s",
+        "alias",
+        "key",
+        "public_ports",
+        "wants_sudo",
+        "privileged",
         "port",
         "count",
         "seconds",
@@ -71,6 +80,8 @@ def of_request(request: Request, with_code: bool) -> dict[str, Any]:
     for name in sorted(request.model_fields_set):
         if not (value := getattr(request, name)) and value != []:
             continue
+        if name == "argv":
+            name, value = "command", shlex.join(map(os.fsdecode, value)).encode(errors="surrogateescape")
         if name in _AS_THEY_ARE:
             fields["for_tenant" if name == "tenant" else name] = _bounded(value)
         elif name in _PATHS:

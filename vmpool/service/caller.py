@@ -39,6 +39,8 @@ class Caller:
     """Of its token."""
     token: str | None = field(default=None, repr=False, compare=False)
     """What it showed. None for a user of the socket."""
+    by_key: bool = False
+    """Whether it came by a key of the sandbox, or as a visitor."""
 
     @property
     def is_scoped(self) -> bool:

@@ -5,7 +5,7 @@ from typing import Any
 
 from vmpool import traces
 from vmpool.agent.ticket import Ticket
-from vmpool.config import LiveConfig
+from vmpool.config import LimitsConfig, LiveConfig
 from vmpool.errors import AtCapacity, BadRequest, NotAllowed, call_lost
 from vmpool.pool.guest import Guest
 from vmpool.pool.pools import Pools
@@ -14,13 +14,17 @@ from vmpool.saved.shelf import Saved
 from vmpool.service.admission import Share
 from vmpool.service.branching import Branching
 from vmpool.service.caller import Caller
-from vmpool.service.lease import Lease, lease_of
+from vmpool.service.keys import with_key
+from vmpool.service.lease import Lease, lease_of, term_of
 from vmpool.service.network import Network
 from vmpool.service.requests import Create
 from vmpool.service.roster import Roster, new_id
 from vmpool.service.sandbox import Sandbox
+from vmpool.service.turns import Turns
 from vmpool.service.watching import Watching
 from vmpool.text import printable
+
+_AS_ASKED = ("pauses_at_deadline", "keys_wake", "public_ports", "wants_sudo", "alias")
 
 
 class Claims:
@@ -34,6 +38,8 @@ class Claims:
         network: Network,
         watching: Watching,
     ) -> None:
+        self.repeats = Turns()
+        """For callers whose repeats may overlap: one claim at a time under each ticket."""
         self._config = config
         self._roster = roster
         self._pools = pools
@@ -56,6 +62,9 @@ class Claims:
         pool = self._pool_name(caller, request.pool, model.pool if model else None)
         self._watching.check(pool)
         lifetime_s = self._within("max_lifetime_s", request.max_lifetime_s)
+        check_term(self._config.now.limits, request.term_s)
+        origin = saved.manifest.origin if saved else self._pools.supplies[pool].source.origin_fields
+        _check_size(request, pool, origin["sizes"])
         terms = {
             "idle_timeout_s": self._within("idle_timeout_s", request.idle_timeout_s),
             "env": (model.env if model else self._pools.supplies[pool].env) | (request.env or {}),
@@ -63,6 +72,7 @@ class Claims:
             "pauses_when_idle": not once and self._pools[pool].config.on_idle == "pause",
             "cut": model and model.cut,
             **self._rules(pool, request, model),
+            **{key: getattr(request, key) for key in _AS_ASKED},
         }
         guest = await (
             self._start_saved(caller, request, saved, pool) if saved else self._claim(caller, pool)
@@ -82,6 +92,10 @@ class Claims:
             once=once,
             **terms,
         )
+        if request.term_s is not None:
+            vars(lease).update(term_of(request.term_s))
+        if request.key:
+            lease.keys = with_key({}, caller, lease.id)
         traces.annotate(sandbox=lease.id, pool=pool)
         return self._roster.enter(lease, guest)
 
@@ -130,6 +144,19 @@ class Claims:
         if wanted and wanted > most:
             raise BadRequest(f"{key} may be at most {most:g} (limits.{key}).")
         return wanted or most
+
+
+def check_term(limits: LimitsConfig, term_s: float | None) -> None:
+    if term_s and term_s > limits.max_lifetime_s:
+        raise BadRequest(f"The time-out may be at most {limits.max_lifetime_s:g} s (limits.max_lifetime_s).")
+
+
+def _check_size(request: Create, pool: str, sizes: dict[str, Any]) -> None:
+    if request.min_vcpus > sizes["vcpus"] or request.min_memory_mib > sizes["memory_mib"]:
+        raise BadRequest(
+            f"This sandbox would have {sizes['vcpus']} vCPU and {sizes['memory_mib']} MiB, less than was "
+            f"asked for. Its pool, `{pool}`, fixes the size: use one with larger vcpus and memory_mib."
+        )
 
 
 def _check_scope(caller: Caller, request: Create) -> None:

@@ -4,6 +4,7 @@ from collections.abc import Awaitable
 from typing import Any
 
 from guest_agent.excerpt import Excerpt
+from guest_agent.layout import LAST_PART
 from guest_agent.protocol import MAX_DISPLAY_BYTES, MAX_DISPLAYS, ProtocolError
 from vmpool import limits
 from vmpool.agent.replies import EVENT, parse_record
@@ -46,11 +47,15 @@ class Collector:
                 return self._emit(stream, data)
         elif isinstance(data, int):
             raise ProtocolError("a gap in a stream that has none")
+        elif stream == "count" and self._emit and len(data) <= 18 and data.isdigit():
+            return self._emit(stream, int(data))
         elif stream == "events":
             self._event_bytes += len(data) + 128
             self.events.append(parse_record(EVENT, data))
         elif stream.startswith("display:") and stream.count(":") >= 2:
             self._display_bytes += len(data)
+            if self._emit and stream.endswith(f":{LAST_PART}"):
+                return self._pass_display_on(self._emit, is_value=data == b"value")
             self._displays.setdefault(stream, bytearray()).extend(data)
         else:
             raise ProtocolError("output on an unknown stream")
@@ -58,6 +63,11 @@ class Collector:
         if too_many or self._event_bytes > _MAX_EVENT_BYTES:
             raise ProtocolError("more displays or events than the limit")
         return None
+
+    def _pass_display_on(self, emit: Emit, is_value: bool) -> Awaitable[None] | None:
+        bundles = self.displays()
+        self._displays.clear()
+        return emit("display", {"bundle": bundles[-1], "is_value": is_value}) if bundles else None
 
     def text(self, stream: str) -> str:
         return self._excerpts[stream].text() if stream in self._excerpts else ""

@@ -26,6 +26,8 @@ class Context:
     upload: AsyncIterable[bytes] | None = None
     tied: list[str] = field(default_factory=list)
     """The sandboxes to end when the caller's connection does."""
+    is_counted: bool = False
+    """Whether an earlier call for the same request has counted towards the tenant's rate."""
 
     async def sandbox(self, sandbox_id: str) -> Sandbox:
         """Resumes it, if it is paused."""

@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Callable
 from typing import Any
 
-from vmpool.agent.replies import JobInfo, JobList, JobRead, Reply, WorkReply
+from vmpool.agent.replies import ContextInfo, ContextList, JobInfo, JobList, JobRead, Reply, WorkReply
 from vmpool.errors import BadRequest
 from vmpool.service import outcomes, requests
 from vmpool.service.collector import Collector
@@ -18,7 +18,7 @@ Describe = Callable[[WorkReply, Collector, Lease, float | None], Result]
 
 
 async def run_code(context: Context, request: requests.RunCode) -> Result:
-    if request.language == "bash":
+    if request.language == "bash" and not request.context:
         done = await _run(context, request, "command", {}, request.code, b"", outcomes.command_result)
         return done if request.background else outcomes.command_as_cell(done)
     arguments: Result = {
@@ -26,6 +26,10 @@ async def run_code(context: Context, request: requests.RunCode) -> Result:
         "context": request.context,
         "image_bytes": request.image_bytes,
     }
+    if request.must_exist:
+        arguments["must_exist"] = True
+    if request.extracts and request.stream and not request.background:
+        arguments["extracts"] = True
     if request.background:
         arguments["timeout_s"] = context.service.limits.max_timeout_s
     return await _run(context, request, "cell", arguments, request.code, b"", outcomes.cell_result)
@@ -67,7 +71,7 @@ async def _run(
             arguments["save"] = False
         reply = await context.call(sandbox, WorkReply, kind, arguments, source + stdin, on_output=output.add)
         context.service.lull.disturb()
-        return await _with_notes(
+        return await with_notes(
             context, sandbox, describe(reply, output, sandbox.lease, arguments["timeout_s"])
         )
 
@@ -96,7 +100,7 @@ async def _run(
             )
 
 
-async def _with_notes(context: Context, sandbox: Sandbox, result: Result) -> Result:
+async def with_notes(context: Context, sandbox: Sandbox, result: Result) -> Result:
     if context.ticket.start:
         result["truncated"] = True
         result["notes"].append("The daemon restarted, so the start of the output was only streamed.")
@@ -133,7 +137,7 @@ async def read_job(context: Context, request: requests.ReadJob) -> Result:
     wait_s = most_s if request.wait_s is None else min(request.wait_s, most_s)
     output = Collector(request, context.emit)
     arguments = {
-        **request.model_dump(include={"job", "offset", "until_output"}),
+        **request.model_dump(include={"job", "pid", "tag", "offset", "until_output"}),
         **output.arguments,
         "wait_s": wait_s,
         "timeout_s": wait_s + context.brief()["timeout_s"],
@@ -142,7 +146,7 @@ async def read_job(context: Context, request: requests.ReadJob) -> Result:
     describe = outcomes.cell_result if reply.job.kind == "cell" else outcomes.command_result
     result = describe(reply, output, sandbox.lease, None)
     if reply.job.kind != "watch":
-        await _with_notes(context, sandbox, result)
+        await with_notes(context, sandbox, result)
     if reply.job.missed:
         result["notes"].append(
             f"{reply.job.missed} bytes of older output are gone: a job keeps its last 2 MiB."
@@ -163,6 +167,18 @@ def job_control(kind: str) -> Callable[[Context, requests.OnJob], Any]:
     return control
 
 
-async def close_context(context: Context, request: requests.CloseContext) -> None:
-    arguments = {**context.brief(), "language": request.language, "context": request.context}
-    await context.call(request.sandbox, Reply, "context.close", arguments)
+def context_control(kind: str) -> Callable[[Context, requests.OnContext], Any]:
+    async def control(context: Context, request: requests.OnContext) -> None:
+        await context.call(request.sandbox, Reply, kind, context.brief() | request.model_dump())
+
+    return control
+
+
+async def open_context(context: Context, request: requests.OpenContext) -> Result:
+    arguments = context.brief() | request.model_dump()
+    return (await context.call(request.sandbox, ContextInfo, "context.open", arguments)).model_dump()
+
+
+async def list_contexts(context: Context, request: requests.OnSandbox) -> list[Result]:
+    reply = await context.call(request.sandbox, ContextList, "context.list", context.brief())
+    return [found.model_dump() for found in reply.contexts]

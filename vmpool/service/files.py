@@ -6,7 +6,17 @@ from typing import Any
 
 from guest_agent.protocol import ProtocolError
 from vmpool import limits
-from vmpool.agent.replies import ENTRIES, ListReply, ReadReply, Reply, StatReply, parse_record
+from vmpool.agent.replies import (
+    DETAILED_ENTRIES,
+    ENTRIES,
+    DetailedStatReply,
+    ListReply,
+    ReadReply,
+    Reply,
+    StatReply,
+    WriteReply,
+    parse_record,
+)
 from vmpool.errors import BadRequest, FileError
 from vmpool.service import requests
 from vmpool.service.context import Context
@@ -36,7 +46,8 @@ async def read(context: Context, request: requests.ReadFile) -> dict[str, Any]:
     return reply.model_dump()
 
 
-async def write(context: Context, request: requests.WriteFile) -> None:
+async def write(context: Context, request: requests.WriteFile) -> bytes:
+    """Gives the whole path."""
     sandbox = await context.sandbox(request.sandbox)
     most = min(limits.MAX_FILE_BYTES, sandbox.lease.disk_mib << 20)
 
@@ -54,23 +65,24 @@ async def write(context: Context, request: requests.WriteFile) -> None:
             yield block
 
     check(request.size or 0)
-    await context.call(
-        sandbox, Reply, "file.write", _arguments(context, request, while_moving=True), more_data=content()
-    )
+    arguments = _arguments(context, request, while_moving=True)
+    return (await context.call(sandbox, WriteReply, "file.write", arguments, more_data=content())).path
 
 
 async def stat(context: Context, request: requests.OnPath) -> list[Any]:
-    reply = await context.call(request.sandbox, StatReply, "file.stat", _arguments(context, request))
+    shape: Any = DetailedStatReply if request.details else StatReply
+    reply = await context.call(request.sandbox, shape, "file.stat", _arguments(context, request))
     return [reply.path, reply.entry]
 
 
 async def list_entries(context: Context, request: requests.ListFiles) -> dict[str, Any]:
     left = request.first or limits.MAX_ENTRIES
-    arguments = _arguments(context, request, max_entries=left, depth=_DEEPEST if request.recursive else 1)
+    depth = _DEEPEST if request.recursive else min(request.depth, _DEEPEST)
+    arguments = _arguments(context, request, max_entries=left, depth=depth)
 
     def forward(_: str, data: bytes | int) -> Awaitable[None] | None:
         nonlocal left
-        entries = parse_record(ENTRIES, data)
+        entries = parse_record(DETAILED_ENTRIES if request.details else ENTRIES, data)
         left -= len(entries)
         if left < 0:
             raise ProtocolError("more entries than were asked for")
@@ -85,9 +97,12 @@ async def list_entries(context: Context, request: requests.ListFiles) -> dict[st
     return reply.model_dump()
 
 
-async def watch(context: Context, request: requests.Recursive) -> dict[str, Any]:
-    work = {"kind": "watch", **request.model_dump(include={"path", "user", "recursive"})}
-    return await start_job(context, await context.sandbox(request.sandbox), work, request.path)
+def watching(request: requests.Watch) -> dict[str, Any]:
+    return {"kind": "watch", **request.model_dump(exclude={"sandbox"})}
+
+
+async def watch(context: Context, request: requests.Watch) -> dict[str, Any]:
+    return await start_job(context, await context.sandbox(request.sandbox), watching(request), request.path)
 
 
 def change(kind: str) -> Callable[[Context, requests.OnPath], Awaitable[None]]:

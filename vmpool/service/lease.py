@@ -1,9 +1,21 @@
 """The records of a sandbox: its lease while it exists, and its end afterwards."""
 
+import time
 from dataclasses import dataclass, field
+from typing import Any, TypedDict
 
-from vmpool.errors import SandboxGone
+from vmpool.errors import NotAllowed, SandboxGone
 from vmpool.saved.shelf import Saved
+
+
+class Holder(TypedDict):
+    """Who was given a key."""
+
+    sha256: str | None
+    """Of its stored token. None for other callers, whom the remaining fields describe."""
+    tenant: str
+    name: str | None
+    expires_at: float | None
 
 
 @dataclass
@@ -39,10 +51,27 @@ class Lease:
     """Why its network was taken away."""
     quarantine: str | None = None
     """Why it is kept as evidence."""
+    deadline: float | None = None
+    """When its term ends. A sandbox that has a term never counts as idle."""
+    term_s: float = 0
+    pauses_at_deadline: bool = False
+    keys: dict[str, Holder] = field(default_factory=dict)
+    keys_wake: bool = False
+    """Whether a key's call or a visitor resumes it."""
+    public_ports: bool = False
+    wants_sudo: bool = False
+    alias: str | None = None
+    """The name under which its pool or snapshot was asked for."""
 
     def check_not_quarantined(self) -> None:
         if self.quarantine:
             raise self.quarantined()
+
+    def check_not_cut(self) -> None:
+        if self.cut:
+            raise NotAllowed(
+                f"This sandbox's network was cut, because {self.cut}. Only an admin can restore it."
+            )
 
     def quarantined(self) -> SandboxGone:
         return SandboxGone(
@@ -54,6 +83,11 @@ class Lease:
     @property
     def lifetime_s(self) -> float:
         return self.expires_at - self.created_at - self.paused_s
+
+
+def term_of(seconds: float) -> dict[str, Any]:
+    """A lease's fields for a term that starts now."""
+    return {"deadline": time.time() + seconds, "term_s": seconds}
 
 
 def lease_of(saved: Saved) -> Lease:
@@ -68,6 +102,7 @@ class End:
     labels: dict[str, str]
     reason: str
     detail: str
+    keys: dict[str, Holder] = field(default_factory=dict)
 
     def as_error(self) -> SandboxGone:
         return SandboxGone(

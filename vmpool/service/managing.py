@@ -8,9 +8,11 @@ from typing import Any
 from vmpool.errors import BadRequest, NotAllowed, SandboxGone
 from vmpool.service import requests, views
 from vmpool.service.branching import describe_snapshot
+from vmpool.service.claims import check_term
 from vmpool.service.context import Context
-from vmpool.service.lease import Lease
-from vmpool.service.pausing import lease_in
+from vmpool.service.keys import key_of
+from vmpool.service.lease import Lease, term_of
+from vmpool.service.pausing import is_paused, lease_in
 from vmpool.service.sandbox import Sandbox
 
 
@@ -23,7 +25,43 @@ async def create(context: Context, request: requests.Create) -> dict[str, Any]:
     if request.tied:
         sandbox.hold()
         context.tied.append(sandbox.lease.id)
-    return views.describe(context.service, sandbox)
+    return _with_own_key(context, sandbox)
+
+
+def _with_own_key(context: Context, sandbox: Sandbox) -> dict[str, Any]:
+    shown = views.describe(context.service, sandbox)
+    return shown | {"key": key_of(sandbox.lease.keys, context.caller)} if sandbox.lease.keys else shown
+
+
+async def connect(context: Context, request: requests.Connect) -> dict[str, Any]:
+    """Resumes the sandbox if need be, and gives a key. A running sandbox's term only grows."""
+    service, caller = context.service, context.caller
+    check_term(service.limits, request.term_s)
+    before = service.pausing.look_up(caller, request.sandbox)
+    sandbox = await service.pausing.awake(caller, request.sandbox, from_disk=request.from_disk)
+    lease, resumed = sandbox.lease, sandbox is not before
+    fields = {"keys": service.access.keys.add(lease.keys, caller, lease.id)}
+    may_change = lease.deadline is not None and not caller.is_scoped
+    if may_change and (resumed or time.time() + request.term_s > (lease.deadline or 0)):
+        fields |= term_of(request.term_s)
+    service.roster.amend(sandbox, fields)
+    return _with_own_key(context, sandbox) | {"resumed": resumed}
+
+
+async def set_term(context: Context, request: requests.SetTerm) -> None:
+    sandbox = context.service.pausing.look_up(context.caller, request.sandbox)
+    if not isinstance(sandbox, Sandbox):
+        raise is_paused(request.sandbox)
+    until = _within_lifetime(context, sandbox.lease, request.term_s)
+    later = {"expires_at": max(sandbox.lease.expires_at, until)}
+    context.service.roster.amend(sandbox, term_of(request.term_s) | later)
+
+
+def _within_lifetime(context: Context, lease: Lease, seconds: float) -> float:
+    most_s, until = context.service.limits.max_lifetime_s, time.time() + seconds
+    if until > lease.created_at + lease.paused_s + most_s:
+        raise BadRequest(f"That would take the sandbox past {most_s:g} s (limits.max_lifetime_s).")
+    return until
 
 
 async def get(context: Context, request: requests.OnSandbox) -> dict[str, Any]:
@@ -49,24 +87,16 @@ async def tie(context: Context, request: requests.OnSandbox) -> None:
 
 async def extend(context: Context, request: requests.Extend) -> None:
     sandbox = await context.sandbox(request.sandbox)
-    lease, most_s, until = sandbox.lease, context.service.limits.max_lifetime_s, time.time() + request.seconds
-    if until > lease.created_at + lease.paused_s + most_s:
-        raise BadRequest(f"That would take the sandbox past {most_s:g} s (limits.max_lifetime_s).")
-    later = {key: max(getattr(lease, key), until) for key in ("expires_at", "idle_not_before")}
+    lease, until = sandbox.lease, _within_lifetime(context, sandbox.lease, request.seconds)
+    ends = ("expires_at", "idle_not_before" if lease.deadline is None else "deadline")
+    later = {key: max(getattr(lease, key), until) for key in ends}
     context.service.roster.amend(sandbox, later)
-
-
-def _check_not_cut(lease: Lease) -> None:
-    if lease.cut:
-        raise NotAllowed(
-            f"This sandbox's network was cut, because {lease.cut}. Only an admin can restore it."
-        )
 
 
 async def set_network(context: Context, request: requests.SetNetwork) -> None:
     def change(lease: Lease) -> dict[str, Any]:
         if not context.caller.admin:
-            _check_not_cut(lease)
+            lease.check_not_cut()
         return {**network.policies.narrow(lease.pool, request.allow, request.deny), "cut": lease.quarantine}
 
     network = context.service.network
@@ -75,7 +105,7 @@ async def set_network(context: Context, request: requests.SetNetwork) -> None:
 
 async def url(context: Context, request: requests.OnPort) -> str:
     def change(lease: Lease) -> dict[str, Any]:
-        _check_not_cut(lease)
+        lease.check_not_cut()
         return service.urls.grant(lease, request.port)
 
     service = context.service
@@ -93,16 +123,19 @@ async def revoke_url(context: Context, request: requests.OnPort) -> None:
     await service.network.publish(await service.pausing.amend(context.caller, request.sandbox, change))
 
 
-async def kill(context: Context, request: requests.OnSandbox) -> None:
+async def kill(context: Context, request: requests.OnSandbox) -> bool:
+    """Says whether it still existed."""
     try:
         await context.service.pausing.kill(context.caller, request.sandbox, "it was killed on request")
     except SandboxGone as error:
         if error.reason in ("not_found", "quarantined"):
             raise
+        return False
+    return True
 
 
-async def pause(context: Context, request: requests.OnSandbox) -> None:
-    await context.service.pausing.pause(context.caller, request.sandbox)
+async def pause(context: Context, request: requests.OnSandbox) -> bool:
+    return await context.service.pausing.pause(context.caller, request.sandbox)
 
 
 async def resume(context: Context, request: requests.Resume) -> None:
@@ -117,10 +150,9 @@ async def resume(context: Context, request: requests.Resume) -> None:
 async def fork(context: Context, request: requests.Fork) -> list[dict[str, Any]]:
     if context.caller.sandbox is not None:
         raise NotAllowed("This token reaches only one sandbox, and may not make another.")
-    children = await context.service.branching.fork(
-        context.caller, request.sandbox, request.count, context.ticket
-    )
-    return [views.describe(context.service, child) for child in children]
+    check_term(context.service.limits, request.term_s)
+    children = await context.service.branching.fork(context.caller, request, context.ticket)
+    return [_with_own_key(context, child) for child in children]
 
 
 async def snapshot(context: Context, request: requests.Snapshot) -> dict[str, Any]:

@@ -6,8 +6,8 @@ from collections.abc import Awaitable, Callable
 from typing import Any, Literal, NamedTuple
 
 from vmpool import metrics, traces
-from vmpool.errors import BadRequest, HostError, NotAllowed, VmpoolError, call_lost, going_away
-from vmpool.service import call_records, execution, files, managing, operating, requests
+from vmpool.errors import BadRequest, HostError, NotAllowed, VmpoolError, call_lost
+from vmpool.service import call_records, execution, files, following, managing, operating, requests, sampling
 from vmpool.service.caller import Caller
 from vmpool.service.context import Context
 from vmpool.text import printable
@@ -22,7 +22,10 @@ class Method(NamedTuple):
     """Whether it is harmless to repeat, or knows its earlier try by the ticket."""
 
 
-_READS = {"status", "get", "list", "usage", "tie", "snapshot.list", "snapshot.get", "token.list", "job.list"}
+_READS = {
+    *("status", "get", "list", "usage", "samples", "tie", "snapshot.list", "snapshot.get", "token.list"),
+    *("job.list", "process.list", "context.list", "watch.take"),
+}
 """They are recorded only if they fail."""
 _RELIEVES = {
     *("stop", "drain", "reload", "quarantine", "kill", "pause", "job.stop", "job.read"),
@@ -50,6 +53,9 @@ METHODS = {
     "usage": Method(requests.Filter, managing.usage),
     "tie": Method(requests.OnSandbox, managing.tie),
     "extend": Method(requests.Extend, managing.extend, "tenant"),
+    "term.set": Method(requests.SetTerm, managing.set_term, "tenant"),
+    "connect": Method(requests.Connect, managing.connect),
+    "samples": Method(requests.OnSandbox, sampling.samples),
     "kill": Method(requests.OnSandbox, managing.kill),
     "pause": Method(requests.OnSandbox, managing.pause),
     "resume": Method(requests.Resume, managing.resume),
@@ -63,7 +69,15 @@ METHODS = {
     "url.revoke": Method(requests.OnPort, managing.revoke_url),
     "run_code": Method(requests.RunCode, execution.run_code),
     "run_command": Method(requests.RunCommand, execution.run_command),
-    "context.close": Method(requests.CloseContext, execution.close_context),
+    "context.open": Method(requests.OpenContext, execution.open_context),
+    "context.list": Method(requests.OnSandbox, execution.list_contexts),
+    "context.restart": Method(requests.OnContext, execution.context_control("context.restart")),
+    "context.close": Method(requests.OnContext, execution.context_control("context.close")),
+    "process.start": Method(requests.StartProcess, following.start_process, repeatable=False),
+    "process.follow": Method(requests.OnJob, following.follow_process, repeatable=False),
+    "process.list": Method(requests.OnSandbox, following.list_processes, repeatable=False),
+    "watch.follow": Method(requests.Watch, following.follow_watch, repeatable=False),
+    "watch.take": Method(requests.OnJob, following.take_events),
     "job.list": Method(requests.OnSandbox, execution.list_jobs),
     "job.read": Method(requests.ReadJob, execution.read_job),
     "job.stop": Method(requests.OnJob, execution.job_control("job.stop")),
@@ -74,8 +88,8 @@ METHODS = {
     "file.write": Method(requests.WriteFile, files.write),
     "file.stat": Method(requests.OnPath, files.stat),
     "file.list": Method(requests.ListFiles, files.list_entries),
-    "file.watch": Method(requests.Recursive, files.watch),
-    "file.make_directory": Method(requests.OnPath, files.change("file.make_directory")),
+    "file.watch": Method(requests.Watch, files.watch),
+    "file.make_directory": Method(requests.MakeDirectory, files.change("file.make_directory")),
     "file.make_symlink": Method(requests.MakeSymlink, files.change("file.make_symlink")),
     "file.move": Method(requests.Move, files.change("file.move")),
     "file.remove": Method(requests.Recursive, files.change("file.remove")),
@@ -89,10 +103,10 @@ async def call(context: Context, name: str, parameters: Any, trace_parent: str |
     asyncio.get_running_loop().call_soon(_count_call, caller.tenant)
     try:
         with traces.span(name, trace_parent, tenant=caller.tenant):
-            if service.roster.has_let_go:
-                raise going_away("restarting")
+            service.check_is_serving()
             # Before anything is recorded, so that the rate also bounds a tenant's share of the log.
-            service.access.check_rate(caller)
+            if not context.is_counted:
+                service.access.check_rate(caller)
             return await _recorded(context, name, method, parameters)
     except Exception as error:
         kind = type(error).__name__ if isinstance(error, VmpoolError) else "Bug"

@@ -6,14 +6,15 @@ something or has a visitor, so a policy adds no message to a claim.
 
 import asyncio
 import logging
+import socket
 import time
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 from vmpool.config import Config
-from vmpool.errors import HostError
+from vmpool.errors import HostError, going_away
 from vmpool.gateway.settings import gateway_settings
 from vmpool.host.tasks import Tasks, in_thread
 from vmpool.service.lease import Lease
@@ -36,7 +37,13 @@ class _Attachment:
         self.attached = False
         self.tunnel_dropped = asyncio.Event()
         self.has_denials = False
+        self.visitors: set[socket.socket] = set()
         self.task: asyncio.Task[None] | None = None
+
+    def turn_visitors_out(self) -> None:
+        for connection in self.visitors:
+            with suppress(OSError):
+                connection.shutdown(socket.SHUT_RDWR)
 
 
 class Network:
@@ -100,8 +107,24 @@ class Network:
             attachment = self._attachments[sandbox.lease.id] = _Attachment(sandbox)
             attachment.task = self._tasks.start(self._keep_attached(attachment))
 
+    @contextmanager
+    def visiting(self, sandbox: Sandbox, port: int) -> Iterator[socket.socket]:
+        sandbox.note_visit()
+        self.attach(sandbox)
+        if not (attachment := self._attachments.get(sandbox.lease.id)):
+            raise going_away("stopping")
+        ours, theirs = socket.socketpair()
+        with ours:
+            self.gateway.tell("visitor", {"sandbox": sandbox.lease.id, "port": port}, [theirs.detach()])
+            attachment.visitors.add(ours)
+            try:
+                yield ours
+            finally:
+                attachment.visitors.discard(ours)
+
     def forget(self, sandbox: Sandbox) -> None:
         if attachment := self._attachments.pop(sandbox.lease.id, None):
+            attachment.turn_visitors_out()
             assert attachment.task
             attachment.task.cancel()
             if attachment.attached:
@@ -109,8 +132,10 @@ class Network:
 
     async def enforce(self, lease: Lease) -> None:
         """Returns once nothing is open that the lease does not allow."""
+        if (attachment := self._attachments.get(lease.id)) and lease.cut:
+            attachment.turn_visitors_out()
         # Otherwise nothing is open, and the lease is read when the sandbox is attached.
-        if (attachment := self._attachments.get(lease.id)) and attachment.attached:
+        if attachment and attachment.attached:
             with suppress(HostError):
                 await self.gateway.ask("policy", self._terms(attachment.sandbox))
 
@@ -206,6 +231,8 @@ class Network:
                 self.on_decision(attachment.sandbox, destination, reason, skipped)
         if event == "visited" and sandbox_id in self._urls:
             self.on_visit(sandbox_id)
+        elif event == "visited" and attachment and attachment.visitors:
+            attachment.sandbox.note_visit()
         elif event == "denied" and attachment:
             attachment.has_denials = True
         elif event == "dropped" and attachment:

@@ -16,12 +16,14 @@ from vmpool.pool.starts import Starts
 from vmpool.saved.shelf import Saved, Shelf, paused_key
 from vmpool.service.admission import Share
 from vmpool.service.caller import DAEMON, Caller
-from vmpool.service.lease import Lease, lease_of
+from vmpool.service.lease import Lease, lease_of, term_of
 from vmpool.service.roster import Roster
 from vmpool.service.sandbox import Sandbox
 from vmpool.service.turns import Turns
 
 log = logging.getLogger(__name__)
+
+_SHORTEST_RENEWAL_S = 300
 
 
 class Pausing:
@@ -32,7 +34,7 @@ class Pausing:
         self._roster = roster
         self._shelf = shelf
         self._starts = starts
-        roster.pause_idle = self._pause_idle
+        roster.pause_soon = self._pause_soon
 
     def all_paused(self) -> Iterator[Saved]:
         return (saved for saved in self._shelf if saved.manifest.name is None)
@@ -76,14 +78,19 @@ class Pausing:
             lease_in(found).check_not_quarantined()
         if isinstance(found, Sandbox):
             return found
+        if caller.by_key and not lease_of(found).keys_wake:
+            raise is_paused(sandbox_id)
         return await to_the_end(self._resume(found, old_runtime, from_disk))
 
-    async def pause(self, caller: Caller, sandbox_id: str, only_if_idle: bool = False) -> None:
+    async def pause(self, caller: Caller, sandbox_id: str, only_if_idle: bool = False) -> bool:
+        """Says whether it was this call that paused it."""
         self.look_up(caller, sandbox_id)
         async with self.turns.take(sandbox_id):
             found = self.look_up(caller, sandbox_id)
             if isinstance(found, Sandbox) and not (only_if_idle and found.in_use):
                 await to_the_end(self.pause_in_turn(found, within_quota=True))
+                return True
+        return False
 
     async def pause_all(self) -> list[str]:
         """For the operator, so no quota applies. Gives what went wrong."""
@@ -164,10 +171,12 @@ class Pausing:
         self._roster.note_end(lease_of(saved), reason, detail)
         return removal
 
-    def _pause_idle(self, sandbox: Sandbox) -> None:
-        # If the pause fails, the next try comes after another idle time.
+    def _pause_soon(self, sandbox: Sandbox, reason: str) -> None:
+        # If the pause fails, the next try comes after another idle time or term.
+        if reason == "term":
+            _renew_term(sandbox.lease)
         sandbox.restart_idle_clock()
-        self.tasks.start(_logged(self.pause(DAEMON, sandbox.lease.id, only_if_idle=True)))
+        self.tasks.start(_logged(self.pause(DAEMON, sandbox.lease.id, only_if_idle=reason == "idle")))
 
     async def pause_in_turn(self, sandbox: Sandbox, within_quota: bool) -> None:
         lease, guest, shelf = sandbox.lease, sandbox.guest, self._shelf
@@ -207,6 +216,7 @@ class Pausing:
         lease.paused_s += paused_s
         lease.expires_at += paused_s
         lease.idle_not_before += paused_s
+        _renew_term(lease)
         sandbox = self._roster.enter(lease, guest)
         try:
             self._shelf.remove(saved.directory.name)
@@ -214,6 +224,15 @@ class Pausing:
             self._roster.take_off(sandbox, error, awaited=False)
             raise
         return sandbox
+
+
+def _renew_term(lease: Lease) -> None:
+    if lease.deadline is not None:
+        vars(lease).update(term_of(max(lease.term_s, _SHORTEST_RENEWAL_S)))
+
+
+def is_paused(sandbox_id: str) -> SandboxGone:
+    return SandboxGone(f"Sandbox {sandbox_id} is paused. Connect to it to resume it.", "paused")
 
 
 def lease_in(found: Sandbox | Saved) -> Lease:

@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
-from guest_agent.protocol import MAX_ITEMS
+from guest_agent.protocol import MAX_ITEMS, MAX_METADATA_BYTES
 from vmpool import limits
 from vmpool.config.fields import Name
 from vmpool.errors import BadRequest
@@ -34,6 +34,20 @@ def _check_env(env: dict[str, str]) -> dict[str, str]:
     return env
 
 
+def _check_argv(argv: list[bytes]) -> list[bytes]:
+    if not argv[0]:
+        raise ValueError("it names no program")
+    if sum(map(len, argv)) > limits.MAX_CODE_BYTES:
+        raise ValueError(f"it is larger than the limit of {size(limits.MAX_CODE_BYTES)}")
+    return argv
+
+
+def _check_metadata(metadata: dict[str, str]) -> dict[str, str]:
+    if sum(len((name + value).encode()) for name, value in metadata.items()) > MAX_METADATA_BYTES:
+        raise ValueError(f"it is larger than the limit of {size(MAX_METADATA_BYTES)}")
+    return metadata
+
+
 def _language(name: object) -> object:
     aliases = {"py": "python", "python3": "python", "js": "javascript", "node": "javascript", "sh": "bash"}
     return aliases.get(name.lower(), name.lower()) if isinstance(name, str) else name
@@ -46,8 +60,11 @@ Env = Annotated[dict[str, str], Field(max_length=MAX_ITEMS), AfterValidator(_che
 Word = Annotated[str, Field(min_length=1, max_length=128)]
 Labels = Annotated[dict[Word, Annotated[str, Field(max_length=1024)]], Field(max_length=limits.MAX_LABELS)]
 Seconds = Annotated[float, Field(gt=0, le=1e9)]
+Term = Annotated[float, Field(ge=0, le=1e9)]
 Count = Annotated[int, Field(ge=0, lt=1 << 62)]
 Cells = Annotated[int, Field(ge=1, le=10_000)]
+TerminalSize = Annotated[list[Cells], Field(min_length=2, max_length=2)]
+Metadata = Annotated[dict[Word, str], Field(max_length=MAX_ITEMS), AfterValidator(_check_metadata)]
 RuleList = Annotated[list[str], Field(max_length=limits.MAX_RULES)]
 Language = Annotated[Literal["python", "javascript", "bash"], BeforeValidator(_language)]
 
@@ -72,6 +89,16 @@ class Create(Restoring):
     deny: RuleList | None = None
     tied: bool = False
     """Ends the sandbox with the caller's connection, and not for being idle."""
+    term_s: Term | None = None
+    key: bool = False
+    min_vcpus: Count = 0
+    min_memory_mib: Count = 0
+    # As in a lease.
+    pauses_at_deadline: bool = False
+    keys_wake: bool = False
+    public_ports: bool = False
+    wants_sudo: bool = False
+    alias: Word | None = None
 
 
 class Filter(Request):
@@ -127,12 +154,22 @@ class Extend(OnSandbox):
     seconds: Seconds
 
 
+class SetTerm(OnSandbox):
+    term_s: Term
+
+
+class Connect(SetTerm):
+    from_disk: bool = False
+
+
 class Resume(OnSandbox, Restoring):
     pass
 
 
 class Fork(OnSandbox):
     count: Annotated[int, Field(ge=1, le=limits.MAX_FORKS)] = 1
+    term_s: Term | None = None
+    key: bool = False
 
 
 class Snapshot(OnSandbox):
@@ -176,6 +213,9 @@ class RunCode(Run):
     code: Source
     language: Language = "python"
     context: Word | None = None
+    must_exist: bool = False
+    extracts: bool = False
+    """Also streams the cell's number as it begins, and each display with the data behind it."""
 
 
 class RunCommand(Run):
@@ -184,16 +224,36 @@ class RunCommand(Run):
     user: Word | None = None
     stdin: Input | None = None
     open_stdin: bool = False
-    terminal: Annotated[list[Cells], Field(min_length=2, max_length=2)] | None = None
+    terminal: TerminalSize | None = None
 
 
-class CloseContext(OnSandbox):
+class StartProcess(OnSandbox):
+    argv: Annotated[list[Source], Field(min_length=1, max_length=1000), AfterValidator(_check_argv)]
+    env: Env | None = None
+    cwd: GuestPath | None = None
+    user: Word | None = None
+    open_stdin: bool = False
+    terminal: TerminalSize | None = None
+    tag: Word | None = None
+    timeout_s: Seconds | None = None
+
+
+class OnContext(OnSandbox):
     language: Language = "python"
     context: Word
+    must_exist: bool = False
+
+
+class OpenContext(OnContext):
+    cwd: GuestPath | None = None
 
 
 class OnJob(OnSandbox):
-    job: Count
+    """A command that runs can be named by its pid or tag instead."""
+
+    job: Count | None = None
+    pid: Count | None = None
+    tag: Word | None = None
 
 
 class ReadJob(OnJob, Collecting):
@@ -220,6 +280,9 @@ class OnPath(OnSandbox):
     path: GuestPath
     user: Word | None = None
     timeout_s: Seconds | None = None
+    privileged: bool = False
+    """With root's permissions, where the sandbox has sudo. What is made belongs to the user."""
+    details: bool = False
 
 
 class ReadFile(OnPath):
@@ -231,15 +294,25 @@ class ReadFile(OnPath):
 class WriteFile(OnPath):
     mode: Annotated[int, Field(ge=0, le=0o7777)] | None = None
     size: Count | None = None
+    metadata: Metadata | None = None
+
+
+class MakeDirectory(OnPath):
+    must_be_new: bool = False
 
 
 class ListFiles(OnPath):
     recursive: bool = False
+    depth: Annotated[int, Field(ge=1, lt=1 << 62)] = 1
     first: Annotated[int, Field(ge=1, le=limits.MAX_ENTRIES)] | None = None
 
 
 class Recursive(OnPath):
     recursive: bool = False
+
+
+class Watch(Recursive):
+    with_entries: bool = False
 
 
 class Move(OnPath):
@@ -250,15 +323,17 @@ class MakeSymlink(OnPath):
     target: GuestPath
 
 
-R = TypeVar("R", bound=Request)
+M = TypeVar("M", bound=BaseModel)
 
 
-def parse(request_type: type[R], parameters: Any) -> R:
+def parse(request_type: type[M], parameters: Any) -> M:
     try:
         return request_type.model_validate(parameters)
     except ValidationError as error:
-        problem = error.errors(include_input=False)[0]
-        reason = problem["msg"].removeprefix("Value error, ").replace("Input should", "it must")
-        raise BadRequest(
-            f"Bad {printable('.'.join(map(str, problem['loc'])), 80) or 'request'}: {reason}."
-        ) from None
+        raise explained(error) from None
+
+
+def explained(error: ValidationError) -> BadRequest:
+    problem = error.errors(include_input=False)[0]
+    reason = problem["msg"].removeprefix("Value error, ").replace("Input should", "it must")
+    return BadRequest(f"Bad {printable('.'.join(map(str, problem['loc'])), 80) or 'request'}: {reason}.")

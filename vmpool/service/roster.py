@@ -32,6 +32,13 @@ def new_id() -> str:
     return "sb" + base64.b32encode(os.urandom(15)).decode().lower()
 
 
+def no_such_sandbox(sandbox_id: str) -> SandboxGone:
+    return SandboxGone(
+        f"There is no sandbox {printable(sandbox_id, 40)}. Check the id, or create a new sandbox.",
+        "not_found",
+    )
+
+
 class Roster:
     def __init__(
         self,
@@ -45,7 +52,7 @@ class Roster:
         self.running: dict[str, Sandbox] = {}
         self.admission = admission
         self.has_let_go = False
-        self.pause_idle: Callable[[Sandbox], None] = lambda _: None
+        self.pause_soon: Callable[[Sandbox, str], None] = lambda *_: None
         self._unsettled: dict[str, asyncio.Handle] = {}
         self._store = store
         self._network = network
@@ -104,10 +111,7 @@ class Roster:
             return sandbox
         if (end := self._store.find_end(sandbox_id)) and caller.may_reach(end):
             raise end.as_error()
-        raise SandboxGone(
-            f"There is no sandbox {printable(sandbox_id, 40)}. Check the id, or create a new sandbox.",
-            "not_found",
-        )
+        raise no_such_sandbox(sandbox_id)
 
     def made_by(self, caller: Caller, call: str) -> list[Sandbox]:
         return [
@@ -156,7 +160,7 @@ class Roster:
         metrics.SANDBOX_ENDS.labels(reason).inc()
         if lease.urls:
             self._network.set_urls(lease.id, {})
-        end = End(lease.id, lease.tenant, lease.pool, lease.labels, reason, detail)
+        end = End(lease.id, lease.tenant, lease.pool, lease.labels, reason, detail, lease.keys)
         # Nobody has the id of a sandbox that is used once.
         if not lease.once:
             try:
@@ -184,9 +188,9 @@ class Roster:
     def _time_is_up(self, sandbox: Sandbox, reason: str, detail: str) -> None:
         if sandbox.lease.quarantine and not sandbox.guest.machine.exited.done():
             # Neither its time nor its agent may destroy the evidence.
-            if reason not in ("idle", "lifetime"):
+            if reason not in ("idle", "lifetime", "term"):
                 self.freeze(sandbox)
-        elif reason == "idle" and sandbox.lease.pauses_when_idle:
-            self.pause_idle(sandbox)
+        elif {"idle": sandbox.lease.pauses_when_idle, "term": sandbox.lease.pauses_at_deadline}.get(reason):
+            self.pause_soon(sandbox, reason)
         else:
-            self.end(sandbox, reason, detail)
+            self.end(sandbox, "lifetime" if reason == "term" else reason, detail)

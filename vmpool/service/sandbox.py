@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 from vmpool.agent.link import OnOutput
 from vmpool.agent.replies import Failure, Reply, parse
 from vmpool.agent.ticket import Ticket
-from vmpool.errors import BadRequest, FileError, HostError, VmpoolError, call_lost
+from vmpool.errors import BadRequest, FileError, HostError, NoSuchUser, NotFound, VmpoolError, call_lost
 from vmpool.pool.guest import Guest
 from vmpool.service.lease import Lease
 from vmpool.text import printable
@@ -27,6 +27,8 @@ class Sandbox:
         self.guest = guest
         self.news: list[str] = []
         """For the notes of its next result."""
+        self.samples: list[dict[str, Any]] = []
+        """Of its use, as far as callers asked for them."""
         self._on_end = on_end
         self._users = 0
         self._idle_since = time.monotonic()
@@ -98,6 +100,8 @@ class Sandbox:
     ) -> R:
         self.guest.wake()
         self.hold()
+        if self.lease.wants_sudo:
+            arguments["wants_sudo"] = True
         try:
             result = await self.guest.link.call(kind, arguments, data, more_data, on_output, ticket)
         finally:
@@ -119,14 +123,17 @@ class Sandbox:
             )
         path = arguments.get("work", arguments).get("path")
         if path is None or failure.failure == "refused":
-            return BadRequest(message)
+            return {"missing": NotFound, "user": NoSuchUser}.get(failure.cause, BadRequest)(message)
         if message.startswith("No space left"):
             message += f" (the sandbox's disk holds {self.lease.disk_mib} MiB; remove files to make room)"
         return FileError(f"{printable(path)}: {message}.", failure.errno or errno.ETIMEDOUT)
 
     def _time_left(self) -> tuple[float, float]:
+        """Of its life, and of its term or else its idle time."""
         idle_s = 0 if self._users else time.monotonic() - self._idle_since
         lease, now = self.lease, time.time()
+        if lease.deadline is not None:
+            return lease.expires_at - now, lease.deadline - now
         return lease.expires_at - now, max(lease.idle_timeout_s - idle_s, lease.idle_not_before - now)
 
     def _check_clock(self) -> None:
@@ -134,6 +141,8 @@ class Sandbox:
         if life_s <= 0:
             lifetime_s = round(self.lease.lifetime_s, 1)
             self._end("lifetime", f"it reached the end of its lifetime of {lifetime_s:g} s")
+        elif idle_s <= 0 and self.lease.deadline is not None:
+            self._end("term", f"it reached the end of its time-out of {self.lease.term_s:g} s")
         elif idle_s <= 0:
             self._end("idle", f"it expired after {self.lease.idle_timeout_s:g} s without a call")
         else:

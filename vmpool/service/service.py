@@ -24,6 +24,7 @@ from vmpool.service.alerts import Alerts
 from vmpool.service.baselines import Baselines
 from vmpool.service.branching import Branching
 from vmpool.service.claims import Claims
+from vmpool.service.keys import Keys
 from vmpool.service.lease import Lease, lease_of
 from vmpool.service.network import Network
 from vmpool.service.pausing import Pausing
@@ -55,7 +56,6 @@ class Service:
         """Gives `stopping` or `restarting`, when the daemon is to end."""
         self.shelf = Shelf(state_dir)
         self.audit = AuditLog(live, state_dir)
-        self.access = Access(live, Tokens(store), self.audit)
         self.watching = Watching(live, self.audit, Baselines(live, store))
         self.admission = Admission(live, measure_room(state_dir))
         self.pools = Pools(live, state_dir, self.shelf)
@@ -67,6 +67,8 @@ class Service:
         self.roster = Roster(
             self.admission, store, self.network, self.watching, self.audit, self.pools.removals
         )
+        tokens = Tokens(store)
+        self.access = Access(live, tokens, Keys(tokens, self.roster, self.shelf, store), self.audit)
         starts = Starts(live, state_dir, self.shelf, self.pools.removals)
         self.pausing = Pausing(live, self.roster, self.shelf, starts)
         self.branching = Branching(self.roster, self.pausing, self.shelf, starts, self.pools.removals)
@@ -96,6 +98,11 @@ class Service:
         if self.audit.refuses:
             return "the audit log cannot be written"
         return self.admission.closed or ("no pool can start a sandbox" if failing else None)
+
+    def check_is_serving(self) -> None:
+        """Once the next daemon has the sandboxes, they would look gone here."""
+        if self.roster.has_let_go:
+            raise going_away("restarting")
 
     def everything(self) -> list[tuple[Lease, Sandbox | Saved]]:
         paused = [(lease_of(saved), saved) for saved in self.pausing.all_paused()]

@@ -23,6 +23,10 @@ def _hash(token: str) -> str:
     return hashlib.sha256(token.removeprefix(PREFIX).encode(errors="replace")).hexdigest()
 
 
+def stored_hash(caller: Caller) -> str | None:
+    return _hash(caller.token) if caller.token and caller.token.startswith(PREFIX) else None
+
+
 def _caller(row: Any, token: str | None = None) -> Caller:
     tenant, pools, admin, may_list, sandbox, labels, metrics_only, expires_at, name = row
     allowed = None if pools is None else frozenset(json.loads(pools))
@@ -52,8 +56,7 @@ class Tokens:
         if self._store.execute(count, caller.tenant)[0][0] >= MAX_MINTED_TOKENS:
             problem = f"The tenant has {MAX_MINTED_TOKENS} minted tokens, the limit. Give them less time."
             raise AtCapacity(problem, 30, "quota")
-        parent = _hash(minter.token) if minter.token and minter.token.startswith(PREFIX) else ""
-        return self._insert(f"minted-{secrets.token_hex(8)}", caller, parent)
+        return self._insert(f"minted-{secrets.token_hex(8)}", caller, stored_hash(minter) or "")
 
     def revoke(self, name: str) -> None:
         named = "(SELECT sha256 FROM tokens WHERE name = ?1)"
@@ -82,8 +85,11 @@ class Tokens:
 
     def find(self, token: str) -> Caller | None:
         """It may have expired."""
-        rows = self._store.execute(f"SELECT {_RIGHTS} FROM tokens WHERE sha256 = ?", _hash(token))
-        return _caller(rows[0], PREFIX + token.removeprefix(PREFIX)) if rows else None
+        return self.find_by_hash(_hash(token), PREFIX + token.removeprefix(PREFIX))
+
+    def find_by_hash(self, sha256: str, shown: str) -> Caller | None:
+        rows = self._store.execute(f"SELECT {_RIGHTS} FROM tokens WHERE sha256 = ?", sha256)
+        return _caller(rows[0], shown) if rows else None
 
     def _insert(self, name: str, caller: Caller, parent: str | None) -> str:
         token = PREFIX + secrets.token_hex(24)

@@ -21,9 +21,13 @@ _SHOWN = (
     "pool",
     "labels",
     "created_at",
-    "expires_at",
     "idle_timeout_s",
     "memory_mib",
+    "disk_mib",
+    "alias",
+    "pauses_at_deadline",
+    "keys_wake",
+    "public_ports",
     "deny",
     "cut",
     "quarantine",
@@ -38,10 +42,14 @@ def describe(service: Service, found: Sandbox | Saved) -> dict[str, Any]:
     )
     return {
         **{key: getattr(lease, key) for key in _SHOWN},
+        "expires_at": min(lease.expires_at, lease.deadline or lease.expires_at),
+        "vcpus": origin["sizes"]["vcpus"],
         "runtime": origin["runtime"],
         "versions": versions_in(origin),
         "paused": isinstance(found, Saved),
         "allow": service.network.policies.allowed(lease),
+        "narrowed": lease.allow is not None,
+        "saved_at": found.manifest.saved_at if isinstance(found, Saved) else None,
         "pauses": lease.pauses_when_idle,
     }
 
