@@ -33,6 +33,8 @@ _CONFORMANCE = [
     "current@npm:@modelcontextprotocol/conformance@0.2.0-alpha.12",
 ]
 _VITE = "vite@7"
+_OLD_E2B = ["e2b==2.45.1", "e2b-code-interpreter==2.9.1"]
+_E2B_FOR_NODE = ["e2b@2.52.0", "@e2b/code-interpreter@2.8.0"]
 _NPM_INSTALL = ("npm", "install", "--ignore-scripts", "--no-audit", "--no-fund", "--prefix")
 
 OLD_FIRECRACKER = Artifact("test-firecracker", content_key(_CARRIED.values()), "Firecracker 1.12.1 for tests")
@@ -41,6 +43,8 @@ WHEELS = Artifact("test-wheels", content_key([sys.version, *_REQUIREMENTS]), "wh
 CONFORMANCE = Artifact("test-conformance", content_key(_CONFORMANCE), "MCP conformance suite")
 CONTAINER_TOOLS = Artifact("test-container-tools", content_key([SUITE]), "registry and busybox")
 PROMTOOL = Artifact("test-promtool", content_key([SUITE]), "promtool")
+OLD_E2B = Artifact("test-old-e2b", content_key([sys.version, *_OLD_E2B]), "E2B's older SDK")
+E2B_FOR_NODE = Artifact("test-e2b-node", content_key(_E2B_FOR_NODE), "E2B's SDK for JavaScript")
 VITE = Artifact("test-vite", content_key([_VITE, platform.machine()]), "Vite development server")
 
 
@@ -115,6 +119,11 @@ def vite(progress):
         run_tool("tar", "-cf", output / "vite.tar", "-C", scratch, "node_modules")
 
     VITE.ensure(progress, pack)
+
+
+def e2b(progress):
+    OLD_E2B.ensure(progress, lambda output, _: _pip("install", "--target", output, *_OLD_E2B))
+    E2B_FOR_NODE.ensure(progress, lambda output, _: run_tool(*_NPM_INSTALL, output, *_E2B_FOR_NODE))
 
 
 def containers(progress):

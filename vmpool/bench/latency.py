@@ -74,7 +74,7 @@ def mcp(rig: Rig) -> None:
         return measure
 
     with (
-        peers.plain_mcp_server() as plain,
+        peers.server(peers.PLAIN_MCP_SERVER) as plain,
         rig.daemon(ready=2, server={"listen": "127.0.0.1:0"}) as daemon,
         start_blocking_portal() as portal,
         ExitStack() as opened,

@@ -14,7 +14,7 @@ from vmpool.daemon.private import running
 from vmpool.errors import HostError
 from vmpool.images.releases import find_runsc
 
-_PLAIN_MCP_SERVER = """
+PLAIN_MCP_SERVER = """
 import socket, sys, uvicorn, uvloop
 from mcp.server import MCPServer
 
@@ -82,8 +82,9 @@ def jupyter_kernel(rig: Rig, count: int) -> Series:
 
 
 @contextmanager
-def plain_mcp_server() -> Iterator[str]:
+def server(program: str) -> Iterator[str]:
+    """Runs Python that takes a listener's descriptor as its argument, and gives the address."""
     with socket.create_server(("127.0.0.1", 0)) as listener:
         fd = listener.fileno()
-        with running([sys.executable, "-c", _PLAIN_MCP_SERVER, str(fd)], pass_fds=[fd]):
+        with running([sys.executable, "-c", program, str(fd)], pass_fds=[fd]):
             yield f"127.0.0.1:{listener.getsockname()[1]}"

@@ -11,6 +11,7 @@ from pathlib import Path
 
 from vmpool import __version__, deadlines, paths
 from vmpool.bench import (
+    e2b,
     footprint,
     latency,
     load,
@@ -33,6 +34,7 @@ from vmpool.text import printable, size
 MEASURES: dict[str, Callable[[Rig], None]] = {
     "fresh": latency.fresh,
     "mcp": latency.mcp,
+    "e2b": e2b.e2b,
     "live": latency.live,
     "empty": latency.empty,
     "burst": latency.burst,

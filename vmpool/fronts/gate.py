@@ -1,5 +1,6 @@
 """Stands before every route of the listener that is not public, and checks its Host, Origin and token."""
 
+from collections.abc import Mapping
 from contextlib import suppress
 from urllib.parse import urlsplit
 
@@ -16,7 +17,7 @@ METADATA_PATH = "/.well-known/oauth-protected-resource"
 METRICS_PATH = "/metrics"
 
 
-class _Refusal(Exception):
+class Refusal(Exception):
     def __init__(self, status: int, message: str, error: str | None = None) -> None:
         self.status = status
         self.message = message
@@ -28,19 +29,43 @@ def caller_of(connection: HTTPConnection) -> Caller:
     return caller
 
 
-class Gate:
-    def __init__(self, app: ASGIApp, service: Service, host: str, port: int) -> None:
-        self._app = app
+class Place:
+    def __init__(self, service: Service, host: str, port: int) -> None:
         self._service = service
         self._own_names = [host, "localhost", "127.0.0.1", "[::1]"]
         self._port = port
 
+    def check(self, headers: Mapping[str, str]) -> None:
+        """A page in a browser must not reach a listener on loopback under a name or an origin of its own."""
+        config = self._service.config.now
+        server, host = config.server, headers.get("host", "").lower()
+        public = [urlsplit(config.oauth.resource).netloc] if config.oauth else []
+        public += [f"api.{config.e2b.domain.partition(':')[0]}"] if config.e2b.domain else []
+        names = (name.lower() for name in (*self._own_names, *server.allowed_hosts, *public))
+        # With TLS, no browser would get this far under a name that is not in the certificate.
+        if not (
+            server.tls_cert or any(_matches(host, f"{name}:*") or _matches(host, name) for name in names)
+        ):
+            raise Refusal(421, "This Host is not the daemon's. Add it to server.allowed_hosts.")
+        if (origin := headers.get("origin")) is not None:
+            scheme = "https" if server.tls_cert else "http"
+            own = (f"{scheme}://{name}:{self._port}" for name in self._own_names)
+            if not any(_matches(origin, allowed) for allowed in (*own, *server.allowed_origins)):
+                raise Refusal(403, "This Origin is not allowed. Add it to server.allowed_origins.")
+
+
+class Gate:
+    def __init__(self, app: ASGIApp, service: Service, place: Place) -> None:
+        self._app = app
+        self._service = service
+        self._place = place
+
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         connection = HTTPConnection(scope)
         try:
-            self._check_place(connection)
+            self._place.check(connection.headers)
             caller = scope["vmpool.caller"] = await self._identify(connection)
-        except _Refusal as refusal:
+        except Refusal as refusal:
             metrics.CALL_FAILURES.labels("NotAllowed", f"http_{refusal.status}").inc()
             headers = (
                 {"WWW-Authenticate": self._challenge(refusal.error)} if refusal.error is not None else {}
@@ -67,37 +92,20 @@ class Gate:
         if is_open:
             await send({"type": "http.response.body"})
 
-    def _check_place(self, connection: HTTPConnection) -> None:
-        """A page in a browser must not reach a listener on loopback under a name or an origin of its own."""
-        config = self._service.config.now
-        server, host = config.server, connection.headers.get("host", "").lower()
-        public = [urlsplit(config.oauth.resource).netloc] if config.oauth else []
-        names = (name.lower() for name in (*self._own_names, *server.allowed_hosts, *public))
-        # With TLS, no browser would get this far under a name that is not in the certificate.
-        if not (
-            server.tls_cert or any(_matches(host, f"{name}:*") or _matches(host, name) for name in names)
-        ):
-            raise _Refusal(421, "This Host is not the daemon's. Add it to server.allowed_hosts.")
-        if (origin := connection.headers.get("origin")) is not None:
-            scheme = "https" if server.tls_cert else "http"
-            own = (f"{scheme}://{name}:{self._port}" for name in self._own_names)
-            if not any(_matches(origin, allowed) for allowed in (*own, *server.allowed_origins)):
-                raise _Refusal(403, "This Origin is not allowed. Add it to server.allowed_origins.")
-
     async def _identify(self, connection: HTTPConnection) -> Caller:
         scheme, _, token = connection.headers.get("authorization", "").partition(" ")
         if scheme.lower() != "bearer":
-            raise _Refusal(401, "This needs a token, as `Authorization: Bearer TOKEN`.", "")
+            raise Refusal(401, "This needs a token, as `Authorization: Bearer TOKEN`.", "")
         try:
             caller = await self._service.access.identify(token.strip())
         except LacksScope as error:
-            raise _Refusal(403, str(error), "insufficient_scope") from None
+            raise Refusal(403, str(error), "insufficient_scope") from None
         except NotAllowed as error:
-            raise _Refusal(401, str(error), "invalid_token") from None
+            raise Refusal(401, str(error), "invalid_token") from None
         except HostError as error:
-            raise _Refusal(503, str(error)) from None
+            raise Refusal(503, str(error)) from None
         if connection.scope["path"] != METRICS_PATH and caller.metrics_only:
-            raise _Refusal(403, "This token may only read /metrics.")
+            raise Refusal(403, "This token may only read /metrics.")
         return caller
 
     def _challenge(self, error: str | None) -> str:

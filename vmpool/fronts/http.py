@@ -1,4 +1,4 @@
-"""The HTTP listener: MCP, remote RPC and metrics behind a token, and a few public routes."""
+"""The HTTP listener: MCP, remote RPC, E2B's API and metrics behind a token, and a few public routes."""
 
 import asyncio
 import socket
@@ -16,14 +16,19 @@ from starlette.websockets import WebSocket
 
 from vmpool.client import wire
 from vmpool.config import Config, split_address
-from vmpool.fronts.gate import METADATA_PATH, METRICS_PATH, Gate, caller_of
+from vmpool.fronts.e2b import openapi
+from vmpool.fronts.e2b.front import E2bFront
+from vmpool.fronts.e2b.upgrades import upgrade_protocol
+from vmpool.fronts.gate import METADATA_PATH, METRICS_PATH, Gate, Place, caller_of
 from vmpool.fronts.mcp.http import mcp_app
 from vmpool.fronts.rpc import RpcFront
 from vmpool.fronts.tls import Certificate, load_tls
 from vmpool.fronts.websocket import serve_websocket
-from vmpool.host.tasks import in_thread
+from vmpool.host.tasks import Tasks, in_thread
 from vmpool.service.gauges import exposition
 from vmpool.service.service import Service
+
+_KEEP_ALIVE_S = 330
 
 
 class _EmbeddedServer(uvicorn.Server):
@@ -38,6 +43,9 @@ def _routes(service: Service, rpc: RpcFront, mcp: ASGIApp, host: str, port: int)
 
     async def readiness(_: Request) -> Response:
         return PlainTextResponse(f"{service.unready or 'ok'}\n", 503 if service.unready else 200)
+
+    async def description(_: Request) -> Response:
+        return JSONResponse(await in_thread(openapi.document), headers={"Access-Control-Allow-Origin": "*"})
 
     async def resource_metadata(_: Request) -> Response:
         if not (oauth := service.config.now.oauth):
@@ -63,10 +71,12 @@ def _routes(service: Service, rpc: RpcFront, mcp: ASGIApp, host: str, port: int)
     public = [
         Route("/healthz", health),
         Route("/readyz", readiness),
+        Route("/openapi.json", description),
         Route(METADATA_PATH + "{resource:path}", resource_metadata),
     ]
-    gate = Gate(Router(private, redirect_slashes=False, default=mcp), service, host, port)
-    return Router(public, redirect_slashes=False, default=gate)
+    place = Place(service, host, port)
+    gate = Gate(Router(private, redirect_slashes=False, default=mcp), service, place)
+    return E2bFront(Router(public, redirect_slashes=False, default=gate), service, place)
 
 
 async def _prepare_certificate(certificate: Certificate, config: Config) -> Callable[[], None]:
@@ -82,6 +92,7 @@ async def serving_http(
     service.http_address = f"{host}:{port}"
     if certificate:
         service.on_reload.append(partial(_prepare_certificate, certificate))
+    splices = Tasks()
     async with mcp_app(service) as mcp:
         settings = uvicorn.Config(
             _routes(service, rpc, mcp, host, port),
@@ -90,7 +101,11 @@ async def serving_http(
             access_log=False,
             server_header=False,
             timeout_graceful_shutdown=1,
-            ws="websockets-sansio",
+            # Longer than E2B's SDKs keep a connection, or one could be closed as they send on it.
+            timeout_keep_alive=_KEEP_ALIVE_S,
+            # The other parser sets no limit on a request's head.
+            http="h11",
+            ws=upgrade_protocol(service, splices),
             ws_max_size=wire.MESSAGE_BYTES,
             ws_per_message_deflate=False,
             # A client that is behind with its reading answers no ping.
@@ -104,3 +119,5 @@ async def serving_http(
         finally:
             server.should_exit = True
             await serving
+            splices.cancel()
+            await splices.wait()

@@ -1,0 +1,113 @@
+"""The Connect protocol in JSON, in which the SDKs call processes and the file system."""
+
+import base64
+import binascii
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import AbstractContextManager
+from typing import Any, NamedTuple
+
+from pydantic import BaseModel, ConfigDict
+
+from vmpool.fronts.e2b.exchange import Exchange, as_json, check_size, parse
+from vmpool.fronts.e2b.failures import Failure
+
+_STREAM = "application/connect+json"
+_LAST = 2
+_KEEP_ALIVE_S = 50
+_CODES = {
+    400: "invalid_argument",
+    401: "unauthenticated",
+    403: "permission_denied",
+    404: "not_found",
+    409: "already_exists",
+    413: "invalid_argument",
+    429: "resource_exhausted",
+    501: "unimplemented",
+    502: "unavailable",
+    503: "resource_exhausted",
+    504: "deadline_exceeded",
+}
+
+
+class Message(BaseModel):
+    model_config = ConfigDict(val_json_bytes="base64")
+
+
+class Procedure(NamedTuple):
+    takes: type[Message] | None
+    """None for one that reads a stream of messages itself."""
+    handler: Callable[[Exchange, Any], Awaitable[Any]]
+    streams: bool = False
+
+
+async def answer(exchange: Exchange, procedure: Procedure) -> None:
+    kind = exchange.headers.get("content-type", "").partition(";")[0].strip()
+    if kind != (expected := _STREAM if procedure.streams else "application/json"):
+        raise Failure(415, f"This procedure takes {expected}.")
+    if not procedure.streams:
+        assert procedure.takes
+        result = await procedure.handler(exchange, parse(procedure.takes, await exchange.body()))
+        if not exchange.has_begun:
+            await exchange.reply(200, result or {})
+        return
+    exchange.reply_headers["content-type"] = _STREAM
+    request = None
+    if procedure.takes:
+        async for text in messages(exchange):
+            request = request or parse(procedure.takes, text)
+        if request is None:
+            raise Failure(400, "The request holds no message.")
+    await procedure.handler(exchange, request)
+    await exchange.end(frame({}, _LAST))
+
+
+async def refuse(exchange: Exchange, failure: Failure) -> None:
+    code = _CODES.get(failure.status, "internal")
+    if not exchange.headers.get("content-type", "").startswith(_STREAM):
+        if not exchange.has_begun:
+            await exchange.refuse(failure, code)
+        return
+    exchange.reply_headers["content-type"] = _STREAM
+    await exchange.end(frame({"error": {"code": code, "message": failure.message}}, _LAST))
+
+
+def frame(message: object, flags: int = 0) -> bytes:
+    body = as_json(message)
+    return bytes([flags]) + len(body).to_bytes(4, "big") + body
+
+
+async def messages(exchange: Exchange) -> AsyncIterator[bytes]:
+    buffer = bytearray()
+    async for block in exchange.blocks():
+        buffer += block
+        while len(buffer) >= 5:
+            if buffer[0]:
+                raise Failure(400, "Messages must not be compressed.")
+            check_size(end := 5 + int.from_bytes(buffer[1:5], "big"))
+            if len(buffer) < end:
+                break
+            message = bytes(buffer[5:end])
+            del buffer[:end]
+            yield message
+    if buffer:
+        raise Failure(400, "The request ends inside a message.")
+
+
+def kept_alive(exchange: Exchange, sign: object) -> AbstractContextManager[None]:
+    return exchange.kept_alive(exchange.number("keepalive-ping-interval") or _KEEP_ALIVE_S, frame(sign))
+
+
+def timeout_s(exchange: Exchange) -> float | None:
+    milliseconds = exchange.number("connect-timeout-ms")
+    return min(milliseconds / 1000, 1e9) if milliseconds else None
+
+
+def user_of(exchange: Exchange) -> str | None:
+    """Basic credentials pick an account here, and prove nothing."""
+    scheme, _, credentials = exchange.headers.get("authorization", "").partition(" ")
+    if scheme.lower() != "basic":
+        return None
+    try:
+        return base64.b64decode(credentials.encode("latin-1")).decode().partition(":")[0] or None
+    except (binascii.Error, UnicodeDecodeError):
+        raise Failure(400, "The header Authorization does not hold a user's name in base64.") from None

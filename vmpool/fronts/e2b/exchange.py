@@ -1,0 +1,183 @@
+"""One HTTP request: its body, the calls made for it, and its answer."""
+
+import asyncio
+import json
+from collections.abc import AsyncIterable, AsyncIterator, Coroutine, Iterator, Mapping
+from contextlib import contextmanager
+from functools import cached_property
+from typing import Any, TypeVar
+from urllib.parse import parse_qsl
+
+from pydantic import BaseModel, ValidationError
+from starlette.types import Receive, Scope, Send
+
+from vmpool import limits
+from vmpool.agent.ticket import Ticket
+from vmpool.fronts.e2b.failures import Failure
+from vmpool.service import methods, requests
+from vmpool.service.caller import Caller
+from vmpool.service.context import Context, Emit
+from vmpool.service.service import Service
+from vmpool.text import size
+
+M = TypeVar("M", bound=BaseModel)
+
+MAX_BODY_BYTES = 2 * limits.MAX_CODE_BYTES
+
+
+class ClientLeft(Exception):
+    pass
+
+
+def as_json(value: object) -> bytes:
+    """ASCII, since the SDKs take some other characters for the ends of lines."""
+    return json.dumps(value, separators=(",", ":")).encode()
+
+
+def parse(model: type[M], text: bytes) -> M:
+    try:
+        return model.model_validate_json(text or b"{}")
+    except ValidationError as error:
+        raise requests.explained(error) from None
+
+
+def _ignore(_stream: str, _data: Any) -> None:
+    pass
+
+
+class Exchange:
+    caller: Caller
+
+    def __init__(self, service: Service, scope: Scope, receive: Receive, send: Send) -> None:
+        self.service = service
+        self.scope = scope
+        self.method: str = scope["method"]
+        self.path: str = scope["path"]
+        self.headers = {name.decode("latin-1"): value.decode("latin-1") for name, value in scope["headers"]}
+        self.reply_headers: dict[str, str] = {}
+        self.has_begun = False
+        self._receive = receive
+        self._send = send
+        self._calls = 0
+        self._fuse = asyncio.timeout(None)
+        self._watcher: asyncio.Task[None] | None = None
+
+    @cached_property
+    def query(self) -> dict[str, str]:
+        """A name that is repeated gets its values with commas between."""
+        found: dict[str, str] = {}
+        for name, value in parse_qsl(self.scope["query_string"].decode("latin-1")):
+            found[name] = f"{found[name]},{value}" if name in found else value
+        return found
+
+    async def while_client_stays(self, work: Coroutine[Any, Any, None]) -> None:
+        """Cancels the work if the client hangs up, which shows once the body has been read."""
+        try:
+            async with self._fuse:
+                await work
+        except TimeoutError:
+            if not self._fuse.expired():
+                raise
+            raise ClientLeft from None
+        finally:
+            self._stop_watching()
+
+    async def blocks(self) -> AsyncIterator[bytes]:
+        while (message := await self._receive())["type"] == "http.request":
+            is_last = not message.get("more_body")
+            if is_last:
+                self._watcher = asyncio.create_task(self._watch())
+            if message["body"]:
+                yield message["body"]
+            if is_last:
+                return
+        raise ClientLeft
+
+    async def body(self) -> bytes:
+        whole = bytearray()
+        check_size(self.number("content-length") or 0)
+        async for block in self.blocks():
+            whole += block
+            check_size(len(whole))
+        return bytes(whole)
+
+    def number(self, header: str) -> int | None:
+        if (text := self.headers.get(header)) is None:
+            return None
+        if not (text.isascii() and text.isdigit() and len(text) <= 18):
+            raise Failure(400, f"The header {header} must be a whole number.")
+        return int(text)
+
+    async def call(
+        self,
+        method: str,
+        parameters: Mapping[str, Any],
+        emit: Emit = _ignore,
+        upload: AsyncIterable[bytes] | None = None,
+        ticket: Ticket | None = None,
+    ) -> Any:
+        """Parameters that are None are left out."""
+        context = Context(self.service, self.caller, emit, ticket or Ticket.new(), "e2b", upload)
+        context.is_counted, self._calls = self._calls > 0, self._calls + 1
+        given = {name: value for name, value in parameters.items() if value is not None}
+        return await methods.call(context, method, given, self.headers.get("traceparent", "")[:128])
+
+    async def call_inside(self, method: str, parameters: Mapping[str, Any], **more: Any) -> Any:
+        """On the sandbox that the caller's key is for."""
+        return await self.call(method, {"sandbox": self.caller.sandbox, **parameters}, **more)
+
+    async def reply(self, status: int, value: object = None) -> None:
+        body = b"" if status == 204 else as_json(value)
+        if body:
+            self.reply_headers |= {"content-type": "application/json", "content-length": str(len(body))}
+        await self.begin(status)
+        await self.end(body)
+
+    async def refuse(self, failure: Failure, code: int | str | None = None) -> None:
+        self.reply_headers |= failure.headers
+        await self.reply(failure.status, {"code": code or failure.status, "message": failure.message})
+
+    async def begin(self, status: int = 200, headers: list[tuple[bytes, bytes]] | None = None) -> None:
+        self.has_begun = True
+        if headers is None:
+            headers = [(name.encode(), value.encode()) for name, value in self.reply_headers.items()]
+        await self._send({"type": "http.response.start", "status": status, "headers": headers})
+
+    async def write(self, data: bytes) -> None:
+        """Waits while the client is behind."""
+        if not self.has_begun:
+            await self.begin()
+        await self._send({"type": "http.response.body", "body": data, "more_body": True})
+
+    async def end(self, data: bytes = b"") -> None:
+        if not self.has_begun:
+            await self.begin()
+        self._stop_watching()
+        await self._send({"type": "http.response.body", "body": data})
+
+    @contextmanager
+    def kept_alive(self, every_s: float, sign: bytes) -> Iterator[None]:
+        async def show_life() -> None:
+            while True:
+                await asyncio.sleep(every_s)
+                if self.has_begun:
+                    await self.write(sign)
+
+        task = asyncio.create_task(show_life())
+        try:
+            yield
+        finally:
+            task.cancel()
+
+    async def _watch(self) -> None:
+        await self._receive()
+        self._fuse.reschedule(0)
+
+    def _stop_watching(self) -> None:
+        if self._watcher:
+            self._watcher.cancel()
+
+
+def check_size(count: int) -> None:
+    if count > MAX_BODY_BYTES:
+        raise Failure(413, f"The request is larger than the limit of {size(MAX_BODY_BYTES)}.")

@@ -1,0 +1,73 @@
+"""The service's descriptions in E2B's shapes."""
+
+from datetime import UTC, datetime
+from typing import Any
+
+from vmpool.fronts.e2b import egress, shapes
+from vmpool.fronts.e2b.addresses import domain_of
+from vmpool.service.keys import traffic_key
+from vmpool.service.service import Service
+
+# The SDKs turn features on by this number. It is the lowest that has all that vmpool offers.
+_ENVD_VERSION = "0.6.4"
+_LAST_MOMENT = 253_402_300_799
+
+
+def moment(seconds: float) -> str:
+    """A guest may give a file any time at all."""
+    when = datetime.fromtimestamp(min(max(seconds, 0), _LAST_MOMENT), UTC)
+    return when.isoformat(timespec="microseconds").replace("+00:00", "Z")
+
+
+def _identity(service: Service, shown: shapes.Shown) -> shapes.Identity:
+    template = shown["alias"] or shown["pool"]
+    return {
+        "sandboxID": shown["id"],
+        "templateID": template,
+        "alias": template,
+        "clientID": "vmpool",
+        "envdVersion": _ENVD_VERSION,
+        "domain": domain_of(service),
+    }
+
+
+def sandbox(service: Service, shown: shapes.Shown) -> shapes.Sandbox:
+    key = shown["key"]
+    return {**_identity(service, shown), "envdAccessToken": key, "trafficAccessToken": traffic_key(key)}
+
+
+def info(service: Service, shown: shapes.Shown) -> shapes.SandboxInfo:
+    kept_s, saved_at = service.limits.max_paused_s, shown["saved_at"]
+    is_public = shown["public_ports"] and service.config.now.e2b.public_ports
+    return {
+        **_identity(service, shown),
+        "state": "paused" if shown["paused"] else "running",
+        "startedAt": moment(shown["created_at"]),
+        "endAt": moment(saved_at or shown["expires_at"]),
+        "cpuCount": shown["vcpus"],
+        "memoryMB": shown["memory_mib"],
+        "diskSizeMB": shown["disk_mib"],
+        "metadata": shown["labels"],
+        "allowInternetAccess": bool(shown["allow"]) and not shown["narrowed"],
+        "network": egress.describe(shown, is_public),
+        "lifecycle": {
+            "onTimeout": "pause" if shown["pauses_at_deadline"] else "kill",
+            "autoResume": shown["keys_wake"],
+        },
+        "pausedRetentionSeconds": round(kept_s) if kept_s else None,
+        "expiresAt": moment(saved_at + kept_s) if saved_at and kept_s else None,
+    }
+
+
+def sample(taken: dict[str, Any]) -> shapes.Sample:
+    return {
+        "timestamp": moment(int(taken["time"])),
+        "timestampUnix": int(taken["time"]),
+        "cpuCount": taken["vcpus"],
+        "cpuUsedPct": round(100 * taken["cpu_share"], 1),
+        "memUsed": taken["memory_bytes"],
+        "memTotal": taken["memory_mib"] << 20,
+        "memCache": taken["cache_bytes"],
+        "diskUsed": taken["disk_bytes"],
+        "diskTotal": taken["disk_mib"] << 20,
+    }
