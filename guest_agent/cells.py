@@ -19,6 +19,7 @@ from guest_agent.settings import settings
 from guest_agent.task import Missing, Refusal, Result, Task, describe_failure
 
 MAX_CONTEXTS = 16
+_ANNOUNCE_S = 0.05
 _INTERRUPT_TRIES = 3
 _INTERRUPT_WAIT_S = 0.6
 
@@ -37,6 +38,17 @@ class _Cell:
         self.timer: Timer | None = None
         self._display_parts = 0
         self._display_bytes = 0
+        self._announcement: tuple[Timer, int] | None = None
+
+    def announce_soon(self, count: int) -> None:
+        """A quick cell's number travels with its result, which saves waking the host twice."""
+        self._announcement = loop.call_later(_ANNOUNCE_S, self.announce), count
+
+    def announce(self) -> None:
+        if self._announcement:
+            (timer, count), self._announcement = self._announcement, None
+            timer.cancel()
+            self.task.emit("count", b"%d" % count)
 
     def display(self, index: int, mime_type: str, data: bytes) -> None:
         fits = self._display_bytes + len(data) <= MAX_DISPLAY_BYTES and self._display_parts < MAX_DISPLAYS
@@ -120,7 +132,7 @@ class _Context:
             self._count += 1
             memory.start_watching()
         if arguments.get("extracts"):
-            task.emit("count", b"%d" % self._count)
+            cell.announce_soon(self._count)
         request: Result = {
             key: arguments[key] for key in ("env", "warm_up", "image_bytes", "extracts") if key in arguments
         }
@@ -170,6 +182,7 @@ class _Context:
     def _end(self, cell: _Cell, failed: bool) -> None:
         assert self._interpreter
         self._cell = None
+        cell.announce()
         if cell.timer:
             cell.timer.cancel()
         if stopped := cell.task.stop_reason:

@@ -71,6 +71,9 @@ class AgentLink:
                     await asyncio.sleep(pause_s)
                     pause_s = min(2 * pause_s, 0.05 * deadlines.SCALE)
 
+    def nudge(self) -> None:
+        self._send(protocol.NUDGE)
+
     def keep_orphans(self) -> None:
         """Leaves the calls that the next handshake finds for their callers to pick up."""
         self._adopting = True

@@ -25,6 +25,9 @@ async def create(context: Context, request: requests.Create) -> dict[str, Any]:
     if request.tied:
         sandbox.hold()
         context.tied.append(sandbox.lease.id)
+    if request.key:
+        # After the reply. Such a caller comes over HTTP, and takes milliseconds to make its next call.
+        asyncio.get_running_loop().call_soon(sandbox.expect_a_call)
     return _with_own_key(context, sandbox)
 
 

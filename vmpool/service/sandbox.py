@@ -77,6 +77,12 @@ class Sandbox:
         self.guest.wake()
         self.guest.rest_when_idle()
 
+    def expect_a_call(self) -> None:
+        """Brings the agent out of its sleep while the caller is still preparing the call."""
+        if not self.guest.ended:
+            self.note_visit()
+            self.guest.link.nudge()
+
     def stop_clock(self) -> None:
         if self._timer:
             self._timer.cancel()
