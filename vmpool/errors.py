@@ -83,14 +83,18 @@ _BY_NAME: dict[str, type[VmpoolError]] = {
 }
 
 
-def to_wire(error: VmpoolError) -> list[Any]:
-    name = next((name for name, kind in _BY_NAME.items() if isinstance(error, kind)), "VmpoolError")
+_AMONG_NODES: dict[str, type[VmpoolError]] = {"NotFound": NotFound, "NoSuchUser": NoSuchUser, **_BY_NAME}
+
+
+def to_wire(error: VmpoolError, for_a_node: bool = False) -> list[Any]:
+    kinds = _AMONG_NODES if for_a_node else _BY_NAME
+    name = next((name for name, kind in kinds.items() if isinstance(error, kind)), "VmpoolError")
     return [name, str(error).encode(errors="replace").decode(), vars(error)]
 
 
 def from_wire(wire: list[Any]) -> VmpoolError:
     name, message, attributes = wire
-    error = _BY_NAME.get(name, VmpoolError)(message)
+    error = _AMONG_NODES.get(name, VmpoolError)(message)
     vars(error).update(attributes)
     return error
 

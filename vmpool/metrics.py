@@ -30,6 +30,7 @@ ALERTS = _counter("alerts", "Rules that were broken", "rule")
 MONITOR_GAPS = _counter("monitor_gaps", "Times that something went unobserved")
 EVENTS_LOST = _counter("monitor_lost_events", "Events that a source dropped, or that were malformed")
 AUDIT_FAILURES = _counter("audit_failures", "Writes of the audit log or of a checkpoint that failed")
+PASSED_ON = _counter("passed_on", "Claims and other calls that another node served", "kind")
 TENANT_CALLS = _counter("tenant_calls", "Calls", "tenant")
 TENANT_CLAIMS = _counter("tenant_claims", "Sandboxes that began to run", "tenant")
 

@@ -43,6 +43,7 @@ WHEELS = Artifact("test-wheels", content_key([sys.version, *_REQUIREMENTS]), "wh
 CONFORMANCE = Artifact("test-conformance", content_key(_CONFORMANCE), "MCP conformance suite")
 CONTAINER_TOOLS = Artifact("test-container-tools", content_key([SUITE]), "registry and busybox")
 PROMTOOL = Artifact("test-promtool", content_key([SUITE]), "promtool")
+NATS = Artifact("test-nats", content_key([SUITE]), "NATS server")
 OLD_E2B = Artifact("test-old-e2b", content_key([sys.version, *_OLD_E2B]), "E2B's older SDK")
 E2B_FOR_NODE = Artifact("test-e2b-node", content_key(_E2B_FOR_NODE), "E2B's SDK for JavaScript")
 VITE = Artifact("test-vite", content_key([_VITE, platform.machine()]), "Vite development server")
@@ -145,6 +146,14 @@ def promtool(progress):
         shutil.copy(scratch / "tree/usr/bin/promtool", output)
 
     PROMTOOL.ensure(progress, unpack)
+
+
+def nats(progress):
+    def unpack(output, scratch):
+        debian_tree(scratch / "tree", ["nats-server"], "extract", None, progress, "bookworm")
+        shutil.copy(scratch / "tree/usr/sbin/nats-server", output)
+
+    NATS.ensure(progress, unpack)
 
 
 if __name__ == "__main__":

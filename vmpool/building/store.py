@@ -24,12 +24,15 @@ class ImageStore:
         self._by_inputs = self.templates.directory / "by-inputs"
 
     @contextmanager
-    def locked(self, progress: Progress) -> Iterator[None]:
+    def locked(self, progress: Progress | None) -> Iterator[None]:
+        """With nobody to tell of the wait, it raises BlockingIOError instead."""
         self.templates.directory.mkdir(0o700, parents=True, exist_ok=True)
         with (self.templates.directory / "lock").open("w") as lock:
             try:
                 fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
             except BlockingIOError:
+                if not progress:
+                    raise
                 progress.say("waiting for another `vmpool template`")
                 fcntl.flock(lock, fcntl.LOCK_EX)
             # What an interrupted build left.

@@ -7,6 +7,7 @@ from contextlib import closing, suppress
 
 import click
 
+from vmpool.cli import nodes
 from vmpool.cli.common import (
     config_option,
     json_option,
@@ -128,11 +129,13 @@ def stop(pause: bool) -> None:
 @click.command()
 @json_option
 def status(as_json: bool) -> None:
-    """Show the pools."""
+    """Show the pools, and a cluster's nodes."""
     state = send("status")
     if as_json:
         print_json(state)
         return
+    for line in nodes.table(state):
+        click.echo(line)
     columns = ("runtime", "template", "ready", "starting", "waiting", "sandboxes")
     pools = state["pools"].items()
     print_table(["POOL", *map(str.upper, columns)], ([name, *map(pool.get, columns)] for name, pool in pools))

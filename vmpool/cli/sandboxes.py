@@ -1,15 +1,15 @@
 """The subcommands that manage sandboxes."""
 
 import time
-from contextlib import closing
+from contextlib import closing, suppress
 from typing import Any
 
 import click
 
-from vmpool.cli import common
+from vmpool.cli import common, nodes
 from vmpool.client.blocking import Transport
 from vmpool.client.call import raw
-from vmpool.errors import SandboxGone
+from vmpool.errors import AtCapacity, SandboxGone
 
 _from_disk_option = click.option(
     "--from-disk", is_flag=True, help="Boot a saved microVM with its files, and without its memory."
@@ -42,7 +42,11 @@ def create(**options: Any) -> None:
 @common.filter_options
 def ls(as_json: bool, **wanted: Any) -> None:
     """List sandboxes."""
-    found = common.send("list", **wanted)
+    with closing(Transport()) as transport:
+        found = transport.send(raw("list", **wanted))
+        # A token with a rate may have spent it on the list.
+        with suppress(AtCapacity):
+            common.complain("\n".join(nodes.missing(transport.send(raw("status")))))
     if as_json:
         common.print_json(found)
         return
@@ -57,7 +61,8 @@ def ls(as_json: bool, **wanted: Any) -> None:
         )
         for box in found
     )
-    common.print_table(["ID", "POOL", "RUNTIME", "VERSION", "TENANT", "STATE", "AGE", "LABELS"], rows)
+    header = ["ID", "POOL", "RUNTIME", "VERSION", "TENANT", "STATE", "AGE", "LABELS"]
+    click.echo("\n".join(nodes.with_nodes(header, rows, found)))
 
 
 @click.command()

@@ -2,20 +2,22 @@
 
 import os
 import time
+from contextlib import closing
 from typing import Any
 
 import click
 
 from vmpool import paths
 from vmpool.cli import common
+from vmpool.client.blocking import Transport
+from vmpool.client.call import raw
 from vmpool.client.locate import is_remote
-from vmpool.errors import HostError
+from vmpool.errors import DaemonUnavailable, HostError
 
 
 def _call(method: str, **parameters: Any) -> Any:
     if is_remote(os.environ.get("VMPOOL_URL") or None):
         return common.send(f"token.{method}", **parameters)
-    from contextlib import closing
     from pathlib import Path
 
     from vmpool.service import requests
@@ -25,10 +27,22 @@ def _call(method: str, **parameters: Any) -> Any:
     if os.geteuid() != 0 and not os.path.exists(paths.state_dir() + "/state.db"):
         raise HostError("This user has no daemon, and managing the system's tokens needs root. Use sudo.")
     with closing(Store(Path(paths.state_dir()))) as store:
+        if store.execute("SELECT 1 FROM members"):
+            try:
+                return _through_the_daemon(method, parameters)
+            except DaemonUnavailable:
+                common.complain("No daemon is running here. The other nodes hear of this when it starts.")
         if method == "create":
             request = requests.parse(requests.NewToken, parameters)
             return Tokens(store).create(request.name, rights_of(request))
         return Tokens(store).revoke(**parameters) if method == "revoke" else Tokens(store).describe_all()
+
+
+def _through_the_daemon(method: str, parameters: dict[str, Any]) -> Any:
+    """In a cluster, so that every node knows of the change when this returns."""
+    os.environ.pop("VMPOOL_TOKEN", None)
+    with closing(Transport(f"unix://{paths.state_socket()}", reconnect_s=0)) as transport:
+        return transport.send(raw(f"token.{method}", **parameters))
 
 
 @click.group()

@@ -9,7 +9,7 @@ from typing import Any
 
 import click
 
-from vmpool.cli import common
+from vmpool.cli import common, nodes
 from vmpool.client.blocking import Transport
 from vmpool.client.call import raw
 from vmpool.text import size
@@ -37,17 +37,24 @@ class _View:
         return [
             _headline(state),
             "",
+            *nodes.table(state),
             *common.table(["POOL", *map(str.upper, _POOL_COLUMNS)], pools),
             "",
-            *common.table(
-                ["ID", "POOL", "TENANT", "STATE", "CPU", "MEMORY", "AGE", "LABELS"], map(_row, boxes)
+            *nodes.with_nodes(
+                ["ID", "POOL", "TENANT", "STATE", "CPU", "MEMORY", "AGE", "LABELS"], map(_row, boxes), boxes
             ),
         ]
 
 
 def _headline(state: dict[str, Any]) -> str:
     parts = [f"vmpool {state['version']}", f"{state['sandboxes']} running", f"{state['paused']} paused"]
-    if host := state.get("host"):
+    hosts = (
+        [node["host"] for node in state["cluster"]["nodes"]] if "cluster" in state else [state.get("host")]
+    )
+    if hosts := list(filter(None, hosts)):
+        host = {
+            key: sum(each[key] for each in hosts) for key in ("promised_mib", "budget_mib", "free_memory_mib")
+        }
         parts.append(f"{size(host['promised_mib'] << 20)} of {size(host['budget_mib'] << 20)} promised")
         parts.append(f"{size(host['free_memory_mib'] << 20)} free")
     return ", ".join(parts + ["draining"] * state["draining"])

@@ -28,6 +28,8 @@ class SandboxState(SandboxAddress):
         self.versions: dict[str, str] = info["versions"]
         """Of its runtime, its agent and under Firecracker its kernel, and the date of its image."""
         self.pool: str = info["pool"]
+        self.node: str | None = info["node"]
+        """None on a single host."""
         self.tenant: str = info["tenant"]
         self.labels: dict[str, str] = info["labels"]
         self.created_at: float = info["created_at"]

@@ -65,7 +65,10 @@ def _explain(problem: dict[str, Any]) -> str:
     if not location:
         return f"{reason}."
     # Somebody may have pasted a secret's value where its source belongs.
-    if isinstance(problem["input"], dict) or location[0] in ("secrets", "hosts") or "webhook_url" in key:
+    is_private = location[0] in ("secrets", "hosts") or key.startswith(
+        ("monitor.webhook_url", "cluster.nats")
+    )
+    if isinstance(problem["input"], dict) or is_private:
         return f"{key}: {reason}."
     return f"{key} is {printable(repr(problem['input']), 80)}: {reason}."
 

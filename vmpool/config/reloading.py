@@ -22,4 +22,5 @@ def keep_fixed_keys(old: Config, new: Config) -> tuple[Config, list[str]]:
         changed = {key: getattr(was, key) for key in keys if getattr(was, key) != getattr(now, key)}
         undone += [f"{name}.{key}" for key in changed]
         sections[name] = now.model_copy(update=changed)
-    return new.model_copy(update=sections), undone
+    undone += ["cluster"] * (old.cluster != new.cluster)
+    return new.model_copy(update=sections | {"cluster": old.cluster}), undone

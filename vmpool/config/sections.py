@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import Field, field_validator, model_validator
 
 from vmpool.config.access import E2bConfig, OauthConfig, QuotaConfig, ServerConfig
+from vmpool.config.cluster import ClusterConfig
 from vmpool.config.fields import AbsolutePath, Name, Seconds, Section, WebUrl
 from vmpool.config.network import NetworkConfig, PortsConfig, RuleText, SecretConfig
 from vmpool.config.watching import AuditConfig, MonitorConfig, RuleConfig, over_built_in_rules
@@ -123,6 +124,7 @@ class Config(Section):
     quota: QuotaConfig = QuotaConfig()
     tenants: dict[str, QuotaConfig] = {}
     oauth: OauthConfig | None = None
+    cluster: ClusterConfig | None = None
     traces: TracesConfig = TracesConfig()
     monitor: MonitorConfig = MonitorConfig()
     rules: dict[Name, RuleConfig] = Field(default={}, validate_default=True)

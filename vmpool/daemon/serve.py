@@ -58,10 +58,23 @@ async def _run(load: Callable[[], Config], on_ready: Callable[[], None], idle_ex
         address = config.server.listen
         tcp = stack.enter_context(tcp_listener(address, "server.listen")) if address else None
         certificate = Certificate(config.server) if tcp and config.server.tls_cert else None
-        service = Service(config, load, state_dir, stack.enter_context(closing(Store(state_dir))))
+        store = stack.enter_context(closing(Store(state_dir)))
+        service = Service(config, load, state_dir, store)
         stack.push_async_callback(service.detach)
         rpc = RpcFront(service)
-        stack.push_async_callback(rpc.close)
+        fronts, node = [rpc], None
+        if config.cluster:
+            from vmpool.cluster.node import Node
+            from vmpool.fronts.nodes import NodeFront
+
+            for_nodes = stack.enter_context(tcp_listener(config.cluster.listen, "cluster.listen"))
+            node = Node(config.cluster, service, store, state_dir, for_nodes)
+            stack.push_async_callback(node.leave)
+            fronts.append(NodeFront(service, node))
+        else:
+            store.execute("DELETE FROM members")
+        for front in fronts:
+            stack.push_async_callback(front.close)
         for number, how in (
             (signal.SIGTERM, "stopping"),
             (signal.SIGINT, "stopping"),
@@ -69,13 +82,17 @@ async def _run(load: Callable[[], Config], on_ready: Callable[[], None], idle_ex
         ):
             loop.add_signal_handler(number, service.end, how)
         loop.add_signal_handler(signal.SIGHUP, service.reload)
-        await _until_ended(asyncio.create_task(service.start()), service)
+        for start in (*([node.join] if node else []), service.start):
+            await _until_ended(asyncio.create_task(start()), service)
         if not service.ending.done():
             if tcp:
                 from vmpool.fronts.http import serving_http
 
                 await stack.enter_async_context(serving_http(tcp, certificate, service, rpc))
             service.begin_upkeep()
+            if node:
+                await fronts[1].start(for_nodes)
+                await node.begin_serving()
             await rpc.start(listener.socket)
             # What exists by now lasts, and a collection that walked it would stall a claim.
             gc.freeze()
@@ -83,7 +100,7 @@ async def _run(load: Callable[[], Config], on_ready: Callable[[], None], idle_ex
             on_ready()
             notifier.tell("READY=1")
             rpc.tasks.start(notifier.show_life(partial(_summary, service)))
-            in_use = partial(any, (rpc.connections, service.roster.running, tcp))
+            in_use = partial(any, (rpc.connections, service.roster.running, tcp, node))
             await _until_ended(asyncio.create_task(_until_unused(in_use, idle_exit_s)), service)
         service.end("stopping")
         how = service.ending.result()
@@ -92,11 +109,12 @@ async def _run(load: Callable[[], Config], on_ready: Callable[[], None], idle_ex
         listener.stays = how == "restarting"
         rpc.stop_accepting()
         # The fronts outlive the sandboxes, to tell waiting callers why their calls ended.
-        await service.wind_down()
+        await asyncio.gather(service.wind_down(), *([node.finish_calls()] if node else []))
         if how == "restarting":
             # In this order, and at one go: a call that lost its client first would be cancelled.
             service.roster.let_go()
-            rpc.hang_up()
+            for front in fronts:
+                front.hang_up()
         return how
 
 

@@ -6,7 +6,7 @@ import os
 import re
 import socket
 import struct
-from collections.abc import AsyncIterator, Awaitable
+from collections.abc import AsyncIterator, Awaitable, Callable
 from functools import partial
 from typing import Any, cast
 
@@ -28,6 +28,8 @@ _CALL_NAME = re.compile(r"[0-9a-f]{16,64}")
 
 
 class RpcFront:
+    alive_every_s: float = wire.ALIVE_EVERY_S
+
     def __init__(self, service: Service) -> None:
         self.service = service
         self.connections: set[Connection] = set()
@@ -35,8 +37,7 @@ class RpcFront:
         self._server: asyncio.Server | None = None
 
     async def start(self, listener: socket.socket) -> None:
-        loop = asyncio.get_running_loop()
-        self._server = await loop.create_unix_server(lambda: Connection(self), sock=listener, backlog=4096)
+        self._server = await self._listen(listener)
         self.tasks.start(self._show_life())
 
     def stop_accepting(self) -> None:
@@ -52,15 +53,21 @@ class RpcFront:
         self.tasks.cancel()
         await self.tasks.wait()
 
+    async def _listen(self, listener: socket.socket) -> asyncio.Server:
+        loop = asyncio.get_running_loop()
+        return await loop.create_unix_server(lambda: Connection(self), sock=listener, backlog=4096)
+
     async def _show_life(self) -> None:
         while True:
-            await asyncio.sleep(wire.ALIVE_EVERY_S)
+            await asyncio.sleep(self.alive_every_s)
             for connection in self.connections:
                 if connection.busy:
                     connection.send([wire.ALIVE])
 
 
 class Connection(asyncio.Protocol):
+    is_a_node = False
+
     def __init__(self, front: RpcFront, token: str | None = None) -> None:
         """Without `token`, the transport is a Unix socket, and its peer's user is the caller."""
         self._token = token
@@ -70,7 +77,7 @@ class Connection(asyncio.Protocol):
         self._arrived = asyncio.Event()
         self._writable = asyncio.Event()
         self._writable.set()
-        self._tied: list[str] = []
+        self._on_leaving: list[Callable[[], object]] = []
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = cast(asyncio.Transport, transport)
@@ -87,11 +94,11 @@ class Connection(asyncio.Protocol):
     def connection_lost(self, error: Exception | None) -> None:
         self._front.connections.discard(self)
         self._task.cancel()
-        for sandbox_id in self._tied:
-            self._front.service.pausing.kill_soon(sandbox_id, "the client that it belonged to left")
+        for tidy_up in self._on_leaving:
+            tidy_up()
 
     def hang_up(self) -> None:
-        self._tied.clear()
+        self._on_leaving.clear()
         self._transport.close()
 
     def data_received(self, data: bytes) -> None:
@@ -144,7 +151,7 @@ class Connection(asyncio.Protocol):
         """Answers one request, and says whether the connection can carry another."""
         match await self._receive():
             case [wire.VERSION, str(method), parameters, str() | None as token, bool(uploading), dict(about)]:
-                ticket, trace = _ticket(about), str(about.get("trace", ""))[:128]
+                ticket = _ticket(about)
             case _:
                 raise _Garbled
 
@@ -158,15 +165,13 @@ class Connection(asyncio.Protocol):
 
         self.busy = True
         try:
-            service, token = self._front.service, self._token or token
-            caller = self._user if token is None else await service.access.identify(token)
-            front = "socket" if self._token is None else "websocket"
-            context = Context(
-                service, caller, partial(self._emit, ticket), ticket, front, upload(), self._tied
-            )
-            self.send([wire.RESULT, await methods.call(context, method, parameters, trace)])
+            caller, front = await self._identify(token, about)
+            emit = partial(self._emit, ticket)
+            context = Context(self._front.service, caller, emit, ticket, front, upload(), self._on_leaving)
+            context.trace = str(about.get("trace", ""))[:128]
+            self.send([wire.RESULT, await self._call(context, method, parameters, about)])
         except errors.VmpoolError as error:
-            self.send([wire.ERROR, errors.to_wire(error)])
+            self.send([wire.ERROR, errors.to_wire(error, self.is_a_node)])
         except _Garbled:
             raise
         except Exception as error:
@@ -175,7 +180,16 @@ class Connection(asyncio.Protocol):
                 [wire.ERROR, errors.to_wire(errors.HostError(f"The daemon failed ({error!r}). See its log."))]
             )
         self.busy = False
-        return not uploading
+        return not (uploading or self._transport.is_closing())
+
+    async def _identify(self, token: str | None, about: dict[str, Any]) -> tuple[Caller, str]:
+        """Gives the caller, and the front by which it came."""
+        if (token := self._token or token) is None:
+            return self._user, "socket"
+        return await self._front.service.access.identify(token), "websocket" if self._token else "socket"
+
+    async def _call(self, context: Context, method: str, parameters: Any, about: dict[str, Any]) -> Any:
+        return await methods.call(context, method, parameters)
 
 
 def _ticket(about: dict[str, Any]) -> Ticket:

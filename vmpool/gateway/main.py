@@ -2,6 +2,7 @@
 
 import asyncio
 import encodings.idna  # noqa: F401
+import itertools
 import logging
 import os
 import socket
@@ -32,7 +33,7 @@ from vmpool.gateway.wires import Wire, within
 from vmpool.host.journal import start_logging
 from vmpool.host.tasks import Tasks
 from vmpool.policy.decision import Policy, Rules
-from vmpool.sidecar.control import Control
+from vmpool.sidecar.control import Control, close_all
 from vmpool.sidecar.privileges import GATEWAY_UID, drop_privileges
 
 _VISIT_NEWS_S = 0.5
@@ -49,6 +50,8 @@ class Gateway:
         self._new_tunnel = asyncio.Event()
         self._visit_told_at: dict[str, float] = {}
         self._tasks = Tasks()
+        self._passages: dict[int, asyncio.Future[socket.socket | None]] = {}
+        self._numbers = itertools.count()
         self._ending: WeakSet[asyncio.Task[Any]] = WeakSet()
 
     def _obey(self, message: list[Any], fds: list[int]) -> None:
@@ -71,7 +74,9 @@ class Gateway:
 
     def _on_configure(self, settings: dict[str, Any], fds: list[int]) -> None:
         self._on_reconfigure(settings, fds)
-        self._ports = Ports(settings["ports_url"], self._visit)
+        self._ports = Ports(
+            settings["ports_url"], self._visit, self._passage_to if settings["in_cluster"] else None
+        )
         # A reload may bring the first secret, when what signing needs can no longer be loaded.
         authority.Authority(authority.create()).context_for("localhost")
         dns.rdata.load_all_types()  # type: ignore[no-untyped-call]
@@ -94,6 +99,24 @@ class Gateway:
 
     def _on_visitor(self, arguments: dict[str, Any], fds: list[int]) -> None:
         self._ports.admit(socket.socket(fileno=fds[0]), arguments["sandbox"], arguments["port"])
+
+    def _on_stranger(self, _: object, fds: list[int]) -> None:
+        self._ports.take_from_a_node(socket.socket(fileno=fds[0]))
+
+    def _on_passage(self, arguments: dict[str, Any], fds: list[int]) -> None:
+        if (wanted := self._passages.get(arguments["number"])) and not wanted.done():
+            wanted.set_result(socket.socket(fileno=fds[0]) if fds else None)
+        else:
+            close_all(fds)
+
+    async def _passage_to(self, key: str) -> socket.socket | None:
+        number = next(self._numbers)
+        wanted = self._passages[number] = asyncio.Future[socket.socket | None]()
+        self._report(key, "passage", number)
+        try:
+            return await within(deadlines.PICK_UP_S, wanted)
+        finally:
+            del self._passages[number]
 
     def _on_attach(self, terms: dict[str, Any], fds: list[int]) -> None:
         named, report = dict(zip(terms["fds"], fds, strict=True)), partial(self._report, terms["sandbox"])

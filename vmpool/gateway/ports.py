@@ -8,7 +8,7 @@ has the key in its path instead, and a browser that opens it is sent on to the n
 import asyncio
 import re
 import socket
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -16,6 +16,7 @@ from typing import Any
 
 import h11
 
+from vmpool import ids
 from vmpool.gateway.forwarding import Hop, Refusal, forward, header_text, passed_on
 from vmpool.gateway.post import CONNECTION_FAILURES, accept
 from vmpool.gateway.secrets import Headers, basic_credentials
@@ -37,8 +38,13 @@ class _Door:
 
 class Ports:
     def __init__(
-        self, url: str | None, visit: Callable[[str, int], AbstractAsyncContextManager[Wire]]
+        self,
+        url: str | None,
+        visit: Callable[[str, int], AbstractAsyncContextManager[Wire]],
+        passage_to: Callable[[str], Awaitable[socket.socket | None]] | None,
     ) -> None:
+        """`passage_to` gives a connection to the node that has a key."""
+        self._passage_to = passage_to
         self._visit = visit
         self._url = url
         self._doors: dict[str, _Door] = {}
@@ -65,6 +71,9 @@ class Ports:
 
         connection.setblocking(False)
         self._tasks.start(self._serve(connection, route))
+
+    def take_from_a_node(self, connection: socket.socket) -> None:
+        self._tasks.start(self._serve(connection, self._route))
 
     def set_doors(self, sandbox_id: str, ports: dict[str, int]) -> set[asyncio.Task[Any]]:
         """Takes the port of each key. Gives the tasks of the visitors that are turned out."""
@@ -98,11 +107,14 @@ class Ports:
     def _route(self, request: h11.Request) -> Hop:
         host, target = header_text(request, b"host").lower(), request.target
         key, prefix = host.partition(".")[0], b""
-        if key not in self._doors and not self._url and (in_path := _KEY_IN_PATH.fullmatch(target)):
+        is_a_key = key in self._doors or ids.tag_in_url_key(key)
+        if not is_a_key and not self._url and (in_path := _KEY_IN_PATH.fullmatch(target)):
             key, prefix = in_path[1].decode(), b"/" + in_path[1]
             target = b"/" + (in_path[2] or b"").removeprefix(b"/")
         if not (door := self._doors.get(key)):
-            raise Refusal(404, "No sandbox is at this URL. It may have ended, or the URL was revoked")
+            if self._passage_to and ids.tag_in_url_key(key):
+                return Hop(key, partial(self._pass_over, key), host, request.target, passed_on(request))
+            raise _no_such_door()
         if not target.startswith(b"/"):
             raise Refusal(400, "The request's target is not a path")
         if prefix and header_text(request, b"sec-fetch-dest") in _PAGES:
@@ -126,6 +138,20 @@ class Ports:
 
         outside = (self._url.replace("*", key) if self._url else f"http://{host}").encode("latin-1")
         return replace(_hop(connect, door.port, target, passed_on(request), (outside,), prefix), key=door)
+
+    @asynccontextmanager
+    async def _pass_over(self, key: str) -> AsyncIterator[Wire]:
+        task = asyncio.current_task()
+        assert task and self._passage_to
+        if not (connection := await self._passage_to(key)):
+            raise _no_such_door()
+        self._strangers.pop(task, None)
+        with SocketWire(connection) as wire:
+            yield wire
+
+
+def _no_such_door() -> Refusal:
+    return Refusal(404, "No sandbox is at this URL. It may have ended, or the URL was revoked")
 
 
 def _hop(

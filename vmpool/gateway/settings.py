@@ -37,6 +37,7 @@ def gateway_settings(config: Config, state_dir: Path) -> dict[str, Any]:
         "addresses": config.network.addresses,
         "trusted": read_ca_file(config),
         "ports_url": config.ports.url,
+        "in_cluster": bool(config.cluster),
         "secrets": read_secrets(config),
         "authority": None,
     }

@@ -2,7 +2,9 @@
 
 import json
 import os
-from dataclasses import asdict, dataclass, field
+import time
+from contextlib import suppress
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -41,6 +43,7 @@ class Template:
     containers: bool = False
     """Whether root in the guest may make containers."""
     source: str = "built in"
+    saved_at: float = field(default=0, compare=False, repr=False)
 
 
 class Templates:
@@ -78,17 +81,37 @@ class Templates:
     def as_record(self, template: Template) -> dict[str, Any]:
         return {"version": RECORD_VERSION, **asdict(template), "image": os.path.basename(template.image)}
 
-    def save(self, name: str, template: Template) -> None:
+    def changed_at(self, name: str) -> float:
+        """When it was last saved or removed, or -1. In a cluster the latest change wins."""
+        with suppress(HostError):
+            return self.find(name).saved_at
+        with suppress(FileNotFoundError, ValueError):
+            return float(self._removal(name).read_text())
+        return -1
+
+    def removed_names(self) -> list[str]:
+        return [path.stem for path in self.directory.glob("*.removed")]
+
+    def save(self, name: str, template: Template, at: float | None = None) -> None:
         fresh = self._record(name).with_suffix(".new")
         with fresh.open("w") as file:
-            json.dump(self.as_record(template), file, indent=1)
+            json.dump(self.as_record(replace(template, saved_at=at or self._now(name))), file, indent=1)
             file.flush()
             os.fsync(file.fileno())
         fresh.rename(self._record(name))
+        self._removal(name).unlink(missing_ok=True)
         flush_directory(self.directory)
 
-    def remove(self, name: str) -> None:
-        self._record(name).unlink()
+    def remove(self, name: str, at: float | None = None) -> None:
+        self._removal(name).write_text(repr(at or self._now(name)))
+        self._record(name).unlink(missing_ok=True)
+
+    def _now(self, name: str) -> float:
+        """The last change may have come from a host whose clock is ahead."""
+        return max(time.time(), self.changed_at(name) + 0.001)
+
+    def _removal(self, name: str) -> Path:
+        return self.directory / f"{name}.removed"
 
     def _record(self, name: str) -> Path:
         return self.directory / f"{name}.json"

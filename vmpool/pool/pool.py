@@ -126,13 +126,22 @@ class Pool:
         self._claim_seconds.observe(took_s)
         self._refill()
 
+    def note_miss(self) -> None:
+        """For a claim that found no clone, and went to another node."""
+        self._set_target(self._target + 1)
+        self._refill()
+
     def put_back(self, guest: Guest) -> None:
         """For a clone that was claimed and not used."""
         self._offer(guest)
 
     @property
-    def has_ready(self) -> bool:
-        return bool(self._ready)
+    def ready_count(self) -> int:
+        return len(self._ready)
+
+    @property
+    def waiting_count(self) -> int:
+        return len(self._waiting)
 
     @property
     def is_failing(self) -> bool:

@@ -57,7 +57,7 @@ async def open_supply(
         source, first = await prove(source, config, pool, state_dir)
         return Supply(source), first
     require_limits(config)
-    saved = _named_snapshot(config, name, shelf)
+    saved = await _named_snapshot(config, name, shelf)
     saved.users += 1
     try:
         await in_thread(lambda: saved.verify(shelf.kept))
@@ -73,10 +73,10 @@ async def open_supply(
         saved.users -= 1
 
 
-def _named_snapshot(config: Config, name: str, shelf: Shelf) -> Saved:
+async def _named_snapshot(config: Config, name: str, shelf: Shelf) -> Saved:
     wanted = config.pools[name].snapshot or ""
     tenant, _, snapshot = wanted.rpartition("/")
-    if not (saved := shelf.get(snapshot_key(tenant or f"uid:{os.geteuid()}", snapshot))):
+    if not (saved := await shelf.obtain(snapshot_key(tenant or f"uid:{os.geteuid()}", snapshot))):
         raise HostError(
             f"pools.{name}.snapshot names `{wanted}`, and there is no such snapshot. "
             "Write another tenant's as TENANT/NAME."

@@ -15,17 +15,17 @@ _fallocate = ctypes.CDLL(None).fallocate
 _fallocate.argtypes = (ctypes.c_int, ctypes.c_int, ctypes.c_int64, ctypes.c_int64)
 
 
-def _blocks_with_data(fd: int) -> Iterator[tuple[int, bytes]]:
+def blocks_with_data(fd: int, size: int = _BLOCK_BYTES) -> Iterator[tuple[int, bytes]]:
     offset = 0
     while True:
         try:
-            offset = os.lseek(fd, offset, os.SEEK_DATA) // _BLOCK_BYTES * _BLOCK_BYTES
+            offset = os.lseek(fd, offset, os.SEEK_DATA) // size * size
         except OSError as error:
             if error.errno == errno.ENXIO:
                 return
             raise
-        yield offset, os.pread(fd, _BLOCK_BYTES, offset)
-        offset += _BLOCK_BYTES
+        yield offset, os.pread(fd, size, offset)
+        offset += size
 
 
 def checksum(path: Path, dig_holes: bool = False) -> str:
@@ -35,7 +35,7 @@ def checksum(path: Path, dig_holes: bool = False) -> str:
     """
     with path.open("r+b" if dig_holes else "rb", buffering=0) as file:
         digest = xxhash.xxh3_128(os.fstat(file.fileno()).st_size.to_bytes(8))
-        for offset, block in _blocks_with_data(file.fileno()):
+        for offset, block in blocks_with_data(file.fileno()):
             if block != _ZEROS[: len(block)]:
                 digest.update(offset.to_bytes(8))
                 digest.update(block)

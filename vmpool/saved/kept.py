@@ -3,7 +3,8 @@
 import os
 import shutil
 import tempfile
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -38,7 +39,10 @@ class Kept:
         self._directory = state_dir / "kept"
 
     def _place(self, part: Part) -> Path:
-        return self._directory / part.key / os.path.basename(part.source)
+        return self.entry_of(part) / os.path.basename(part.source)
+
+    def entry_of(self, part: Part) -> Path:
+        return self._directory / part.key
 
     def locate(self, part: Part) -> Path:
         """The kept copy if there is one, and else the original."""
@@ -51,8 +55,8 @@ class Kept:
 
     def keep(self, part: Part) -> None:
         """Blocks."""
-        source, entry = Path(part.source), self._place(part).parent
-        if entry.exists():
+        source = Path(part.source)
+        if self.entry_of(part).exists():
             return
         if not source.exists() or Part.of(source) != part:
             raise HostError(
@@ -62,16 +66,22 @@ class Kept:
         # Only vmpool's own files are never rewritten in place.
         ours = any(source.is_relative_to(top) for top in (paths.cache_dir(), self._state_dir))
         copy = _link_or_copy if ours else shutil.copy2
-        self._directory.mkdir(0o711, exist_ok=True)
-        with tempfile.TemporaryDirectory(".partial", dir=self._directory) as work:
-            partial = Path(work, "entry")
-            partial.mkdir()
+        with self.adding(part) as partial:
             companions = [source.with_name(_COMPANION)] if source.name == "runsc" else []
             for path in (source, *filter(Path.exists, companions)):
                 if path.is_dir():
                     shutil.copytree(path, partial / path.name, symlinks=True, copy_function=copy)
                 else:
                     copy(str(path), str(partial / path.name))
+
+    @contextmanager
+    def adding(self, part: Part) -> Iterator[Path]:
+        """Blocks. Gives a directory to fill, which then becomes the part's entry."""
+        entry = self.entry_of(part)
+        self._directory.mkdir(0o711, exist_ok=True)
+        with tempfile.TemporaryDirectory(".partial", dir=self._directory) as work:
+            (partial := Path(work, "entry")).mkdir()
+            yield partial
             flush_tree(partial)
             try:
                 partial.rename(entry)

@@ -7,7 +7,8 @@ import logging
 import os
 import shutil
 import time
-from collections.abc import AsyncIterator, Iterator
+from collections import Counter
+from collections.abc import AsyncIterator, Iterator, Mapping
 from contextlib import asynccontextmanager
 from functools import partial
 from pathlib import Path
@@ -68,9 +69,36 @@ class Saved:
         return [path.exists() and (path.stat().st_ino, path.stat().st_ctime_ns) for path in paths]
 
 
+class Catalog:
+    """The snapshots of other nodes. This one is a single host's, which knows of none."""
+
+    def listed(self) -> Mapping[str, Saved]:
+        """By key. They have no files here."""
+        return {}
+
+    def is_withdrawn(self, saved: Saved) -> bool:
+        return False
+
+    async def catch_up(self) -> None:
+        pass
+
+    async def fetch(self, key: str) -> None:
+        """Puts it on the shelf, if there is one."""
+
+    async def announce(self, saved: Saved) -> bool:
+        """False if another node took the name first."""
+        return True
+
+    async def withdraw(self, saved: Saved) -> None:
+        pass
+
+
 class Shelf:
     def __init__(self, state_dir: Path) -> None:
         self.kept = Kept(state_dir)
+        self.catalog = Catalog()
+        self.paused_bytes = Counter[str]()
+        """By tenant."""
         self.unreadable: dict[str, HostError] = {}
         self._directory = state_dir / "saved"
         self._entries: dict[str, Saved] = {}
@@ -91,7 +119,7 @@ class Shelf:
                 shutil.rmtree(path)
                 continue
             try:
-                self._entries[path.name] = Saved(path, Manifest.read(path))
+                self._add(path.name, Saved(path, Manifest.read(path)))
             except HostError as error:
                 log.error("%s", error)
                 self.unreadable[path.name] = error
@@ -106,8 +134,20 @@ class Shelf:
             raise HostError(str(self.unreadable[key]))
         return self._entries.get(key)
 
+    def snapshots(self) -> dict[str, Saved]:
+        """By key, with those of other nodes."""
+        own = (saved for saved in self if saved.manifest.name and not self.catalog.is_withdrawn(saved))
+        return {**self.catalog.listed(), **{saved.directory.name: saved for saved in own}}
+
+    async def obtain(self, key: str) -> Saved | None:
+        """As `get`, and brings a snapshot over from another node if need be."""
+        await self.catalog.fetch(key)
+        return self.get(key)
+
     def stored_bytes(self, tenant: str) -> int:
-        return sum(saved.manifest.stored_bytes for saved in self if saved.manifest.lease["tenant"] == tenant)
+        manifests = (saved.manifest for saved in self.snapshots().values())
+        in_snapshots = sum(each.stored_bytes for each in manifests if each.lease["tenant"] == tenant)
+        return in_snapshots + self.paused_bytes[tenant]
 
     @asynccontextmanager
     async def draft(self) -> AsyncIterator[Path]:
@@ -148,7 +188,15 @@ class Shelf:
     def publish(self, saved: Saved, key: str) -> None:
         """Does not wait, so nothing comes between the caller's last check and this. `flush` should follow."""
         saved.directory = saved.directory.rename(self._directory / key)
-        self._entries[key] = saved
+        self._add(key, saved)
+
+    async def rename(self, saved: Saved, name: str) -> None:
+        """If a crash comes between the two steps, the snapshot is still whole under its old key."""
+        manifest, key = dataclasses.replace(saved.manifest, name=name), saved.directory.name
+        await in_thread(lambda: manifest.write(saved.directory))
+        saved.manifest = manifest
+        self.publish(saved, snapshot_key(manifest.lease["tenant"], name))
+        del self._entries[key]
 
     async def flush(self) -> None:
         await in_thread(lambda: flush_directory(self._directory))
@@ -169,7 +217,8 @@ class Shelf:
             path = self._transient()
         except OSError as error:
             raise host_error(error, "remove a saved sandbox") from None
-        self._entries.pop(key, None)
+        if (saved := self._entries.pop(key, None)) and not saved.manifest.name:
+            self.paused_bytes -= Counter({saved.manifest.lease["tenant"]: saved.manifest.stored_bytes})
         self.unreadable.pop(key, None)
         return self._delete(path)
 
@@ -183,6 +232,11 @@ class Shelf:
 
     async def close(self) -> None:
         await to_the_end(self._deletions.wait())
+
+    def _add(self, key: str, saved: Saved) -> None:
+        self._entries[key] = saved
+        if not saved.manifest.name:
+            self.paused_bytes[saved.manifest.lease["tenant"]] += saved.manifest.stored_bytes
 
     def _transient(self) -> Path:
         return self._directory / f"{_TRANSIENT}{os.urandom(8).hex()}"

@@ -2,7 +2,8 @@
 
 import asyncio
 import time
-from collections.abc import AsyncIterator
+from collections import Counter
+from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
 from typing import TYPE_CHECKING
 
@@ -13,6 +14,7 @@ from vmpool.host.bucket import Bucket
 from vmpool.limits import MAX_TOKEN_BYTES
 from vmpool.service.caller import Caller
 from vmpool.service.keys import PREFIX, Keys
+from vmpool.service.quotas import Quotas
 from vmpool.service.tokens import Tokens
 
 if TYPE_CHECKING:
@@ -22,8 +24,14 @@ _RECHECK_S = 0.5
 
 
 class Access:
-    def __init__(self, config: LiveConfig, tokens: Tokens, keys: Keys, audit: AuditLog) -> None:
+    def __init__(
+        self, config: LiveConfig, tokens: Tokens, keys: Keys, quotas: Quotas, audit: AuditLog
+    ) -> None:
         self.keys = keys
+        self.learn_new_tokens: Callable[[], Awaitable[object]] | None = None
+        self.counted = Counter[str]()
+        """The calls of each tenant that has a rate, until somebody takes them away."""
+        self._quotas = quotas
         self._audit = audit
         self._refusals = Bucket(1, 100)
         self.tokens = tokens
@@ -45,6 +53,8 @@ class Access:
         try:
             if issuer := self._issuer_of(token):
                 await issuer.learn_keys_for(token)
+            elif self.learn_new_tokens and not self.tokens.find(token):
+                await self.learn_new_tokens()
             return self._verify(token)
         except NotAllowed:
             self.note_refusal()
@@ -57,7 +67,7 @@ class Access:
 
     def check_rate(self, caller: Caller) -> None:
         """A second's worth may come at once. An admin is never held back from stopping an overload."""
-        if caller.admin or not (per_s := self._config.now.quota_of(caller.tenant).requests_per_s):
+        if caller.admin or not (per_s := self._quotas.of(caller.tenant).requests_per_s):
             return
         now = time.monotonic()
         paid_at = max(self._paid_at.get(caller.tenant, now), now) + 1 / per_s
@@ -66,6 +76,13 @@ class Access:
             problem = f"You are past your quota of {per_s:g} requests a second. Try again in {wait_s:g} s."
             raise AtCapacity(problem, wait_s, "rate")
         self._paid_at[caller.tenant] = paid_at
+        self.counted[caller.tenant] += 1
+
+    def charge(self, tenant: str, calls: int) -> None:
+        """For calls that other nodes took."""
+        if per_s := self._quotas.of(tenant).requests_per_s:
+            now = time.monotonic()
+            self._paid_at[tenant] = max(self._paid_at.get(tenant, now), now) + calls / per_s
 
     @asynccontextmanager
     async def while_valid(self, token: str) -> AsyncIterator[None]:
@@ -89,6 +106,7 @@ class Access:
     def tidy(self) -> None:
         now = time.monotonic()
         self._paid_at = {tenant: paid_at for tenant, paid_at in self._paid_at.items() if paid_at > now}
+        self.counted.clear()
         self.tokens.drop_expired()
 
     def _issuer_of(self, token: str) -> "Issuer | None":

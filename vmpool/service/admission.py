@@ -9,6 +9,7 @@ from vmpool.config import LiveConfig
 from vmpool.errors import AtCapacity, NotAllowed, going_away
 from vmpool.host.room import Room
 from vmpool.pool.origin import host_disk_mib
+from vmpool.service.quotas import Quotas
 from vmpool.text import size
 
 _RETRY_S = 1.0
@@ -37,6 +38,7 @@ class Admission:
     """A tenant that is refused for a full host is owed the next free place, before any that holds more."""
 
     def __init__(self, config: LiveConfig, room: Room) -> None:
+        self.quotas = Quotas(config)
         self.room = room
         self.closed: str | None = None
         """`draining`, `stopping` or `restarting`."""
@@ -87,6 +89,9 @@ class Admission:
             self._queued = self._queued.plus(not_yet, -1)
             self.count(tenant, _NONE.plus(share, -1))
 
+    def has_room_for(self, share: Share) -> bool:
+        return not self._lack(self.total.plus(self._queued, -1).plus(share), share)
+
     def check_host(self, tenant: str, share: Share, fairly: bool = True) -> None:
         after = self.total.plus(self._queued, -1).plus(share)
         refusal = self._lack(after, share)
@@ -105,7 +110,8 @@ class Admission:
         raise refusal
 
     def check_storage(self, tenant: str, stored_bytes: int, more_bytes: int) -> None:
-        if stored_bytes + more_bytes > (most := self._config.now.quota_of(tenant).max_stored_mib << 20):
+        stored_bytes += self.quotas.held_elsewhere(tenant).paused_bytes
+        if stored_bytes + more_bytes > (most := self.quotas.of(tenant).max_stored_mib << 20):
             raise NotAllowed(
                 f"That would pass the quota of {size(most)} for saved sandboxes (max_stored_mib), of which "
                 f"{size(stored_bytes)} is used. Remove a snapshot or kill a paused sandbox. "
@@ -122,7 +128,11 @@ class Admission:
         return total
 
     def _check_quota(self, tenant: str, share: Share) -> None:
-        quota, after = self._config.now.quota_of(tenant), self.by_tenant.get(tenant, _NONE).plus(share)
+        quota = self.quotas.of(tenant)
+        if quota.max_sandboxes is None and quota.max_memory_mib is None:
+            return
+        elsewhere = self.quotas.held_elsewhere(tenant)
+        after = self.by_tenant.get(tenant, _NONE).plus(share).plus(Share(*elsewhere[:2]))
         if quota.max_sandboxes is not None and after.sandboxes > quota.max_sandboxes:
             passed = f"{quota.max_sandboxes} running sandboxes (max_sandboxes)"
         elif quota.max_memory_mib is not None and after.memory_mib > quota.max_memory_mib:

@@ -22,7 +22,7 @@ from vmpool.service.keys import with_key
 from vmpool.service.lease import Lease, lease_of, term_of
 from vmpool.service.pausing import Pausing
 from vmpool.service.requests import Fork
-from vmpool.service.roster import Roster, new_id
+from vmpool.service.roster import Roster
 from vmpool.service.sandbox import Sandbox
 from vmpool.text import printable
 
@@ -65,7 +65,7 @@ class Branching:
             parent.lease.check_not_quarantined()
             while guests:
                 guest = guests.pop()
-                lease = _child_lease(parent.lease, guest, ticket.name)
+                lease = _child_lease(parent.lease, self._roster.new_id(), guest, ticket.name)
                 if (term_s := request.term_s) is not None or parent.lease.deadline is not None:
                     vars(lease).update(term_of(lease.term_s if term_s is None else term_s))
                 lease.keys = with_key({}, caller, lease.id) if request.key else {}
@@ -95,51 +95,78 @@ class Branching:
             await shelf.flush()
             return saved
 
+        async def save_and_announce() -> Saved:
+            saved = await sandbox.exclusively(save)
+            if not await shelf.catalog.announce(saved):
+                await asyncio.wait([shelf.remove(saved.directory.name)])
+                raise taken
+            return saved
+
         def check(more_bytes: int) -> None:
-            if key in shelf:
-                raise BadRequest(f"There is a snapshot `{name}` already. Choose another name, or remove it.")
+            if key in shelf or key in shelf.catalog.listed():
+                raise taken
             tenant = sandbox.lease.tenant
             self._roster.admission.check_storage(tenant, shelf.stored_bytes(tenant), more_bytes)
 
         shelf = self._shelf
+        taken = BadRequest(f"There is a snapshot `{name}` already. Choose another name, or remove it.")
         self._pausing.look_up(caller, sandbox_id)
+        await shelf.catalog.catch_up()
         async with self._pausing.turns.take(sandbox_id):
             sandbox = await self._pausing.awake_in_turn(caller, sandbox_id)
             key = snapshot_key(sandbox.lease.tenant, name)
             if ticket.is_repeat and (earlier := shelf.get(key)) and lease_of(earlier).call == ticket.name:
                 return earlier
             check(1)
-            return await to_the_end(sandbox.exclusively(save))
+            return await to_the_end(save_and_announce())
 
-    def list_snapshots(self, caller: Caller) -> list[Saved]:
-        found = (saved for saved in self._shelf if saved.manifest.name and caller.may_reach(lease_of(saved)))
+    async def list_snapshots(self, caller: Caller) -> list[Saved]:
+        await self._shelf.catalog.catch_up()
+        found = (saved for saved in self._shelf.snapshots().values() if caller.may_reach(lease_of(saved)))
         return sorted(found, key=lambda saved: saved.manifest.saved_at)
 
-    def find_snapshot(self, caller: Caller, name: str) -> Saved:
-        saved = self._shelf.get(_key(caller, name))
-        if not saved or not caller.may_reach(lease_of(saved)):
-            raise NotFound(f"There is no snapshot `{printable(name, 140)}`. List them to see the names.")
-        return saved
+    async def find_snapshot(self, caller: Caller, name: str) -> Saved:
+        """Its files may be on another node."""
+        shelf, key = self._shelf, key_of_snapshot(caller, name)
+        await shelf.catalog.catch_up()
+        if not (saved := shelf.get(key)) or shelf.catalog.is_withdrawn(saved):
+            saved = shelf.catalog.listed().get(key)
+        return _reached(caller, saved, name)
+
+    async def obtain(self, caller: Caller, name: str) -> Saved:
+        await self.find_snapshot(caller, name)
+        return _reached(caller, await self._shelf.obtain(key_of_snapshot(caller, name)), name)
 
     async def remove_snapshot(self, caller: Caller, name: str) -> None:
-        key = _key(caller, name)
-        if key not in self._shelf.unreadable and self.find_snapshot(caller, name).users:
+        shelf, key = self._shelf, key_of_snapshot(caller, name)
+        if key in shelf.unreadable:
+            await asyncio.wait([shelf.remove(key)])
+            return
+        if (saved := await self.find_snapshot(caller, name)).users:
             raise BadRequest(
                 f"The snapshot `{name}` is in use: a pool is kept warm from it, or a sandbox is starting."
             )
-        await asyncio.wait([self._shelf.remove(key)])
+        await shelf.catalog.withdraw(saved)
+        if shelf.get(key) is saved and not saved.users:
+            await asyncio.wait([shelf.remove(key)])
 
 
-def _key(caller: Caller, name: str) -> str:
+def _reached(caller: Caller, saved: Saved | None, name: str) -> Saved:
+    if not saved or not caller.may_reach(lease_of(saved)):
+        raise NotFound(f"There is no snapshot `{printable(name, 140)}`. List them to see the names.")
+    return saved
+
+
+def key_of_snapshot(caller: Caller, name: str) -> str:
     """An admin names another tenant's as TENANT/NAME."""
     tenant, _, own_name = name.rpartition("/") if caller.admin else ("", "", name)
     return snapshot_key(tenant or caller.tenant, own_name)
 
 
-def _child_lease(parent: Lease, guest: Guest, call: str) -> Lease:
+def _child_lease(parent: Lease, own_id: str, guest: Guest, call: str) -> Lease:
     now = time.time()
     times = {"created_at": now, "expires_at": now + parent.lifetime_s, "idle_not_before": 0, "paused_s": 0}
-    own: dict[str, Any] = {"id": new_id(), "machine": guest.machine.id, "urls": {}, "url_address": None}
+    own: dict[str, Any] = {"id": own_id, "machine": guest.machine.id, "urls": {}, "url_address": None}
     return dataclasses.replace(parent, call=call, once=False, **own, **times)  # type: ignore[arg-type]
 
 

@@ -72,6 +72,7 @@ def who(context: Context) -> dict[str, Any]:
         "tenant": caller.tenant,
         "token": caller.name,
         "front": context.front,
+        "via": context.via,
     }
 
 

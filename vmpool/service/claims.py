@@ -18,7 +18,7 @@ from vmpool.service.keys import with_key
 from vmpool.service.lease import Lease, lease_of, term_of
 from vmpool.service.network import Network
 from vmpool.service.requests import Create
-from vmpool.service.roster import Roster, new_id
+from vmpool.service.roster import Roster
 from vmpool.service.sandbox import Sandbox
 from vmpool.service.turns import Turns
 from vmpool.service.watching import Watching
@@ -57,9 +57,9 @@ class Claims:
             raise call_lost("The connection broke, and the call's sandbox is gone or was never made")
         if request.from_disk and request.snapshot is None:
             raise BadRequest("from_disk is for a sandbox that is created from a snapshot.")
-        saved = None if request.snapshot is None else self._branching.find_snapshot(caller, request.snapshot)
+        saved = None if request.snapshot is None else await self._branching.obtain(caller, request.snapshot)
         model = lease_of(saved) if saved else None
-        pool = self._pool_name(caller, request.pool, model.pool if model else None)
+        pool = self.pool_name(caller, request.pool, model.pool if model else None)
         self._watching.check(pool)
         lifetime_s = self._within("max_lifetime_s", request.max_lifetime_s)
         check_term(self._config.now.limits, request.term_s)
@@ -79,7 +79,7 @@ class Claims:
         )
         now, sizes = time.time(), guest.origin["sizes"]
         lease = Lease(
-            id=new_id(),
+            id=self._roster.new_id(),
             machine=guest.machine.id,
             tenant=caller.tenant,
             pool=pool,
@@ -107,7 +107,7 @@ class Claims:
     async def _claim(self, caller: Caller, name: str) -> Guest:
         admission, pool = self._roster.admission, self._pools[name]
         share = Share.of(self._pools.supplies[name].source.origin_fields)
-        waits = not pool.has_ready
+        waits = not pool.ready_count
         with admission.place(caller.tenant, share, queued=True):
             while (guest := await pool.claim(caller.tenant)).ended:
                 self._pools.removals.start(guest)
@@ -128,7 +128,7 @@ class Claims:
         with self._roster.admission.place(caller.tenant, Share.of(saved.manifest.origin)):
             return await self._starts.start_saved(saved, pool, what, True, old_runtime, request.from_disk)
 
-    def _pool_name(self, caller: Caller, wanted: str | None, preferred: str | None) -> str:
+    def pool_name(self, caller: Caller, wanted: str | None, preferred: str | None) -> str:
         usable = [name for name in self._pools if caller.may_use(name)]
         usual = next((name for name in (preferred, "default", *usable) if name in usable), "default")
         name = usual if wanted is None else wanted

@@ -24,10 +24,18 @@ class Context:
     ticket: Ticket
     front: str
     upload: AsyncIterable[bytes] | None = None
-    tied: list[str] = field(default_factory=list)
-    """The sandboxes to end when the caller's connection does."""
+    on_leaving: list[Callable[[], object]] = field(default_factory=list)
+    """What to do when the caller's connection ends."""
     is_counted: bool = False
     """Whether an earlier call for the same request has counted towards the tenant's rate."""
+    via: str | None = None
+    """The node that passed the call on, which watches over the caller's token and rate."""
+    trace: str | None = None
+    """The caller's W3C traceparent."""
+
+    def tie(self, sandbox_id: str) -> None:
+        kill = self.service.pausing.kill_soon
+        self.on_leaving.append(lambda: kill(sandbox_id, "the client that it belonged to left"))
 
     async def sandbox(self, sandbox_id: str) -> Sandbox:
         """Resumes it, if it is paused."""

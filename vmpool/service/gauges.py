@@ -35,6 +35,9 @@ class _Gauges(Collector):
         yield from self._of_pools()
         yield from self._of_tenants()
         yield from self._of_host()
+        if peers := self._service.peers:
+            yield _gauge("cluster_nodes", "The nodes, as this one sees them", "state", peers.census())
+            yield GaugeMetricFamily("vmpool_nats_up", "1 while NATS answers", not peers.nats_problem)
 
     def _of_pools(self) -> Iterator[GaugeMetricFamily]:
         pools = self._service.pools.status()

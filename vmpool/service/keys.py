@@ -3,12 +3,14 @@
 A lease keeps them whole, since a signature made with one can only be checked that way.
 """
 
+import base64
 import dataclasses
 import hashlib
 import secrets
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from hmac import compare_digest
+from typing import Literal, NamedTuple
 
 from vmpool.errors import AtCapacity, NotAllowed
 from vmpool.limits import MAX_KEYS
@@ -27,8 +29,22 @@ def traffic_key(key: str) -> str:
     return "vmt_" + hashlib.sha256(f"traffic:{key}".encode()).hexdigest()[:48]
 
 
-def same(secret: str, shown: str) -> bool:
-    return compare_digest(secret.encode(), shown.encode(errors="replace"))
+class Proof(NamedTuple):
+    """What somebody showed of a key."""
+
+    kind: Literal["key", "traffic", "signature"]
+    shown: str
+    before: str = ""
+    after: str = ""
+    """A signature covers these two, with the key between them."""
+
+    def fits(self, key: str) -> bool:
+        if self.kind == "signature":
+            digest = hashlib.sha256(f"{self.before}{key}{self.after}".encode()).digest()
+            expected = "v1_" + base64.b64encode(digest).decode().rstrip("=")
+        else:
+            expected = traffic_key(key) if self.kind == "traffic" else key
+        return compare_digest(expected.encode(), self.shown.encode(errors="replace"))
 
 
 def key_of(keys: dict[str, Holder], caller: Caller) -> str | None:
@@ -61,17 +77,17 @@ class Keys:
                 raise AtCapacity(problem, 30, "quota")
         return with_key(keys, caller, sandbox_id)
 
-    def find(self, sandbox_id: str | None, fits: Callable[[str], bool]) -> Caller | None:
+    def find(self, sandbox_id: str | None, proof: Proof) -> Caller | None:
         """With no id it tries every sandbox. Raises NotAllowed for a key whose token has lapsed."""
         for keys in self._all() if sandbox_id is None else [self.of(sandbox_id)]:
-            for key in filter(fits, keys):
+            for key in filter(proof.fits, keys):
                 if not (holder := self._holder(key, keys[key])):
                     raise NotAllowed("The token that opened this sandbox has expired or was revoked.")
                 return dataclasses.replace(holder, sandbox=key.rpartition("_")[2], by_key=True)
         return None
 
     def verify(self, key: str) -> Caller | None:
-        return self.find(key.rpartition("_")[2], lambda own: same(own, key))
+        return self.find(key.rpartition("_")[2], Proof("key", key))
 
     def of(self, sandbox_id: str) -> dict[str, Holder]:
         """Also after its end, so that a holder can be told the reason."""

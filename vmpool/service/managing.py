@@ -24,7 +24,7 @@ async def create(context: Context, request: requests.Create) -> dict[str, Any]:
     sandbox = await context.service.claims.create(context.caller, request, context.ticket)
     if request.tied:
         sandbox.hold()
-        context.tied.append(sandbox.lease.id)
+        context.tie(sandbox.lease.id)
     if request.key:
         # After the reply. Such a caller comes over HTTP, and takes milliseconds to make its next call.
         asyncio.get_running_loop().call_soon(sandbox.expect_a_call)
@@ -83,7 +83,7 @@ async def usage(context: Context, request: requests.Filter) -> list[dict[str, An
 async def tie(context: Context, request: requests.OnSandbox) -> None:
     """Never returns, so that a client which picks its calls up keeps the tie across a restart."""
     found = context.service.pausing.look_up(context.caller, request.sandbox)
-    context.tied.append(request.sandbox)
+    context.tie(request.sandbox)
     with found.held() if isinstance(found, Sandbox) else nullcontext():
         await asyncio.Event().wait()
 
@@ -169,11 +169,13 @@ async def snapshot(context: Context, request: requests.Snapshot) -> dict[str, An
 async def list_snapshots(context: Context, _: requests.Request) -> list[dict[str, Any]]:
     if not context.caller.may_list:
         raise NotAllowed("This token may not list snapshots. One made with `--allow-list` may.")
-    return [describe_snapshot(saved) for saved in context.service.branching.list_snapshots(context.caller)]
+    return [
+        describe_snapshot(saved) for saved in await context.service.branching.list_snapshots(context.caller)
+    ]
 
 
 async def get_snapshot(context: Context, request: requests.Named) -> dict[str, Any]:
-    return describe_snapshot(context.service.branching.find_snapshot(context.caller, request.name))
+    return describe_snapshot(await context.service.branching.find_snapshot(context.caller, request.name))
 
 
 async def remove_snapshot(context: Context, request: requests.Named) -> None:

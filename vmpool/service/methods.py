@@ -3,6 +3,7 @@
 import asyncio
 import time
 from collections.abc import Awaitable, Callable
+from functools import partial
 from typing import Any, Literal, NamedTuple
 
 from vmpool import metrics, traces
@@ -96,19 +97,25 @@ METHODS = {
 }
 
 
-async def call(context: Context, name: str, parameters: Any, trace_parent: str | None = None) -> Any:
+async def call(context: Context, name: str, parameters: Any) -> Any:
     if not (method := METHODS.get(name)):
         raise BadRequest(f"The daemon does not know `{printable(name, 40)}`. Upgrade it and restart it.")
     caller, service = context.caller, context.service
-    asyncio.get_running_loop().call_soon(_count_call, caller.tenant)
+    if not context.via:
+        asyncio.get_running_loop().call_soon(_count_call, caller.tenant)
     try:
-        with traces.span(name, trace_parent, tenant=caller.tenant):
+        with traces.span(name, context.trace, tenant=caller.tenant):
             service.check_is_serving()
             # Before anything is recorded, so that the rate also bounds a tenant's share of the log.
-            if not context.is_counted:
+            if not (context.is_counted or context.via):
                 service.access.check_rate(caller)
+            if service.peers and isinstance(parameters, dict):
+                here = partial(_recorded, context, name, method)
+                return await service.peers.route(context, name, parameters, here)
             return await _recorded(context, name, method, parameters)
     except Exception as error:
+        if context.via:
+            raise
         kind = type(error).__name__ if isinstance(error, VmpoolError) else "Bug"
         metrics.CALL_FAILURES.labels(kind, getattr(error, "reason", "") if kind != "Bug" else "").inc()
         raise
@@ -136,7 +143,7 @@ async def _recorded(context: Context, name: str, method: Method, parameters: Any
             traces.annotate(sandbox=sandbox)
         if audit.enabled and name not in _READS:
             _note_call(context, name, request, who)
-        if caller.token is None:
+        if caller.token is None or context.via:
             result = await method.handler(context, request)
         else:
             async with service.access.while_valid(caller.token):

@@ -8,8 +8,9 @@ import asyncio
 import logging
 import socket
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -55,6 +56,8 @@ class Network:
         self._tasks = Tasks()
         self._closed = False
         self.on_visit: Callable[[str], None] = lambda _: None
+        self.on_foreign_key: Callable[[str, Callable[[Sequence[int]], None]], None] = lambda *_: None
+        """Gets a URL's key, and a function that takes the way to its node as one descriptor, or as none."""
         self.on_decision: Callable[[Sandbox, str, str | None, int], None] = lambda *_: None
         self.gateway = Supervisor("gateway", self._on_gateway_start, self._on_event, self._on_gateway_exit)
 
@@ -121,6 +124,14 @@ class Network:
                 yield ours
             finally:
                 attachment.visitors.discard(ours)
+
+    def admit_stranger(self, key: str) -> socket.socket | None:
+        """For a visitor of another node. Gives a connection like one to the listener, if the URL is here."""
+        if not any(key in urls for urls in self._urls.values()):
+            return None
+        ours, theirs = socket.socketpair()
+        self.gateway.tell("stranger", {}, [theirs.detach()])
+        return ours
 
     def forget(self, sandbox: Sandbox) -> None:
         if attachment := self._attachments.pop(sandbox.lease.id, None):
@@ -229,6 +240,8 @@ class Network:
                 event == "decision" and attachment
             ):
                 self.on_decision(attachment.sandbox, destination, reason, skipped)
+            case [int(number)] if event == "passage":
+                self.on_foreign_key(sandbox_id, partial(self._open_passage, self.gateway.pid, number))
         if event == "visited" and sandbox_id in self._urls:
             self.on_visit(sandbox_id)
         elif event == "visited" and attachment and attachment.visitors:
@@ -237,6 +250,12 @@ class Network:
             attachment.has_denials = True
         elif event == "dropped" and attachment:
             attachment.tunnel_dropped.set()
+
+    def _open_passage(self, asker: int | None, number: int, fds: Sequence[int]) -> None:
+        if asker and self.gateway.pid == asker:
+            self.gateway.tell("passage", {"number": number}, fds)
+        else:
+            close_all(fds)
 
     def _on_gateway_start(self) -> None:
         for sandbox_id, urls in self._urls.items():

@@ -1,15 +1,13 @@
 """The sandboxes that run, from their admission until their machines are gone."""
 
 import asyncio
-import base64
 import dataclasses
 import logging
-import os
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
-from vmpool import metrics
+from vmpool import ids, metrics
 from vmpool.audit.log import AuditLog
 from vmpool.errors import HostError, SandboxGone, VmpoolError, call_lost
 from vmpool.pool.guest import Guest
@@ -25,11 +23,6 @@ from vmpool.service.watching import Watching
 from vmpool.text import printable
 
 log = logging.getLogger(__name__)
-
-
-def new_id() -> str:
-    """A DNS label of 26 characters, with 120 random bits."""
-    return "sb" + base64.b32encode(os.urandom(15)).decode().lower()
 
 
 def no_such_sandbox(sandbox_id: str) -> SandboxGone:
@@ -59,6 +52,9 @@ class Roster:
         self._watching = watching
         self._audit = audit
         self._removals = removals
+
+    def new_id(self) -> str:
+        return ids.new_id(self._store.tag)
 
     def enter(self, lease: Lease, guest: Guest, stored: bool = False) -> Sandbox:
         """Stores the lease first, unless it is `stored`. If that fails, the guest is removed."""

@@ -28,6 +28,7 @@ from vmpool.service.keys import Keys
 from vmpool.service.lease import Lease, lease_of
 from vmpool.service.network import Network
 from vmpool.service.pausing import Pausing
+from vmpool.service.peers import Peers
 from vmpool.service.pressure import watch_room
 from vmpool.service.quarantine import Quarantine
 from vmpool.service.roster import Roster
@@ -54,6 +55,7 @@ class Service:
         self.http_address: str | None = None
         self.ending: asyncio.Future[str] = asyncio.get_running_loop().create_future()
         """Gives `stopping` or `restarting`, when the daemon is to end."""
+        self.peers: Peers | None = None
         self.shelf = Shelf(state_dir)
         self.audit = AuditLog(live, state_dir)
         self.watching = Watching(live, self.audit, Baselines(live, store))
@@ -63,12 +65,13 @@ class Service:
         self.lull = self.pools.lull
         self.network = Network(config, state_dir)
         self.network.on_visit = self._on_visit
-        self.urls = Urls(config, self.network.gateway)
+        self.urls = Urls(config, self.network.gateway, store.tag)
         self.roster = Roster(
             self.admission, store, self.network, self.watching, self.audit, self.pools.removals
         )
         tokens = Tokens(store)
-        self.access = Access(live, tokens, Keys(tokens, self.roster, self.shelf, store), self.audit)
+        keys = Keys(tokens, self.roster, self.shelf, store)
+        self.access = Access(live, tokens, keys, self.admission.quotas, self.audit)
         starts = Starts(live, state_dir, self.shelf, self.pools.removals)
         self.pausing = Pausing(live, self.roster, self.shelf, starts)
         self.branching = Branching(self.roster, self.pausing, self.shelf, starts, self.pools.removals)
@@ -125,6 +128,8 @@ class Service:
             if sandbox.lease.quarantine:
                 self.pausing.tasks.start(self.quarantine.put_in([sandbox.lease.id], sandbox.lease.quarantine))
         await self.pools.removals.wait()
+        if self.peers:
+            await self.peers.prepare(self.config.now)
         await self.pools.apply(self.config.now, lambda: None)
         await self.watching.wait_until_up()
         with_urls = [lease for lease, _ in self.everything() if lease.urls]
@@ -230,6 +235,8 @@ class Service:
                     raise going_away(self.ending.result())
                 config, fixed = keep_fixed_keys(self.config.now, await in_thread(self._load))
                 prepared = [await prepare(config) for prepare in self.on_reload]
+                if self.peers:
+                    await self.peers.prepare(config)
                 rolled = await self.pools.apply(config, commit)
                 await self.network.settle()
         except VmpoolError as error:

@@ -1,4 +1,4 @@
-"""The state that outlives the daemon: tokens, leases, the latest ends and baselines, in SQLite."""
+"""The state that outlives the daemon: tokens, leases, the latest ends, baselines and nodes, in SQLite."""
 
 import json
 import os
@@ -33,6 +33,28 @@ _MIGRATIONS = [
         "CREATE TABLE baselines (template TEXT PRIMARY KEY, sandboxes INTEGER NOT NULL)",
         "CREATE TABLE usual (template TEXT, kind TEXT, subject TEXT, PRIMARY KEY (template, kind, subject))",
     ],
+    [
+        # Two nodes may give tokens the same name, and `shared` says that NATS has the row.
+        """CREATE TABLE by_hash (
+            name TEXT NOT NULL, sha256 TEXT PRIMARY KEY, tenant TEXT NOT NULL, pools TEXT,
+            admin INTEGER NOT NULL, may_list INTEGER NOT NULL, created_at REAL NOT NULL, expires_at REAL,
+            sandbox TEXT, labels TEXT NOT NULL, metrics_only INTEGER NOT NULL, parent TEXT,
+            shared INTEGER NOT NULL DEFAULT 0)""",
+        "INSERT INTO by_hash SELECT *, 0 FROM tokens",
+        "DROP TABLE tokens",
+        "ALTER TABLE by_hash RENAME TO tokens",
+        "CREATE INDEX named ON tokens (name)",
+        "CREATE INDEX minted ON tokens (tenant) WHERE parent IS NOT NULL",
+        "CREATE INDEX children ON tokens (parent) WHERE parent IS NOT NULL",
+        "CREATE INDEX unshared ON tokens (shared) WHERE NOT shared",
+        # Only a minted token's entry expires.
+        "CREATE TABLE revoked (sha256 TEXT PRIMARY KEY, expires_at REAL, shared INTEGER NOT NULL DEFAULT 0)",
+        """CREATE TRIGGER revoking AFTER INSERT ON revoked BEGIN
+            DELETE FROM tokens WHERE sha256 = NEW.sha256 OR parent = NEW.sha256; END""",
+        "CREATE TABLE node (tag TEXT NOT NULL)",
+        "INSERT INTO node VALUES (lower(hex(randomblob(4))))",
+        "CREATE TABLE members (tag TEXT PRIMARY KEY, report TEXT NOT NULL)",
+    ],
 ]
 
 
@@ -48,6 +70,8 @@ class Store:
             self._db = sqlite3.connect(self._path, isolation_level=None)
             self._db.execute("PRAGMA journal_mode=WAL")
             self._migrate()
+        self.tag: str = self.execute("SELECT tag FROM node")[0][0]
+        """Tells this state directory from those of other nodes."""
 
     def keep_off_the_disk(self) -> None:
         """From now on no write waits for the disk. The owner must call `checkpoint` now and then."""

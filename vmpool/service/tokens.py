@@ -15,8 +15,11 @@ from vmpool.service.store import Store
 from vmpool.text import printable
 
 PREFIX = "vmp_"
+_CLOCKS_APART_S = 3600
 _NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.@-]{0,63}")
 _RIGHTS = "tenant, pools, admin, may_list, sandbox, labels, metrics_only, expires_at, name"
+COLUMNS = f"sha256, created_at, parent, {_RIGHTS}"
+_REVOKE = "INSERT OR IGNORE INTO revoked SELECT sha256, iif(parent IS NULL, NULL, expires_at), 0 FROM tokens"
 
 
 def _hash(token: str) -> str:
@@ -59,19 +62,19 @@ class Tokens:
         return self._insert(f"minted-{secrets.token_hex(8)}", caller, stored_hash(minter) or "")
 
     def revoke(self, name: str) -> None:
-        named = "(SELECT sha256 FROM tokens WHERE name = ?1)"
-        statement = f"DELETE FROM tokens WHERE name = ?1 OR parent = {named} RETURNING 1"
+        statement = f"{_REVOKE} WHERE name = ? RETURNING 1"
         if not self._store.execute(statement, printable(name)):
             raise BadRequest(f"No token is named {printable(name, 80)}. `vmpool token list` shows them.")
 
     def revoke_minted(self, caller: Caller, token: str) -> None:
         """Another tenant's is left alone, with no sign that it exists."""
-        statement = "DELETE FROM tokens WHERE sha256 = ? AND parent IS NOT NULL AND (? OR tenant = ?)"
+        statement = f"{_REVOKE} WHERE sha256 = ? AND parent IS NOT NULL AND (? OR tenant = ?)"
         self._store.execute(statement, _hash(token), caller.admin, caller.tenant)
 
     def drop_expired(self) -> None:
         """Only minted ones, since an operator wants to see why a named one stopped working."""
         self._store.execute("DELETE FROM tokens WHERE parent IS NOT NULL AND expires_at < ?", time.time())
+        self._store.execute("DELETE FROM revoked WHERE expires_at < ?", time.time() - _CLOCKS_APART_S)
 
     def describe_all(self) -> list[dict[str, Any]]:
         found = []
@@ -79,7 +82,7 @@ class Tokens:
             f"SELECT created_at, {_RIGHTS} FROM tokens ORDER BY name"
         ):
             fields = vars(caller := _caller(rights)) | {"pools": caller.pools and sorted(caller.pools)}
-            del fields["token"]
+            del fields["token"], fields["by_key"]
             found.append({**fields, "created_at": created_at})
         return found
 
@@ -106,10 +109,9 @@ class Tokens:
             *scope,
             name,
         )
-        columns, places = f"sha256, created_at, parent, {_RIGHTS}", ", ".join("?" * len(row))
-        if not self._store.execute(
-            f"INSERT OR IGNORE INTO tokens ({columns}) VALUES ({places}) RETURNING 1", *row
-        ):
+        places, unless_taken = ", ".join("?" * len(row)), "NOT EXISTS (SELECT 1 FROM tokens WHERE name = ?)"
+        statement = f"INSERT INTO tokens ({COLUMNS}) SELECT {places} WHERE {unless_taken} RETURNING 1"
+        if not self._store.execute(statement, *row, name):
             raise BadRequest(f"A token named {name} exists. Choose another name, or revoke that one first.")
         return token
 

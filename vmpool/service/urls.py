@@ -1,11 +1,9 @@
 """The URLs of sandboxes' ports, and the listener that they lead to."""
 
-import base64
 import logging
-import os
 from typing import Any
 
-from vmpool import limits
+from vmpool import ids, limits
 from vmpool.config import Config, split_address
 from vmpool.errors import BadRequest, HostError
 from vmpool.host.listeners import tcp_listener
@@ -16,7 +14,8 @@ log = logging.getLogger(__name__)
 
 
 class Urls:
-    def __init__(self, config: Config, gateway: Supervisor) -> None:
+    def __init__(self, config: Config, gateway: Supervisor, tag: str) -> None:
+        self._tag = tag
         self._config = config.ports
         self._gateway = gateway
         self.address: str | None = None
@@ -39,7 +38,7 @@ class Urls:
             return {"url_address": self.address}
         if len(lease.urls) >= limits.MAX_URLS:
             raise BadRequest(f"The sandbox is at its limit of {limits.MAX_URLS} URLs. Revoke one first.")
-        key = base64.b32encode(os.urandom(20)).decode().lower()
+        key = ids.new_url_key(self._tag)
         return {"urls": {**lease.urls, key: port}, "url_address": self.address}
 
     def url_of(self, lease: Lease, port: int) -> str:

@@ -43,6 +43,7 @@ def describe(service: Service, found: Sandbox | Saved) -> dict[str, Any]:
     return {
         **{key: getattr(lease, key) for key in _SHOWN},
         "expires_at": min(lease.expires_at, lease.deadline or lease.expires_at),
+        "node": service.peers and service.peers.own_name,
         "vcpus": origin["sizes"]["vcpus"],
         "runtime": origin["runtime"],
         "versions": versions_in(origin),
@@ -100,8 +101,11 @@ def status(service: Service, caller: Caller) -> dict[str, Any]:
         },
     }
     if not caller.is_scoped:
-        shown["stored_bytes"] = service.shelf.stored_bytes(caller.tenant)
-        shown["quota"] = service.config.now.quota_of(caller.tenant).model_dump()
+        quotas, tenant = service.admission.quotas, caller.tenant
+        shown["stored_bytes"] = (
+            service.shelf.stored_bytes(tenant) + quotas.held_elsewhere(tenant).paused_bytes
+        )
+        shown["quota"] = quotas.of(tenant).model_dump()
     if caller.admin:
         admission = service.admission
         promised = {"promised_mib": admission.total.memory_mib, "budget_mib": admission.memory_budget_mib}

@@ -117,7 +117,7 @@ def test_pages_have_an_origin_each_and_never_see_an_api_token(online, client, bo
     url, token = serve(box), online.cli("token", "create", "visitor").stdout.strip()
     origin = own_origin(online, url)
     assert origin != own_origin(online, box.url(8001))
-    assert re.fullmatch(r"http://[a-z2-7]{32}\.localhost:\d+", origin)
+    assert re.fullmatch(r"http://[0-9a-f]{8}[a-z2-7]{32}\.localhost:\d+", origin)
     assert urlsplit(origin).port != int(client.status()["listen"].rpartition(":")[2])
     assert get(online, url).headers["Content-Security-Policy"] == "sandbox"
     assert get(online, origin).headers["Content-Security-Policy"] is None
@@ -181,6 +181,6 @@ def test_a_configured_domain_gives_each_url_a_name(make_daemon):
     daemon = make_daemon(ports={"listen": "127.0.0.1:0", "url": "https://*.Sandboxes.test"}).start()
     with daemon.client() as client, client.create() as box:
         url, port = serve(box), int(client.status()["ports_listen"].rpartition(":")[2])
-        key = re.fullmatch(r"https://(\w{32})\.sandboxes\.test", url)[1]
+        key = re.fullmatch(r"https://(\w{40})\.sandboxes\.test", url)[1]
         assert json.load(get(daemon, url, port=port, Origin=url))["Origin"] == "http://localhost:8000"
         assert get(daemon, f"http://127.0.0.1:{port}/{key}/").status == 404

@@ -120,7 +120,8 @@ class Exchange:
         context = Context(self.service, self.caller, emit, ticket or Ticket.new(), "e2b", upload)
         context.is_counted, self._calls = self._calls > 0, self._calls + 1
         given = {name: value for name, value in parameters.items() if value is not None}
-        return await methods.call(context, method, given, self.headers.get("traceparent", "")[:128])
+        context.trace = self.headers.get("traceparent", "")[:128]
+        return await methods.call(context, method, given)
 
     async def call_inside(self, method: str, parameters: Mapping[str, Any], **more: Any) -> Any:
         """On the sandbox that the caller's key is for."""

@@ -4,7 +4,6 @@ import asyncio
 import logging
 from collections.abc import Callable, Coroutine
 from contextlib import suppress
-from functools import partial
 from typing import Any
 
 from starlette.types import ASGIApp, Receive, Scope, Send
@@ -17,7 +16,7 @@ from vmpool.fronts.e2b.exchange import ClientLeft, Exchange
 from vmpool.fronts.e2b.failures import Failure
 from vmpool.fronts.gate import Place, Refusal
 from vmpool.service import tokens
-from vmpool.service.keys import same, traffic_key
+from vmpool.service.keys import Proof
 from vmpool.service.pausing import is_paused
 from vmpool.service.roster import no_such_sandbox
 from vmpool.service.service import Service
@@ -81,7 +80,7 @@ class E2bFront:
         if exchange.method == "OPTIONS":
             exchange.reply_headers["access-control-allow-headers"] = "*"
             await exchange.reply(204)
-        elif self._knows(exchange, address.sandbox if address else None, transfer.signed_by(exchange)):
+        elif await self._knows(exchange, address.sandbox if address else None, transfer.signed_by(exchange)):
             await transfer.answer(exchange)
         else:
             raise Refusal(401, "The signature is not valid, or its sandbox has ended.")
@@ -93,12 +92,12 @@ class E2bFront:
         is_interpreter = address.port == INTERPRETER_PORT
         # The SDKs show only the traffic key on the routes of contexts, which run no code.
         if key:
-            fits = partial(same, shown=key)
+            proof = Proof("key", key)
         elif traffic and is_interpreter and exchange.path != interpreter.EXECUTE_PATH:
-            fits = partial(_has_traffic_key, shown=traffic)
+            proof = Proof("traffic", traffic)
         else:
             raise Refusal(401, "This needs the sandbox's access token, in the header X-Access-Token.")
-        if not self._knows(exchange, address.sandbox, fits):
+        if not await self._knows(exchange, address.sandbox, proof):
             raise no_such_sandbox(address.sandbox)
         if exchange.path == "/health":
             if (await exchange.call_inside("get", {}))["paused"]:
@@ -113,17 +112,17 @@ class E2bFront:
         else:
             raise Failure(501, "A sandbox does not have this route.")
 
-    def _knows(self, exchange: Exchange, sandbox_id: str | None, fits: Callable[[str], bool]) -> bool:
-        self._service.check_is_serving()
-        if caller := self._service.access.keys.find(sandbox_id, fits):
+    async def _knows(self, exchange: Exchange, sandbox_id: str | None, proof: Proof) -> bool:
+        service = self._service
+        service.check_is_serving()
+        caller = service.access.keys.find(sandbox_id, proof)
+        if not caller and service.peers:
+            caller = await service.peers.find_key(sandbox_id, proof)
+        if caller:
             exchange.caller = caller
         else:
-            self._service.access.note_refusal()
+            service.access.note_refusal()
         return caller is not None
-
-
-def _has_traffic_key(key: str, shown: str) -> bool:
-    return same(traffic_key(key), shown)
 
 
 async def _run(

@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager, suppress
+from functools import partial
 
 import h11
 
@@ -10,11 +11,11 @@ from vmpool.errors import NotAllowed
 from vmpool.fronts.e2b.addresses import Address
 from vmpool.fronts.e2b.exchange import ClientLeft, Exchange
 from vmpool.fronts.e2b.failures import Failure
+from vmpool.host.streams import READ_BYTES, Streams
 from vmpool.service.service import Service
 from vmpool.service.visits import visit
 
 TRAFFIC_HEADER = "e2b-traffic-access-token"
-READ_BYTES = 256 << 10
 
 _OF_ONE_HOP = (b"connection", b"keep-alive", b"upgrade", b"expect", b"te")
 # The listener adds these to an answer itself.
@@ -25,18 +26,13 @@ _MAX_HEAD_BYTES = 128 << 10
 @asynccontextmanager
 async def gateway_for(
     service: Service, address: Address, headers: Mapping[str, str]
-) -> AsyncIterator[tuple[asyncio.StreamReader, asyncio.StreamWriter]]:
+) -> AsyncIterator[Streams]:
     if not address.port:
         raise Failure(400, "The port must be a number from 1 to 65535.")
+    enter = service.peers.visit if service.peers else partial(visit, service)
     try:
-        async with visit(
-            service, address.sandbox, address.port, headers.get(TRAFFIC_HEADER, "")
-        ) as connection:
-            reader, writer = await asyncio.open_connection(sock=connection.dup(), limit=READ_BYTES)
-            try:
-                yield reader, writer
-            finally:
-                writer.transport.abort()
+        async with enter(address.sandbox, address.port, headers.get(TRAFFIC_HEADER, "")) as streams:
+            yield streams
     except NotAllowed as error:
         raise Failure(403, str(error)) from None
 

@@ -1,11 +1,8 @@
 """/files: reading and writing, with a key or with a URL that one has signed."""
 
-import base64
-import hashlib
 import mimetypes
 import posixpath
 import time
-from collections.abc import Callable
 from typing import Any
 from urllib.parse import quote
 
@@ -13,7 +10,7 @@ from vmpool.fronts.e2b.exchange import Exchange
 from vmpool.fronts.e2b.failures import Failure
 from vmpool.fronts.e2b.filesystem import on_path
 from vmpool.fronts.e2b.uploads import Blocks, Form, unzipped
-from vmpool.service.keys import same
+from vmpool.service.keys import Proof
 from vmpool.text import decoded
 
 PATH = "/files"
@@ -24,8 +21,7 @@ _MAX_FILES = 10_000
 _INERT = {"content-security-policy": "sandbox", "x-content-type-options": "nosniff"}
 
 
-def signed_by(exchange: Exchange) -> Callable[[str], bool]:
-    """Gives the test of whether a key made the URL's signature."""
+def signed_by(exchange: Exchange) -> Proof:
     query = exchange.query
     expiry = query.get("signature_expiration")
     if expiry is not None and not (expiry.isascii() and expiry.isdigit() and len(expiry) <= 18):
@@ -36,13 +32,7 @@ def signed_by(exchange: Exchange) -> Callable[[str], bool]:
     before = f"{query.get('path', '')}:{operation}:{query.get('username', '')}:"
     after = f":{expiry}" if expiry else ""
     # A plus sign that nobody escaped arrives as a space.
-    signature = query["signature"].replace(" ", "+")
-
-    def fits(key: str) -> bool:
-        digest = hashlib.sha256(f"{before}{key}{after}".encode()).digest()
-        return same("v1_" + base64.b64encode(digest).decode().rstrip("="), signature)
-
-    return fits
+    return Proof("signature", query["signature"].replace(" ", "+"), before, after)
 
 
 async def answer(exchange: Exchange) -> None:

@@ -1,7 +1,6 @@
 """WebSockets to a guest's port. Their bytes pass through the daemon unread."""
 
 import asyncio
-from contextlib import suppress
 from http import HTTPStatus
 from typing import Any, cast
 
@@ -12,7 +11,8 @@ from vmpool.fronts.e2b import failures
 from vmpool.fronts.e2b.addresses import Address, address_of
 from vmpool.fronts.e2b.exchange import as_json
 from vmpool.fronts.e2b.failures import Failure
-from vmpool.fronts.e2b.ports import READ_BYTES, gateway_for
+from vmpool.fronts.e2b.ports import gateway_for
+from vmpool.host.streams import Streams, splice, take_over
 from vmpool.host.tasks import Tasks
 from vmpool.service.service import Service
 
@@ -31,48 +31,29 @@ def upgrade_protocol(service: Service, tasks: Tasks) -> type[asyncio.Protocol]:
             lines = (line.partition(": ") for line in data.decode("latin-1").split("\r\n")[1:])
             headers = {name: value for name, _, value in lines}
             if (address := address_of(service, headers)) and address.is_the_guests:
-                reader = asyncio.StreamReader(READ_BYTES)
-                protocol = asyncio.StreamReaderProtocol(reader)
-                writer = asyncio.StreamWriter(self._transport, protocol, reader, asyncio.get_running_loop())
-                tasks.start(_splice(service, address, headers, reader, writer))
-                self._hand_to(protocol, data)
+                visitor = take_over(self._transport)
+                visitor[0].feed_data(data)
+                tasks.start(_pass_on(service, address, headers, visitor))
             else:
-                self._hand_to(WebSocketsSansIOProtocol(**self._for_uvicorn), data)
-
-        def _hand_to(self, protocol: asyncio.Protocol, head: bytes) -> None:
-            protocol.connection_made(self._transport)
-            self._transport.set_protocol(protocol)
-            protocol.data_received(head)
+                protocol = WebSocketsSansIOProtocol(**self._for_uvicorn)
+                protocol.connection_made(self._transport)
+                self._transport.set_protocol(protocol)
+                protocol.data_received(data)
 
     return Upgrade
 
 
-async def _splice(
-    service: Service,
-    address: Address,
-    headers: dict[str, str],
-    reader: asyncio.StreamReader,
-    writer: asyncio.StreamWriter,
-) -> None:
-    directions: list[asyncio.Task[None]] = []
+async def _pass_on(service: Service, address: Address, headers: dict[str, str], visitor: Streams) -> None:
+    writer, was_let_in = visitor[1], False
     try:
-        async with gateway_for(service, address, headers) as (from_guest, to_guest):
-            directions += map(asyncio.create_task, (_pour(reader, to_guest), _pour(from_guest, writer)))
-            await asyncio.wait(directions, return_when=asyncio.FIRST_COMPLETED)
+        async with gateway_for(service, address, headers) as guest:
+            was_let_in = True
+            await splice(visitor, guest)
     except (Failure, VmpoolError) as error:
-        if not (directions or writer.is_closing()):
+        if not (was_let_in or writer.is_closing()):
             writer.write(_refusal(error if isinstance(error, Failure) else failures.of_sandbox(error)))
     finally:
-        for direction in directions:
-            direction.cancel()
         writer.close()
-
-
-async def _pour(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-    with suppress(OSError):
-        while (data := await reader.read(READ_BYTES)) and not writer.is_closing():
-            writer.write(data)
-            await writer.drain()
 
 
 def _refusal(failure: Failure) -> bytes:

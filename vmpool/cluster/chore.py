@@ -1,0 +1,62 @@
+"""Work that brings this node in line with NATS. It is done when there is news, and now and then."""
+
+import asyncio
+import logging
+from collections.abc import Awaitable, Callable, Iterable
+from contextlib import suppress
+
+from vmpool.cluster.broker import Broker
+from vmpool.errors import HostError
+
+log = logging.getLogger(__name__)
+
+_RETRY_S = 30
+
+
+class Chore:
+    def __init__(
+        self,
+        broker: Broker,
+        what: str,
+        items: Callable[[], Iterable[str]],
+        work: Callable[[str], Awaitable[None]],
+        every_s: float,
+    ) -> None:
+        self._broker = broker
+        self._what = what
+        self._items = items
+        self._work = work
+        self._every_s = every_s
+        self._due = asyncio.Event()
+        self._failed: dict[str, tuple[float, str]] = {}
+        broker.on_up += [self._failed.clear, self.wake]
+
+    def wake(self, *_: object) -> None:
+        self._due.set()
+
+    async def keep_up(self) -> None:
+        """An item that fails waits a while, and keeps no other waiting."""
+        while True:
+            self._due.clear()
+            items = list(self._items())
+            for gone in self._failed.keys() - items:
+                del self._failed[gone]
+            for item in items:
+                if self._broker.up_since:
+                    await self._try(item)
+            with suppress(TimeoutError):
+                await asyncio.wait_for(self._due.wait(), self._every_s)
+
+    async def _try(self, item: str) -> None:
+        clock = asyncio.get_running_loop().time
+        retry_at, problem = self._failed.get(item, (0, ""))
+        if clock() < retry_at:
+            return
+        try:
+            await self._work(item)
+            self._failed.pop(item, None)
+        except Exception as error:
+            if str(error) != problem:
+                is_a_bug = not isinstance(error, HostError | OSError)
+                log.warning("Cannot share the %s %s yet. %s", self._what, item, error, exc_info=is_a_bug)
+            self._failed[item] = clock() + _RETRY_S, str(error)

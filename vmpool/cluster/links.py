@@ -1,0 +1,120 @@
+"""Connections to other nodes. Each carries one call at a time, as vmpool/client/wire.py describes."""
+
+import asyncio
+import socket
+import ssl
+import time
+from typing import Any
+
+from vmpool import deadlines
+from vmpool.client import wire
+from vmpool.cluster.certificates import server_name
+from vmpool.cluster.members import SILENT_S, Member
+from vmpool.config import split_address
+from vmpool.host.streams import READ_BYTES, Streams
+
+DIAL_S = 1.5 * deadlines.SCALE
+_LOOK_S = 0.5
+_MAX_IDLE = 16
+_MAX_IDLE_S = 60
+
+
+class Broken(Exception):
+    pass
+
+
+def keep_alive(connection: socket.socket) -> None:
+    """So that the kernel ends an idle connection to a host that has died."""
+    connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+    for option in (socket.TCP_KEEPIDLE, socket.TCP_KEEPINTVL):
+        connection.setsockopt(socket.IPPROTO_TCP, option, 5)
+
+
+class Link:
+    def __init__(self, member: Member, streams: Streams) -> None:
+        self.member = member
+        self.streams = self._reader, self._writer = streams
+        self.used_at = time.monotonic()
+
+    @property
+    def is_stale(self) -> bool:
+        return self._writer.is_closing() or self._reader.at_eof()
+
+    def close(self) -> None:
+        self._writer.transport.abort()
+
+    def write(self, frame: bytes) -> None:
+        if self._writer.is_closing():
+            raise Broken
+        self._writer.write(frame)
+
+    async def drain(self) -> None:
+        try:
+            await self._writer.drain()
+        except OSError:
+            raise Broken from None
+
+    async def read(self) -> list[Any]:
+        size = int.from_bytes(await self._read_exactly(4))
+        message: list[Any] = wire.unpack(await self._read_exactly(size))
+        self.member.hear()
+        return message
+
+    async def _read_exactly(self, count: int) -> bytes:
+        began = time.monotonic()
+        while True:
+            try:
+                async with asyncio.timeout(_LOOK_S):
+                    return await self._reader.readexactly(count)
+            except TimeoutError:
+                if self._reader.exception():
+                    raise Broken from None
+            except (OSError, EOFError):
+                raise Broken from None
+            if (silent_s := time.monotonic() - began) > SILENT_S:
+                self.member.miss(began)
+            if self.member.is_lost or silent_s > deadlines.PICK_UP_S:
+                raise Broken
+
+
+class Links:
+    def __init__(self, dialling: ssl.SSLContext) -> None:
+        self._dialling = dialling
+        self._idle: dict[str, list[Link]] = {}
+
+    async def take(self, member: Member) -> Link:
+        """Raises Broken if the node cannot be reached."""
+        idle = self._idle.get(member.report.tag, [])
+        while idle:
+            if not ((link := idle.pop()).is_stale or member.missed_since):
+                return link
+            link.close()
+        began = time.monotonic()
+        try:
+            async with asyncio.timeout(DIAL_S):
+                streams = await asyncio.open_connection(
+                    *split_address(member.report.address),
+                    ssl=self._dialling,
+                    server_hostname=server_name(member.report.tag),
+                    limit=READ_BYTES,
+                )
+            keep_alive(streams[1].get_extra_info("socket"))
+        except OSError:
+            member.miss(began)
+            raise Broken from None
+        return Link(member, streams)
+
+    def give_back(self, link: Link) -> None:
+        idle = self._idle.setdefault(link.member.report.tag, [])
+        link.used_at = time.monotonic()
+        if len(idle) < _MAX_IDLE:
+            idle.append(link)
+        else:
+            link.close()
+
+    def close_idle(self, for_s: float = _MAX_IDLE_S) -> None:
+        for tag, idle in list(self._idle.items()):
+            while idle and time.monotonic() - idle[0].used_at >= for_s:
+                idle.pop(0).close()
+            if not idle:
+                del self._idle[tag]

@@ -1,0 +1,272 @@
+"""Shares named snapshots. Their records are at once on every node, and their files go where they are used."""
+
+import asyncio
+import dataclasses
+import logging
+import platform
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from vmpool.cluster.broker import Away, Broker
+from vmpool.cluster.chore import Chore
+from vmpool.cluster.depot import Depot, Incomplete
+from vmpool.cluster.members import Members
+from vmpool.cluster.parcels import Listing, Sources, pieces_in
+from vmpool.cluster.reports import Report, cpu_mark
+from vmpool.cluster.table import Table
+from vmpool.errors import BadRequest, HostError, VmpoolError, host_error
+from vmpool.host.files import flush_files
+from vmpool.host.kvm import cpu_identity
+from vmpool.host.tasks import Tasks, in_thread
+from vmpool.saved.kept import Part
+from vmpool.saved.manifest import Manifest
+from vmpool.saved.shelf import Catalog, Saved
+from vmpool.service.service import Service
+from vmpool.service.turns import Turns
+
+log = logging.getLogger(__name__)
+
+_OWN_FILES = ""
+_LOOK_S = 5
+
+Record = dict[str, Any]
+"""`key`, `id`, `manifest` and `machine`; the `node` that sends the files, their `listings`, and `whole`."""
+
+
+def could_restore(report: Report, saved: Saved, from_disk: bool) -> bool:
+    manifest = saved.manifest
+    runtimes = {pool.runtime for pool in report.pools.values()}
+    return manifest.origin["runtime"] in runtimes and (from_disk or report.cpu == cpu_mark(manifest.cpu))
+
+
+def _id_of(saved: Saved) -> str:
+    """It outlasts a change of name, and tells a snapshot from a later one of the same name."""
+    return f"{saved.manifest.lease['id']}-{round(saved.manifest.saved_at * 1e6)}"
+
+
+class Snapshots(Catalog):
+    def __init__(self, service: Service, broker: Broker, members: Members, depot: Depot, tag: str) -> None:
+        self.transfers = Tasks()
+        self.chores = (
+            Chore(broker, "snapshot", self._own_keys, self._register, _LOOK_S),
+            Chore(broker, "snapshot", self._own_keys, self._send, _LOOK_S),
+        )
+        self._service = service
+        self._shelf = service.shelf
+        self._broker = broker
+        self._members = members
+        self._depot = depot
+        self._tag = tag
+        self._table = Table(broker, "snapshots")
+        self._table.on_record = self._wake
+        self._turns = Turns()
+        self._fetching: dict[str, asyncio.Task[VmpoolError | None]] = {}
+        self._listings: dict[str, Listing] = {}
+        """Of the parts that this node has sent."""
+        depot.users.append(self._pieces)
+
+    def listed(self) -> Mapping[str, Saved]:
+        return {record["key"]: Saved(Path(), Manifest(**record["manifest"])) for record in self._live()}
+
+    def is_withdrawn(self, saved: Saved) -> bool:
+        return f"removed.{_id_of(saved)}" in self._table.records
+
+    def home_of(self, key: str) -> str | None:
+        return record["node"] if (record := self._record(key)) else None
+
+    def can_start_here(self, key: str, saved: Saved, from_disk: bool) -> bool:
+        if self._shelf.get(key) is saved:
+            return True
+        record = self._record(key)
+        runtimes = {supply.source.runtime.name for supply in self._service.pools.supplies.values()}
+        return bool(
+            record
+            and record["whole"]
+            and self._broker.up_since
+            and record["machine"] == platform.machine()
+            and saved.manifest.origin["runtime"] in runtimes
+            and (from_disk or saved.manifest.cpu == cpu_identity())
+        )
+
+    async def catch_up(self) -> None:
+        await self._table.catch_up()
+        for key in self._own_keys():
+            self._drop_if_withdrawn(key)
+
+    async def fetch(self, key: str) -> None:
+        """The transfer goes on if the caller leaves, for the next one."""
+        if (own := self._shelf.get(key)) and self.is_withdrawn(own):
+            raise HostError("This node still uses a removed snapshot of that name. Try again.")
+        if own or not (record := self._record(key)):
+            return
+        if key not in self._fetching:
+            self._fetching[key] = self.transfers.start(self._fetch(key, record))
+        if error := await asyncio.shield(self._fetching[key]):
+            name = record["manifest"]["name"]
+            raise HostError(f"The snapshot `{name}` cannot be brought to this node. {error}")
+
+    async def announce(self, saved: Saved) -> bool:
+        """While NATS is away the name cannot be checked, and the snapshot is announced later."""
+        name = saved.manifest.name
+        with suppress(Away):
+            if self._broker.up_since:
+                await self._register(saved.directory.name)
+        return saved.manifest.name == name
+
+    async def withdraw(self, saved: Saved) -> None:
+        key = next((record["key"] for record in self._live() if record["id"] == _id_of(saved)), None)
+        for member in self._members:
+            if key and not member.is_gone and any(p.snapshot == key for p in member.report.pools.values()):
+                raise BadRequest(
+                    f"The snapshot `{saved.manifest.name}` is in use: a pool of {member.report.name} "
+                    "is kept warm from it."
+                )
+        record = self._record(key) if key else None
+        try:
+            await self._table.swap(f"removed.{_id_of(saved)}", True)
+        except Away as error:
+            raise HostError(f"A snapshot can be removed only while NATS answers. {error}") from None
+        if key and record and not self._record(key):
+            await self._table.delete(self._place(key))
+            self.transfers.start(self._sweep(record["listings"].get(_OWN_FILES, {})))
+
+    def _place(self, key: str) -> str:
+        return f"snapshot.{self._broker.secret.name_for(key.encode(errors='replace'))}"
+
+    def _record(self, key: str) -> Record | None:
+        record: Record | None = self._table.records.get(self._place(key))
+        return None if not record or f"removed.{record['id']}" in self._table.records else record
+
+    def _live(self) -> Iterable[Record]:
+        records = self._table.records
+        named = (record for place, record in records.items() if place.startswith("snapshot."))
+        return [record for record in named if f"removed.{record['id']}" not in records]
+
+    def _pieces(self) -> Iterable[str] | None:
+        listings = (listing for record in self._live() for listing in record["listings"].values())
+        return None if self._table.has_strangers else pieces_in(listings)
+
+    def _own_keys(self) -> list[str]:
+        return [saved.directory.name for saved in self._shelf if saved.manifest.name]
+
+    def _wake(self, *_: object) -> None:
+        for chore in self.chores:
+            chore.wake()
+
+    def _drop_if_withdrawn(self, key: str) -> None:
+        if (saved := self._shelf.get(key)) and self.is_withdrawn(saved) and not saved.users:
+            self._shelf.remove(key)
+
+    async def _register(self, key: str) -> None:
+        """Sees to it that NATS has a record of this node's snapshot, under another name if need be."""
+        async with self._turns.take(key):
+            self._drop_if_withdrawn(key)
+            while (saved := self._shelf.get(key)) and not self.is_withdrawn(saved):
+                if not (record := self._record(key)):
+                    fields = {"manifest": dataclasses.asdict(saved.manifest), "machine": platform.machine()}
+                    unsent = {"node": self._tag, "listings": {}, "whole": False}
+                    await self._table.swap(
+                        self._place(key), {"key": key, "id": _id_of(saved), **fields, **unsent}
+                    )
+                elif record["id"] == _id_of(saved) or saved.users:
+                    return
+                else:
+                    suffix = self._broker.secret.name_for(_id_of(saved).encode())[:8]
+                    name = f"{record['manifest']['name'][:55]}-{suffix}"
+                    log.warning(
+                        "Another node has a snapshot `%s`, so this one's is now `%s`",
+                        saved.manifest.name,
+                        name,
+                    )
+                    await self._shelf.rename(saved, name)
+                    self._wake()
+
+    async def _send(self, key: str) -> None:
+        def is_ours_to_send() -> Record | None:
+            record = self._record(key)
+            if not (saved and record and record["id"] == _id_of(saved) and not record["whole"]):
+                return None
+            sender = next((member for member in self._members if member.report.tag == record["node"]), None)
+            return record if not sender or sender.is_gone else None
+
+        async def amend(**fields: Any) -> bool:
+            record = is_ours_to_send()
+            return bool(record and await self._table.swap(self._place(key), record | fields))
+
+        saved = self._shelf.get(key)
+        if not (saved and is_ours_to_send()):
+            return
+        try:
+            async with self._depot.scratch() as scratch:
+                sources: Sources = {}
+                await in_thread(partial(saved.verify, self._shelf.kept))
+                files = [saved.directory / name for name in saved.manifest.checksums]
+                listings = {_OWN_FILES: await self._depot.pack(files, scratch, sources)}
+                for part in saved.parts:
+                    listings[part.key] = await self._pack_part(part, scratch, sources)
+                if await amend(node=self._tag, listings=listings):
+                    await self._depot.send(sources)
+                    if not await amend(whole=True):
+                        await self._sweep(listings[_OWN_FILES])
+        except (OSError, HostError):
+            # Unless it was removed meanwhile.
+            if is_ours_to_send():
+                raise
+
+    async def _pack_part(self, part: Part, scratch: Path, sources: Sources) -> Listing:
+        """Most snapshots have the same parts, which are large."""
+        known = self._listings.get(part.key)
+        if not (known and all([await self._depot.has(name) for name in pieces_in([known])])):
+            files = sorted(self._shelf.kept.entry_of(part).iterdir())
+            self._listings[part.key] = await self._depot.pack(files, scratch, sources)
+        return self._listings[part.key]
+
+    async def _sweep(self, listing: Listing) -> None:
+        with suppress(Away):
+            await self._depot.sweep(pieces_in([listing]))
+
+    async def _fetch(self, key: str, record: Record) -> VmpoolError | None:
+        try:
+            if not record["whole"]:
+                return HostError("Its node has not sent it all yet. Try again shortly.")
+            await self._receive(key, record)
+        except Incomplete as error:
+            with suppress(Away):
+                if self._record(key) == record:
+                    await self._table.swap(self._place(key), record | {"whole": False})
+            return error
+        except HostError as error:
+            return error
+        except OSError as error:
+            return host_error(error, "store it")
+        finally:
+            del self._fetching[key]
+        return None
+
+    async def _receive(self, key: str, record: Record) -> None:
+        def keep(part: Part, arrived: Path) -> None:
+            with kept.adding(part) as entry:
+                for path in arrived.iterdir():
+                    path.rename(entry / path.name)
+
+        def seal() -> None:
+            flush_files(draft)
+            saved.manifest.write(draft)
+
+        kept = self._shelf.kept
+        async with self._shelf.draft() as draft:
+            saved = Saved(draft, Manifest(**record["manifest"]))
+            for part in saved.parts:
+                async with self._turns.take(part.key):
+                    if not kept.entry_of(part).exists():
+                        async with self._depot.scratch() as arrived:
+                            await self._depot.receive(record["listings"][part.key], arrived)
+                            await in_thread(partial(keep, part, arrived))
+            await self._depot.receive(record["listings"][_OWN_FILES], draft)
+            await in_thread(seal)
+            if key not in self._shelf and not self.is_withdrawn(saved):
+                self._shelf.publish(saved, key)
+        await self._shelf.flush()

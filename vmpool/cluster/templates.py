@@ -1,0 +1,143 @@
+"""Shares the operator's templates with every node of the same architecture. The latest change wins."""
+
+import dataclasses
+import logging
+import platform
+from collections.abc import Iterable
+from contextlib import ExitStack, suppress
+from pathlib import Path
+from typing import Any
+
+from vmpool.building.store import ImageStore
+from vmpool.cluster.broker import Away, Broker
+from vmpool.cluster.chore import Chore
+from vmpool.cluster.depot import Depot, Incomplete
+from vmpool.cluster.members import Members
+from vmpool.cluster.parcels import Sources, pieces_in
+from vmpool.cluster.table import Table
+from vmpool.config import Config, LiveConfig
+from vmpool.errors import HostError, host_error
+from vmpool.host.tasks import in_thread
+from vmpool.images.templates import BUILT_IN
+from vmpool.service.turns import Turns
+
+log = logging.getLogger(__name__)
+
+_LOOK_S = 2
+
+Record = dict[str, Any]
+"""`name`, `machine` and `at`; and unless it was removed, `template`, `node`, `listing` and `whole`."""
+
+
+class SharedTemplates:
+    def __init__(
+        self, config: LiveConfig, broker: Broker, members: Members, depot: Depot, state_dir: Path, tag: str
+    ) -> None:
+        self.chore = Chore(broker, "template", self._names, self._settle, _LOOK_S)
+        self._config = config
+        self._broker = broker
+        self._members = members
+        self._depot = depot
+        self._tag = tag
+        self._images = ImageStore(state_dir)
+        self._templates = self._images.templates
+        self._turns = Turns()
+        self._table = Table(broker, "templates")
+        self._table.on_record = self.chore.wake
+        depot.users.append(self._pieces)
+
+    async def catch_up(self) -> None:
+        await self._table.catch_up()
+
+    async def prepare(self, config: Config) -> None:
+        """A pool whose template is here already starts on that, and moves to a newer one later."""
+        await self.catch_up()
+        wanted = {pool.template for pool in config.pools.values() if not pool.snapshot}
+        for name in wanted - {*BUILT_IN, *self._templates.own_names()}:
+            try:
+                await self._settle(name)
+            except OSError as error:
+                raise host_error(error, f"fetch the template `{name}`") from None
+            except HostError as error:
+                raise HostError(f"Cannot fetch the template `{name}`. {error}") from None
+
+    def _names(self) -> list[str]:
+        listed = (r["name"] for r in self._table.records.values() if r["machine"] == platform.machine())
+        return sorted({*self._templates.own_names(), *self._templates.removed_names(), *listed})
+
+    def _place(self, name: str) -> str:
+        return f"template.{self._broker.secret.name_for(f'{platform.machine()}/{name}'.encode())}"
+
+    def _pieces(self) -> Iterable[str] | None:
+        listings = (record["listing"] for record in self._table.records.values() if "listing" in record)
+        return None if self._table.has_strangers else pieces_in(listings)
+
+    async def _settle(self, name: str) -> None:
+        async with self._turns.take(name):
+            record: Record = self._table.records.get(self._place(name), {"at": -1})
+            own_at = self._templates.changed_at(name)
+            if own_at > record["at"] or (own_at == record["at"] and self._is_ours_to_send(record)):
+                await self._send(name)
+            elif own_at < record["at"] and "template" not in record:
+                await self._remove(name, record)
+            elif own_at < record["at"] and record["whole"]:
+                await self._fetch(name, record)
+
+    def _is_ours_to_send(self, record: Record) -> bool:
+        if record.get("whole", True):
+            return False
+        return not any(member.report.tag == record["node"] and not member.is_gone for member in self._members)
+
+    async def _send(self, name: str) -> None:
+        place, record = self._place(name), {"name": name, "machine": platform.machine()}
+        if name not in self._templates.own_names():
+            await self._table.swap(place, record | {"at": self._templates.changed_at(name)})
+            return
+        template, before = self._templates.find(name), self._table.records.get(place)
+        sources: Sources = {}
+        async with self._depot.scratch() as scratch:
+            listing = await self._depot.pack([Path(template.image)], scratch, sources)
+        about = {"at": template.saved_at, "template": self._templates.as_record(template)}
+        sending: Record = record | about | {"node": self._tag, "listing": listing, "whole": False}
+        if self._table.records.get(place) == before and await self._table.swap(place, sending):
+            await self._depot.send(sources)
+            if self._table.records.get(place, {}).get("at") == template.saved_at:
+                await self._table.swap(place, sending | {"whole": True})
+
+    async def _remove(self, name: str, record: Record) -> None:
+        """A node whose pool uses it keeps it."""
+        if name in self._templates.own_names() and not any(
+            pool.template == name and not pool.snapshot for pool in self._config.now.pools.values()
+        ):
+            with suppress(BlockingIOError), self._images.locked(None):
+                if self._templates.changed_at(name) < record["at"]:
+                    self._templates.remove(name, record["at"])
+
+    async def _fetch(self, name: str, record: Record) -> None:
+        def move(target: Path, _: Path) -> None:
+            next(arrived.iterdir()).rename(target)
+
+        def store() -> None:
+            image = cached or self._images.add(key, move)
+            if self._templates.changed_at(name) < record["at"]:
+                self._templates.save(name, dataclasses.replace(template, image=str(image)), record["at"])
+
+        template = self._templates.from_record(record["template"], f"The template `{name}`")
+        key = self._broker.secret.name_for(" ".join(pieces_in([record["listing"]])).encode())
+        with ExitStack() as stack:
+            try:
+                await in_thread(lambda: stack.enter_context(self._images.locked(None)))
+            except BlockingIOError:
+                # `vmpool template` is at work here.
+                return
+            async with self._depot.scratch() as arrived:
+                try:
+                    if not (cached := self._images.cached(key)):
+                        await self._depot.receive(record["listing"], arrived)
+                except Incomplete:
+                    with suppress(Away):
+                        if self._table.records.get(self._place(name)) == record:
+                            await self._table.swap(self._place(name), record | {"whole": False})
+                    raise
+                await in_thread(store)
+        log.info("Got the template `%s` from the cluster", name)

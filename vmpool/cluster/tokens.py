@@ -1,0 +1,73 @@
+"""Shares tokens. Two sets only grow, tokens and revocations, so nodes agree in whatever order they hear."""
+
+import asyncio
+import time
+from contextlib import suppress
+from typing import Any
+
+from vmpool.cluster.broker import Away, Broker
+from vmpool.cluster.table import Table
+from vmpool.errors import HostError
+from vmpool.limits import MAX_MINTED_TTL_S
+from vmpool.service.store import Store
+from vmpool.service.tokens import COLUMNS
+
+_NAMES = COLUMNS.split(", ")
+_LOOK_S = 1
+
+
+class SharedTokens:
+    """Calls are checked against this node's own copy, which NATS's absence leaves as it is."""
+
+    def __init__(self, store: Store, broker: Broker) -> None:
+        self._store = store
+        self._broker = broker
+        self._named = Table(broker, "tokens", mirrored=False)
+        self._minted = Table(broker, "minted", MAX_MINTED_TTL_S + 3600, mirrored=False)
+        self._named.on_load = self._doubt_all
+        self._named.on_record = self._minted.on_record = self._take
+        self._turn = asyncio.Lock()
+
+    async def catch_up(self) -> None:
+        await asyncio.gather(self._named.catch_up(), self._minted.catch_up())
+
+    async def publish(self) -> None:
+        """Raises Away unless NATS then has all."""
+        async with self._turn:
+            if not self._broker.up_since:
+                raise Away(f"NATS is away: {self._broker.problem}.")
+            for sha256, expires_at in self._store.execute(
+                "SELECT sha256, expires_at FROM revoked WHERE NOT shared"
+            ):
+                table = self._named if expires_at is None else self._minted
+                await table.put(f"revoked.{sha256}", {"expires_at": expires_at})
+                self._store.execute("UPDATE revoked SET shared = 1 WHERE sha256 = ?", sha256)
+            for values in self._store.execute(f"SELECT {COLUMNS} FROM tokens WHERE NOT shared"):
+                row = dict(zip(_NAMES, values, strict=True))
+                table = self._named if row["parent"] is None else self._minted
+                await table.put(f"token.{row['sha256']}", row)
+                self._store.execute("UPDATE tokens SET shared = 1 WHERE sha256 = ?", row["sha256"])
+
+    async def keep_up(self) -> None:
+        while True:
+            with suppress(HostError):
+                await self.publish()
+            await asyncio.sleep(_LOOK_S)
+
+    def _doubt_all(self) -> None:
+        for table in ("tokens", "revoked"):
+            self._store.execute(f"UPDATE {table} SET shared = 0")
+
+    def _take(self, key: str, row: dict[str, Any]) -> None:
+        kind, _, sha256 = key.partition(".")
+        or_mark = "ON CONFLICT (sha256) DO UPDATE SET shared = 1"
+        if kind == "revoked":
+            self._store.execute(f"INSERT INTO revoked VALUES (?, ?, 1) {or_mark}", sha256, row["expires_at"])
+        # A newer node's field may narrow a token's rights, so such a token does not work here.
+        elif kind == "token" and not any(row[name] for name in row.keys() - _NAMES):
+            if row["parent"] is not None and row["expires_at"] < time.time():
+                return
+            unless_revoked = "NOT EXISTS (SELECT 1 FROM revoked WHERE sha256 IN (?, ?))"
+            values = f"SELECT {', '.join('?' * len(_NAMES))}, 1 WHERE {unless_revoked}"
+            statement = f"INSERT INTO tokens ({COLUMNS}, shared) {values} {or_mark}"
+            self._store.execute(statement, *map(row.get, _NAMES), sha256, row["parent"])

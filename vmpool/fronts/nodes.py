@@ -1,0 +1,92 @@
+"""Serves the other nodes of a cluster: the calls that they pass on, and their own questions."""
+
+import asyncio
+import socket
+from contextlib import AbstractAsyncContextManager
+from typing import Any
+
+from vmpool import deadlines
+from vmpool.client import wire
+from vmpool.cluster.carrier import caller_from_wire, caller_to_wire
+from vmpool.cluster.links import keep_alive
+from vmpool.cluster.members import BEAT_S
+from vmpool.cluster.node import Node
+from vmpool.errors import AtCapacity, NotFound
+from vmpool.fronts.rpc import Connection, RpcFront
+from vmpool.host.streams import Streams, splice, streams_of, take_over
+from vmpool.service import methods
+from vmpool.service.caller import Caller
+from vmpool.service.context import Context
+from vmpool.service.keys import Proof
+from vmpool.service.service import Service
+from vmpool.service.visits import visit
+
+
+class NodeFront(RpcFront):
+    alive_every_s = BEAT_S
+
+    def __init__(self, service: Service, node: Node) -> None:
+        super().__init__(service)
+        self.node = node
+
+    async def _listen(self, listener: socket.socket) -> asyncio.Server:
+        return await asyncio.get_running_loop().create_server(
+            lambda: _NodeConnection(self),
+            sock=listener,
+            backlog=1024,
+            ssl=self.node.listening,
+            ssl_handshake_timeout=5 * deadlines.SCALE,
+        )
+
+
+class _NodeConnection(Connection):
+    """TLS has shown that the other end has the cluster's secret, so its word on the caller holds."""
+
+    is_a_node = True
+
+    def __init__(self, front: NodeFront) -> None:
+        super().__init__(front, token="")
+        self._node = front.node
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        keep_alive(transport.get_extra_info("socket"))
+        super().connection_made(transport)
+
+    async def _identify(self, token: str | None, about: dict[str, Any]) -> tuple[Caller, str]:
+        return caller_from_wire(about["caller"]), about["front"]
+
+    async def _call(self, context: Context, method: str, parameters: Any, about: dict[str, Any]) -> Any:
+        service, context.via = context.service, about["via"]
+        service.check_is_serving()
+        match method:
+            case "node.report":
+                return self._node.reporter.report().model_dump()
+            case "node.has_made":
+                return bool(service.roster.made_by(context.caller, context.ticket.name))
+            case "node.find_key":
+                found = service.access.keys.find(parameters["sandbox"], Proof(*parameters["proof"]))
+                return found and caller_to_wire(found)
+            case "node.visit":
+                return await self._join(
+                    visit(service, *(parameters[k] for k in ("sandbox", "port", "shown")))
+                )
+            case "node.url":
+                if not (connection := service.network.admit_stranger(parameters["key"])):
+                    raise NotFound("No sandbox is at this URL.")
+                return await self._join(streams_of(connection))
+        if about.get("if_ready") and not (
+            context.ticket.is_repeat or self._node.placing.has_ready(parameters["pool"])
+        ):
+            raise AtCapacity("No clone is ready.", reason="not_ready")
+        return await methods.call(context, method, parameters)
+
+    async def _join(self, entering: AbstractAsyncContextManager[Streams]) -> None:
+        """After the reply, the connection carries a visitor's bytes until it ends."""
+        async with entering as inside:
+            self._front.connections.discard(self)
+            self.send([wire.RESULT, None])
+            outside = take_over(self._transport)
+            try:
+                await splice(outside, inside)
+            finally:
+                outside[1].close()

@@ -1,0 +1,46 @@
+"""Connections whose bytes pass through the daemon unread."""
+
+import asyncio
+import socket
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, suppress
+
+READ_BYTES = 256 << 10
+
+Streams = tuple[asyncio.StreamReader, asyncio.StreamWriter]
+
+
+@asynccontextmanager
+async def streams_of(connection: socket.socket) -> AsyncIterator[Streams]:
+    """Closes the socket afterwards."""
+    reader, writer = await asyncio.open_connection(sock=connection, limit=READ_BYTES)
+    try:
+        yield reader, writer
+    finally:
+        writer.transport.abort()
+
+
+def take_over(transport: asyncio.Transport) -> Streams:
+    """Its earlier protocol hears no more of it."""
+    reader = asyncio.StreamReader(READ_BYTES)
+    protocol = asyncio.StreamReaderProtocol(reader)
+    protocol.connection_made(transport)
+    transport.set_protocol(protocol)
+    return reader, asyncio.StreamWriter(transport, protocol, reader, asyncio.get_running_loop())
+
+
+async def splice(one: Streams, other: Streams) -> None:
+    """Returns when either has ended."""
+    directions = [asyncio.create_task(_pour(a[0], b[1])) for a, b in ((one, other), (other, one))]
+    try:
+        await asyncio.wait(directions, return_when=asyncio.FIRST_COMPLETED)
+    finally:
+        for direction in directions:
+            direction.cancel()
+
+
+async def _pour(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+    with suppress(OSError):
+        while (data := await reader.read(READ_BYTES)) and not writer.is_closing():
+            writer.write(data)
+            await writer.drain()

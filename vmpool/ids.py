@@ -1,0 +1,29 @@
+"""Sandbox ids and the keys of URLs. Each is a DNS label that holds the tag of the node that made it."""
+
+import base64
+import os
+import re
+
+_ID = re.compile(r"sb([0-9a-f]{8})[a-z2-7]{24}")
+_URL_KEY = re.compile(r"([0-9a-f]{8})[a-z2-7]{32}")
+
+
+def _random(count: int) -> str:
+    return base64.b32encode(os.urandom(count)).decode().lower()
+
+
+def new_id(tag: str) -> str:
+    """34 characters, with 120 random bits."""
+    return f"sb{tag}{_random(15)}"
+
+
+def new_url_key(tag: str) -> str:
+    return tag + _random(20)
+
+
+def tag_in_id(sandbox_id: str) -> str | None:
+    return match[1] if (match := _ID.fullmatch(sandbox_id)) else None
+
+
+def tag_in_url_key(key: str) -> str | None:
+    return match[1] if (match := _URL_KEY.fullmatch(key)) else None
