@@ -75,3 +75,14 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: The monitor is off, or does not stay up.
+      - alert: VmpoolNatsIsAway
+        expr: vmpool_nats_up == 0
+        for: 2m
+        labels: {severity: warning}
+        annotations:
+          summary: The node cannot use NATS, so revocations and quotas do not spread. See `vmpool status`.
+      - alert: VmpoolNodeIsLost
+        expr: delta(vmpool_cluster_nodes{state="lost"}[15m]) > 0
+        labels: {severity: warning}
+        annotations:
+          summary: Another node does not answer, and its sandboxes are lost. See `vmpool status`.

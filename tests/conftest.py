@@ -18,14 +18,17 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 
 def pytest_addoption(parser):
     parser.addoption("--runtime", choices=["gvisor", "firecracker"], default="gvisor")
+    parser.addoption("--kubernetes", action="store_true", help="Also run the tests that need its programs.")
 
 
 def pytest_collection_modifyitems(config, items):
     """A test marked for one runtime is about that runtime alone. Nothing is ever skipped."""
-    runtime = config.getoption("--runtime")
-    other = "gvisor" if runtime == "firecracker" else "firecracker"
-    config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker(other)])
-    items[:] = [item for item in items if not item.get_closest_marker(other)]
+    unwanted = {"gvisor" if config.getoption("--runtime") == "firecracker" else "firecracker"}
+    if not config.getoption("--kubernetes"):
+        unwanted.add("kubernetes")
+    left_out = [item for item in items if any(map(item.get_closest_marker, unwanted))]
+    config.hook.pytest_deselected(items=left_out)
+    items[:] = [item for item in items if item not in left_out]
     for item in items:
         item.add_marker(pytest.mark.timeout(180 * SCALE))
 

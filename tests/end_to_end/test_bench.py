@@ -4,6 +4,7 @@ import json
 
 import pytest
 
+from tests.support.assets import NATS
 from vmpool.bench.figures import Figure, Goal, Results, Series
 from vmpool.bench.report import as_markdown
 
@@ -11,12 +12,14 @@ from vmpool.bench.report import as_markdown
 @pytest.mark.timeout(300)
 def test_the_quick_benchmark_writes_a_table_json_and_plots(make_daemon, tmp_path):
     unstarted = make_daemon()
+    unstarted.env["PATH"] += f":{NATS.require()}"
     # It runs every measure, which takes most of the time that one command usually gets.
     done = unstarted.cli("bench", "--quick", "--output", tmp_path, timeout=280)
     assert done.returncode == 0, done.stderr
     assert done.stdout == (tmp_path / "report.md").read_text()
     results = json.loads((tmp_path / "results.json").read_text())
     assert len(results["figures"]) >= 16
+    assert "A cell through another node" in done.stdout
     assert results["curve"]
     assert results["payloads"]
     assert {path.name for path in tmp_path.glob("*.svg")} == {"latency.svg", "load.svg"}

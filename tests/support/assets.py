@@ -35,6 +35,7 @@ _CONFORMANCE = [
 _VITE = "vite@7"
 _OLD_E2B = ["e2b==2.45.1", "e2b-code-interpreter==2.9.1"]
 _E2B_FOR_NODE = ["e2b@2.52.0", "@e2b/code-interpreter@2.8.0"]
+_KUBERNETES = ["kubernetes-server=1.34", "kubernetes-client=1.34", "etcd"]
 _NPM_INSTALL = ("npm", "install", "--ignore-scripts", "--no-audit", "--no-fund", "--prefix")
 
 OLD_FIRECRACKER = Artifact("test-firecracker", content_key(_CARRIED.values()), "Firecracker 1.12.1 for tests")
@@ -44,6 +45,7 @@ CONFORMANCE = Artifact("test-conformance", content_key(_CONFORMANCE), "MCP confo
 CONTAINER_TOOLS = Artifact("test-container-tools", content_key([SUITE]), "registry and busybox")
 PROMTOOL = Artifact("test-promtool", content_key([SUITE]), "promtool")
 NATS = Artifact("test-nats", content_key([SUITE]), "NATS server")
+KUBERNETES = Artifact("test-kubernetes", content_key(_KUBERNETES), "Kubernetes control plane", 2000)
 OLD_E2B = Artifact("test-old-e2b", content_key([sys.version, *_OLD_E2B]), "E2B's older SDK")
 E2B_FOR_NODE = Artifact("test-e2b-node", content_key(_E2B_FOR_NODE), "E2B's SDK for JavaScript")
 VITE = Artifact("test-vite", content_key([_VITE, platform.machine()]), "Vite development server")
@@ -154,6 +156,16 @@ def nats(progress):
         shutil.copy(scratch / "tree/usr/sbin/nats-server", output)
 
     NATS.ensure(progress, unpack)
+
+
+def kubernetes(progress):
+    def install(output, scratch):
+        places = ("--root-prefix", scratch / "root", "--prefix", scratch / "tree")
+        run_tool("micromamba", "create", "--yes", *places, "--channel", "conda-forge", *_KUBERNETES)
+        for program in ("etcd", "kube-apiserver", "kube-controller-manager", "kubectl"):
+            shutil.copy(scratch / "tree/bin" / program, output)
+
+    KUBERNETES.ensure(progress, install)
 
 
 if __name__ == "__main__":

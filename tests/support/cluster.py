@@ -15,9 +15,9 @@ SECRET = "0123456789abcdef" * 4
 
 
 class Nats:
-    def __init__(self, directory, *options):
+    def __init__(self, directory, *options, port=None):
         self.directory = directory
-        self.port = free_port()
+        self.port = port or free_port()
         self.url = f"nats://127.0.0.1:{self.port}"
         self.process = None
         self._options = options

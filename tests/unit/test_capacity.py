@@ -97,7 +97,7 @@ class FakeSource:
     snapshot = None
 
     def __init__(self, world, pool):
-        sizes = {"memory_mib": MEMORY_MIB[pool], "disk_mib": 16, "max_processes": 16}
+        sizes = {"vcpus": 1, "memory_mib": MEMORY_MIB[pool], "disk_mib": 16, "max_processes": 16}
         self.origin_fields = {
             "runtime": "gvisor",
             "runtime_version": "0",

@@ -11,6 +11,7 @@ from vmpool.config import Config, load_config
 from vmpool.gateway.settings import read_secrets
 
 SAMPLE = "# Zoë's pools\n[pools.default]\nmin_ready = 3\n\n[limits]\ntimeout_s = 1.5\n"
+CLUSTER = '[cluster]\nsecret_file = "/a"\n'
 SECRET = '[secrets.s]\nhosts = ["a.test"]\nvalue_env = "SOME_TOKEN"\n'
 
 
@@ -80,6 +81,11 @@ def test_every_key_is_optional(load):
         ('[rules.scan]\naction = "stop"', "rules.scan.action.0 is 'stop'"),
         ('[rules.scan]\naction = "webhook"', "set monitor.webhook_url"),
         ('[rules.scan]\npools = ["other"]', "which is no pool"),
+        ('[cluster]\nnats = "nats://a.test:4222"', "cluster.secret_file: Field required"),
+        (f'{CLUSTER}nats = "a.test:4222"', "write nats://HOST:PORT"),
+        (f'{CLUSTER}nats = "nats://a.test:port"', "cluster.nats"),
+        (f'{CLUSTER}nats = "nats://me:hunter2@a.test"', "cluster.nats.0: a login stays out of this file"),
+        (f'{CLUSTER}nats = "nats://a.test"\nnats_ca_file = "/a"', "start with tls://"),
         ("[limits]\ntimeout_s = nan", "limits.timeout_s is nan"),
         ("[limits]\ntimeout_s = ", "not valid TOML"),
         (b"\n# caf\xe9", "line 2 is not UTF-8"),
@@ -125,7 +131,7 @@ def test_the_reference_has_every_key():
 def test_every_line_that_the_services_configuration_suggests_is_valid(load):
     text = (Path(__file__).parents[2] / "deploy/systemd/vmpool.toml").read_text()
     text = Template(text).substitute(group=grp.getgrgid(0).gr_name, runtime="gvisor", why="it is so")
-    config = load(re.sub(r"^#(?=\w)", "", text, flags=re.MULTILINE))
+    config = load(re.sub(r"^#(?=[\w\[])", "", text, flags=re.MULTILINE))
     assert (config.pools["default"].memory_mib, config.quota.max_sandboxes) == (512, 20)
 
 

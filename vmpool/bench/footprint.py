@@ -12,7 +12,7 @@ from vmpool.bench.latency import one_shot_ms
 from vmpool.bench.rig import Rig
 
 
-def _cpu_s(pids: list[int]) -> float:
+def cpu_s(pids: list[int]) -> float:
     fields = [Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split() for pid in pids]
     return sum(int(row[11]) + int(row[12]) for row in fields) / os.sysconf("SC_CLK_TCK")
 
@@ -32,12 +32,12 @@ def idle(rig: Rig) -> None:
     with rig.daemon(ready=count) as daemon:
         machines = daemon.machine_pids()
         pids = [daemon.pid, *(pid for machine in machines for pid in machine)]
-        before = _cpu_s(pids)
+        before = cpu_s(pids)
         time.sleep(seconds)
         cpu = Series(
             f"{count} ready sandboxes and the daemon, idle",
             "% of a core",
-            [100 * (_cpu_s(pids) - before) / seconds],
+            [100 * (cpu_s(pids) - before) / seconds],
         )
         # The smallest is the machine that is prepared and not yet restored.
         ours = Series(

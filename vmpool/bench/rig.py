@@ -70,14 +70,14 @@ class Rig:
         self,
         ready: int,
         pools: Mapping[str, Mapping[str, Any]] | None = None,
-        beside: bool = False,
+        beside: str = "",
         **sections: Any,
     ) -> Iterator[Daemon]:
         """Runs pools that differ from the rig's as `pools` says, each with `ready` clones and no more.
 
-        One that is `beside` has a state of its own, so that two can run.
+        One that is `beside` has a state of its own under that name, so that several can run.
         """
-        (home := self.home / "beside" if beside else self.home).mkdir(exist_ok=True)
+        (home := self.home / beside).mkdir(exist_ok=True)
         pool = self.pool.model_dump() | {"min_ready": ready, "max_ready": ready}
         limits = {
             "max_sandboxes": 1000,

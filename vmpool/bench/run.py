@@ -11,6 +11,7 @@ from pathlib import Path
 
 from vmpool import __version__, deadlines, paths
 from vmpool.bench import (
+    cluster,
     e2b,
     footprint,
     latency,
@@ -44,6 +45,7 @@ MEASURES: dict[str, Callable[[Rig], None]] = {
     "network": network.network,
     "saving": saving.saving,
     "watching": watching.watching,
+    "cluster": cluster.cluster,
     "scale": footprint.scale,
     "idle": footprint.idle,
     "curve": load.curve,

@@ -25,7 +25,7 @@ def watching(rig: Rig) -> None:
     with ExitStack() as opened:
         on = opened.enter_context(rig.daemon(ready=2))
         off = opened.enter_context(
-            rig.daemon(ready=2, beside=True, monitor={"enabled": False}, audit={"enabled": False})
+            rig.daemon(ready=2, beside="unwatched", monitor={"enabled": False}, audit={"enabled": False})
         )
         for name, measure, count, bound in (
             ("Create + first cell, watched", cell_ms, 50, 1.15),

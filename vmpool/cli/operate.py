@@ -28,14 +28,17 @@ _verbose_option = click.option("-v", "--verbose", is_flag=True, help="Log more."
 @click.command()
 @config_option
 @click.option("--refresh", is_flag=True, help="Build the images and the kernel again, with current packages.")
-def setup(config_path: str | None, refresh: bool) -> None:
+@click.option(
+    "--build-only", is_flag=True, help="Only fill the cache, for other hosts. No sandbox is started."
+)
+def setup(config_path: str | None, refresh: bool, build_only: bool) -> None:
     """Get the runtime and build the images. It is safe to interrupt and to run again."""
     from vmpool.cli.progress import ProgressLines
     from vmpool.config import load_config
     from vmpool.daemon.setup import set_up
 
     stop_on_signals()
-    set_up(load_config(config_path), ProgressLines(), refresh)
+    set_up(load_config(config_path), ProgressLines(), refresh, build_only)
 
 
 @click.command()

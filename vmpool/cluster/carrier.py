@@ -4,7 +4,7 @@ import asyncio
 import dataclasses
 import time
 from collections.abc import AsyncIterable
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from typing import Any
 
 from vmpool import errors
@@ -135,10 +135,12 @@ class Carrier:
             "via": self._own_name,
             **more,
         }
-        is_finite = name != "tie"
+        is_finite, token = name != "tie", None if context.caller.by_key else context.caller.token
+        call = _Call(context, name, parameters, about)
         self.under_way += is_finite
         try:
-            return await self._try_until_answered(member, _Call(context, name, parameters, about), patient)
+            async with self._service.access.while_valid(token) if token else nullcontext():
+                return await self._try_until_answered(member, call, patient)
         finally:
             self.under_way -= is_finite
 

@@ -1,5 +1,6 @@
 """Files as lists of pieces, each named for its content, and back. All of this blocks."""
 
+import json
 import os
 import stat
 import tarfile
@@ -32,6 +33,11 @@ Sources = dict[str, tuple[Path, int]]
 
 def pieces_in(listings: Iterable[Listing]) -> Iterator[str]:
     return (name for listing in listings for packed in listing.values() for _, name in packed["pieces"])
+
+
+def are_same(one: Listing, other: Listing) -> bool:
+    """Either may have been through JSON, which has no tuples."""
+    return json.dumps(one, sort_keys=True) == json.dumps(other, sort_keys=True)
 
 
 def pack(paths: Iterable[Path], scratch: Path, secret: Secret, sources: Sources) -> Listing:

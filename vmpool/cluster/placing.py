@@ -1,5 +1,6 @@
 """Chooses the node for a claim: this one if it has a clone ready, else one that has, else one with room."""
 
+import dataclasses
 import random
 from collections.abc import AsyncIterator
 from contextlib import aclosing, suppress
@@ -125,12 +126,19 @@ class Placing:
         except VmpoolError:
             return
         key, from_disk = key_of_snapshot(context.caller, name), parameters.get("from_disk") is True
-        if self._snapshots.can_start_here(key, saved, from_disk) and not self._service.unready:
-            yield None, False
+        is_here, home = self._service.shelf.get(key) is saved, self._snapshots.home_of(key)
         able = [m for m in self._members if m.takes_claims and could_restore(m.report, saved, from_disk)]
-        random.shuffle(able)
-        able.sort(key=lambda member: member.report.tag != self._snapshots.home_of(key))
-        for member in able[:_TRIES]:
+        others: list[Member | None] = [m for m in random.sample(able, len(able)) if m.report.tag != home]
+        at_home: list[Member | None] = [member for member in able if member.report.tag == home]
+        if self._service.unready or not (is_here or self._snapshots.could_fetch(key, saved, from_disk)):
+            order = at_home + others
+        elif is_here:
+            order = [None, *at_home, *others]
+        else:
+            # The node that has its files answers long before they could be here.
+            self._snapshots.begin_fetch(key)
+            order = [*at_home, None, *others]
+        for member in order[: _TRIES + 1]:
             yield member, False
 
     async def _pass(
@@ -155,7 +163,7 @@ class Placing:
     async def _kill(self, member: Member, context: Context, sandbox_id: str) -> None:
         with suppress(VmpoolError):
             own = self._carrier.own_context()
-            own.caller = context.caller
+            own.caller = dataclasses.replace(context.caller, token=None)
             await self._carrier.carry(member, own, "kill", {"sandbox": sandbox_id})
 
 

@@ -10,18 +10,19 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from vmpool import paths
 from vmpool.cluster.broker import Away, Broker
 from vmpool.cluster.chore import Chore
 from vmpool.cluster.depot import Depot, Incomplete
 from vmpool.cluster.members import Members
-from vmpool.cluster.parcels import Listing, Sources, pieces_in
+from vmpool.cluster.parcels import Listing, Sources, are_same, pieces_in
 from vmpool.cluster.reports import Report, cpu_mark
 from vmpool.cluster.table import Table
 from vmpool.errors import BadRequest, HostError, VmpoolError, host_error
 from vmpool.host.files import flush_files
 from vmpool.host.kvm import cpu_identity
 from vmpool.host.tasks import Tasks, in_thread
-from vmpool.saved.kept import Part
+from vmpool.saved.kept import Part, link_or_copy
 from vmpool.saved.manifest import Manifest
 from vmpool.saved.shelf import Catalog, Saved
 from vmpool.service.service import Service
@@ -77,9 +78,8 @@ class Snapshots(Catalog):
     def home_of(self, key: str) -> str | None:
         return record["node"] if (record := self._record(key)) else None
 
-    def can_start_here(self, key: str, saved: Saved, from_disk: bool) -> bool:
-        if self._shelf.get(key) is saved:
-            return True
+    def could_fetch(self, key: str, saved: Saved, from_disk: bool) -> bool:
+        """And then restore it."""
         record = self._record(key)
         runtimes = {supply.source.runtime.name for supply in self._service.pools.supplies.values()}
         return bool(
@@ -102,11 +102,19 @@ class Snapshots(Catalog):
             raise HostError("This node still uses a removed snapshot of that name. Try again.")
         if own or not (record := self._record(key)):
             return
-        if key not in self._fetching:
-            self._fetching[key] = self.transfers.start(self._fetch(key, record))
+        self.begin_fetch(key)
         if error := await asyncio.shield(self._fetching[key]):
             name = record["manifest"]["name"]
             raise HostError(f"The snapshot `{name}` cannot be brought to this node. {error}")
+
+    def begin_fetch(self, key: str) -> None:
+        def tell(task: asyncio.Task[VmpoolError | None]) -> None:
+            if not (task.cancelled() or task.exception()) and (error := task.result()):
+                log.warning("Cannot fetch the snapshot %s. %s", key, error)
+
+        if key not in self._fetching and (record := self._record(key)):
+            self._fetching[key] = self.transfers.start(self._fetch(key, record))
+            self._fetching[key].add_done_callback(tell)
 
     async def announce(self, saved: Saved) -> bool:
         """While NATS is away the name cannot be checked, and the snapshot is announced later."""
@@ -247,26 +255,40 @@ class Snapshots(Catalog):
         return None
 
     async def _receive(self, key: str, record: Record) -> None:
-        def keep(part: Part, arrived: Path) -> None:
-            with kept.adding(part) as entry:
-                for path in arrived.iterdir():
-                    path.rename(entry / path.name)
-
         def seal() -> None:
             flush_files(draft)
             saved.manifest.write(draft)
 
-        kept = self._shelf.kept
         async with self._shelf.draft() as draft:
             saved = Saved(draft, Manifest(**record["manifest"]))
             for part in saved.parts:
                 async with self._turns.take(part.key):
-                    if not kept.entry_of(part).exists():
-                        async with self._depot.scratch() as arrived:
-                            await self._depot.receive(record["listings"][part.key], arrived)
-                            await in_thread(partial(keep, part, arrived))
+                    await self._receive_part(part, record["listings"][part.key])
             await self._depot.receive(record["listings"][_OWN_FILES], draft)
             await in_thread(seal)
             if key not in self._shelf and not self.is_withdrawn(saved):
                 self._shelf.publish(saved, key)
         await self._shelf.flush()
+
+    async def _receive_part(self, part: Part, listing: Listing) -> None:
+        def keep(files: Iterable[Path]) -> None:
+            with kept.adding(part) as entry:
+                for path in files:
+                    if path == own:
+                        link_or_copy(str(path), str(entry / path.name))
+                    else:
+                        path.rename(entry / path.name)
+
+        kept, own = self._shelf.kept, Path(part.source)
+        if kept.entry_of(part).exists():
+            return
+        async with self._depot.scratch() as arrived:
+            # Nodes that were set up from one bundle or container image have the very same images.
+            is_alike = (
+                own.is_relative_to(paths.cache_dir()) and own.is_file() and own.stat().st_size == part.size
+            )
+            if is_alike and are_same(await self._depot.pack([own], arrived, {}), listing):
+                await in_thread(partial(keep, [own]))
+            else:
+                await self._depot.receive(listing, arrived)
+                await in_thread(partial(keep, list(arrived.iterdir())))

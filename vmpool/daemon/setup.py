@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 
@@ -17,10 +18,10 @@ from vmpool.images import kernel, releases, rootfs
 from vmpool.images.cache import Progress
 from vmpool.images.templates import BUILT_IN, Templates
 from vmpool.pool.source import open_source
-from vmpool.runtimes.selection import choose_runtime, forget_failed_boot
+from vmpool.runtimes.selection import RUNTIMES, choose_runtime, forget_failed_boot
 
 
-def set_up(config: Config, progress: Progress, refresh: bool = False) -> None:
+def set_up(config: Config, progress: Progress, refresh: bool = False, build_only: bool = False) -> None:
     require_root("Setting up")
     os.umask(0o022)
     try:
@@ -28,7 +29,12 @@ def set_up(config: Config, progress: Progress, refresh: bool = False) -> None:
         if refresh:
             _outdate_images()
         for name, pool in config.pools.items():
-            if not pool.snapshot:
+            if pool.snapshot:
+                continue
+            if build_only:
+                names = RUNTIMES if pool.runtime == "auto" else [pool.runtime]
+                _install(config, pool.template, names, progress)
+            else:
                 _set_up_pool(config, name, pool, progress)
     except OSError as error:
         raise host_error(error, "set up") from None
@@ -54,11 +60,16 @@ def _text_of(record: Path) -> str:
 
 
 def install_template(config: Config, name: str, runtime: str, progress: Progress) -> None:
-    """Gets all that it takes to run the template."""
+    """Gets all that it takes to run the template on this host."""
+    _install(config, name, [choose_runtime(runtime).name], progress)
+
+
+def _install(config: Config, name: str, runtimes: Iterable[str], progress: Progress) -> None:
     if name in BUILT_IN:
         rootfs.build_template(name, config.images.debian_mirror, progress)
     containers = Templates(Path(paths.state_dir())).find(name).containers
-    choose_runtime(runtime).install(config, progress, containers)
+    for runtime in runtimes:
+        RUNTIMES[runtime].install(config, progress, containers)
     rootfs.build_agent(config.images.debian_mirror, progress)
 
 

@@ -65,7 +65,7 @@ class Kept:
             )
         # Only vmpool's own files are never rewritten in place.
         ours = any(source.is_relative_to(top) for top in (paths.cache_dir(), self._state_dir))
-        copy = _link_or_copy if ours else shutil.copy2
+        copy = link_or_copy if ours else shutil.copy2
         with self.adding(part) as partial:
             companions = [source.with_name(_COMPANION)] if source.name == "runsc" else []
             for path in (source, *filter(Path.exists, companions)):
@@ -99,7 +99,7 @@ class Kept:
         ]
 
 
-def _link_or_copy(source: str, target: str) -> None:
+def link_or_copy(source: str, target: str) -> None:
     try:
         os.link(os.path.realpath(source), target)
     except OSError:

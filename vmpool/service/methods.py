@@ -143,7 +143,8 @@ async def _recorded(context: Context, name: str, method: Method, parameters: Any
             traces.annotate(sandbox=sandbox)
         if audit.enabled and name not in _READS:
             _note_call(context, name, request, who)
-        if caller.token is None or context.via:
+        # A token is watched by the node that took it, and a key by the node that has its sandbox.
+        if caller.token is None or (context.via and not caller.by_key):
             result = await method.handler(context, request)
         else:
             async with service.access.while_valid(caller.token):

@@ -83,7 +83,8 @@ def test_a_callers_rights_are_the_same_through_another_node(trio):
         with pytest.raises(BadRequest, match="timeout_s"):
             client.get(own).run_code("1", timeout_s=-1)
     with b.remote(minted) as client:
-        assert value_of(box := client.get(own), "6 * 7") == "42"
+        box = client.get(own)
+        assert value_of(box, "6 * 7") == "42"
         with pytest.raises(NotAllowed):
             box.extend(60)
         with pytest.raises(SandboxGone):
@@ -203,6 +204,11 @@ def test_e2bs_sdk_works_through_a_node_that_runs_nothing(trio, monkeypatch):
     assert [info.sandbox_id for info in e2b.Sandbox.list().next_items()] == [box.sandbox_id]
     box.kill()
     with pytest.raises(e2b.TimeoutException, match="killed"):
+        handle.wait()
+    brief = e2b.Sandbox.create(api_key=a.cli("token", "create", "brief").stdout.strip())
+    handle = brief.commands.run("sleep 999", background=True)
+    assert a.cli("token", "revoke", "brief").returncode == 0
+    with pytest.raises(e2b.AuthenticationException):
         handle.wait()
 
 

@@ -29,7 +29,7 @@ def cluster(make_cluster):
 
 @contextmanager
 def under_load(nodes, token, kept=()):
-    """Claims and calls go through each node for the whole block, and none may fail. Gives where claims went."""
+    """Claims and calls go through each node all the while, and none may fail. Gives where claims went."""
     done, placed = threading.Event(), []
 
     def work(node):

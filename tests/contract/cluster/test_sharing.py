@@ -13,6 +13,7 @@ from tests.support.guest import value_of
 from tests.support.images import busybox, make_image
 from tests.support.saved import furnish, has_its_state
 from vmpool import AtCapacity, BadRequest
+from vmpool.deadlines import SCALE
 
 pytestmark = pytest.mark.slow
 
@@ -88,6 +89,7 @@ def test_a_sandbox_starts_from_a_snapshot_that_another_node_saved(make_cluster):
     token = a.token("--allow-list", "--tenant", "shop")
 
     def starts_on(client, name):
+        time.sleep(SCALE)
         with client.create(snapshot="base") as box:
             assert has_its_state(box)
             return box.node == name
@@ -110,7 +112,8 @@ def test_a_sandbox_starts_from_a_snapshot_that_another_node_saved(make_cluster):
     a.stop()
     warm = cluster.add("warm", {"default": {}, "base": {"snapshot": "shop/base"}}).start()
     with warm.client(token) as client, b.client(token) as on_b:
-        assert has_its_state(copy := client.create("base"))
+        copy = client.create("base")
+        assert has_its_state(copy)
         copy.pause()
         assert (copy.node, value_of(copy, "import os; os.environ['HIDDEN']")) == (
             "warm",

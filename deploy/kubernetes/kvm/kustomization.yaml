@@ -1,0 +1,12 @@
+apiVersion: kustomize.config.k8s.io/v1beta1
+kind: Kustomization
+namespace: vmpool
+resources:
+  - ../base
+images:
+  - {name: vmpool, newTag: kvm}
+configMapGenerator:
+  - name: vmpool
+    files: [vmpool.toml]
+patches:
+  - path: daemonset.yaml
