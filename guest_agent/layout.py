@@ -28,6 +28,8 @@ UPLOAD_PREFIX = b".vmpool-"
 # The parts that a display gains when a cell's caller asks for extracts.
 TABLE_PART = "application/vnd.vmpool.table+json"
 CHART_PART = "application/vnd.vmpool.chart+json"
+MAX_VALUES = 200_000
+"""Behind a table or a chart."""
 LAST_PART = "application/vnd.vmpool.role"
 """`value` for the display of the cell's last expression, else `display`."""
 

@@ -8,6 +8,8 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
+from guest_agent.layout import MAX_VALUES
+
 Chart = dict[str, Any]
 
 _UNIT = re.compile(r"\s\(([^()]*)\)\s*$|\[([^\]]*)\]")
@@ -91,8 +93,6 @@ def _scale(axis: Any) -> tuple[str, Callable[[float], Any]]:
 
 
 def _points(axes: Any, kind: str, series: list[tuple[str, Any]]) -> Chart:
-    from guest_agent.python_cell.extracts import MAX_VALUES
-
     if sum(len(points) for _, points in series) > MAX_VALUES // 2:
         raise OverflowError
     chart, converters = {"type": kind, **_labels(axes.xaxis, axes.yaxis)}, []

@@ -8,9 +8,7 @@ import sys
 from contextlib import suppress
 from typing import Any
 
-from guest_agent.layout import CHART_PART, TABLE_PART
-
-MAX_VALUES = 200_000
+from guest_agent.layout import CHART_PART, MAX_VALUES, TABLE_PART
 
 
 def extracts_of(value: Any) -> dict[str, Any]:

@@ -79,14 +79,17 @@ def test_a_sandbox_that_ends_with_its_deed_is_still_reported(daemon, client):
     wait_until(lambda: daemon.audit("alert", subject="/home/user/.pgpass"))
 
 
-def test_a_scan_a_burst_and_a_sensitive_path_alert_and_a_missing_file_does_not(daemon, box):
-    box.run_command("cat ~/.aws/credentials /etc/shadow")
-    value_of(box, "import socket\nfor port in range(1, 40): socket.socket().connect_ex(('127.0.0.1', port))")
-    value_of(
-        box, "import os, time\nfor _ in range(400):\n try: os.fork() or time.sleep(99)\n except OSError: pass"
-    )
-    for rule in ("sensitive-paths", "scan", "process-burst") if SCALE == 1 else ("sensitive-paths", "scan"):
-        alert_on(daemon, box, rule)
+def test_a_scan_a_burst_and_a_sensitive_path_alert_and_a_missing_file_does_not(make_daemon):
+    # How many forks fit into two seconds depends on the host's load. The windows have a unit test.
+    daemon = make_daemon(rules={name: {"within_s": 600} for name in ("scan", "process-burst")}).start()
+    with daemon.client() as client, client.create() as box:
+        box.run_command("cat ~/.aws/credentials /etc/shadow")
+        value_of(
+            box, "import socket\nfor port in range(1, 40): socket.socket().connect_ex(('127.0.0.1', port))"
+        )
+        value_of(box, "import os\nfor _ in range(200): os.waitpid(os.fork() or os._exit(0), 0)")
+        for rule in ("sensitive-paths", "scan", "process-burst"):
+            alert_on(daemon, box, rule)
     assert not daemon.audit("alert", sandbox=box.id, rule="credentials")
 
 

@@ -15,6 +15,7 @@ from vmpool.deadlines import SCALE
 
 pytestmark = [pytest.mark.slow, pytest.mark.kubernetes]
 
+SYS_ADMIN = 1 << 21
 DIAL = "import urllib.request; urllib.request.urlopen('http://denied.test/')"
 
 
@@ -44,6 +45,8 @@ def test_the_grants_are_enough_and_a_pod_drains_before_it_ends(pod):
         assert pod.passes("readinessProbe")
         box = client.create()
         value_of(box, "kept = 42")
+        wait_until(lambda: client.status()["pools"]["default"]["settled"])
+        assert pod.holders_of(SYS_ADMIN) == ["tini", "vmpool"]
         (child,) = box.fork()
         child.pause()
         assert value_of(child, "kept") == "42"

@@ -9,6 +9,7 @@ import re
 import subprocess
 import sys
 import tomllib
+from contextlib import suppress
 from pathlib import Path
 
 import httpx2
@@ -58,7 +59,7 @@ class Pod:
         self._namespace = namespace
         self._name = f"vmpool-pod-{os.getpid()}"
         self._runc = ["runc", "--root", directory / "runc"]
-        for name in ("root/etc", "root/entry", "state", "run", "config"):
+        for name in ("root/etc", "root/entry", "root/tmp", "state", "run", "config"):
             (directory / name).mkdir(parents=True)
         settings = tomllib.loads(objects["ConfigMap"]["data"]["vmpool.toml"])
         assert settings["pools"]["default"]["runtime"] == runtime
@@ -105,6 +106,18 @@ class Pod:
         """Gives the container's exit status."""
         subprocess.run([*self._runc, "kill", self._name, name])
         return self.process.wait(60 * SCALE)
+
+    def holders_of(self, capability):
+        """The names of the processes that have it on the host, and not just in a user namespace."""
+        found = []
+        for pid in json.loads(subprocess.check_output([*self._runc, "ps", "--format=json", self._name])):
+            with suppress(FileNotFoundError, ProcessLookupError):
+                lines = Path(f"/proc/{pid}/status").read_text().splitlines()
+                status = dict(line.split(":", 1) for line in lines)
+                is_outside = os.path.samefile(f"/proc/{pid}/ns/user", "/proc/self/ns/user")
+                if is_outside and int(status["CapPrm"], 16) & capability:
+                    found.append(status["Name"].strip())
+        return sorted(found)
 
     def log(self):
         return (self.directory / "log").read_text()

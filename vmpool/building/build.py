@@ -10,12 +10,12 @@ from vmpool.building import containerfile, oci
 from vmpool.building.containerfile import Instruction
 from vmpool.building.context import Context
 from vmpool.building.stages import Copy, Interpreter, Run, Stage
-from vmpool.building.store import ImageStore
 from vmpool.building.workshop import Resources, StepFailed, Workshop
 from vmpool.config import Config
 from vmpool.errors import BadRequest, FileError, HostError
 from vmpool.images import rootfs
 from vmpool.images.cache import Progress, content_key
+from vmpool.images.store import ImageStore
 from vmpool.images.templates import BUILT_IN, Template
 from vmpool.runtimes.selection import choose_runtime
 from vmpool.text import printable

@@ -12,12 +12,12 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from vmpool.building.store import ImageStore
 from vmpool.config.fields import check_name
 from vmpool.errors import BadRequest
 from vmpool.host.files import file_digest
 from vmpool.images import kernel, rootfs
 from vmpool.images.cache import Artifact, Progress
+from vmpool.images.store import ImageStore
 from vmpool.images.templates import BUILT_IN
 from vmpool.text import printable
 

@@ -13,8 +13,8 @@ from vmpool.errors import BadRequest, DaemonUnavailable, HostError
 from vmpool.text import printable, size
 
 if TYPE_CHECKING:
-    from vmpool.building.store import ImageStore
     from vmpool.images.cache import Progress
+    from vmpool.images.store import ImageStore
 
 _FILE = click.Path(exists=True, dir_okay=False)
 
@@ -23,9 +23,9 @@ _FILE = click.Path(exists=True, dir_okay=False)
 def _store() -> Iterator[tuple["ImageStore", "Progress"]]:
     from pathlib import Path
 
-    from vmpool.building.store import ImageStore
     from vmpool.cli.progress import ProgressLines
     from vmpool.host.programs import require_root
+    from vmpool.images.store import ImageStore
 
     require_root("Managing templates")
     common.stop_on_signals()

@@ -6,23 +6,20 @@ import logging
 import platform
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
-from functools import partial
 from pathlib import Path
 from typing import Any
 
-from vmpool import paths
 from vmpool.cluster.broker import Away, Broker
 from vmpool.cluster.chore import Chore
 from vmpool.cluster.depot import Depot, Incomplete
+from vmpool.cluster.freight import OWN_FILES, Freight
 from vmpool.cluster.members import Members
-from vmpool.cluster.parcels import Listing, Sources, are_same, pieces_in
+from vmpool.cluster.parcels import Listing, Sources, pieces_in
 from vmpool.cluster.reports import Report, cpu_mark
 from vmpool.cluster.table import Table
 from vmpool.errors import BadRequest, HostError, VmpoolError, host_error
-from vmpool.host.files import flush_files
 from vmpool.host.kvm import cpu_identity
-from vmpool.host.tasks import Tasks, in_thread
-from vmpool.saved.kept import Part, link_or_copy
+from vmpool.host.tasks import Tasks
 from vmpool.saved.manifest import Manifest
 from vmpool.saved.shelf import Catalog, Saved
 from vmpool.service.service import Service
@@ -30,7 +27,6 @@ from vmpool.service.turns import Turns
 
 log = logging.getLogger(__name__)
 
-_OWN_FILES = ""
 _LOOK_S = 5
 
 Record = dict[str, Any]
@@ -65,8 +61,7 @@ class Snapshots(Catalog):
         self._table.on_record = self._wake
         self._turns = Turns()
         self._fetching: dict[str, asyncio.Task[VmpoolError | None]] = {}
-        self._listings: dict[str, Listing] = {}
-        """Of the parts that this node has sent."""
+        self._freight = Freight(depot, service.shelf.kept)
         depot.users.append(self._pieces)
 
     def listed(self) -> Mapping[str, Saved]:
@@ -139,7 +134,7 @@ class Snapshots(Catalog):
             raise HostError(f"A snapshot can be removed only while NATS answers. {error}") from None
         if key and record and not self._record(key):
             await self._table.delete(self._place(key))
-            self.transfers.start(self._sweep(record["listings"].get(_OWN_FILES, {})))
+            self.transfers.start(self._sweep(record["listings"].get(OWN_FILES, {})))
 
     def _place(self, key: str) -> str:
         return f"snapshot.{self._broker.secret.name_for(key.encode(errors='replace'))}"
@@ -210,27 +205,15 @@ class Snapshots(Catalog):
         try:
             async with self._depot.scratch() as scratch:
                 sources: Sources = {}
-                await in_thread(partial(saved.verify, self._shelf.kept))
-                files = [saved.directory / name for name in saved.manifest.checksums]
-                listings = {_OWN_FILES: await self._depot.pack(files, scratch, sources)}
-                for part in saved.parts:
-                    listings[part.key] = await self._pack_part(part, scratch, sources)
+                listings = await self._freight.pack(saved, scratch, sources)
                 if await amend(node=self._tag, listings=listings):
                     await self._depot.send(sources)
                     if not await amend(whole=True):
-                        await self._sweep(listings[_OWN_FILES])
+                        await self._sweep(listings[OWN_FILES])
         except (OSError, HostError):
             # Unless it was removed meanwhile.
             if is_ours_to_send():
                 raise
-
-    async def _pack_part(self, part: Part, scratch: Path, sources: Sources) -> Listing:
-        """Most snapshots have the same parts, which are large."""
-        known = self._listings.get(part.key)
-        if not (known and all([await self._depot.has(name) for name in pieces_in([known])])):
-            files = sorted(self._shelf.kept.entry_of(part).iterdir())
-            self._listings[part.key] = await self._depot.pack(files, scratch, sources)
-        return self._listings[part.key]
 
     async def _sweep(self, listing: Listing) -> None:
         with suppress(Away):
@@ -255,40 +238,9 @@ class Snapshots(Catalog):
         return None
 
     async def _receive(self, key: str, record: Record) -> None:
-        def seal() -> None:
-            flush_files(draft)
-            saved.manifest.write(draft)
-
         async with self._shelf.draft() as draft:
             saved = Saved(draft, Manifest(**record["manifest"]))
-            for part in saved.parts:
-                async with self._turns.take(part.key):
-                    await self._receive_part(part, record["listings"][part.key])
-            await self._depot.receive(record["listings"][_OWN_FILES], draft)
-            await in_thread(seal)
+            await self._freight.receive(saved, record["listings"])
             if key not in self._shelf and not self.is_withdrawn(saved):
                 self._shelf.publish(saved, key)
         await self._shelf.flush()
-
-    async def _receive_part(self, part: Part, listing: Listing) -> None:
-        def keep(files: Iterable[Path]) -> None:
-            with kept.adding(part) as entry:
-                for path in files:
-                    if path == own:
-                        link_or_copy(str(path), str(entry / path.name))
-                    else:
-                        path.rename(entry / path.name)
-
-        kept, own = self._shelf.kept, Path(part.source)
-        if kept.entry_of(part).exists():
-            return
-        async with self._depot.scratch() as arrived:
-            # Nodes that were set up from one bundle or container image have the very same images.
-            is_alike = (
-                own.is_relative_to(paths.cache_dir()) and own.is_file() and own.stat().st_size == part.size
-            )
-            if is_alike and are_same(await self._depot.pack([own], arrived, {}), listing):
-                await in_thread(partial(keep, [own]))
-            else:
-                await self._depot.receive(listing, arrived)
-                await in_thread(partial(keep, list(arrived.iterdir())))

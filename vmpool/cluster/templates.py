@@ -8,7 +8,6 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
 
-from vmpool.building.store import ImageStore
 from vmpool.cluster.broker import Away, Broker
 from vmpool.cluster.chore import Chore
 from vmpool.cluster.depot import Depot, Incomplete
@@ -18,6 +17,7 @@ from vmpool.cluster.table import Table
 from vmpool.config import Config, LiveConfig
 from vmpool.errors import HostError, host_error
 from vmpool.host.tasks import in_thread
+from vmpool.images.store import ImageStore
 from vmpool.images.templates import BUILT_IN
 from vmpool.service.turns import Turns
 

@@ -57,24 +57,8 @@ spec:
             appArmorProfile: {type: Unconfined}
             capabilities:
               drop: [ALL]
-              add:
-                - SYS_ADMIN
-                - SYS_CHROOT
-                - SETUID
-                - SETGID
-                - SETPCAP
-                - SETFCAP
-                - CHOWN
-                - DAC_OVERRIDE
-                - DAC_READ_SEARCH
-                - FOWNER
-                - FSETID
-                - KILL
-                - MKNOD
-                - NET_ADMIN
-                - NET_BIND_SERVICE
-                - SYS_PTRACE
-                - SYS_RESOURCE
+              # docs/kubernetes.md gives the reason for each.
+              add: [SYS_ADMIN, SYS_CHROOT, SETUID, SETGID, SETPCAP, DAC_OVERRIDE, KILL]
           volumeMounts:
             - {name: state, mountPath: /var/lib/vmpool}
             - {name: run, mountPath: /run}
