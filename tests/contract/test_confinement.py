@@ -1,11 +1,12 @@
 """How each runtime's processes are held on the host."""
 
 import os
+import subprocess
 from pathlib import Path
 
 import pytest
 
-from tests.support.daemon import MEMORY_MIB
+from tests.support.daemon import MEMORY_MIB, VMPOOL
 from tests.support.guest import output_of
 from vmpool.host import cgroups
 from vmpool.runtimes.firecracker import network
@@ -66,3 +67,12 @@ def test_a_microvm_pings_its_tap(daemon, box):
     before = packets_at_the_tap()
     assert "1 received" in output_of(box, f"ping -c 1 -W 20 {network.TAP_ADDRESS}")
     assert packets_at_the_tap() > before
+
+
+@pytest.mark.gvisor
+def test_a_daemon_whose_runtime_could_not_drop_its_privileges_does_not_start(make_daemon):
+    argv, env = ["setpriv", "--bounding-set=-setpcap", *VMPOOL, "serve"], make_daemon().env
+    assert (
+        "without CAP_SETPCAP"
+        in subprocess.run(argv, env=env, capture_output=True, text=True, timeout=60).stderr
+    )

@@ -29,6 +29,14 @@ _MOUNT_AND_RUN = (
     'mkdir "$1" && mount -t tmpfs -o "nosuid,nodev,mode=700,size=$2m" tmpfs "$1" && shift 2 && exec "$@"'
 )
 _FIRST_RESTFUL_RELEASE = "release-20260622"
+_SETPCAP = 1 << 8
+
+
+def _require_setpcap() -> None:
+    """Without it runsc starts all the same, and its file server keeps the daemon's capabilities."""
+    held = Path("/proc/self/status").read_text().partition("CapEff:")[2].split()[0]
+    if os.geteuid() == 0 and not int(held, 16) & _SETPCAP:
+        raise HostError("runsc cannot drop its privileges without CAP_SETPCAP. Grant that to the daemon.")
 
 
 class Gvisor:
@@ -39,6 +47,7 @@ class Gvisor:
     prepares_without_snapshot = True
 
     def __init__(self, programs: dict[str, Path]) -> None:
+        _require_setpcap()
         self.programs = programs
         self._runsc = programs["runsc"]
         text = version_text(self._runsc)
