@@ -1,3 +1,4 @@
+import shutil
 import signal
 
 import hypothesis
@@ -5,6 +6,7 @@ import pytest
 import uvloop
 
 from tests.support.daemon import Daemon, settings_for, share_snapshots
+from tests.support.images import build, busybox, make_image, small_python
 from vmpool.deadlines import SCALE
 
 hypothesis.settings.register_profile(
@@ -86,3 +88,12 @@ def box(client):
 @pytest.fixture
 def make_token(daemon):
     return daemon.token
+
+
+@pytest.fixture(scope="session")
+def add_small_template(runtime, tmp_path_factory):
+    """Puts the template `small` into a state directory, for tests that copy or send a whole image."""
+    builder = Daemon(tmp_path_factory.mktemp("builder"), settings_for(runtime))
+    make_image(builder.home, [busybox(), small_python()])
+    build(builder, "--archive", builder.home / "layout", name="small")
+    return lambda home: shutil.copytree(builder.home / "templates", home / "templates")

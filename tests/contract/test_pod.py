@@ -6,7 +6,7 @@ import pytest
 
 from tests.support.cluster import Nats
 from tests.support.daemon import wait_until
-from tests.support.guest import output_of, value_of
+from tests.support.guest import value_of
 from tests.support.namespaces import Namespace
 from tests.support.pod import MEMORY_MIB, Pod
 from vmpool import SandboxGone
@@ -20,9 +20,10 @@ DIAL = "import urllib.request; urllib.request.urlopen('http://denied.test/')"
 
 
 @pytest.fixture
-def pod(runtime, tmp_path):
+def pod(runtime, add_small_template, tmp_path):
     with closing(Namespace()) as namespace:
         made = Pod(tmp_path / "pod", runtime, namespace)
+        add_small_template(made.directory / "state")
         with namespace.entered():
             nats = Nats(tmp_path, port=4222).start()
         try:
@@ -51,7 +52,7 @@ def test_the_grants_are_enough_and_a_pod_drains_before_it_ends(pod):
         child.pause()
         assert value_of(child, "kept") == "42"
         child.kill()
-        output_of(box, "touch id_rsa")
+        value_of(box, "open('id_rsa', 'w')")
         assert box.run_code(DIAL).error
         wait_until(lambda: {"credentials", "denied-destination"} <= rules_broken())
         with pod.execute(*pod.container["lifecycle"]["preStop"]["exec"]["command"]) as hook:

@@ -12,25 +12,24 @@ import pytest
 from tests.support.assets import CONTAINER_TOOLS
 from tests.support.daemon import MEMORY_MIB
 from tests.support.guest import output_of, value_of
-from tests.support.images import LOGIN, busybox, copy_image, layer, make_image, registry, run, small_python
+from tests.support.images import (
+    LOGIN,
+    build,
+    busybox,
+    copy_image,
+    layer,
+    make_image,
+    registry,
+    run,
+    small_python,
+)
 from tests.support.world import World
 from vmpool import BadRequest
-from vmpool.deadlines import SCALE
 from vmpool.images.kernel import KERNEL, guest_kernel
 
 pytestmark = pytest.mark.slow
 
 OWN = {"default": {"template": "own"}}
-
-
-def build(daemon, *options, name="own", succeeds=True):
-    with daemon.inside():
-        done = daemon.cli(
-            "template", "build", name, "--memory-mib", MEMORY_MIB, *options, timeout=170 * SCALE
-        )
-    assert (done.returncode == 0, "Traceback" in done.stderr) == (succeeds, False), done.stderr
-    assert not (daemon.home / "templates/scratch").exists()
-    return done.stderr
 
 
 @pytest.fixture

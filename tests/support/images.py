@@ -10,7 +10,8 @@ import tempfile
 from contextlib import contextmanager, suppress
 
 from tests.support.assets import CONTAINER_TOOLS
-from tests.support.daemon import wait_until
+from tests.support.daemon import MEMORY_MIB, wait_until
+from vmpool.deadlines import SCALE
 from vmpool.images import rootfs
 
 LOGIN = "builder:open sesame"
@@ -95,3 +96,13 @@ def registry(directory):
             yield address, directory / "logins.json"
         finally:
             server.kill()
+
+
+def build(daemon, *options, name="own", succeeds=True):
+    with daemon.inside():
+        done = daemon.cli(
+            "template", "build", name, "--memory-mib", MEMORY_MIB, *options, timeout=170 * SCALE
+        )
+    assert (done.returncode == 0, "Traceback" in done.stderr) == (succeeds, False), done.stderr
+    assert not (daemon.home / "templates/scratch").exists()
+    return done.stderr

@@ -63,7 +63,8 @@ class Pod:
             (directory / name).mkdir(parents=True)
         settings = tomllib.loads(objects["ConfigMap"]["data"]["vmpool.toml"])
         assert settings["pools"]["default"]["runtime"] == runtime
-        (directory / "config/vmpool.toml").write_text(as_toml(settings | settings_for(runtime)))
+        settings |= settings_for(runtime, {"default": {"template": "small"}})
+        (directory / "config/vmpool.toml").write_text(as_toml(settings))
         (directory / "config/secret").write_text(SECRET)
         issued = trustme.CA().issue_cert("vmpool.vmpool.svc")
         issued.cert_chain_pems[0].write_to_path(directory / "config/tls.crt")

@@ -10,7 +10,7 @@ from vmpool.errors import HostError
 
 log = logging.getLogger(__name__)
 
-_RETRY_S = 30
+_FIRST_RETRY_S, _LONGEST_RETRY_S = 1, 60
 
 
 class Chore:
@@ -28,7 +28,7 @@ class Chore:
         self._work = work
         self._every_s = every_s
         self._due = asyncio.Event()
-        self._failed: dict[str, tuple[float, str]] = {}
+        self._failed: dict[str, tuple[float, float, str]] = {}
         broker.on_up += [self._failed.clear, self.wake]
 
     def wake(self, *_: object) -> None:
@@ -49,7 +49,7 @@ class Chore:
 
     async def _try(self, item: str) -> None:
         clock = asyncio.get_running_loop().time
-        retry_at, problem = self._failed.get(item, (0, ""))
+        retry_at, wait_s, problem = self._failed.get(item, (0, _FIRST_RETRY_S, ""))
         if clock() < retry_at:
             return
         try:
@@ -59,4 +59,4 @@ class Chore:
             if str(error) != problem:
                 is_a_bug = not isinstance(error, HostError | OSError)
                 log.warning("Cannot share the %s %s yet. %s", self._what, item, error, exc_info=is_a_bug)
-            self._failed[item] = clock() + _RETRY_S, str(error)
+            self._failed[item] = clock() + wait_s, min(2 * wait_s, _LONGEST_RETRY_S), str(error)

@@ -66,6 +66,8 @@ class Depot:
                     await self._store.put(name, sealed, meta)
 
     async def receive(self, listing: Listing, directory: Path) -> None:
+        """It goes on past a damaged piece and deletes each, so that one more sending mends them all."""
+        is_whole = True
         for file_name, packed in listing.items():
             parcels.begin(file := directory / file_name, packed)
             for offset, name in packed["pieces"]:
@@ -73,8 +75,11 @@ class Depot:
                     await in_thread(partial(self._unseal, name, await self._get(name), file, offset))
                 except Unsealed:
                     await self._delete(name)
-                    raise Incomplete("NATS lacks a piece of it, or has a damaged one.") from None
-            await in_thread(partial(parcels.finish, file, packed))
+                    is_whole = False
+            if is_whole:
+                await in_thread(partial(parcels.finish, file, packed))
+        if not is_whole:
+            raise Incomplete("NATS lacks a piece of it, or has a damaged one.")
 
     async def sweep(self, among: Iterable[str] | None = None) -> None:
         """Deletes the pieces that no record names."""

@@ -39,3 +39,13 @@ def make_cluster(runtime, daemon, tmp_path_factory):
     yield make
     for cluster in made:
         cluster.stop()
+
+
+@pytest.fixture
+def small_cluster(make_cluster, add_small_template):
+    """Two nodes whose snapshots are quick to send."""
+    cluster = make_cluster()
+    for name in "ab":
+        add_small_template((node := cluster.add(name, {"default": {"template": "small"}})).home)
+        node.start()
+    return cluster

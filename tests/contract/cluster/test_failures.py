@@ -127,8 +127,10 @@ def test_a_call_through_another_node_is_picked_up_when_its_sandboxs_node_restart
         assert (call.result().exit_code, "".join(heard)) == (0, "first\nonce\n")
 
 
-def test_every_node_serves_while_nats_is_away_and_rejoins_even_if_nats_lost_everything(cluster):
-    a, b, c = cluster.nodes
+def test_every_node_serves_while_nats_is_away_and_rejoins_even_if_nats_lost_everything(small_cluster):
+    a, b = (cluster := small_cluster).nodes
+    c = cluster.add("c").start()
+    cluster.wait_until_whole()
     token, doomed = a.token(), a.cli("token", "create", "doomed").stdout.strip()
     kept = [with_state(node, token) for node in (a, b)]
     with a.client() as client:

@@ -6,12 +6,10 @@ import time
 import pytest
 import trustme
 
-from tests.contract.test_templates import build
 from tests.support.cluster import create_on, nats_error, states
 from tests.support.daemon import wait_until
 from tests.support.guest import value_of
-from tests.support.images import busybox, make_image
-from tests.support.saved import furnish, has_its_state
+from tests.support.images import build
 from vmpool import AtCapacity, BadRequest
 from vmpool.deadlines import SCALE
 
@@ -83,10 +81,12 @@ def test_a_token_works_everywhere_at_once_and_nats_can_neither_read_nor_forge_on
     assert "cannot open" in a.log()
 
 
-def test_a_sandbox_starts_from_a_snapshot_that_another_node_saved(make_cluster):
-    cluster = make_cluster()
-    a, b = cluster.add("a").start(), cluster.add("b").start()
+def test_a_sandbox_starts_from_a_snapshot_that_another_node_saved(small_cluster):
+    a, b = (cluster := small_cluster).nodes
     token = a.token("--allow-list", "--tenant", "shop")
+
+    def has_its_state(box):
+        return (value_of(box, "kept"), box.read_file("file")) == ("42", b"mine")
 
     def starts_on(client, name):
         time.sleep(SCALE)
@@ -96,7 +96,8 @@ def test_a_sandbox_starts_from_a_snapshot_that_another_node_saved(make_cluster):
 
     with b.client(token) as client, b.client(b.token()) as stranger:
         box = client.get(create_on(a, token, env={"HIDDEN": "value-in-plain-sight"}))
-        furnish(box)
+        value_of(box, "kept = 42")
+        box.write_file("file", "mine")
         size = box.snapshot("base").size
         # Until its files have come, the node that saved it serves the claim.
         wait_until(lambda: starts_on(client, "b"), 120)
@@ -110,7 +111,7 @@ def test_a_sandbox_starts_from_a_snapshot_that_another_node_saved(make_cluster):
             stranger.create(snapshot="base")
     assert not cluster.nats.holds(b"plain-sight")
     a.stop()
-    warm = cluster.add("warm", {"default": {}, "base": {"snapshot": "shop/base"}}).start()
+    warm = cluster.add("warm", {"default": {"template": "small"}, "base": {"snapshot": "shop/base"}}).start()
     with warm.client(token) as client, b.client(token) as on_b:
         copy = client.create("base")
         assert has_its_state(copy)
@@ -129,9 +130,8 @@ def test_a_sandbox_starts_from_a_snapshot_that_another_node_saved(make_cluster):
     wait_until(lambda: not any(list(node.home.glob("saved/snapshot-*")) for node in cluster.nodes))
 
 
-def test_snapshots_that_got_one_name_while_nats_was_away_are_both_kept(make_cluster):
-    cluster = make_cluster()
-    nodes = [cluster.add(name).start() for name in "ab"]
+def test_snapshots_that_got_one_name_while_nats_was_away_are_both_kept(small_cluster):
+    nodes = (cluster := small_cluster).nodes
     cluster.nats.stop()
     for node in nodes:
         with node.client() as client:
@@ -146,9 +146,9 @@ def test_snapshots_that_got_one_name_while_nats_was_away_are_both_kept(make_clus
         assert {client.create(snapshot=name).read_file("from") for name in names} == {b"a", b"b"}
 
 
-def test_a_template_reaches_every_node_and_so_do_its_changes(make_cluster, tmp_path):
+def test_a_template_reaches_every_node_and_so_do_its_changes(make_cluster, add_small_template, tmp_path):
     cluster, file = make_cluster(), tmp_path / "Containerfile"
-    a = cluster.add("a").start()
+    a = cluster.add("a")
 
     def build_version(node, number):
         file.write_text(f"FROM template://small\nRUN echo {number} >/version")
@@ -157,9 +157,8 @@ def test_a_template_reaches_every_node_and_so_do_its_changes(make_cluster, tmp_p
     def names_on(node):
         return {found["name"] for found in json.loads(node.cli("template", "list", "--json").stdout)}
 
-    make_image(tmp_path, [busybox()])
-    build(a, "--archive", tmp_path / "layout", name="small")
-    build_version(a, 1)
+    add_small_template(a.home)
+    build_version(a.start(), 1)
     b = cluster.add("b").start()
     wait_until(lambda: {"small", "own"} <= names_on(b))
 
