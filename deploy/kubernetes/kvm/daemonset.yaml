@@ -10,7 +10,8 @@ spec:
         - name: vmpool
           securityContext:
             capabilities:
-              add: [SYS_ADMIN, SETUID, SETGID, DAC_OVERRIDE, KILL, CHOWN, FOWNER, MKNOD, NET_ADMIN, NET_BIND_SERVICE, SYS_PTRACE]
+              add: [SYS_ADMIN, SETUID, SETGID, DAC_OVERRIDE, KILL,
+                    CHOWN, FOWNER, MKNOD, NET_ADMIN, NET_BIND_SERVICE, SYS_PTRACE]
           # Only a device plugin can give a device to a container that is not privileged. These are KubeVirt's names.
           resources:
             limits:
