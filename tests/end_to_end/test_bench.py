@@ -6,7 +6,7 @@ import pytest
 
 from tests.support.assets import NATS
 from vmpool.bench.figures import Figure, Goal, Results, Series
-from vmpool.bench.report import as_markdown
+from vmpool.bench.report import as_markdown, stolen_time
 
 
 @pytest.mark.timeout(300)
@@ -33,3 +33,11 @@ def test_a_goal_that_is_missed_says_so():
     report = as_markdown(Results({}, [Figure(ours, baseline, goals)]))
     assert "| 50.0 / 95.0 / 99.0 ms |" in report
     assert "| 0.25x, 0.47x **missed**, 4.00x faster **missed** |" in report
+
+
+def test_stolen_time_is_a_share_of_the_time_that_was_not_idle():
+    before = "cpu  100 0 100 5000 10 0 0 50 0 0\ncpu0 1 1 1 1 1 1 1 1 0 0\n"
+    busy, calm = (stolen_time(before, f"cpu  140 5 110 9000 99 2 3 {ticks} 0 0\n") for ticks in (90, 51))
+    assert (busy.split()[0], "too much" in busy) == ("40%", True)
+    assert (calm.split()[0], "too much" in calm) == ("2%", False)
+    assert stolen_time(before, before).startswith("0% ")

@@ -9,6 +9,7 @@ from vmpool.bench.figures import Figure, Goal, LoadStep, Results, Series
 
 RANKS = (50, 95, 99)
 _COLUMNS_PER_DECADE = 16
+_MOST_STOLEN = 0.1
 
 
 def _number(value: float) -> str:
@@ -56,6 +57,15 @@ def _text_plot(curve: list[LoadStep]) -> str:
         row[p50 : p99 + 1] = "o" + "=" * (p95 - p50) + "-" * (p99 - p95)
         lines.append(f"{step.latency.name:>7}  {''.join(row)}")
     return "\n".join(["```", *lines, "         o p50   = up to p95   - up to p99", "```"])
+
+
+def stolen_time(stat_before: str, stat_after: str) -> str:
+    """What a hypervisor gave to others, between two readings of /proc/stat."""
+    before, after = (map(int, stat.split()[1:9]) for stat in (stat_before, stat_after))
+    user, nice, system, _, _, irq, softirq, stolen = (b - a for a, b in zip(before, after, strict=True))
+    share = stolen / max(1, user + nice + system + irq + softirq + stolen)
+    warning = ". That is too much to trust even the ratios" if share > _MOST_STOLEN else ""
+    return f"{share:.0%} of the CPU time that this host wanted went to other virtual machines{warning}"
 
 
 def as_markdown(results: Results) -> str:

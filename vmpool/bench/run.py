@@ -51,6 +51,7 @@ MEASURES: dict[str, Callable[[Rig], None]] = {
     "curve": load.curve,
     "payloads": payloads.payloads,
 }
+_STAT = Path("/proc/stat")
 
 
 def _describe_machine(rig: Rig) -> dict[str, str]:
@@ -88,8 +89,10 @@ def run_bench(config: Config, only: Sequence[str], quick: bool, output: Path, pr
     with tempfile.TemporaryDirectory(prefix="bench-", dir=paths.state_dir()) as home:
         rig = Rig(config, pool, Path(home).resolve(), quick, progress)
         rig.results.machine = _describe_machine(rig)
+        before = _STAT.read_text()
         for name in dict.fromkeys(only or MEASURES):
             MEASURES[name](rig)
+            rig.results.machine["Stolen"] = report.stolen_time(before, _STAT.read_text())
             # After each measure, so that an interrupted run keeps what it has.
             (output / "results.json").write_text(json.dumps(report.as_json(rig.results), indent=1))
             (output / "report.md").write_text(report.as_markdown(rig.results))
