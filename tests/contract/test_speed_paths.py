@@ -12,6 +12,8 @@ from tests.support.service import call, service_of, settle
 from vmpool.host import process
 from vmpool.pool import lull
 from vmpool.runtimes.firecracker import api
+from vmpool.service import roster
+from vmpool.service.store import Store
 
 
 @pytest.mark.lab
@@ -28,6 +30,24 @@ async def test_a_claim_and_its_cell_call_no_runtime_and_start_no_process_or_thre
             created = await call(service, "create")
             cell = await call(service, "run_code", sandbox=created["id"], code="6 * 7")
         assert (cell["value"], used) == ("42", [])
+
+
+@pytest.mark.slow
+async def test_a_one_shot_call_stores_its_lease_only_once_it_streams_or_lasts(make_daemon, monkeypatch):
+    daemon, stored = make_daemon(), []
+    monkeypatch.setattr(Store, "save_lease", lambda _, lease: stored.append(lease.id))
+    async with service_of(daemon) as service:
+        with monkeypatch.context() as patch:
+            patch.setattr(roster, "_QUICK_CALL_S", 600)
+            await call(service, "run_code", code="print(1)")
+            assert stored == []
+            await call(service, "run_code", code="print(1)", stream=True)
+            assert len(stored) == 1
+        await call(service, "run_code", code="import time; time.sleep(0.1)")
+        assert len(stored) == 2
+    starts, ends = daemon.audit("start"), daemon.audit("end", why="it was made for one call")
+    assert [record["sandbox"] for record in starts[1:]] == stored
+    assert (ends[0]["sandbox"], ends[0]["seq"] > starts[0]["seq"]) == (starts[0]["sandbox"], True)
 
 
 @pytest.mark.slow

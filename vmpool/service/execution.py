@@ -1,7 +1,7 @@
 """Cells, commands and background jobs."""
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from typing import Any
 
 from vmpool.agent.replies import ContextInfo, ContextList, JobInfo, JobList, JobRead, Reply, WorkReply
@@ -61,11 +61,16 @@ async def _run(
         arguments["env"] = request.env
 
     async def run_in(sandbox: Sandbox) -> Result:
+        def emit(stream: str, data: Any) -> Awaitable[None] | None:
+            # A caller who has seen output counts on picking the call up.
+            context.service.roster.settle(sandbox)
+            return context.emit(stream, data)
+
         context.service.watching.check(sandbox.lease.pool, sandbox)
         arguments["sandbox_env"] = sandbox.lease.env
         if request.background:
             return await start_job(context, sandbox, {**arguments, "kind": kind}, source)
-        output = Collector(request, context.emit)
+        output = Collector(request, emit)
         arguments.update(output.arguments, source_bytes=len(source))
         if request.sandbox is None and not request.keep_if_cut_s:
             arguments["save"] = False

@@ -24,6 +24,8 @@ from vmpool.text import printable
 
 log = logging.getLogger(__name__)
 
+_QUICK_CALL_S = 0.005
+
 
 def no_such_sandbox(sandbox_id: str) -> SandboxGone:
     return SandboxGone(
@@ -66,17 +68,24 @@ class Roster:
                 raise
         sandbox = self.running[lease.id] = Sandbox(lease, guest, self._time_is_up)
         self.admission.count(lease.tenant, Share.of(guest.origin))
+        loop = asyncio.get_running_loop()
         if stored:
             self._look_after(sandbox, adopted=True)
+        elif lease.once:
+            # Work in the daemon holds up a guest that is waking, and a quick call then needs no stored lease.
+            self._unsettled[lease.id] = loop.call_later(_QUICK_CALL_S, self.settle, sandbox)
         else:
-            # The rest can wait until the caller's first request or its reply is on its way.
-            self._unsettled[lease.id] = asyncio.get_running_loop().call_soon(self._settle, sandbox)
+            # The rest can wait until the reply is on its way.
+            self._unsettled[lease.id] = loop.call_soon(self.settle, sandbox)
         return sandbox
 
-    def _settle(self, sandbox: Sandbox) -> None:
+    def settle(self, sandbox: Sandbox, is_ending: bool = False) -> None:
+        """Does now what `enter` has put off, if anything."""
         lease, origin = sandbox.lease, sandbox.guest.origin
-        self._unsettled.pop(lease.id).cancel()
-        if lease.once:
+        if not (put_off := self._unsettled.pop(lease.id, None)):
+            return
+        put_off.cancel()
+        if lease.once and not is_ending:
             # Without its lease, the call is merely lost in a restart.
             with suppress(HostError):
                 self._store.save_lease(lease)
@@ -96,6 +105,7 @@ class Roster:
 
     def amend(self, sandbox: Sandbox, fields: dict[str, Any]) -> None:
         """Changes the lease, unless that cannot be stored."""
+        self.settle(sandbox)
         self._store.save_lease(dataclasses.replace(sandbox.lease, **fields))
         vars(sandbox.lease).update(fields)
         sandbox.set_clock()
@@ -121,6 +131,7 @@ class Roster:
         lease = sandbox.lease
         if self.running.get(lease.id) is not sandbox:
             return None
+        self.settle(sandbox, is_ending=True)
         return self.take_off(sandbox, self.note_end(lease, reason, detail).as_error(), awaited)
 
     def take_off(self, sandbox: Sandbox, error: VmpoolError, awaited: bool) -> asyncio.Task[None]:
@@ -166,8 +177,7 @@ class Roster:
         return end
 
     def _leave(self, sandbox: Sandbox, error: VmpoolError) -> None:
-        if sandbox.lease.id in self._unsettled:
-            self._settle(sandbox)
+        self.settle(sandbox)
         del self.running[sandbox.lease.id]
         self.admission.count(sandbox.lease.tenant, Share.of(sandbox.guest.origin, -1))
         sandbox.stop_clock()
