@@ -18,8 +18,8 @@ _CORES = len(os.sched_getaffinity(0))
 _READY, _MAX_WAITING = 16, 32
 
 
-def _rate(rig: Rig, name: str, work: Callable[[], object], callers: int, seconds: float) -> Series:
-    """Runs `work` in a closed loop, and gives the completions a second."""
+def _closed_loop(rig: Rig, work: Callable[[], object], callers: int, seconds: float) -> int:
+    """Gives the number of completions."""
     began = time.monotonic()
 
     def caller(_: int) -> int:
@@ -30,40 +30,42 @@ def _rate(rig: Rig, name: str, work: Callable[[], object], callers: int, seconds
             rig.progress.tick(f"{callers} at once")
         return count
 
-    rig.progress.say(name)
     with ThreadPoolExecutor(callers) as threads:
-        total = sum(threads.map(caller, range(callers)))
-    return Series(name, "/s", [total / (time.monotonic() - began)])
+        return sum(threads.map(caller, range(callers)))
 
 
-def _our_rate(rig: Rig, seconds: float) -> Series:
-    with rig.daemon(ready=0) as daemon:
-        callers = rig.size(4, 1) * _CORES
-        return _rate(
-            rig, "Sustained one-shot runs", lambda: daemon.client.run_code(CELL).value, callers, seconds
-        )
+def _rate(loop: Callable[[], int]) -> float:
+    began = time.monotonic()
+    return loop() / (time.monotonic() - began)
+
+
+def _our_loop(rig: Rig, daemon: Daemon, seconds: float) -> int:
+    count = _closed_loop(rig, lambda: daemon.client.run_code(CELL).value, rig.size(4, 1) * _CORES, seconds)
+    # The last removals count too, as they do in the bare loop.
+    daemon.settle()
+    return count
 
 
 def sustained(rig: Rig) -> None:
-    bare, seconds = bare_runtime(rig), rig.size(60, 1)
+    bare, seconds = bare_runtime(rig), rig.size(12, 1)
 
     def restore_run_delete() -> str:
         with bare.restore(rig.source.snapshot) as guest:
             return guest.ask(CELL)
 
-    def bare_rate(callers: int, seconds: float) -> Series:
-        return _rate(
-            rig,
-            f"a bare restore, run and delete loop, {callers} at once",
-            restore_run_delete,
-            callers,
-            seconds,
-        )
+    def bare_rate(callers: int, seconds: float) -> float:
+        return _rate(lambda: _closed_loop(rig, restore_run_delete, callers, seconds))
 
-    ours = _our_rate(rig, seconds)
-    trials = () if rig.quick else sorted({max(1, round(_CORES * factor)) for factor in (0.5, 1, 1.5, 2, 4)})
-    best = max(trials, key=lambda callers: bare_rate(callers, 8).samples[0], default=_CORES)
-    rig.results.figures.append(Figure(ours, bare_rate(best, seconds), [Goal("at least", 0.85)]))
+    with rig.daemon(ready=0) as daemon:
+        factors = rig.size((0.5, 1, 1.5, 2, 4), ())
+        trials = sorted({max(1, round(_CORES * factor)) for factor in factors})
+        best = max(trials, key=lambda callers: bare_rate(callers, 8), default=_CORES)
+        measures = {
+            "Sustained one-shot runs": lambda: _rate(lambda: _our_loop(rig, daemon, seconds)),
+            f"a bare restore, run and delete loop, {best} at once": lambda: bare_rate(best, seconds),
+        }
+        ours, baseline = rig.sample_in_turn(rig.size(7, 1), measures, "/s")
+    rig.results.figures.append(Figure(ours, baseline, [Goal("at least", 0.85)]))
 
 
 async def _offer(daemon: Daemon, per_s: float, seconds: float) -> LoadStep:
@@ -93,7 +95,8 @@ async def _offer(daemon: Daemon, per_s: float, seconds: float) -> LoadStep:
 
 
 def curve(rig: Rig) -> None:
-    capacity = _our_rate(rig, rig.size(8, 0)).samples[0]
+    with rig.daemon(ready=0) as daemon:
+        capacity = _rate(lambda: _our_loop(rig, daemon, rig.size(8, 0)))
     with rig.daemon(ready=rig.size(_READY, 2), limits={"max_waiting": _MAX_WAITING}) as daemon:
         for share in rig.size((0.1, 0.25, 0.5, 0.75, 0.9, 1.1, 1.5, 2.5), (0.25, 1.5)):
             rig.progress.say(f"Offering {share * capacity:.1f} runs a second")

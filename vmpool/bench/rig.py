@@ -54,15 +54,17 @@ class Rig:
     def sample(self, name: str, count: int, measure_ms: Callable[[], float]) -> Series:
         return self.sample_in_turn(count, {name: measure_ms})[0]
 
-    def sample_in_turn(self, count: int, measures_ms: Mapping[str, Callable[[], float]]) -> list[Series]:
+    def sample_in_turn(
+        self, count: int, measures: Mapping[str, Callable[[], float]], unit: str = "ms"
+    ) -> list[Series]:
         """The measures take turns, so that a host whose speed drifts favours none of them."""
-        found = [Series(name, "ms", []) for name in measures_ms]
-        self.progress.say("; ".join(measures_ms))
+        found = [Series(name, unit, []) for name in measures]
+        self.progress.say("; ".join(measures))
         for number in range(count):
             for series in found:
-                series.samples.append(measures_ms[series.name]())
+                series.samples.append(measures[series.name]())
             medians = ", ".join(f"{series.percentile(50):.2f}" for series in found)
-            self.progress.tick(f"{number + 1} of {count}: {medians} ms")
+            self.progress.tick(f"{number + 1} of {count}: {medians} {unit}")
         return found
 
     @contextmanager

@@ -4,19 +4,23 @@ import hashlib
 import io
 import random
 from collections.abc import Callable
+from functools import partial
 
 from vmpool.bench.bare import bare_runtime
-from vmpool.bench.figures import Figure, Goal, Series, check, timed_ms
+from vmpool.bench.figures import Figure, Goal, check, timed_ms
 from vmpool.bench.rig import Rig
 
 
 def files(rig: Rig) -> None:
-    mib, count = min(rig.size(256, 8), rig.pool.disk_mib // 2), rig.size(7, 1)
+    mib, count = min(rig.size(256, 8), rig.pool.disk_mib // 2), rig.size(15, 1)
     content = random.Random(0).randbytes(1 << 20) * mib
     digest, received = hashlib.sha256(content).hexdigest(), io.BytesIO(content)
 
-    def rate(name: str, measure_ms: Callable[[], float]) -> Series:
-        return Series(name, "MiB/s", [1000 * mib / ms for ms in rig.sample(name, count, measure_ms).samples])
+    def rate(measure_ms: Callable[[], float]) -> Callable[[], float]:
+        return lambda: 1000 * mib / measure_ms()
+
+    def raw_ms(inward: bool) -> float:
+        return timed_ms(lambda: guest.relay(len(content), inward), b"k")
 
     def upload_ms() -> float:
         box.run_command("rm -f file")
@@ -32,14 +36,15 @@ def files(rig: Rig) -> None:
         return elapsed_ms
 
     with rig.daemon(ready=0) as daemon, daemon.client.create() as box:
-        ours = [rate(f"{mib} MiB file, in", upload_ms), rate(f"{mib} MiB file, out", download_ms)]
-    bare, snapshot = bare_runtime(rig), rig.home / "for-bytes"
-    snapshot.mkdir()
-    bare.snapshot_relay(snapshot)
-    with bare.restore(snapshot) as guest:
-        guest.ping()
-        raw = [
-            rate("raw bytes in", lambda: timed_ms(lambda: guest.relay(len(content), inward=True), b"k")),
-            rate("raw bytes out", lambda: timed_ms(lambda: guest.relay(len(content), inward=False), b"k")),
-        ]
-    rig.results.figures += [Figure(*pair, [Goal("at least", 0.5)]) for pair in zip(ours, raw, strict=True)]
+        bare, snapshot = bare_runtime(rig), rig.home / "for-bytes"
+        snapshot.mkdir()
+        bare.snapshot_relay(snapshot)
+        with bare.restore(snapshot) as guest:
+            guest.ping()
+            for way, ours_ms in (("in", upload_ms), ("out", download_ms)):
+                measures = {
+                    f"{mib} MiB file, {way}": rate(ours_ms),
+                    f"raw bytes {way}": rate(partial(raw_ms, way == "in")),
+                }
+                ours, raw = rig.sample_in_turn(count, measures, "MiB/s")
+                rig.results.figures.append(Figure(ours, raw, [Goal("at least", 0.5)]))
