@@ -1,5 +1,6 @@
 """What a front gives the service along with a request."""
 
+import asyncio
 from collections.abc import AsyncIterable, Awaitable, Callable
 from dataclasses import dataclass, field
 from typing import Any
@@ -14,6 +15,10 @@ from vmpool.service.service import Service
 
 Emit = Callable[[str, Any], Awaitable[None] | None]
 """Sends the caller one event. It gives something to await while the caller is behind."""
+
+
+def _next_turn(work: Callable[[], object]) -> None:
+    asyncio.get_running_loop().call_soon(work)
 
 
 @dataclass
@@ -32,6 +37,8 @@ class Context:
     """The node that passed the call on, which watches over the caller's token and rate."""
     trace: str | None = None
     """The caller's W3C traceparent."""
+    after_reply: Callable[[Callable[[], object]], None] = field(default=_next_turn)
+    """Takes work that must not hold the reply up. It is done before the caller can make another call."""
 
     def tie(self, sandbox_id: str) -> None:
         kill = self.service.pausing.kill_soon

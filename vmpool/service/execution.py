@@ -1,6 +1,5 @@
 """Cells, commands and background jobs."""
 
-import asyncio
 from collections.abc import Awaitable, Callable
 from typing import Any
 
@@ -99,10 +98,7 @@ async def _run(
         return result
     finally:
         if sandbox.lease.once:
-            # After the reply.
-            asyncio.get_running_loop().call_soon(
-                service.roster.end, sandbox, "killed", "it was made for one call"
-            )
+            context.after_reply(lambda: service.roster.end(sandbox, "killed", "it was made for one call"))
 
 
 async def with_notes(context: Context, sandbox: Sandbox, result: Result) -> Result:

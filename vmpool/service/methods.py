@@ -153,8 +153,7 @@ async def _recorded(context: Context, name: str, method: Method, parameters: Any
         note_result(call_records.of_error(error))
         raise
     if name not in _READS:
-        # After the reply.
-        asyncio.get_running_loop().call_soon(lambda: note_result(call_records.of_result(result)))
+        context.after_reply(lambda: note_result(call_records.of_result(result)))
     return result
 
 

@@ -1,21 +1,25 @@
 """MCP over streamable HTTP, inside the daemon."""
 
+import asyncio
 import hashlib
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager, suppress
+from collections import deque
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager
+from contextvars import ContextVar
 from typing import TypeVar
 
 from mcp.server.auth.middleware.auth_context import get_access_token
 from mcp.server.auth.provider import AccessToken
 from mcp.server.auth.settings import AuthSettings
 from mcp.server.transport_security import TransportSecuritySettings
-from starlette.types import ASGIApp
+from starlette.requests import HTTPConnection
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from vmpool import limits
 from vmpool.agent.ticket import Ticket
 from vmpool.client.awaitable import deliver
 from vmpool.client.call import Call
-from vmpool.errors import VmpoolError
+from vmpool.fronts.gate import caller_of
 from vmpool.fronts.mcp.server import ToolServer
 from vmpool.service import methods
 from vmpool.service.caller import Caller
@@ -23,6 +27,24 @@ from vmpool.service.context import Context
 from vmpool.service.service import Service
 
 T = TypeVar("T")
+
+_NO_REPLY_S = 0.01
+_let_in = ContextVar[Caller]("caller")
+
+
+class _AfterReply:
+    """The SDK takes several turns of the loop to send a reply, so the next turn would be too soon."""
+
+    def __init__(self) -> None:
+        self._waiting: deque[Callable[[], object]] = deque()
+
+    def add(self, work: Callable[[], object]) -> None:
+        self._waiting.append(work)
+        asyncio.get_running_loop().call_later(_NO_REPLY_S, self.run)
+
+    def run(self) -> None:
+        while self._waiting:
+            self._waiting.popleft()()
 
 
 class _HttpBackend:
@@ -32,14 +54,13 @@ class _HttpBackend:
 
     def __init__(self, service: Service) -> None:
         self._service = service
+        self.after_reply = _AfterReply()
 
     async def verify_token(self, token: str) -> AccessToken | None:
-        with suppress(VmpoolError):
-            caller = await self._service.access.identify(token)
-            # A session belongs to this name. A JWT is renewed while its session lasts.
-            owner = caller.tenant if "." in token else hashlib.sha256(token.encode()).hexdigest()
-            return AccessToken(token=token, client_id=owner, scopes=[], claims={"caller": caller})
-        return None
+        caller = _let_in.get()
+        # A session belongs to this name. A JWT is renewed while its session lasts.
+        owner = caller.tenant if "." in token else hashlib.sha256(token.encode()).hexdigest()
+        return AccessToken(token=token, client_id=owner, scopes=[], claims={"caller": caller})
 
     @property
     def may_list(self) -> bool:
@@ -57,6 +78,7 @@ class _HttpBackend:
             Ticket.new(),
             "mcp-http",
             upload(),
+            after_reply=self.after_reply.add,
         )
         return call.parse(await methods.call(context, call.method, call.parameters))
 
@@ -83,5 +105,18 @@ async def mcp_app(service: Service) -> AsyncIterator[ASGIApp]:
         transport_security=TransportSecuritySettings(enable_dns_rebinding_protection=False),
         max_request_body_size=2 * limits.MAX_CODE_BYTES,
     )
-    async with tools.session_manager.run():
-        yield app
+
+    async def serve(scope: Scope, receive: Receive, send: Send) -> None:
+        async def send_then_tidy(message: Message) -> None:
+            await send(message)
+            if message["type"] == "http.response.body":
+                backend.after_reply.run()
+
+        _let_in.set(caller_of(HTTPConnection(scope)))
+        await app(scope, receive, send_then_tidy)
+
+    try:
+        async with tools.session_manager.run():
+            yield serve
+    finally:
+        backend.after_reply.run()
