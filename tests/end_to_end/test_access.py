@@ -81,6 +81,16 @@ async def test_a_token_reaches_only_its_tenant_and_its_pools(daemon, make_token)
         client.status()
 
 
+@pytest.mark.parametrize("mode", ["auto", "legacy"])
+async def test_a_fresh_sandbox_is_gone_and_on_record_when_its_reply_comes_over_http(daemon, make_token, mode):
+    async with over_http(daemon, make_token("--tenant", f"brief-{mode}", "--allow-list"), mode) as mcp:
+        nothing = await ask(mcp, "list_sandboxes")
+        for count in range(1, 4):
+            assert (await ask(mcp, "run_code", code="6 * 7"))[0] == "42"
+            assert await ask(mcp, "list_sandboxes") == nothing
+            assert len(daemon.audit("end", tenant=f"brief-{mode}")) == count
+
+
 def test_the_socket_is_closed_to_other_users_except_its_group(make_daemon):
     nobody = pwd.getpwnam("nobody")
     # Python may lie where this user cannot read, so the child gives up root only once it has imported.
