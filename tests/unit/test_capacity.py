@@ -250,12 +250,13 @@ class Capacity(RuleBasedStateMachine):
     def teardown(self):
         async def stop():
             self.service.end("stopping")
-            await self.service.wind_down()
-            await self.service.detach()
-            return await asyncio.gather(*self.calls, return_exceptions=True)
+            async with asyncio.timeout(20):
+                await self.service.wind_down()
+                await self.service.detach()
+                return await asyncio.gather(*self.calls, return_exceptions=True)
 
         try:
-            outcomes = self.loop.run_until_complete(asyncio.wait_for(stop(), 20))
+            outcomes = self.loop.run_until_complete(stop())
             expected = AtCapacity | HostError | SandboxGone | asyncio.CancelledError | None
             assert all(isinstance(outcome, expected) for outcome in outcomes), outcomes
             assert [guest.removals for guest in self.guests] == [1] * len(self.guests)

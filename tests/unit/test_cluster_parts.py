@@ -1,5 +1,6 @@
 """Sealing, pieces of files, and quotas that span nodes."""
 
+import asyncio
 import base64
 import json
 from contextlib import closing
@@ -12,11 +13,13 @@ from hypothesis import strategies as st
 
 from vmpool import HostError
 from vmpool.cluster import parcels
+from vmpool.cluster.broker import Away, Broker
 from vmpool.cluster.carrier import caller_from_wire, caller_to_wire
 from vmpool.cluster.reports import Report
 from vmpool.cluster.secret import Secret, Unsealed, read_line
 from vmpool.cluster.tokens import SharedTokens
 from vmpool.config import Config, LiveConfig
+from vmpool.config.cluster import ClusterConfig
 from vmpool.service.caller import Caller
 from vmpool.service.quotas import Holding, Quotas
 from vmpool.service.store import Store
@@ -124,3 +127,24 @@ def test_the_lowest_limit_that_a_node_sets_holds_and_a_default_lowers_none():
         assert node.of("shop").max_stored_mib == 99_999
     own.holdings = {"a": {"shop": Holding(1, 512, 0)}, "b": {"shop": Holding(2, 256, 7)}}
     assert (own.held_elsewhere("shop"), own.held_elsewhere("any")) == (Holding(3, 768, 7), Holding())
+
+
+@pytest.mark.parametrize("then_fails", [False, True])
+async def test_a_cancellation_or_time_out_that_the_nats_client_swallows_still_counts(then_fails):
+    async def ask(seconds):
+        broker = Broker(ClusterConfig(nats=["nats://127.0.0.1:1"], secret_file="/none"), SECRET)
+        broker._dropped = asyncio.get_running_loop().create_future()
+        async with broker.asking(seconds):
+            try:
+                await asyncio.Event().wait()
+            except asyncio.CancelledError:
+                if then_fails:
+                    raise ConnectionResetError from None
+
+    with pytest.raises(Away, match="in time"):
+        await ask(0)
+    task = asyncio.create_task(ask(600))
+    await asyncio.sleep(0)
+    task.cancel()
+    await asyncio.wait([task])
+    assert task.cancelled()

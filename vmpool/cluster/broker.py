@@ -21,7 +21,7 @@ from vmpool import deadlines
 from vmpool.cluster.secret import Secret, read_line
 from vmpool.config.cluster import ClusterConfig
 from vmpool.errors import HostError
-from vmpool.host.tasks import Tasks, in_thread
+from vmpool.host.tasks import Tasks, in_thread, minding_cancellation
 from vmpool.text import printable
 
 log = logging.getLogger(__name__)
@@ -89,7 +89,7 @@ class Broker:
         if not dropped or dropped.done():
             raise Away(f"NATS is away: {self.problem or 'the connection was lost'}.")
         try:
-            async with asyncio.timeout(seconds):
+            async with _within(seconds):
                 yield
         except (NatsError, OSError) as error:
             if dropped is self._dropped and not (isinstance(error, APIError) and error.description):
@@ -108,12 +108,13 @@ class Broker:
 
         client, dropped = Client(), asyncio.get_running_loop().create_future()
         try:
-            async with asyncio.timeout(2 * ANSWER_S):
+            async with _within(2 * ANSWER_S):
                 await client.connect(url, error_cb=ignore, closed_cb=note_end, **self._options)
             self.own_host = await in_thread(lambda: _own_host(url))
             self._dropped = dropped
             for prepare in self.on_connect:
-                await prepare(client.jetstream(timeout=ANSWER_S))
+                with minding_cancellation():
+                    await prepare(client.jetstream(timeout=ANSWER_S))
             log.info("Joined the cluster `%s` at %s, as %s", self.config.name, url, self.config.node)
             self.problem, self.up_since = None, time.monotonic()
             for tell in self.on_up:
@@ -125,7 +126,15 @@ class Broker:
             self._dropped = None
             self.watchers.cancel()
             with suppress(NatsError, OSError, RuntimeError):
-                await asyncio.wait_for(client.close(), 1)
+                async with _within(1):
+                    await client.close()
+
+
+@asynccontextmanager
+async def _within(seconds: float) -> AsyncIterator[None]:
+    async with asyncio.timeout(seconds):
+        with minding_cancellation():
+            yield
 
 
 def _words(error: Exception) -> str:

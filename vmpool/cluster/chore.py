@@ -45,7 +45,8 @@ class Chore:
                 if self._broker.up_since:
                     await self._try(item)
             with suppress(TimeoutError):
-                await asyncio.wait_for(self._due.wait(), self._every_s)
+                async with asyncio.timeout(self._every_s):
+                    await self._due.wait()
 
     async def _try(self, item: str) -> None:
         clock = asyncio.get_running_loop().time

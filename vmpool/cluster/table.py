@@ -15,6 +15,7 @@ from vmpool import deadlines
 from vmpool.cluster.broker import ANSWER_S, Away, Broker
 from vmpool.cluster.secret import Unsealed
 from vmpool.errors import HostError
+from vmpool.host.tasks import minding_cancellation
 
 log = logging.getLogger(__name__)
 
@@ -75,7 +76,8 @@ class Table:
             if self._last_whole_round > before:
                 return
             self._rounds += 1
-            state = (await self._bucket.status()).stream_info.state
+            with minding_cancellation():
+                state = (await self._bucket.status()).stream_info.state
             while state.messages and self._seen < state.last_seq:
                 self._progress.clear()
                 await self._progress.wait()

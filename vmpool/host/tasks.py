@@ -3,8 +3,9 @@
 import asyncio
 import logging
 import threading
-from collections.abc import Awaitable, Callable, Coroutine
+from collections.abc import Awaitable, Callable, Coroutine, Iterator
 from concurrent.futures import Future
+from contextlib import contextmanager
 from typing import Any, TypeVar
 
 T = TypeVar("T")
@@ -25,6 +26,21 @@ async def to_the_end(work: Awaitable[T]) -> T:
             future.exception()
         raise cancelled
     return future.result()
+
+
+@contextmanager
+def minding_cancellation() -> Iterator[None]:
+    """For a library that may swallow a cancellation, or turn it into another error."""
+    task = asyncio.current_task()
+    assert task
+    before = task.cancelling()
+    try:
+        yield
+    except Exception:
+        if task.cancelling() <= before:
+            raise
+    if task.cancelling() > before:
+        raise asyncio.CancelledError
 
 
 def start_thread(function: Callable[[], T]) -> asyncio.Future[T]:

@@ -212,7 +212,8 @@ class Service:
         await self.pausing.tasks.wait()
         await self.shelf.close()
         with suppress(TimeoutError):
-            await asyncio.wait_for(self._alerts.webhooks.wait(), _LAST_WEBHOOKS_S)
+            async with asyncio.timeout(_LAST_WEBHOOKS_S):
+                await self._alerts.webhooks.wait()
         self._alerts.webhooks.cancel()
         with suppress(HostError):
             self.watching.baselines.save()

@@ -244,7 +244,8 @@ class Watching:
                 self._on_up()
                 pause_s = _RESTART_PAUSE_S
             with suppress(TimeoutError):
-                await asyncio.wait_for(self._went_down.wait(), _PING_EVERY_S)
+                async with asyncio.timeout(_PING_EVERY_S):
+                    await self._went_down.wait()
 
     def _on_up(self) -> None:
         self.is_up = True

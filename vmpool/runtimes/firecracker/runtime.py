@@ -162,7 +162,8 @@ class Firecracker:
         async with asyncio.timeout(deadlines.RECONNECT_S):
             while not (answer or machine.events):
                 with suppress(TimeoutError, ConnectionResetError, BrokenPipeError):
-                    answer = await asyncio.wait_for(_greet_for_events(machine, afresh), patience_s)
+                    async with asyncio.timeout(patience_s):
+                        answer = await _greet_for_events(machine, afresh)
                 patience_s *= 2
                 await asyncio.sleep(0 if answer else deadlines.NUDGE_S)
         if not machine.events:
