@@ -13,15 +13,18 @@ from vmpool.deadlines import SCALE
 
 pytestmark = pytest.mark.slow
 
-WAIT = "open('began', 'w'); import time; time.sleep(1000)"
+WAIT = "open('began', 'w'); print('began', flush=True); import time; time.sleep(1000)"
 
 
 def failures_of_calls_under(notebook, mishap):
     """A command's and a cell's, which would else run for minutes."""
     command = notebook.commands.run("sleep 1000", background=True, timeout=0)
+    printed = []
     with ThreadPoolExecutor() as threads:
-        calls = [threads.submit(command.wait), threads.submit(notebook.run_code, WAIT, timeout=0)]
-        wait_until(lambda: notebook.files.exists("began"))
+        cell = threads.submit(notebook.run_code, WAIT, timeout=0, on_stdout=printed.append)
+        calls = [threads.submit(command.wait), cell]
+        # Until the cell's answer has begun, a failure is still a status, and no dropped stream.
+        wait_until(lambda: printed)
         mishap()
         began = time.monotonic()
         errors = [call.exception() for call in calls]
