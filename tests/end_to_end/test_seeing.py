@@ -16,7 +16,8 @@ from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTrace
 from prometheus_client.parser import text_string_to_metric_families
 
 from tests.support.assets import CHECKOUT, PROMTOOL
-from tests.support.daemon import VMPOOL, wait_until
+from tests.support.cluster import SECRET
+from tests.support.daemon import VMPOOL, free_port, wait_until
 from vmpool import AtCapacity
 
 ALERTS = CHECKOUT / "deploy/alerts.yml"
@@ -29,8 +30,11 @@ def promtool(*arguments, **options):
     assert done.returncode == 0, done.stdout + done.stderr
 
 
-def test_metrics_count_what_happened_and_cover_the_alerts_and_the_docs(make_daemon):
-    daemon = make_daemon(server={"listen": "127.0.0.1:0"}, quota={"max_sandboxes": 3}).start()
+def test_metrics_count_what_happened_and_cover_the_alerts_and_the_docs(make_daemon, tmp_path):
+    # Only a node has every metric. This one's NATS never answers.
+    (secret := tmp_path / "secret").write_text(SECRET)
+    alone = {"nats": f"nats://127.0.0.1:{free_port()}", "secret_file": str(secret), "listen": "127.0.0.1:0"}
+    daemon = make_daemon(server={"listen": "127.0.0.1:0"}, quota={"max_sandboxes": 3}, cluster=alone).start()
     headers = {"Authorization": f"Bearer {daemon.token('--metrics')}"}
     wait_until(lambda: daemon.pool()["settled"])
     with daemon.client(daemon.token("--tenant", "shop")) as client:
@@ -55,6 +59,7 @@ def test_metrics_count_what_happened_and_cover_the_alerts_and_the_docs(make_daem
     assert (found["tenant_claims_total", "shop"], found["tenant_sandboxes", "shop"]) == (3, 1)
     assert found["tenant_memory_bytes", "shop"] == found[("memory_promised_bytes",)] == 512 << 20
     assert found["tenant_stored_bytes", "shop"] > 1 << 20
+    assert (found[("nats_up",)], found["cluster_nodes", "serving"]) == (0, 1)
     served = set(re.findall(r"# TYPE (vmpool_\w+)", text))
     assert {name.removesuffix("_bucket") for name in re.findall(r"vmpool_\w+", ALERTS.read_text())} <= served
     manual = (CHECKOUT / "docs/operations.md").read_text()
