@@ -65,8 +65,8 @@ class Pool:
         self._waiting: FairQueue[Guest] = FairQueue(limits.max_waiting)
         self._target = config.min_ready
         self._starting = 0
-        # More than the cores, since a start also waits for the kernel.
-        self._parallel_starts = len(os.sched_getaffinity(0)) * 3 // 2
+        # Twice the cores, since a start also waits for the kernel.
+        self._parallel_starts = 2 * len(os.sched_getaffinity(0))
         self._starts = Tasks()
         self._spare: _Spare | None = None
         self._lull = lull
