@@ -1,7 +1,6 @@
 """Mutual TLS between nodes. Each derives the same authority from the secret, and signs a key of its own."""
 
 import datetime
-import os
 import ssl
 
 from cryptography import x509
@@ -10,6 +9,7 @@ from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 from cryptography.x509.oid import NameOID
 
 from vmpool.cluster.secret import Secret
+from vmpool.host.syscalls import memfd_create
 
 _AUTHORITY = "vmpool cluster"
 # Keys last one run, so no clock has a say.
@@ -33,7 +33,7 @@ def contexts(secret: Secret, tag: str) -> tuple[ssl.SSLContext, ssl.SSLContext]:
     private = key.private_bytes(_PEM, serialization.PrivateFormat.PKCS8, serialization.NoEncryption())
     pair = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER), ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
     # `ssl` loads a key only from a path.
-    with open(os.memfd_create("certificate"), "wb", buffering=0) as file:
+    with open(memfd_create("certificate"), "wb", buffering=0) as file:
         file.write(private + own)
         for context in pair:
             context.minimum_version = ssl.TLSVersion.TLSv1_3

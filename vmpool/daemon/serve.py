@@ -36,6 +36,8 @@ def serve(load: Callable[[], Config], on_ready: Callable[[], None], idle_exit_s:
     """Gives the exit status, which after SIGUSR2 asks for the next daemon to be started."""
     # A jailed process must be able to read what is bound into its jail. Directories keep others out.
     os.umask(0o022)
+    # Whatever its starter had blocked would stay blocked here, and in every runtime.
+    signal.pthread_sigmask(signal.SIG_SETMASK, ())
     most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     resource.setrlimit(resource.RLIMIT_NOFILE, (min(most, _OPEN_FILES), most))
     keep_freed_memory()

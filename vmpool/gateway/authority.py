@@ -1,7 +1,6 @@
 """The certificate authority with which the gateway stands in for the hosts that get secrets."""
 
 import datetime
-import os
 import ssl
 from pathlib import Path
 
@@ -12,6 +11,7 @@ from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
 
 from vmpool.errors import HostError, host_error
 from vmpool.host.files import write_secret
+from vmpool.host.syscalls import memfd_create
 
 _FILE = "authority-1.pem"
 """The number is the format's version: a PKCS #8 key, and then its certificate."""
@@ -86,7 +86,7 @@ class Authority:
             context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
             context.set_alpn_protocols(["http/1.1"])
             # `ssl` loads a key only from a path.
-            with open(os.memfd_create("certificate"), "w") as file:
+            with open(memfd_create("certificate"), "w") as file:
                 file.write(self._issue(name))
                 file.flush()
                 context.load_cert_chain(f"/proc/self/fd/{file.fileno()}")

@@ -1,11 +1,15 @@
 """Starts host processes without forking the daemon, and watches them through pidfds."""
 
 import asyncio
+import fcntl
 import os
-import signal
-from collections.abc import Sequence
+import struct
+import subprocess
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
+
+from vmpool.host.syscalls import pidfd_open
 
 # The shell joins the cgroups before it becomes the program. So whenever the daemon dies, the program
 # is either inside them, where the next start finds it, or will fail to join and never run.
@@ -15,27 +19,38 @@ _JOIN_AND_RUN = (
     'echo 500 >/proc/self/oom_score_adj; exec "$@"'
 )
 
+Child = subprocess.Popen[bytes]
+Exit = asyncio.Future[int | None]
+"""Gives a process's exit status as `Popen.returncode` has it, or None where Linux no longer knows it."""
 
-def spawn(argv: Sequence[str | Path], stdio: Sequence[int], cgroup_entrances: list[str]) -> int:
-    """Starts a program in a session of its own, with no environment, and gives its pid."""
-    return os.posix_spawn(
-        "/bin/sh",
-        ("sh", "-c", _JOIN_AND_RUN, "sh", *cgroup_entrances, "--", *argv),
-        {},
-        file_actions=[(os.POSIX_SPAWN_DUP2, source, target) for target, source in enumerate(stdio)],
-        setsid=True,
-        setsigmask=[],
-        setsigdef=[signal.SIGPIPE, signal.SIGXFSZ],
-    )
+_PIDFD_GET_INFO, _PIDFD_INFO_EXIT = 0xC040FF0B, 8
+_PIDFD_INFO = struct.Struct("Q52xi")
+
+
+def spawn(argv: Sequence[str | Path], stdio: Sequence[int], cgroup_entrances: list[str]) -> Child:
+    """Starts a program inside cgroups, with no environment."""
+    return start_in_session(["/bin/sh", "-c", _JOIN_AND_RUN, "sh", *cgroup_entrances, "--", *argv], stdio, {})
+
+
+def start_in_session(argv: Sequence[str | Path], stdio: Sequence[int], env: Mapping[str, str]) -> Child:
+    """Starts a program in a session of its own, so that no signal from a terminal reaches it."""
+    stdin, stdout, stderr = stdio
+    # With these options `Popen` uses vfork, so the daemon's size does not slow it.
+    return subprocess.Popen(argv, stdin=stdin, stdout=stdout, stderr=stderr, env=env, start_new_session=True)
+
+
+def _stat_fields(pid: int) -> list[bytes] | None:
+    """Reads the fields of a process's `stat` that follow its name."""
+    try:
+        return Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()
+    except (FileNotFoundError, ProcessLookupError):
+        return None
 
 
 def _status(pid: int) -> list[bytes] | None:
-    """The fields of its `stat` after the name. None once it has ended."""
-    try:
-        fields = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()
-    except (FileNotFoundError, ProcessLookupError):
-        return None
-    return None if fields[0] == b"Z" else fields
+    """Is like `_stat_fields`, but gives None for a zombie too."""
+    fields = _stat_fields(pid)
+    return fields if fields and fields[0] != b"Z" else None
 
 
 def start_time(pid: int) -> int | None:
@@ -56,25 +71,44 @@ def boot_id() -> str:
     return Path("/proc/sys/kernel/random/boot_id").read_text().strip()
 
 
-def watch_exit(pid: int) -> asyncio.Future[int | None]:
-    """Resolves when the process has ended: with its exit code if it is our child, which is then reaped."""
+def watch_child(child: Child) -> Exit:
+    """Resolves when a child has ended, and reaps it."""
+    return _watch(child.pid, lambda _: child.wait())
+
+
+def watch_exit(pid: int) -> Exit:
+    """Resolves when a process that is not our child has ended."""
+    return _watch(pid, lambda pidfd: _exit_status(pid, pidfd))
+
+
+def _watch(pid: int, read_status: Callable[[int], int | None]) -> Exit:
     loop = asyncio.get_running_loop()
-    exited: asyncio.Future[int | None] = loop.create_future()
+    exited: Exit = loop.create_future()
     try:
-        pidfd = os.pidfd_open(pid)
+        pidfd = pidfd_open(pid)
     except ProcessLookupError:
         exited.set_result(None)
         return exited
 
-    def reap() -> None:
-        code = None
-        with suppress(ChildProcessError):
-            if status := os.waitid(os.P_PIDFD, pidfd, os.WEXITED):
-                code = status.si_status if status.si_code == os.CLD_EXITED else -status.si_status
+    def on_exit() -> None:
+        status = read_status(pidfd)
         loop.remove_reader(pidfd)
         os.close(pidfd)
         if not exited.done():
-            exited.set_result(code)
+            exited.set_result(status)
 
-    loop.add_reader(pidfd, reap)
+    loop.add_reader(pidfd, on_exit)
     return exited
+
+
+def _exit_status(pid: int, pidfd: int) -> int | None:
+    """Reads the status from the zombie, or from the pidfd, which keeps it since Linux 6.15."""
+    fields = _stat_fields(pid)
+    if fields and fields[0] == b"Z":
+        return os.waitstatus_to_exitcode(int(fields[49]))
+    with suppress(OSError):
+        info = fcntl.ioctl(pidfd, _PIDFD_GET_INFO, _PIDFD_INFO.pack(_PIDFD_INFO_EXIT, 0))
+        known, status = _PIDFD_INFO.unpack(info)
+        if known & _PIDFD_INFO_EXIT:
+            return os.waitstatus_to_exitcode(status)
+    return None

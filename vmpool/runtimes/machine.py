@@ -140,7 +140,7 @@ class Machine:
         `prepare` may return a stdin and a stdout. The rest goes to the console: a FIFO, so that
         whatever a guest makes the runtime print can fill neither the disk nor the daemon.
         """
-        pids = []
+        started = []
 
         def start() -> None:
             with ExitStack() as opened:
@@ -148,16 +148,16 @@ class Machine:
                 console = self._open_console()
                 opened.callback(os.close, console)
                 stdio = (prepare(opened) if prepare else None) or (nothing, console)
-                pids.append(process.spawn(argv, (*stdio, console), self.cgroup.entrances))
+                started.append(process.spawn(argv, (*stdio, console), self.cgroup.entrances))
 
         if self._console is None:
             self._console = self._open_console()
         try:
             await in_thread(start)
         finally:
-            self._children += map(process.watch_exit, pids)
+            self._children += map(process.watch_child, started)
         self._children[:-1] = [child for child in self._children[:-1] if not child.done()]
-        return pids[0], self._children[-1]
+        return started[0].pid, self._children[-1]
 
     async def run(
         self,

@@ -12,7 +12,7 @@ from typing import Any
 
 from vmpool import deadlines
 from vmpool.errors import HostError, going_away, host_error
-from vmpool.host.process import watch_exit
+from vmpool.host.process import start_in_session, watch_child
 from vmpool.sidecar.control import Control, channel_pair, close_all
 
 _INHERITED = ("SSL_CERT_FILE", "SSL_CERT_DIR", "VMPOOL_TIME_SCALE", "LD_LIBRARY_PATH", "JOURNAL_STREAM")
@@ -50,17 +50,15 @@ class Supervisor:
         try:
             ours, theirs = channel_pair()
             with theirs:
-                self.pid = os.posix_spawn(
-                    sys.executable,
+                child = start_in_session(
                     [sys.executable, "-P", "-m", f"vmpool.{self.name}"],
+                    (theirs.fileno(), 2, 2),
                     env | {"PYTHONPATH": os.pathsep.join(sys.path)},
-                    file_actions=[(os.POSIX_SPAWN_DUP2, theirs.fileno(), 0), (os.POSIX_SPAWN_DUP2, 2, 1)],
-                    setsid=True,
-                    setsigmask=[],
                 )
         except OSError as error:
             raise host_error(error, f"start the {self.name}") from None
-        self._exited = watch_exit(self.pid)
+        self.pid = child.pid
+        self._exited = watch_child(child)
         self._control = Control(ours, self._receive, self._lost)
         self._control.send([0, "configure", self.settings])
         # The gateway's URLs first, so that no visitor is told that there is none.

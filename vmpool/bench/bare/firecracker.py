@@ -72,7 +72,7 @@ class BareFirecracker:
                 clone_file(disk, root / calls.DISK)
                 os.chown(root / calls.DISK, uid, uid)
 
-            def spawn() -> int:
+            def spawn() -> process.Child:
                 namespaces.enter_private_mounts()
                 for name, source in files.items():
                     namespaces.bind_read_only(source, root / name)
@@ -90,7 +90,7 @@ class BareFirecracker:
                     os.dup2(stream.fileno(), guest.read_fd, inheritable=False)
 
             guest.read_fd = guest.write_fd = guest.open(os.devnull, os.O_RDWR)
-            guest.callback(os.waitpid, on_own_thread(spawn), 0)
+            guest.callback(on_own_thread(spawn).wait)
             guest.callback(guest.cgroup.remove)
             _send(root, requests)
             guest.redial = dial

@@ -67,12 +67,12 @@ class BareGvisor:
             stdio = [guest.open(directory / "in", os.O_RDWR), guest.open(directory / "out", os.O_WRONLY), 2]
             argv = self._argv(guest, *arguments, "--detach", f"--bundle={directory}", guest.id)
 
-            def spawn() -> int:
+            def spawn() -> process.Child:
                 namespaces.enter_private_mounts()
                 namespaces.mount_tmpfs(directory / bundle.OVERLAY, self._spec.disk_mib)
                 return process.spawn(argv, stdio, guest.cgroup.entrances)
 
-            if os.waitpid(on_own_thread(spawn), 0)[1]:
+            if on_own_thread(spawn).wait():
                 raise HostError(f"The baseline's `runsc {arguments[0]}` failed.")
             guest.cgroup.limit_memory(bundle.running_memory_mib(self._spec))
             unless_started.pop_all()
