@@ -1,12 +1,15 @@
 """Under Firecracker: ends the outside connections that a restored machine remembers and nobody else does."""
 
 import os
+import socket
 from contextlib import suppress
 
 from guest_agent import libc, processes
 
 _LISTENING = "0A"
 _TAKE_DESCRIPTOR = 438
+
+_open_at_save: set[str] = set()
 
 
 def _is_outside(address: str) -> bool:
@@ -26,23 +29,35 @@ def _outside_sockets() -> set[str]:
     return found
 
 
+def note_outside_connections() -> None:
+    """Remembers, just before a save, which connections a restored machine will have lost."""
+    global _open_at_save
+    _open_at_save = _outside_sockets()
+
+
 def reset_outside_connections() -> None:
-    """Otherwise a program that only reads would wait for good."""
+    """Ends the lost connections, on which a program that only reads would wait for good.
+
+    Programs run on during a save and a restore. So a newer connection may be lost or sound, and is probed.
+    """
     if not (sockets := _outside_sockets()):
         return
     for pid, _ in processes.living():
         with suppress(OSError):
             for name in os.listdir(f"/proc/{pid}/fd"):
                 with suppress(OSError):
-                    if os.readlink(f"/proc/{pid}/fd/{name}") in sockets:
-                        _disconnect(pid, int(name))
+                    if (target := os.readlink(f"/proc/{pid}/fd/{name}")) in sockets:
+                        _reset(pid, int(name), is_lost=target in _open_at_save)
 
 
-def _disconnect(pid: int, fd: int) -> None:
+def _reset(pid: int, fd: int, is_lost: bool) -> None:
     with open(os.pidfd_open(pid), "rb", buffering=0) as process:
         ours = libc.call("syscall", _TAKE_DESCRIPTOR, process.fileno(), fd, 0)
-    try:
-        # Connecting to no address at all resets a TCP socket, for everybody who holds it.
-        libc.call("connect", ours, bytes(16), 16)
-    finally:
-        os.close(ours)
+    with socket.socket(fileno=ours) as connection:
+        if is_lost:
+            # Connecting to no address at all resets a TCP socket, for everybody who holds it.
+            libc.call("connect", ours, bytes(16), 16)
+        else:
+            # The host answers a keep-alive with a reset if it does not know the connection.
+            connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, 1)
+            connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)

@@ -20,6 +20,7 @@ _PIVOT_ROOT = {"x86_64": 155, "aarch64": 41}
 _ADD_ENTROPY, _RESEED = 0x40085203, 0x5207
 _DROP_FROM_BOUNDING_SET, _CAP_SYS_ADMIN, _CAP_SYS_RESOURCE = 24, 21, 24
 _OPEN_FILES = 16384
+_MAX_SLEW_US = 1_000_000
 _BOOT_ID = "/dev/.boot_id"
 
 _has_disk = False
@@ -122,6 +123,15 @@ def _name_in_hosts_file(hostname: str) -> None:
     _write("/etc/hosts", "\n".join([*lines, f"127.0.1.1 {hostname}\n"]))
 
 
+def _set_clock(now_ns: int, slew: bool) -> None:
+    """Sets the clock. With `slew` it never steps back: a late message would make it look ahead."""
+    behind_us = (now_ns - time.time_ns()) // 1000
+    if not slew or behind_us > _MAX_SLEW_US:
+        time.clock_settime_ns(time.CLOCK_REALTIME, now_ns)
+    else:
+        libc.call("adjtime", struct.pack("ll", *divmod(max(behind_us, -_MAX_SLEW_US), 1_000_000)), None)
+
+
 def renew(operation: Operation) -> None:
     """Makes a restored machine differ from its siblings. If that fails, the host discards it."""
     arguments = operation.arguments
@@ -140,5 +150,5 @@ def renew(operation: Operation) -> None:
         cells.become_a_copy()
         kernel_events.forget()
     if now_ns := arguments.get("clock_ns"):
-        time.clock_settime_ns(time.CLOCK_REALTIME, now_ns)
+        _set_clock(now_ns, arguments.get("slew", False))
     operation.finish({})

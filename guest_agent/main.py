@@ -1,11 +1,14 @@
 """Starts the agent."""
 
 import os
+from contextlib import suppress
+from functools import partial
 
 from guest_agent import (
     accounts,
     cells,
     commands,
+    connections,
     files,
     jobs,
     machine,
@@ -75,9 +78,12 @@ def _serve_stdio(server: Server) -> None:
         os.dup2(nothing.fileno(), 1)
 
 
-def _stand_still() -> None:
+def _stand_still(channel: str) -> None:
     tunnel.tunnel.suspend()
     kernel_events.hang_up()
+    if channel == "vsock":
+        with suppress(OSError):
+            connections.note_outside_connections()
 
 
 def main(channel: str, containers: bool) -> None:
@@ -89,6 +95,6 @@ def main(channel: str, containers: bool) -> None:
     processes.start_reaping()
     sudo_service.listen()
     (_serve_vsock if channel == "vsock" else _serve_stdio)(
-        Server(HANDLERS, _stand_still, tunnel.tunnel.go_on)
+        Server(HANDLERS, partial(_stand_still, channel), tunnel.tunnel.go_on)
     )
     loop.run_forever()
