@@ -20,7 +20,9 @@ SCALE = _read_scale()
 BOOT_S = 20 * SCALE
 """From a runtime's start until the agent in it answers."""
 RUNTIME_CALL_S = 30 * SCALE
-"""One step of a runtime, such as writing or loading a snapshot."""
+"""One step of a runtime. Writing or loading a snapshot may instead stand idle for this long."""
+LONGEST_SAVE_S = 3600 * SCALE
+"""Writing or loading a snapshot, however busy the runtime is."""
 HANDSHAKE_S = 0.25 * SCALE
 """The first try at a handshake. Each further try gets twice as long."""
 NUDGE_S = 0.005 * SCALE

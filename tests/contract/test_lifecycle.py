@@ -163,4 +163,4 @@ def test_a_damaged_snapshot_is_built_again(make_daemon):
         file.write_text("damaged")
     with daemon.start().client() as client:
         assert value_of(client, "6 * 7") == "42"
-    assert "does not restore" in daemon.log()
+    assert "snapshot is built again" in daemon.log()

@@ -10,13 +10,13 @@ from pathlib import Path
 import httpx2
 import pytest
 
-from tests.support.assets import firecracker_settings
+from tests.support.assets import firecracker_settings, runsc
 from tests.support.daemon import settings_for, wait_until
 from tests.support.guest import output_of, value_of
 from tests.support.saved import furnish, has_its_state
 from vmpool import AtCapacity, BadRequest
 from vmpool.config import Config
-from vmpool.images.releases import find_firecracker, find_runsc
+from vmpool.images.releases import find_firecracker
 
 pytestmark = pytest.mark.slow
 
@@ -120,7 +120,7 @@ def test_a_stop_can_pause_everything_and_does_not_stop_if_it_cannot(make_daemon)
 
 def test_a_replaced_runtime_rolls_the_pool_and_older_sandboxes_keep_theirs(make_daemon, runtime, tmp_path):
     if runtime == "gvisor":
-        original, more = find_runsc(Config()), {}
+        original, more = runsc(), {}
     else:
         settings = Config.model_validate({"firecracker": firecracker_settings()})
         original, jailer = find_firecracker(settings)

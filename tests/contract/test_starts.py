@@ -19,7 +19,7 @@ from vmpool.agent.link import AgentLink
 from vmpool.errors import HostError
 from vmpool.host import namespaces, process
 from vmpool.host.cgroups import Cgroup
-from vmpool.pool import source as source_module
+from vmpool.pool import snapshot_cache
 from vmpool.pool.guest import Guest
 from vmpool.runtimes.firecracker import api, jail, network
 from vmpool.runtimes.machine import Machine
@@ -39,7 +39,7 @@ STEPS = [
     (AgentLink, "connect"),
     (AgentLink, "call"),
     (AgentLink, "quiesce"),
-    (source_module, "flush_files"),
+    (snapshot_cache, "flush_files"),
 ]
 
 

@@ -6,12 +6,11 @@ import subprocess
 
 import pytest
 
+from tests.support.assets import runsc
 from tests.support.daemon import VMPOOL, settings_for, share_snapshots, wait_until
 from tests.support.systemd import Container
-from vmpool.config import Config
 from vmpool.config.writing import as_toml
 from vmpool.deadlines import SCALE
-from vmpool.images.releases import find_runsc
 
 pytestmark = pytest.mark.slow
 
@@ -35,7 +34,7 @@ def host(daemon, tmp_path):
 def configure(host, runtime, pools):
     pools = {name: {"min_ready": 0, **pool} for name, pool in pools.items()}
     # The runtime is named, so that nothing is downloaded.
-    settings = settings_for(runtime, pools, gvisor={"binary": str(find_runsc(Config()))})
+    settings = settings_for(runtime, pools, gvisor={"binary": str(runsc())})
     host.path(CONFIG).parent.mkdir(exist_ok=True)
     host.path(CONFIG).write_text(as_toml(settings))
 

@@ -8,11 +8,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from tests.support.assets import CHECKOUT, WHEELS
+from tests.support.assets import CHECKOUT, WHEELS, runsc
 from tests.support.daemon import VMPOOL
-from vmpool.config import Config
 from vmpool.images import rootfs
-from vmpool.images.releases import find_runsc
 
 
 def check(*argv, **options):
@@ -57,7 +55,7 @@ def test_an_install_sets_up_and_runs_outside_the_checkout(make_daemon, tmp_path,
     )
     shutil.rmtree(repository)
     # The runtime is named, so that nothing is downloaded. The agent image is built from the installed files.
-    daemon = make_daemon(gvisor={"binary": str(find_runsc(Config()))})
+    daemon = make_daemon(gvisor={"binary": str(runsc())})
     (tmp_path / "cache").mkdir()
     template = rootfs.template_image("python").require()
     (tmp_path / "cache" / template.name).symlink_to(template)
@@ -133,7 +131,7 @@ def test_firecracker_without_kvm_is_refused_and_never_falls_back(make_daemon):
     [("HOME", "4k", "serve"), ("HOME", "1m", "serve"), ("CACHE", "1m", "setup")],
 )
 def test_a_full_disk_is_named(make_daemon, tmp_path, variable, size, command):
-    daemon = make_daemon(gvisor={"binary": str(find_runsc(Config()))})
+    daemon = make_daemon(gvisor={"binary": str(runsc())})
     daemon.env[f"VMPOOL_{variable}"] = str(tmp_path)
     done = in_private_mounts(daemon, f"mount -t tmpfs -o size={size} none {tmp_path}", command)
     assert done.returncode == 1

@@ -1,6 +1,7 @@
 """What the tests need besides the code. `scripts/test` builds it here, so that no test downloads anything."""
 
 import hashlib
+import os
 import platform
 import re
 import shutil
@@ -12,6 +13,7 @@ from pathlib import Path
 from vmpool.cli.progress import ProgressLines
 from vmpool.config import Config
 from vmpool.errors import HostError
+from vmpool.host.programs import version_text
 from vmpool.images import kernel, releases, rootfs
 from vmpool.images.cache import Artifact, content_key
 from vmpool.images.tools import SUITE, debian_tree, run_tool
@@ -62,12 +64,23 @@ def firecracker_settings():
     return settings
 
 
+def runsc():
+    """Finds the runsc under test: what setup takes, unless VMPOOL_TEST_RUNSC is a path or `debian`."""
+    chosen = os.environ.get("VMPOOL_TEST_RUNSC")
+    if chosen == "debian":
+        return releases.debian_runsc().require() / "runsc"
+    return Path(chosen).resolve(strict=True) if chosen else releases.find_runsc(Config())
+
+
 def _pip(*arguments):
     run_tool(sys.executable, "-m", "pip", *arguments)
 
 
 def gvisor(progress):
+    if os.environ.get("VMPOOL_TEST_RUNSC") == "debian":
+        releases.fetch_debian_runsc(Config(), progress)
     releases.fetch_runsc(Config(), progress)
+    progress.say(f"The tests run on {version_text(runsc())}")
     rootfs.build_agent(None, progress)
     rootfs.build_template("python", None, progress)
 

@@ -13,7 +13,7 @@ import time
 from contextlib import nullcontext, suppress
 from pathlib import Path
 
-from tests.support.assets import firecracker_settings
+from tests.support.assets import firecracker_settings, runsc
 from vmpool import Client, DaemonUnavailable
 from vmpool.audit import reading
 from vmpool.config import load_config
@@ -63,6 +63,8 @@ def settings_for(runtime, pools=None, **sections):
     settings["limits"] = {"timeout_s": 60 * SCALE, **settings.get("limits", {})}
     if runtime == "firecracker":
         settings["firecracker"] = firecracker_settings() | settings.get("firecracker", {})
+    elif os.environ.get("VMPOOL_TEST_RUNSC"):
+        settings["gvisor"] = {"binary": str(runsc())} | settings.get("gvisor", {})
     return settings
 
 

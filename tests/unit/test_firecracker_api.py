@@ -46,5 +46,5 @@ def test_calls_share_one_connection_and_a_fault_keeps_its_message(tmp_path):
     ("version", "has_it"), [((1, 12, 1), False), ((1, 15, 9), False), ((1, 17, 0), True)]
 )
 def test_newer_fields_go_only_to_releases_that_have_them(version, has_it):
-    for requests in (calls.boot(SPEC, version), calls.load(version)):
+    for requests in (calls.boot(SPEC, version), calls.load(SPEC, version)):
         assert ("/serial" in [path for _, path, _ in requests]) == has_it

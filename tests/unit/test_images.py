@@ -81,15 +81,22 @@ def test_firecracker_is_taken_only_with_the_pinned_checksum(publish, monkeypatch
     assert [path.read_text() for path in releases.find_firecracker(Config())] == programs
 
 
-def test_gvisor_is_taken_only_with_the_published_checksum(publish, cache):
+@pytest.mark.parametrize("pinned", [True, False])
+def test_gvisor_is_taken_only_with_the_pinned_checksum_or_else_the_published_one(
+    publish, cache, monkeypatch, pinned
+):
     members = ["runsc", "gvisor-bin/helper", "../../escaped"]
-    archive = publish(f"{releases.GVISOR_VERSION}/{ARCH}/gvisor.tar.bz2", members)
-    checksum = archive.with_suffix(".bz2.sha512")
-    checksum.write_text("0" * 128)
-    with pytest.raises(HostError, match="wrong sha512 checksum"):
+    archive = publish(f"{releases.GVISOR_VERSION}.0/{ARCH}/gvisor.tar.bz2", members)
+    right, wrong = hashlib.sha512(archive.read_bytes()).hexdigest(), "0" * 128
+
+    def fetch(trusted, other):
+        monkeypatch.setattr(releases, "GVISOR_SHA512", {ARCH: trusted} if pinned else {})
+        archive.with_suffix(".bz2.sha512").write_text(f"{other if pinned else trusted}  gvisor.tar.bz2\n")
         releases.fetch_runsc(Config(), Lines())
-    checksum.write_text(f"{hashlib.sha512(archive.read_bytes()).hexdigest()}  gvisor.tar.bz2\n")
-    releases.fetch_runsc(Config(), Lines())
+
+    with pytest.raises(HostError, match="wrong sha512 checksum"):
+        fetch(wrong, right)
+    fetch(right, wrong)
     assert (releases.find_runsc(Config()).parent / "gvisor-bin/helper").read_text() == "gvisor-bin/helper"
     assert list(cache.parent.rglob("escaped")) == []
 

@@ -27,7 +27,7 @@ from vmpool.bench import (
 from vmpool.bench.rig import Rig
 from vmpool.config import Config, PoolConfig
 from vmpool.errors import BadRequest
-from vmpool.host.kvm import cpu_identity
+from vmpool.host.cpu import cpu_identity
 from vmpool.host.programs import require_programs, require_root
 from vmpool.images.cache import Progress
 from vmpool.text import printable, size

@@ -6,7 +6,7 @@ from functools import cache
 
 from pydantic import BaseModel
 
-from vmpool.host.kvm import cpu_identity
+from vmpool.host.cpu import CpuIdentity, cpu_identity, instructions_of, make_of
 from vmpool.saved.checksums import checksum_of_bytes
 from vmpool.service.admission import Share
 from vmpool.service.quotas import Holding
@@ -39,8 +39,9 @@ class Report(BaseModel):
     """Since the last report, of the tenants that have a rate."""
 
 
-def cpu_mark(identity: dict[str, str]) -> str:
-    return checksum_of_bytes(repr(sorted(identity.items())).encode())
+def cpu_mark(identity: CpuIdentity) -> str:
+    """Digests a CPU's make and its instructions, which nodes with different kernels still agree on."""
+    return checksum_of_bytes(repr((make_of(identity), sorted(instructions_of(identity)))).encode())
 
 
 @cache

@@ -18,7 +18,7 @@ from vmpool.cluster.parcels import Listing, Sources, pieces_in
 from vmpool.cluster.reports import Report, cpu_mark
 from vmpool.cluster.table import Table
 from vmpool.errors import BadRequest, HostError, VmpoolError, host_error
-from vmpool.host.kvm import cpu_identity
+from vmpool.host.cpu import cpu_identity, cpu_mismatch
 from vmpool.host.tasks import Tasks
 from vmpool.saved.manifest import Manifest
 from vmpool.saved.shelf import Catalog, Saved
@@ -83,7 +83,7 @@ class Snapshots(Catalog):
             and self._broker.up_since
             and record["machine"] == platform.machine()
             and saved.manifest.origin["runtime"] in runtimes
-            and (from_disk or saved.manifest.cpu == cpu_identity())
+            and (from_disk or not cpu_mismatch(saved.manifest.cpu, cpu_identity()))
         )
 
     async def catch_up(self) -> None:

@@ -24,6 +24,7 @@ class PoolConfig(Section):
     vcpus: int = Field(default=1, ge=1, le=32)
     memory_mib: int = Field(default=512, ge=128, le=1 << 20)
     disk_mib: int = Field(default=1024, ge=16, le=1 << 22)
+    disk_mib_s: int = Field(default=256, ge=8, le=1 << 20)
     max_processes: int = Field(default=256, ge=16, le=16_384)
     sudo: bool | None = None
     on_idle: Literal["kill", "pause"] = "kill"

@@ -16,6 +16,7 @@ from vmpool.errors import HostError
 _ROOT = Path("/sys/fs/cgroup")
 _CONTROLLERS = ("pids", "memory", "cpu")
 _PERIOD_US = 100_000
+_SLACK_MIB = 16
 _LEAF = "vmpool-own"
 _rearranging = threading.Lock()
 
@@ -25,6 +26,17 @@ class Limits:
     memory_mib: int
     cpus: float
     tasks: int
+
+
+@dataclass(frozen=True)
+class MemoryUse:
+    """Tells what kinds of memory a group holds."""
+
+    anonymous_bytes: int = 0
+    shared_bytes: int = 0
+    """In memfds and on tmpfs."""
+    unwritten_bytes: int = 0
+    """Page cache that has yet to reach the disk."""
 
 
 @cache
@@ -163,9 +175,39 @@ class Cgroup:
                 str(quota_us)
             )
 
+    @property
+    def memory_limit_file(self) -> Path:
+        return self._memory / ("memory.max" if version() == 2 else "memory.limit_in_bytes")
+
     def limit_memory(self, memory_mib: int) -> None:
-        file = "memory.max" if version() == 2 else "memory.limit_in_bytes"
-        (self._memory / file).write_text(str(memory_mib << 20))
+        self.memory_limit_file.write_text(str(memory_mib << 20))
+
+    def lower_memory_limit(self, memory_mib: int) -> int:
+        """Lowers the limit as near to `memory_mib` as is safe now, and gives the new one. Blocks.
+
+        Linux kills to meet a lower limit if it cannot drop pages soon enough, so unwritten ones keep room.
+        """
+        current_mib = memory_limit(self._memory) >> 20
+        wanted_mib = min(current_mib, memory_mib + (self.memory_use().unwritten_bytes >> 20))
+        try:
+            self.limit_memory(wanted_mib)
+        except OSError as error:
+            # Version 1 refuses instead. The group must still not grow.
+            if error.errno != errno.EBUSY:
+                raise
+            used_mib = int((self._memory / "memory.usage_in_bytes").read_text()) >> 20
+            self.limit_memory(wanted_mib := min(current_mib, used_mib + _SLACK_MIB))
+        return wanted_mib
+
+    def memory_use(self) -> MemoryUse:
+        counts = _counts(self._memory / "memory.stat")
+        names = (
+            ("anon", "shmem", "file_dirty", "file_writeback")
+            if version() == 2
+            else ("total_rss", "total_shmem", "total_dirty", "total_writeback")
+        )
+        anonymous, shared, dirty, under_writeback = (counts.get(name, 0) for name in names)
+        return MemoryUse(anonymous, shared, dirty + under_writeback)
 
     def yield_cpu(self, yielding: bool) -> None:
         """A group that yields runs only where nothing else wants to. Linux before 5.15 cannot do that."""

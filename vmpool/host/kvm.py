@@ -1,34 +1,10 @@
-"""What can be told about the host's CPU and KVM without booting a guest."""
+"""Tells what can be known of the host's KVM without booting a guest."""
 
 import os
 import platform
-from functools import cache
 from pathlib import Path
 
-_IDENTITY = (
-    "vendor_id",
-    "model",
-    "model name",
-    "stepping",
-    "flags",
-    "CPU implementer",
-    "CPU part",
-    "Features",
-)
-
-
-@cache
-def cpu_identity() -> dict[str, str]:
-    """The first processor's make and features, which a snapshot depends on."""
-    identity = {}
-    with open("/proc/cpuinfo") as lines:
-        for line in lines:
-            if not line.strip():
-                break
-            key, _, value = line.partition(":")
-            if key.strip() in _IDENTITY:
-                identity[key.strip()] = value.strip()
-    return identity
+from vmpool.host.cpu import cpu_identity
 
 
 def kvm_problem() -> str | None:

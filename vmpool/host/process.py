@@ -3,6 +3,7 @@
 import asyncio
 import fcntl
 import os
+import signal
 import struct
 import subprocess
 from collections.abc import Callable, Mapping, Sequence
@@ -14,9 +15,10 @@ from vmpool.host.syscalls import pidfd_open
 # The shell joins the cgroups before it becomes the program. So whenever the daemon dies, the program
 # is either inside them, where the next start finds it, or will fail to join and never run.
 # It also offers itself to the OOM killer before the host's other processes, the daemon above all.
+# That takes the highest score, since Kubernetes gives the daemon itself up to 999.
 _JOIN_AND_RUN = (
     'while [ "$1" != -- ]; do echo $$ >"$1" || exit 125; shift; done; shift; '
-    'echo 500 >/proc/self/oom_score_adj; exec "$@"'
+    'echo 1000 >/proc/self/oom_score_adj; exec "$@"'
 )
 
 Child = subprocess.Popen[bytes]
@@ -27,9 +29,12 @@ _PIDFD_GET_INFO, _PIDFD_INFO_EXIT = 0xC040FF0B, 8
 _PIDFD_INFO = struct.Struct("Q52xi")
 
 
-def spawn(argv: Sequence[str | Path], stdio: Sequence[int], cgroup_entrances: list[str]) -> Child:
-    """Starts a program inside cgroups, with no environment."""
-    return start_in_session(["/bin/sh", "-c", _JOIN_AND_RUN, "sh", *cgroup_entrances, "--", *argv], stdio, {})
+def spawn(
+    argv: Sequence[str | Path], stdio: Sequence[int], cgroup_entrances: list[str], env: Mapping[str, str]
+) -> Child:
+    """Starts a program inside cgroups, with no other environment than `env`."""
+    joining = ["/bin/sh", "-c", _JOIN_AND_RUN, "sh", *cgroup_entrances, "--"]
+    return start_in_session([*joining, *argv], stdio, env)
 
 
 def start_in_session(argv: Sequence[str | Path], stdio: Sequence[int], env: Mapping[str, str]) -> Child:
@@ -67,8 +72,31 @@ def resident_bytes(pid: int) -> int:
     return int(fields[21]) * os.sysconf("SC_PAGE_SIZE") if (fields := _status(pid)) else 0
 
 
+def is_busy(pid: int) -> bool:
+    """Tells whether one of its threads runs, or waits for a CPU or a disk."""
+    with suppress(FileNotFoundError, ProcessLookupError):
+        threads = (_stat_fields(int(thread)) for thread in os.listdir(f"/proc/{pid}/task"))
+        return any(fields and fields[0] in (b"R", b"D") for fields in threads)
+    return False
+
+
+def arguments_of(pid: int) -> list[bytes]:
+    with suppress(OSError):
+        return Path(f"/proc/{pid}/cmdline").read_bytes().split(b"\0")
+    return []
+
+
 def boot_id() -> str:
     return Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+
+
+def describe_exit(status: int | None) -> str:
+    """Words an exit status to follow a program's name, as in "exited with status 2"."""
+    if status is None:
+        return "stopped"
+    if status < 0:
+        return f"was killed by signal {-status} ({signal.strsignal(-status)})"
+    return f"exited with status {status}"
 
 
 def watch_child(child: Child) -> Exit:

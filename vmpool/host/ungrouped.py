@@ -4,15 +4,15 @@ import os
 import signal
 import time
 from contextlib import suppress
-from pathlib import Path
 
 from vmpool import deadlines
 from vmpool.host import process
-from vmpool.host.cgroups import Limits
+from vmpool.host.cgroups import Limits, MemoryUse
 
 
 class Ungrouped:
     name = ""
+    memory_limit_file = None
 
     def __init__(self, mark: str) -> None:
         self.entrances: list[str] = []
@@ -23,6 +23,12 @@ class Ungrouped:
 
     def limit_memory(self, memory_mib: int) -> None:
         pass
+
+    def lower_memory_limit(self, memory_mib: int) -> int:
+        return memory_mib
+
+    def memory_use(self) -> MemoryUse:
+        return MemoryUse()
 
     def yield_cpu(self, yielding: bool) -> None:
         pass
@@ -38,7 +44,7 @@ class Ungrouped:
         found = []
         for name in filter(str.isdigit, os.listdir("/proc")):
             with suppress(OSError):
-                if self._mark in Path("/proc", name, "cmdline").read_bytes().split(b"\0"):
+                if self._mark in process.arguments_of(int(name)):
                     os.kill(int(name), 0)
                     found.append(int(name))
         return found

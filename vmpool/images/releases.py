@@ -21,6 +21,13 @@ FIRECRACKER_SHA256 = {
     "aarch64": "e351ebe4f7a16b5873bbd51005d2e6767103cff4d5ebc829df2d3f95a93e2256",
 }
 GVISOR_VERSION = "20260817"
+GVISOR_SHA512 = {
+    "x86_64": "bd8271a7742f90e53373b2a8613f37f3ae2c765ff5e2e611a75a47167a323cab"
+    "7519b149c50273307743491713525a14ad1b3e398651c93b16f3e248dfeff3dd",
+}
+"""An architecture that is missing here is checked against the value that lies beside its archive."""
+GVISOR_HELPERS = "gvisor-bin"
+"""The directory of programs that an official runsc needs beside it."""
 GVISOR_RELEASES = "https://storage.googleapis.com/gvisor/releases/release"
 
 _FIRECRACKER = Artifact("firecracker", content_key([FIRECRACKER_VERSION]), "Firecracker release", 100)
@@ -82,28 +89,35 @@ def fetch_firecracker(config: Config, progress: Progress) -> None:
 
 def fetch_runsc(config: Config, progress: Progress) -> None:
     def place(member: PurePosixPath) -> str | None:
-        if member.parent.name == "gvisor-bin":
-            return f"gvisor-bin/{member.name}"
+        if member.parent.name == GVISOR_HELPERS:
+            return f"{GVISOR_HELPERS}/{member.name}"
         return "runsc" if member.name == "runsc" else None
 
     def build(output: Path, scratch: Path) -> None:
-        url = f"{GVISOR_RELEASES}/{GVISOR_VERSION}/{platform.machine()}/gvisor.tar.bz2"
-        published = _download(f"{url}.sha512", scratch, progress).read_text(errors="replace")[:128]
+        # Without the `.0`, the address would follow any later release of the same day.
+        url = f"{GVISOR_RELEASES}/{GVISOR_VERSION}.0/{platform.machine()}/gvisor.tar.bz2"
+        expected = GVISOR_SHA512.get(platform.machine())
+        if not expected:
+            expected = _download(f"{url}.sha512", scratch, progress).read_text(errors="replace")[:128]
         archive = _download(url, scratch, progress)
-        _verify(archive, url, "sha512", published)
+        _verify(archive, url, "sha512", expected)
         _unpack(archive, output, place, required=["runsc"])
-
-    def build_from_debian(output: Path, scratch: Path) -> None:
-        debian_tree(scratch / "debian", ["runsc"], "extract", config.images.debian_mirror, progress)
-        shutil.copy(scratch / "debian/usr/bin/runsc", output)
 
     if not config.gvisor.binary:
         try:
             _GVISOR.ensure(progress, build)
         except Unreachable as error:
             progress.say(f"{error} Taking the older runsc of Debian {SUITE} instead.")
-            _DEBIAN_RUNSC.ensure(progress, build_from_debian)
+            fetch_debian_runsc(config, progress)
     find_runsc(config)
+
+
+def fetch_debian_runsc(config: Config, progress: Progress) -> None:
+    def build(output: Path, scratch: Path) -> None:
+        debian_tree(scratch / "debian", ["runsc"], "extract", config.images.debian_mirror, progress)
+        shutil.copy(scratch / "debian/usr/bin/runsc", output)
+
+    _DEBIAN_RUNSC.ensure(progress, build)
 
 
 def _download(url: str, directory: Path, progress: Progress) -> Path:

@@ -1,9 +1,12 @@
 """A running machine together with the link to its agent."""
 
 import asyncio
+import logging
 import os
+import time
 from collections.abc import Callable, Coroutine
 from contextlib import suppress
+from functools import partial
 from typing import Any, TypeVar
 
 from vmpool import deadlines
@@ -13,13 +16,17 @@ from vmpool.errors import AtCapacity, HostError, SandboxGone, VmpoolError
 from vmpool.host.tasks import in_thread, to_the_end
 from vmpool.pool.exits import Exits
 from vmpool.pool.origin import Origin
+from vmpool.runtimes.interface import MachineSpec
 from vmpool.runtimes.machine import Machine
 from vmpool.runtimes.selection import RUNTIMES
 from vmpool.saved.kept import Kept
 
 T = TypeVar("T")
+log = logging.getLogger(__name__)
 
 _IDLE_S = 2
+_LOWER_EVERY_S = 5
+SET_CLOCK_EVERY_S = 600
 
 
 class Guest:
@@ -36,6 +43,10 @@ class Guest:
         self._calls_begun = 0
         self._resting: asyncio.Task[None] | None = None
         self._exclusive: asyncio.Task[Any] | None = None
+        self._lowering: asyncio.Task[None] | None = None
+        self._clock_keeper: asyncio.Task[None] | None = None
+        if RUNTIMES[self.runtime].has_own_clock:
+            self._clock_keeper = asyncio.create_task(self._keep_clock_right())
         machine.exited.add_done_callback(self._on_exit)
 
     @property
@@ -43,6 +54,10 @@ class Guest:
         """The fields of an `Origin`."""
         fields: dict[str, Any] = self.machine.record["origin"]
         return fields
+
+    @property
+    def spec(self) -> MachineSpec:
+        return Origin.parse(self.origin).spec(Kept(self.machine.state_dir))
 
     @property
     def has_only_a_proxy(self) -> bool:
@@ -87,8 +102,9 @@ class Guest:
         self.link.check_open()
         self.wake()
         self.machine.in_service = True
+        self.machine.console.clear()
         self.on_standstill()
-        task = asyncio.create_task(work())
+        task = asyncio.create_task(self._after_lowering(work))
         self._exclusive = task
         try:
             await to_the_end(asyncio.wait([task]))
@@ -98,20 +114,48 @@ class Guest:
             self.link.check_open()
         return task.result()
 
+    async def _after_lowering(self, work: Callable[[], Coroutine[Any, Any, T]]) -> T:
+        """Keeps the clean-up of one save from taking back the memory that the next one is given."""
+        await self._stop_lowering()
+        return await work()
+
     async def go_on(self) -> None:
         """Lets the guest run and answer again after a save, or ends it."""
         runtime = RUNTIMES[self.runtime]
         try:
-            await runtime.go_on(self.machine)
+            await runtime.go_on(self.machine, self.spec)
+            self._lowering = asyncio.create_task(self._lower_memory_limit())
             await self.link.connect(deadlines.RUNTIME_CALL_S)
             if renewal := runtime.renewal():
                 await self.link.call("renew", {"timeout_s": deadlines.RUNTIME_CALL_S, **renewal})
         except AtCapacity:
             # With every call taken, the clock stays behind by the length of the save.
             pass
-        except (OSError, HostError):
+        except (OSError, HostError) as error:
+            log.warning("Machine %s did not go on after a save: %r", self.machine.id, error)
             self._fail("unresponsive", "it did not go on after it was stopped for a save")
             self.link.check_open()
+
+    async def _lower_memory_limit(self) -> None:
+        """Takes back the memory that a save was given, as the machine lets go of it."""
+        lower = partial(RUNTIMES[self.runtime].lower_memory_limit, self.machine, self.spec)
+        with suppress(OSError):
+            while not self.ended and not await in_thread(lower):
+                await asyncio.sleep(_LOWER_EVERY_S)
+
+    async def _stop_lowering(self) -> None:
+        if self._lowering:
+            self._lowering.cancel()
+            await asyncio.wait([self._lowering])
+
+    async def _keep_clock_right(self) -> None:
+        """Passes on the corrections that the host's clock gets, since a guest cannot reach a time server."""
+        while True:
+            await asyncio.sleep(SET_CLOCK_EVERY_S)
+            # The long time-out keeps this from ending a sandbox that is only overloaded.
+            arguments = {"timeout_s": deadlines.LONGEST_SAVE_S, "clock_ns": time.time_ns(), "slew": True}
+            with suppress(VmpoolError):
+                await self.link.call("renew", arguments)
 
     def rest(self) -> None:
         """Halts a machine that would spin. No user work may be running in it."""
@@ -146,8 +190,9 @@ class Guest:
         """Fails all calls from now on. The machine is then the owner's to remove."""
         was_ended, self.ended = self.ended, True
         self.on_failure = None
-        if self._resting:
-            self._resting.cancel()
+        for task in (self._resting, self._clock_keeper):
+            if task:
+                task.cancel()
         if self._exclusive and self._exclusive is not asyncio.current_task() and not was_ended:
             self._exclusive.cancel()
         self.exits.close()
@@ -157,6 +202,7 @@ class Guest:
         self.end()
         if self._exclusive:
             await asyncio.wait([self._exclusive])
+        await self._stop_lowering()
         await self.machine.remove()
 
     def _fail(self, reason: str, detail: str) -> None:
@@ -169,7 +215,8 @@ class Guest:
             return
         if self.machine.cgroup.ran_out_of_memory():
             self._fail("out_of_memory", "it ran out of memory, and the host ended all of it")
-        elif self.machine.cgroup.ran_out_of_tasks():
-            self._fail("crashed", "it started more processes than its runtime could bear")
-        else:
-            self._fail("crashed", "its machine stopped")
+            return
+        crash = self.machine.describe_crash()
+        if self.machine.cgroup.ran_out_of_tasks():
+            crash = f"it started more processes than its runtime could bear; {crash}"
+        self._fail("crashed", crash)

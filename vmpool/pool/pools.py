@@ -60,7 +60,7 @@ class Pools:
         return names
 
     async def follow_files(self) -> None:
-        """Rolls each pool whose programs or images were replaced, once they are the same at two looks."""
+        """Rolls each pool whose programs, images or snapshot changed, once they are the same at two looks."""
         async with self._changing:
             for name, supply in list(self.supplies.items()):
                 if not isinstance(supply.source, CloneSource):
@@ -165,5 +165,7 @@ class Pools:
     def _drop_unused_snapshots(self) -> None:
         """A machine that was restored from one of them keeps what it needs open."""
         used = {supply.source.snapshot for supply in self.supplies.values()}
-        for snapshot in set(self._state_dir.glob("snapshots/*")) - used:
-            shutil.rmtree(snapshot, ignore_errors=True)
+        for snapshot in self._state_dir.glob("snapshots/*"):
+            # One that is being built again has its name with a suffix.
+            if snapshot.with_suffix("") not in used:
+                shutil.rmtree(snapshot, ignore_errors=True)

@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -35,11 +35,13 @@ class Grants:
     sudo: bool | None
     network: dict[str, Any]
     observed: bool
+    disk_mib_s: int
 
     @classmethod
     def of(cls, config: Config, pool: PoolConfig, state_dir: Path) -> "Grants":
         """Blocks."""
-        return cls(pool.sudo, guest_settings(config, pool, state_dir), config.monitor.enabled)
+        network = guest_settings(config, pool, state_dir)
+        return cls(pool.sudo, network, config.monitor.enabled, pool.disk_mib_s)
 
 
 class Restorer:
@@ -57,14 +59,19 @@ class Restorer:
     ) -> None:
         self.origin = origin
         self.runtime = runtime
-        self.spec = spec
+        self.spec = replace(spec, disk_mib_s=grants.disk_mib_s)
         self.snapshot = snapshot
         self._grants = grants
         self._machines = state_dir / "machines"
         self.origin_fields = origin.as_fields()
 
     def gives_the_same_as(self, other: "Restorer") -> bool:
-        return (self.snapshot, self.origin, self._grants) == (other.snapshot, other.origin, other._grants)
+        is_alike = (self.snapshot, self.origin, self._grants) == (other.snapshot, other.origin, other._grants)
+        return is_alike and other.is_as_proven()
+
+    def is_as_proven(self) -> bool:
+        """Tells whether its snapshot is unchanged. A user's snapshot is data, and is checked by its owner."""
+        return True
 
     async def clone(self, yielding: bool = False, pause: Pause | None = None) -> Guest:
         """With `pause`, it prepares the machine and waits for that before it restores."""
@@ -158,7 +165,9 @@ class Restorer:
             except TimeoutError:
                 raise start.machine.failure("its agent did not answer") from None
             except SandboxGone as error:
-                raise start.machine.failure(str(error)) from None
+                # Of a machine that has stopped, `failure` gives the cause itself.
+                what = "its agent was cut off" if start.machine.exited.done() else str(error)
+                raise start.machine.failure(what) from None
             except OSError as error:
                 raise host_error(error, "start a sandbox") from None
         except BaseException:

@@ -1,23 +1,40 @@
 """Saves a guest that is in use, and starts guests from what was saved."""
 
+import logging
 import shutil
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
+from dataclasses import replace
 from pathlib import Path
 
 from vmpool import deadlines
 from vmpool.config import Config
-from vmpool.errors import HostError, disk_full
-from vmpool.host.kvm import cpu_identity
+from vmpool.errors import HostError, disk_full, host_error
+from vmpool.host.cpu import cpu_identity, cpu_mismatch
 from vmpool.host.tasks import in_thread
 from vmpool.pool.guest import Guest
 from vmpool.pool.origin import Origin
 from vmpool.pool.restorer import Grants, Restorer
+from vmpool.runtimes.interface import SaveCost
 from vmpool.runtimes.selection import RUNTIMES, older_than_minimum
 from vmpool.saved.kept import Kept
 from vmpool.saved.shelf import Saved
 
+log = logging.getLogger(__name__)
+
 _FULL_BYTES = 1 << 20
+
+
+def cost_of_saving(guest: Guest, kept: Kept, lasting: bool) -> SaveCost:
+    """Estimates what saving the guest takes. A `lasting` save also keeps its programs and images. Blocks."""
+    try:
+        cost = RUNTIMES[guest.runtime].save_cost(guest.machine, guest.spec)
+    except OSError as error:
+        guest.link.check_open()
+        raise host_error(error, "save the sandbox") from None
+    parts = Origin.parse(guest.origin).parts.values() if lasting else ()
+    unkept_bytes = sum(part.size or 0 for part in parts if not kept.entry_of(part).exists())
+    return replace(cost, disk_mib=cost.disk_mib + (unkept_bytes >> 20))
 
 
 @asynccontextmanager
@@ -28,15 +45,18 @@ async def saved_into(guest: Guest, kept: Kept, directory: Path, lasting: bool) -
     """
     origin = Origin.parse(guest.origin)
     runtime = await in_thread(lambda: origin.open_runtime(kept))
-    await guest.link.call("settle", {"timeout_s": 4 * deadlines.RUNTIME_CALL_S, "flush": lasting})
+    spec = guest.spec
+    flush_s = deadlines.RUNTIME_CALL_S * (4 + spec.memory_mib / 1024)
+    await guest.link.call("settle", {"timeout_s": flush_s, "flush": lasting})
     try:
         try:
             await guest.link.quiesce()
         except OSError:
             raise HostError("Cannot save the sandbox: its agent did not stand still. Try again.") from None
         try:
-            await runtime.save(guest.machine, origin.spec(kept), directory)
-        except HostError:
+            await runtime.save(guest.machine, spec, directory)
+        except HostError as error:
+            log.error("%s", error)
             # A runtime may crash on a failed write, and not say why.
             if shutil.disk_usage(directory).free < _FULL_BYTES:
                 raise disk_full("Cannot save the sandbox", f" ({directory.parent})") from None
@@ -59,11 +79,8 @@ def check_restorable(
         )
     if from_disk and not RUNTIMES[origin.runtime].saves_a_disk:
         raise HostError(f"{what} cannot start from its disk: {origin.runtime} saves files and memory as one.")
-    if not from_disk and saved.manifest.cpu != cpu_identity():
-        name = saved.manifest.cpu.get("model name", "unknown")
-        raise not_restorable(
-            saved, what, f"it was saved on another CPU ({name}), or one with other features."
-        )
+    if not from_disk and (mismatch := cpu_mismatch(saved.manifest.cpu, cpu_identity())):
+        raise not_restorable(saved, what, f"{mismatch}.")
 
 
 def not_restorable(saved: Saved, what: str, why: str) -> HostError:

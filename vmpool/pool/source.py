@@ -1,15 +1,16 @@
 """Where a pool's clones come from: a template, booted once, warmed and snapshotted."""
 
+import asyncio
 import logging
 import os
-import shutil
 from pathlib import Path
+from weakref import WeakValueDictionary
 
 from vmpool import deadlines
 from vmpool.config import Config, PoolConfig
 from vmpool.errors import HostError, host_error
-from vmpool.host.files import file_identity, flush_files
-from vmpool.host.kvm import cpu_identity
+from vmpool.host.cpu import cpu_identity
+from vmpool.host.files import file_identity
 from vmpool.host.tasks import in_thread
 from vmpool.images import rootfs
 from vmpool.images.cache import content_key
@@ -17,12 +18,15 @@ from vmpool.images.templates import Templates
 from vmpool.pool import warm_up
 from vmpool.pool.guest import Guest
 from vmpool.pool.origin import Origin
-from vmpool.pool.restorer import BootFailed, Grants, Restorer
+from vmpool.pool.restorer import BootFailed, Grants, Pause, Restorer
+from vmpool.pool.snapshot_cache import CachedSnapshot, Stamps
 from vmpool.runtimes.interface import MachineSpec
 from vmpool.runtimes.selection import RUNTIMES, choose_runtime, remember_failed_boot, require_limits
 from vmpool.saved.kept import Kept, Part
 
 log = logging.getLogger(__name__)
+
+_BUILD_LOCKS: WeakValueDictionary[Path, asyncio.Lock] = WeakValueDictionary()
 
 
 class CloneSource(Restorer):
@@ -54,51 +58,94 @@ class CloneSource(Restorer):
         super().__init__(
             origin, runtime, spec, state_dir / "snapshots" / f"{runtime.name}-{key}", grants, state_dir
         )
+        self._files = CachedSnapshot(self.snapshot)
+        # Pools of one template and size share a snapshot, and only one may build it.
+        self._building = _BUILD_LOCKS.setdefault(self.snapshot, asyncio.Lock())
+        self._checked: Stamps | None = None
+        """The snapshot's files when their checksums were last right."""
+        self._proven: Stamps | None = None
+        """The same when the first clone was restored."""
+
+    def is_as_proven(self) -> bool:
+        """Tells whether the snapshot is untouched, so that the clones which came from it can be trusted."""
+        return self._files.stamps() == self._proven
 
     def news(self, config: Config, state_dir: Path) -> object:
-        """Blocks. Tells one state of its programs and images from another. None while they are unchanged."""
+        """Identifies the state of its programs, images and snapshot, or gives None if unchanged. Blocks."""
         try:
             template = Templates(state_dir).find(self.origin.template["name"])
             files = RUNTIMES[self.runtime.name].find(config, template.containers) | {
                 "template": Path(template.image),
                 "agent": rootfs.agent_image().require() / self.runtime.agent_part,
             }
-            found = template, {role: Part.of(path) for role, path in files.items()}
+            found = template, {role: Part.of(path) for role, path in files.items()}, self._files.stamps()
         except (OSError, HostError):
             # In the middle of an upgrade, perhaps.
             return None
-        return None if found == (self.template, self.origin.parts) else found
+        return None if found == (self.template, self.origin.parts, self._proven) else found
 
     async def first_clone(self) -> Guest:
         """Builds the snapshot unless a sound one is cached. Either way, the clone is its proof."""
-        if self.snapshot.exists():
+        async with self._building:
+            guest = await self._clone_cached() or await self._build_and_clone()
+            self._proven = self._checked
+        return guest
+
+    async def clone(self, yielding: bool = False, pause: Pause | None = None) -> Guest:
+        """Restores a clone, after building the snapshot again if it has been damaged or deleted."""
+        if self._files.stamps() != self._checked:
+            async with self._building:
+                if self._files.stamps() != self._checked and not await self._is_sound():
+                    await self._build_snapshot()
+        try:
+            return await super().clone(yielding, pause)
+        except HostError:
+            # A failing disk changes data and no time stamp.
+            self._checked = None
+            raise
+
+    async def _is_sound(self) -> bool:
+        stamps = self._files.stamps()
+        if damage := await in_thread(self._files.damage):
+            log.warning("A pool's snapshot is built again, because %s", damage)
+            return False
+        self._checked = stamps
+        return True
+
+    async def _clone_cached(self) -> Guest | None:
+        if self.snapshot.exists() and await self._is_sound():
             try:
-                return await self.clone()
+                return await super().clone()
             except HostError as error:
                 log.warning("The cached snapshot does not restore, so it is built again. %s", error)
-        log.info(
-            "Booting the template `%s` on %s, to snapshot it", self.origin.template["name"], self.runtime.name
-        )
+        return None
+
+    async def _build_and_clone(self) -> Guest:
+        await self._build_snapshot()
         try:
-            await self._build_snapshot()
-            return await self.clone()
+            return await super().clone()
         except BaseException:
-            await in_thread(self._discard_snapshot)
+            await in_thread(self._files.discard)
             raise
 
     async def _warm(self, guest: Guest) -> None:
         await warm_up.touch_interpreter(guest)
 
     async def _build_snapshot(self) -> None:
-        partial = self.snapshot.with_suffix(".partial")
+        log.info(
+            "Booting the template `%s` on %s, to snapshot it", self.origin.template["name"], self.runtime.name
+        )
+        try:
+            await self._boot_and_save()
+        except BaseException:
+            await in_thread(self._files.discard)
+            raise
+        self._checked = self._files.stamps()
 
-        def publish() -> None:
-            flush_files(partial)
-            partial.rename(self.snapshot)
-
+    async def _boot_and_save(self) -> None:
         async with self._starting() as start:
-            await in_thread(self._discard_snapshot)
-            partial.mkdir(0o700, parents=True)
+            await in_thread(self._files.discard)
+            self._files.partial.mkdir(0o700, parents=True)
             guest = await self._boot(start)
             await self._configure(guest, self._boot_network)
             # So that the files which each clone rewrites are in the overlay already.
@@ -106,13 +153,9 @@ class CloneSource(Restorer):
             await warm_up.warm_template(guest, self.origin.template["name"], self.template)
             await guest.link.quiesce()
             guest.end()
-            await self.runtime.save(start.machine, self.spec, partial)
+            await self.runtime.save(start.machine, self.spec, self._files.partial)
             await start.machine.remove()
-            await in_thread(publish)
-
-    def _discard_snapshot(self) -> None:
-        for path in (self.snapshot, self.snapshot.with_suffix(".partial")):
-            shutil.rmtree(path, ignore_errors=True)
+            await in_thread(self._files.publish)
 
 
 async def open_source(config: Config, pool: PoolConfig, state_dir: Path) -> tuple[CloneSource, Guest]:

@@ -1,6 +1,7 @@
 """The starts that come from no pool: of saved sandboxes, and of forks."""
 
 import asyncio
+import logging
 import os
 from collections.abc import Coroutine
 from pathlib import Path
@@ -15,6 +16,8 @@ from vmpool.pool.removals import Removals
 from vmpool.pool.restorer import Grants, Restorer
 from vmpool.pool.saving import check_restorable, not_restorable, restorer_for
 from vmpool.saved.shelf import Saved, Shelf
+
+log = logging.getLogger(__name__)
 
 
 class Starts:
@@ -35,6 +38,7 @@ class Starts:
             try:
                 return await (restorer.boot_from_disk() if from_disk else restorer.restore(is_new))
             except HostError as error:
+                log.error("Could not start %s. %s", what, error)
                 raise error if from_disk else not_restorable(saved, what, str(error)) from None
         finally:
             saved.users -= 1
@@ -55,7 +59,11 @@ class Starts:
 
         async def start(restorer: Restorer) -> None:
             async with turns:
-                guests.append(await restorer.clone_when(written.wait))
+                try:
+                    guests.append(await restorer.clone_when(written.wait))
+                except HostError as error:
+                    log.error("Could not start a fork. %s", error)
+                    raise
 
         try:
             async with asyncio.TaskGroup() as group:

@@ -4,7 +4,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol
 
-from vmpool import deadlines
 from vmpool.agent.connection import Channel
 from vmpool.runtimes.machine import Machine
 
@@ -19,11 +18,16 @@ class MachineSpec:
     max_processes: int
     containers: bool = False
     """Gives root in the guest, and nothing on the host, what it takes to make containers."""
+    disk_mib_s: int | None = None
+    """Bounds the guest's use of the host's disk. It is the pool's as it now is, and is never stored."""
 
-    @property
-    def save_s(self) -> float:
-        """How long writing or loading all of it may take."""
-        return deadlines.RUNTIME_CALL_S * (1 + (self.memory_mib + self.disk_mib) / 2048)
+
+@dataclass(frozen=True)
+class SaveCost:
+    """Estimates what a save takes of the host while it is under way."""
+
+    disk_mib: int = 0
+    memory_mib: int = 0
 
 
 class Runtime(Protocol):
@@ -45,6 +49,8 @@ class Runtime(Protocol):
     """What it uses of the agent's directory."""
     saves_a_disk: bool
     prepares_without_snapshot: bool
+    has_own_clock: bool
+    """Whether the guest's clock can drift from the host's."""
 
     async def boot(self, machine: Machine, spec: MachineSpec, disk_from: Path | None = None) -> None:
         """`disk_from` is a snapshot, of a runtime that saves a disk."""
@@ -53,8 +59,16 @@ class Runtime(Protocol):
         """Writes a quiesced machine into an empty directory. It then stands still until `go_on`."""
 
     @staticmethod
-    async def go_on(machine: Machine) -> None:
-        """Lets a machine run again, wherever a save stopped. It needs nothing but the machine's record."""
+    def save_cost(machine: Machine, spec: MachineSpec) -> SaveCost:
+        """Estimates from above what `save` would take now. Blocks."""
+
+    @staticmethod
+    async def go_on(machine: Machine, spec: MachineSpec) -> None:
+        """Lets a machine run again, wherever a save stopped, even one that an earlier daemon began."""
+
+    @staticmethod
+    def lower_memory_limit(machine: Machine, spec: MachineSpec) -> bool:
+        """Takes back what it can of the room that a save was given, and says if that was all. Blocks."""
 
     async def prepare(self, machine: Machine, spec: MachineSpec, snapshot: Path) -> None:
         """Does ahead of time all of `restore` that needs none of the guest's memory."""

@@ -6,13 +6,15 @@ So one routine serves a failed start, a normal end and the sweep after a crash.
 
 import asyncio
 import json
+import logging
 import os
-import re
 import shutil
 import signal
 import socket
+import time
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -23,12 +25,30 @@ from vmpool.host.cgroups import Cgroup, Limits
 from vmpool.host.files import remove_if_present
 from vmpool.host.tasks import in_thread
 from vmpool.host.ungrouped import Ungrouped
-from vmpool.text import printable
+from vmpool.runtimes.console import Console, open_fifo
+from vmpool.runtimes.exit_statuses import EXIT_MEANINGS
+
+log = logging.getLogger(__name__)
 
 RECORD_VERSION = 1
 _RECORD = "machine.json"
 _CONSOLE = "console"
-_GO_FRAME = re.compile(rb"\s*(created by )?(gvisor\.dev|runtime)[/.]")
+_LOOK_EVERY_S = 0.5 * deadlines.SCALE
+_DISK_FULL = "no space left on device"
+
+
+@dataclass
+class Launch:
+    """Holds what a program will start with, for a runtime to change on the thread that starts it."""
+
+    stdin: int
+    stdout: int
+    opened: ExitStack
+    """Is closed once the program has started."""
+    env: dict[str, str] = field(default_factory=dict)
+
+
+Prepare = Callable[[Launch], None]
 
 
 def cgroup_of(directory: Path) -> Cgroup:
@@ -50,10 +70,12 @@ class Machine:
         """Set before `create`, this lets a runtime connect `events` as it starts."""
         self.events: socket.socket | None = None
         """On which the guest's kernel tells what its programs do. The daemon never parses it."""
+        self.listeners: dict[str, int] = {}
+        """Sockets that a runtime opens before the guest runs, until `Runtime.open_exits` passes them on."""
         self.in_service = False
         self.halted = False
         self._children: list[asyncio.Future[int | None]] = []
-        self._console: int | None = None
+        self._console: Console | None = None
 
     @classmethod
     def new(cls, parent: Path) -> "Machine":
@@ -73,6 +95,7 @@ class Machine:
         if pid and same_boot and process.start_time(pid) == machine.record["start_time"]:
             machine._follow(process.watch_exit(pid))
             machine._signal(signal.SIGCONT)
+            machine._console = Console(directory / _CONSOLE)
         else:
             machine.exited.set_result(None)
         return machine
@@ -80,6 +103,12 @@ class Machine:
     @property
     def state_dir(self) -> Path:
         return self.directory.parents[1]
+
+    @property
+    def console(self) -> Console:
+        """Gives what its processes have printed. It exists once one of them has started."""
+        assert self._console
+        return self._console
 
     @property
     def cgroup(self) -> Cgroup | Ungrouped:
@@ -133,11 +162,11 @@ class Machine:
             self._signal(signal.SIGCONT)
 
     async def spawn(
-        self, argv: Sequence[str | Path], prepare: Callable[[ExitStack], Sequence[int] | None] | None = None
+        self, argv: Sequence[str | Path], prepare: Prepare | None = None
     ) -> tuple[int, asyncio.Future[int | None]]:
         """Starts a program in the cgroup, from a thread on which `prepare` may enter namespaces.
 
-        `prepare` may return a stdin and a stdout. The rest goes to the console: a FIFO, so that
+        Unless `prepare` says otherwise, its output goes to the console: a FIFO, so that
         whatever a guest makes the runtime print can fill neither the disk nor the daemon.
         """
         started = []
@@ -145,13 +174,15 @@ class Machine:
         def start() -> None:
             with ExitStack() as opened:
                 nothing = opened.enter_context(open(os.devnull, "rb")).fileno()
-                console = self._open_console()
+                console = open_fifo(self.directory / _CONSOLE)
                 opened.callback(os.close, console)
-                stdio = (prepare(opened) if prepare else None) or (nothing, console)
-                started.append(process.spawn(argv, (*stdio, console), self.cgroup.entrances))
+                launch = Launch(nothing, console, opened)
+                if prepare:
+                    prepare(launch)
+                stdio = (launch.stdin, launch.stdout, console)
+                started.append(process.spawn(argv, stdio, self.cgroup.entrances, launch.env))
 
-        if self._console is None:
-            self._console = self._open_console()
+        self._console = self._console or Console(self.directory / _CONSOLE)
         try:
             await in_thread(start)
         finally:
@@ -162,14 +193,37 @@ class Machine:
     async def run(
         self,
         argv: Sequence[str | Path],
-        prepare: Callable[[ExitStack], Sequence[int] | None] | None = None,
-        within_s: float = deadlines.RUNTIME_CALL_S,
+        prepare: Prepare | None = None,
+        patiently: bool = False,
     ) -> None:
-        """Like `spawn`, and waits for success."""
+        """Starts a program as `spawn` does, and waits for success. `patiently` uses `wait_while_busy`."""
         _, exited = await self.spawn(argv, prepare)
-        await asyncio.wait([exited], timeout=within_s)
-        if not exited.done() or exited.result():
-            raise self.failure(f"{Path(argv[0]).name} {'failed' if exited.done() else 'did not finish'}")
+        if patiently:
+            await self.wait_while_busy(exited)
+        else:
+            await asyncio.wait([exited], timeout=deadlines.RUNTIME_CALL_S)
+        program = Path(argv[0]).name
+        if not exited.done():
+            raise self.failure(f"{program} did not finish")
+        if exited.result():
+            raise self.failure(f"{program} {process.describe_exit(exited.result())}")
+
+    async def wait_while_busy(self, work: asyncio.Future[Any]) -> None:
+        """Waits for a save or a load until it is done, or until the machine has been mostly idle for long.
+
+        No fixed deadline fits: the time depends on the guest's files and mappings, and on the host's load.
+        Nor can either runtime abort a save, so giving up on one that is merely slow would lose the sandbox.
+        """
+        give_up = time.monotonic() + deadlines.LONGEST_SAVE_S
+        idle_s = 0.0
+        while idle_s < deadlines.RUNTIME_CALL_S and time.monotonic() < give_up:
+            await asyncio.wait([work], timeout=_LOOK_EVERY_S)
+            if work.done():
+                return
+            if await in_thread(lambda: any(map(process.is_busy, self.cgroup.members()))):
+                idle_s = max(0, idle_s - _LOOK_EVERY_S)
+            else:
+                idle_s += _LOOK_EVERY_S
 
     async def set_guest_process(self, pid: int, exited: asyncio.Future[int | None] | None = None) -> None:
         self._follow(exited or process.watch_exit(pid))
@@ -180,21 +234,30 @@ class Machine:
 
         await in_thread(record)
 
-    def _read_console(self) -> bytes:
-        with suppress(OSError):
-            return os.read(self._console, 1 << 16) if self._console is not None else b""
-        return b""
+    def describe_crash(self) -> str:
+        """Says how the guest's process ended and what it printed last, and logs all that was kept."""
+        status = self.exited.result()
+        text = f"its machine {process.describe_exit(status)}"
+        if meaning := EXIT_MEANINGS.get((self.record["runtime"], status)):
+            text += f" ({meaning})"
+        if not self._console or not (printed := self._console.summary()):
+            return text
+        log.warning("The console of machine %s ended with: %s", self.id, self._console.transcript())
+        return f"{text}, and printed: {printed}"
 
     def failure(self, what: str) -> HostError:
-        data = self._read_console()
-        # Without the frames of a Go stack trace, which would bury its cause.
-        lines = [line.strip() for line in data.splitlines() if line.strip() and not _GO_FRAME.match(line)]
-        console = " | ".join(printable(line, 300) for line in lines[-8:])
+        """Words a failed start or save, with all that the machine can tell of the cause."""
         failure = "Cannot save the sandbox" if self.in_service else "Cannot start a sandbox"
-        if b"no space left on device" in (what.encode() + data).lower():
+        console = self._console
+        if _DISK_FULL in what.lower() or (console and console.has_printed(_DISK_FULL.encode())):
             return disk_full(failure, f" ({self.directory.parent})")
-        printed = f" It printed: {console}" if console else ""
-        return HostError(f"{failure}: {what}. Run `vmpool doctor` to check the host.{printed}")
+        if self.record and not self.in_service and self.cgroup.ran_out_of_memory():
+            what += ", and the host killed one of its processes for lack of memory"
+        remedy = "Run `vmpool doctor` to check the host."
+        if self.exited.done():
+            return HostError(f"{failure}: {what}; {self.describe_crash()}. {remedy}")
+        printed = f" It printed: {summary}" if console and (summary := console.summary()) else ""
+        return HostError(f"{failure}: {what}. {remedy}{printed}")
 
     def close_events(self) -> None:
         if self.events:
@@ -204,9 +267,10 @@ class Machine:
     async def remove(self) -> None:
         """Frees everything, from any state. The processes die before their files go."""
         self.close_events()
-        if self._console is not None:
-            os.close(self._console)
-            self._console = None
+        while self.listeners:
+            os.close(self.listeners.popitem()[1])
+        if self._console:
+            self._console.close()
         await in_thread(self._remove)
         if self._children:
             await asyncio.wait(self._children, timeout=deadlines.TEARDOWN_S)
@@ -227,9 +291,6 @@ class Machine:
     def _follow(self, exited: asyncio.Future[int | None]) -> None:
         self._children.append(exited)
         exited.add_done_callback(lambda _: self.exited.set_result(exited.result()))
-
-    def _open_console(self) -> int:
-        return os.open(self.directory / _CONSOLE, os.O_RDWR | os.O_NONBLOCK)
 
     def _write_record(self) -> None:
         fresh = self.directory / f"{_RECORD}.new"

@@ -15,8 +15,8 @@ from pathlib import Path
 from typing import Any
 
 from vmpool.errors import HostError, host_error
+from vmpool.host.cpu import cpu_identity
 from vmpool.host.files import flush_directory, flush_files
-from vmpool.host.kvm import cpu_identity
 from vmpool.host.tasks import Tasks, in_thread, to_the_end
 from vmpool.saved.checksums import checksum
 from vmpool.saved.kept import Kept, Part

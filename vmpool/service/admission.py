@@ -69,15 +69,18 @@ class Admission:
             del self.by_tenant[tenant]
 
     @contextmanager
-    def place(self, tenant: str, share: Share, queued: bool = False) -> Iterator[None]:
+    def place(
+        self, tenant: str, share: Share, queued: bool = False, resuming: bool = False
+    ) -> Iterator[None]:
         """Holds room for sandboxes that are on their way.
 
         One that is `queued` for a clone has no memory or disk yet, and must pass `check_host` when it does.
+        One that is `resuming` frees its save, so a full disk stops it only if it has a disk of its own there.
         """
         if self.closed:
             raise going_away(self.closed)
         self._check_quota(tenant, share)
-        self.check_host(tenant, share)
+        self.check_host(tenant, share, on_disk=bool(share.disk_mib) or not resuming)
         not_yet = Share(0, share.memory_mib, share.disk_mib) if queued else _NONE
         self.count(tenant, share)
         self._queued = self._queued.plus(not_yet)
@@ -92,10 +95,11 @@ class Admission:
     def has_room_for(self, share: Share) -> bool:
         return not self._lack(self.total.plus(self._queued, -1).plus(share), share)
 
-    def check_host(self, tenant: str, share: Share, fairly: bool = True) -> None:
+    def check_host(self, tenant: str, share: Share, fairly: bool = True, on_disk: bool = True) -> None:
         after = self.total.plus(self._queued, -1).plus(share)
-        refusal = self._lack(after, share)
-        if not refusal and fairly and self._owed and self._lack(after.plus(self._owed_before(tenant)), share):
+        refusal = self._lack(after, share, on_disk)
+        may_be_owed = not refusal and fairly and self._owed
+        if may_be_owed and self._lack(after.plus(self._owed_before(tenant)), share, on_disk):
             refusal = AtCapacity(
                 f"The host is full, and its last places are kept for tenants that hold fewer. {_FREE_ONE}",
                 _RETRY_S,
@@ -141,7 +145,7 @@ class Admission:
             return
         raise AtCapacity(f"That would pass your quota of {passed}. {_FREE_ONE}", _RETRY_S, "quota")
 
-    def _lack(self, after: Share, share: Share) -> AtCapacity | None:
+    def _lack(self, after: Share, share: Share, on_disk: bool = True) -> AtCapacity | None:
         limits, room = self._config.now.limits, self.room
         if after.sandboxes > limits.max_sandboxes:
             reason, why = (
@@ -156,7 +160,7 @@ class Admission:
         elif share.memory_mib > (room.free_memory_mib - self.reserve_memory_mib) * limits.overcommit:
             free = size(max(0, room.free_memory_mib) << 20)
             reason, why = "host_memory", f"it has only {free} of memory free (limits.reserve_memory_mib)"
-        elif after.disk_mib > (room.free_disk_mib - limits.reserve_disk_mib) * limits.overcommit:
+        elif on_disk and after.disk_mib > (room.free_disk_mib - limits.reserve_disk_mib) * limits.overcommit:
             free = size(room.free_disk_mib << 20)
             reason, why = "host_disk", f"it has only {free} of disk free (limits.reserve_disk_mib)"
         else:

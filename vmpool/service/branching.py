@@ -24,17 +24,25 @@ from vmpool.service.pausing import Pausing
 from vmpool.service.requests import Fork
 from vmpool.service.roster import Roster
 from vmpool.service.sandbox import Sandbox
+from vmpool.service.save_queue import SaveQueue
 from vmpool.text import printable
 
 
 class Branching:
     def __init__(
-        self, roster: Roster, pausing: Pausing, shelf: Shelf, starts: Starts, removals: Removals
+        self,
+        roster: Roster,
+        pausing: Pausing,
+        shelf: Shelf,
+        starts: Starts,
+        saves: SaveQueue,
+        removals: Removals,
     ) -> None:
         self._roster = roster
         self._pausing = pausing
         self._shelf = shelf
         self._starts = starts
+        self._saves = saves
         self._removals = removals
 
     async def fork(self, caller: Caller, request: Fork, ticket: Ticket) -> list[Sandbox]:
@@ -44,7 +52,7 @@ class Branching:
                 written.set()
 
         async def take_snapshot(draft: Path) -> None:
-            async with self._pausing.turns.take(sandbox_id):
+            async with self._pausing.turns.take(sandbox_id), self._saves.admitted(parent, lasting=False):
                 await to_the_end(parent.exclusively(partial(save, draft)))
 
         sandbox_id, count = request.sandbox, request.count
@@ -96,7 +104,8 @@ class Branching:
             return saved
 
         async def save_and_announce() -> Saved:
-            saved = await sandbox.exclusively(save)
+            async with self._saves.admitted(sandbox, lasting=True):
+                saved = await sandbox.exclusively(save)
             if not await shelf.catalog.announce(saved):
                 await asyncio.wait([shelf.remove(saved.directory.name)])
                 raise taken

@@ -3,7 +3,6 @@
 import asyncio
 import dataclasses
 import logging
-import os
 import time
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -19,6 +18,7 @@ from vmpool.service.caller import DAEMON, Caller
 from vmpool.service.lease import Lease, lease_of, term_of
 from vmpool.service.roster import Roster
 from vmpool.service.sandbox import Sandbox
+from vmpool.service.save_queue import SaveQueue
 from vmpool.service.turns import Turns
 
 log = logging.getLogger(__name__)
@@ -27,13 +27,16 @@ _SHORTEST_RENEWAL_S = 300
 
 
 class Pausing:
-    def __init__(self, config: LiveConfig, roster: Roster, shelf: Shelf, starts: Starts) -> None:
+    def __init__(
+        self, config: LiveConfig, roster: Roster, shelf: Shelf, starts: Starts, saves: SaveQueue
+    ) -> None:
         self.turns = Turns()
         self.tasks = Tasks()
         self._config = config
         self._roster = roster
         self._shelf = shelf
         self._starts = starts
+        self._saves = saves
         roster.pause_soon = self._pause_soon
 
     def all_paused(self) -> Iterator[Saved]:
@@ -88,19 +91,19 @@ class Pausing:
         async with self.turns.take(sandbox_id):
             found = self.look_up(caller, sandbox_id)
             if isinstance(found, Sandbox) and not (only_if_idle and found.in_use):
-                await to_the_end(self.pause_in_turn(found, within_quota=True))
+                await to_the_end(self.pause_in_turn(found, urgent=False))
                 return True
         return False
 
     async def pause_all(self) -> list[str]:
         """For the operator, so no quota applies. Gives what went wrong."""
-        problems, turns = [], asyncio.Semaphore(len(os.sched_getaffinity(0)))
+        problems = []
 
         async def pause(sandbox_id: str) -> None:
-            async with turns, self.turns.take(sandbox_id):
+            async with self.turns.take(sandbox_id):
                 try:
                     if sandbox := self._roster.running.get(sandbox_id):
-                        await to_the_end(self.pause_in_turn(sandbox, within_quota=False))
+                        await to_the_end(self.pause_in_turn(sandbox, urgent=True))
                 except SandboxGone:
                     pass
                 except VmpoolError as error:
@@ -178,7 +181,8 @@ class Pausing:
         sandbox.restart_idle_clock()
         self.tasks.start(_logged(self.pause(DAEMON, sandbox.lease.id, only_if_idle=reason == "idle")))
 
-    async def pause_in_turn(self, sandbox: Sandbox, within_quota: bool) -> None:
+    async def pause_in_turn(self, sandbox: Sandbox, urgent: bool) -> None:
+        """Pauses a sandbox whose turn the caller holds. An `urgent` pause ignores quotas and reserves."""
         lease, guest, shelf = sandbox.lease, sandbox.guest, self._shelf
         interruption = CallInterrupted(
             f"Sandbox {lease.id} was paused during this call. The work goes on when the sandbox is resumed, "
@@ -194,20 +198,21 @@ class Pausing:
                 removals.append(self._roster.take_off(sandbox, error, awaited=True))
 
         def check_quota(more_bytes: int) -> None:
-            if within_quota:
+            if not urgent:
                 self._roster.admission.check_storage(
                     lease.tenant, shelf.stored_bytes(lease.tenant), more_bytes
                 )
 
         removals: list[asyncio.Task[None]] = []
         check_quota(1)
-        await sandbox.exclusively(save)
-        await shelf.flush()
-        await asyncio.wait(removals)
+        async with self._saves.admitted(sandbox, lasting=True, urgent=urgent):
+            await sandbox.exclusively(save)
+            await shelf.flush()
+            await asyncio.wait(removals)
 
     async def _resume(self, saved: Saved, old_runtime: bool, from_disk: bool) -> Sandbox:
         lease = lease_of(saved)
-        with self._roster.admission.place(lease.tenant, Share.of(saved.manifest.origin)):
+        with self._roster.admission.place(lease.tenant, Share.of(saved.manifest.origin), resuming=True):
             what = f"sandbox {lease.id}"
             guest = await self._starts.start_saved(saved, lease.pool, what, False, old_runtime, from_disk)
         # Time that it spent paused does not count towards its lifetime.

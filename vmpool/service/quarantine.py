@@ -2,7 +2,6 @@
 
 import asyncio
 import logging
-import os
 from typing import Any
 
 from vmpool.audit.log import AuditLog
@@ -24,7 +23,6 @@ class Quarantine:
         self._pausing = pausing
         self._network = network
         self._audit = audit
-        self._savers = asyncio.Semaphore(len(os.sched_getaffinity(0)))
 
     async def cut_network(self, sandbox_id: str, why: str, **more: Any) -> None:
         """Ends its connections and URLs. Only an admin can give it rules again."""
@@ -60,11 +58,11 @@ class Quarantine:
 
     async def save(self, sandbox_id: str) -> str | None:
         """If that fails, as a hostile agent can make it, the machine is frozen where it is."""
-        async with self._savers, self._pausing.turns.take(sandbox_id):
+        async with self._pausing.turns.take(sandbox_id):
             if not (sandbox := self._roster.running.get(sandbox_id)) or not sandbox.lease.quarantine:
                 return None
             try:
-                await self._pausing.pause_in_turn(sandbox, within_quota=False)
+                await self._pausing.pause_in_turn(sandbox, urgent=True)
             except VmpoolError as error:
                 if self._roster.running.get(sandbox_id) is not sandbox:
                     raise

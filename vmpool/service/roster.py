@@ -25,6 +25,7 @@ from vmpool.text import printable
 log = logging.getLogger(__name__)
 
 _QUICK_CALL_S = 0.005
+_LOG_LEVELS = {"killed": logging.DEBUG, "crashed": logging.WARNING}
 
 
 def no_such_sandbox(sandbox_id: str) -> SandboxGone:
@@ -161,7 +162,7 @@ class Roster:
 
     def note_end(self, lease: Lease, reason: str, detail: str) -> End:
         about = {"sandbox": lease.id, "tenant": lease.tenant, "pool": lease.pool, "reason": reason}
-        level = logging.DEBUG if reason == "killed" else logging.INFO
+        level = _LOG_LEVELS.get(reason, logging.INFO)
         log.log(level, "Sandbox %s ended: %s", lease.id, detail, extra=about)
         self._audit.add("end", sandbox=lease.id, tenant=lease.tenant, outcome=reason, why=detail)
         metrics.SANDBOX_ENDS.labels(reason).inc()

@@ -33,6 +33,7 @@ from vmpool.service.pressure import watch_room
 from vmpool.service.quarantine import Quarantine
 from vmpool.service.roster import Roster
 from vmpool.service.sandbox import Sandbox
+from vmpool.service.save_queue import SaveQueue
 from vmpool.service.store import Store
 from vmpool.service.tokens import Tokens
 from vmpool.service.urls import Urls
@@ -73,8 +74,9 @@ class Service:
         keys = Keys(tokens, self.roster, self.shelf, store)
         self.access = Access(live, tokens, keys, self.admission.quotas, self.audit)
         starts = Starts(live, state_dir, self.shelf, self.pools.removals)
-        self.pausing = Pausing(live, self.roster, self.shelf, starts)
-        self.branching = Branching(self.roster, self.pausing, self.shelf, starts, self.pools.removals)
+        saves = SaveQueue(live, self.admission, state_dir)
+        self.pausing = Pausing(live, self.roster, self.shelf, starts, saves)
+        self.branching = Branching(self.roster, self.pausing, self.shelf, starts, saves, self.pools.removals)
         self.claims = Claims(
             live, self.roster, self.pools, starts, self.branching, self.network, self.watching
         )

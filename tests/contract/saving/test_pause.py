@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 
+from tests.support.assets import runsc
 from tests.support.daemon import leftovers, wait_until
 from tests.support.guest import output_of, value_of
 from tests.support.saved import (
@@ -20,9 +21,7 @@ from tests.support.saved import (
 )
 from vmpool import CallInterrupted, DaemonUnavailable, HostError, NotAllowed, SandboxGone, paths
 from vmpool.client.call import raw
-from vmpool.config import Config
 from vmpool.deadlines import SCALE
-from vmpool.images import releases
 from vmpool.saved.manifest import Manifest
 
 pytestmark = pytest.mark.slow
@@ -147,7 +146,7 @@ def test_a_paused_sandbox_outlives_a_stop_and_the_loss_of_all_that_it_was_made_f
     cache, program = tmp_path_factory.mktemp("cache"), tmp_path_factory.mktemp("bin") / "runsc"
     for entry in Path(paths.cache_dir()).iterdir():
         (cache / entry.name).symlink_to(entry)
-    shutil.copy2(releases.find_runsc(Config()), program)
+    shutil.copy2(runsc(), program)
     daemon = make_daemon(LAZY, gvisor={"binary": str(program)})
     daemon.env["VMPOOL_CACHE"] = str(cache)
     with daemon.start().client() as client:
@@ -159,7 +158,7 @@ def test_a_paused_sandbox_outlives_a_stop_and_the_loss_of_all_that_it_was_made_f
             shutil.rmtree(gone)
         assert not any(path.is_symlink() for path in daemon.home.glob("kept/*/*"))
         daemon.env["VMPOOL_CACHE"] = paths.cache_dir()
-        daemon.config.write_text(daemon.config.read_text().replace(f'"binary" = "{program}"', ""))
+        daemon.config.write_text(daemon.config.read_text().replace(str(program), str(runsc())))
         # It was paused for longer than its lifetime.
         directory = directory_of(daemon, box.id)
         lease = Manifest.read(directory).lease

@@ -37,7 +37,7 @@ class BareFirecracker:
         self._home = home
 
     def restore(self, snapshot: Path) -> BareGuest:
-        return self._start({file.name: file for file in snapshot.iterdir()}, calls.load(()))
+        return self._start({file.name: file for file in snapshot.iterdir()}, calls.load(self._spec, ()))
 
     def snapshot_relay(self, snapshot: Path) -> None:
         requests = calls.boot(self._spec, (), relay_command("vsock"), [calls.TEMPLATE])
@@ -54,7 +54,7 @@ class BareFirecracker:
 
     def _save_memory(self, guest: BareGuest, snapshot: Path) -> None:
         guest.cgroup.limit_memory(3 * self._spec.memory_mib)
-        _send(self._root(guest), calls.save())
+        _send(self._root(guest), [*calls.pause(), *calls.save()])
         for name in (calls.STATE, calls.MEMORY):
             (self._root(guest) / (calls.NEW + name)).rename(snapshot / name).chmod(0o444)
 
@@ -65,7 +65,7 @@ class BareFirecracker:
         spec, uid = self._spec, jail.new_uid()
         files |= {calls.AGENT: spec.agent_dir / IMAGE, calls.TEMPLATE: spec.template_image}
         with ExitStack() as unless_started:
-            guest = unless_started.enter_context(BareGuest(self._home, jail.limits(spec, spec.memory_mib)))
+            guest = unless_started.enter_context(BareGuest(self._home, jail.limits(spec)))
             root = self._root(guest)
             root.mkdir(parents=True)
             if disk := files.pop(calls.DISK, None):
@@ -82,7 +82,9 @@ class BareFirecracker:
                     fcntl.ioctl(tun, _SET_OWNER, uid)
                     fcntl.ioctl(tun, _SET_PERSIST, 1)
                 argv = jail.command(guest.directory, uid, self._jailer, self._binary, spec)
-                return process.spawn(argv, [guest.open(os.devnull, os.O_RDWR)] * 3, guest.cgroup.entrances)
+                return process.spawn(
+                    argv, [guest.open(os.devnull, os.O_RDWR)] * 3, guest.cgroup.entrances, {}
+                )
 
             def dial() -> None:
                 # This closes the connection before, which the relay is waiting on.

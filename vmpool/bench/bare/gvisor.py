@@ -13,7 +13,7 @@ from vmpool.errors import HostError
 from vmpool.host import namespaces, process
 from vmpool.host.files import remove_if_present
 from vmpool.images.releases import find_runsc
-from vmpool.runtimes.gvisor import bundle
+from vmpool.runtimes.gvisor import bundle, helpers
 from vmpool.runtimes.interface import MachineSpec
 
 
@@ -46,7 +46,8 @@ class BareGvisor:
         return subprocess.run(self._argv(guest, *arguments), stdin=subprocess.DEVNULL).returncode
 
     def _argv(self, guest: BareGuest, *arguments: str) -> list[str]:
-        return [str(self._runsc), f"--root={guest.directory}/runsc", *self._flags, *arguments]
+        flags = (f"--root={guest.directory}/runsc", *self._flags, *bundle.overlay_flags(guest.directory))
+        return [str(self._runsc), *flags, *arguments]
 
     def _start(self, program: list[str] | None, *arguments: str) -> BareGuest:
         with ExitStack() as unless_started:
@@ -54,7 +55,7 @@ class BareGvisor:
             for stray in bundle.strays(guest.id):
                 guest.callback(remove_if_present, stray)
             directory = guest.directory
-            description = bundle.describe(self._spec, guest.cgroup.name, directory)
+            description = bundle.describe(self._spec, guest.cgroup, directory)
             description["process"]["args"] = program or description["process"]["args"]
             (directory / "config.json").write_text(json.dumps(description))
             bundle.make_directories(directory)
@@ -70,7 +71,8 @@ class BareGvisor:
             def spawn() -> process.Child:
                 namespaces.enter_private_mounts()
                 namespaces.mount_tmpfs(directory / bundle.OVERLAY, self._spec.disk_mib)
-                return process.spawn(argv, stdio, guest.cgroup.entrances)
+                env = helpers.enter_directory(self._runsc)
+                return process.spawn(argv, stdio, guest.cgroup.entrances, env)
 
             if on_own_thread(spawn).wait():
                 raise HostError(f"The baseline's `runsc {arguments[0]}` failed.")

@@ -11,6 +11,8 @@ from vmpool.runtimes.machine import Machine, cgroup_of
 
 API_SOCKET = "api.sock"
 _VMM_MIB = 128
+# The host's page tables, KVM's, and KVM's reverse map each take 8 bytes for a page of the guest's.
+_GUEST_MIB_PER_TABLE_MIB = 128
 
 # Above the ranges that systemd and useradd hand out. So wide that daemons need not agree on ids.
 _FIRST_UID, _UID_COUNT = 1_900_000_000, 200_000_000
@@ -37,6 +39,8 @@ def furnish(machine: Machine, shared: dict[str, Path]) -> None:
     namespaces.enter_private_network()
     network.load_rules()
     network.create_tap(machine.record["uid"])
+    # A restored guest's programs run at once, and what they dial must find somebody listening.
+    machine.listeners = network.open_listeners()
 
 
 def hand_over(machine: Machine, name: str) -> None:
@@ -45,9 +49,14 @@ def hand_over(machine: Machine, name: str) -> None:
     os.chown(path, machine.record["uid"], machine.record["uid"])
 
 
-def limits(spec: MachineSpec, memory_mib: int) -> cgroups.Limits:
+def memory_mib(spec: MachineSpec) -> int:
+    """Gives the host's limit on a microVM: the guest's memory, its page tables and Firecracker itself."""
+    return spec.memory_mib + spec.memory_mib // _GUEST_MIB_PER_TABLE_MIB + _VMM_MIB
+
+
+def limits(spec: MachineSpec) -> cgroups.Limits:
     # The half CPU is for the thread that emulates devices.
-    return cgroups.Limits(memory_mib + _VMM_MIB, spec.vcpus + 0.5, tasks=spec.vcpus + 16)
+    return cgroups.Limits(memory_mib(spec), spec.vcpus + 0.5, tasks=spec.vcpus + 16)
 
 
 def command(directory: Path, uid: int, jailer: Path, binary: Path, spec: MachineSpec) -> list[str | Path]:

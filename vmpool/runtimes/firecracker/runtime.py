@@ -33,10 +33,12 @@ from vmpool.images.cache import Progress
 from vmpool.images.rootfs import IMAGE
 from vmpool.runtimes import advisories
 from vmpool.runtimes.firecracker import api, calls, jail, network
-from vmpool.runtimes.interface import MachineSpec
+from vmpool.runtimes.interface import MachineSpec, SaveCost
 from vmpool.runtimes.machine import Machine
 
 _OLDEST = (1, 12)
+_PAUSE_TRIES = 5
+_PAUSED_IN_MID_ACCESS = b"Requested a vCPU run with immediate_exit enabled"
 # No journal: the disk dies with its machine. No discard, and lazy tables, keep the file sparse.
 _MKFS_OPTIONS = (
     "-q",
@@ -61,6 +63,7 @@ class Firecracker:
     agent_part = IMAGE
     saves_a_disk = True
     prepares_without_snapshot = False
+    has_own_clock = True
 
     def __init__(self, programs: dict[str, Path]) -> None:
         self.programs = programs
@@ -81,7 +84,8 @@ class Firecracker:
             )
         require_programs("mkfs.ext4", "nft")
         self._mkfs = find_program("mkfs.ext4")
-        self.fingerprint = f"{self.version} {file_identity(self._binary)} {file_identity(self._kernel)}"
+        files = f"{file_identity(self._binary)} {file_identity(self._kernel)}"
+        self.fingerprint = f"{self.version} {files} {calls.BOOT_SETTINGS}"
         self.versions = {self.name: self.version, "kernel": kernel.version_of(self._kernel)}
         self.warning = advisories.of_firecracker(self._version)
 
@@ -118,18 +122,31 @@ class Firecracker:
                 take_untrusted_file(jail.root_of(machine) / (calls.NEW + name), snapshot / name)
 
         # Saving puts a second copy of its memory in the page cache.
-        machine.cgroup.limit_memory(jail.limits(spec, 2 * spec.memory_mib).memory_mib)
-        await _send(machine, calls.save(), spec.save_s)
+        machine.cgroup.limit_memory(jail.memory_mib(spec) + spec.memory_mib)
+        await _pause(machine)
+        await _send(machine, calls.save())
         await in_thread(collect)
 
     @staticmethod
-    async def go_on(machine: Machine) -> None:
+    def save_cost(machine: Machine, spec: MachineSpec) -> SaveCost:
+        written_bytes = (jail.root_of(machine) / calls.DISK).lstat().st_blocks * 512
+        return SaveCost(disk_mib=spec.memory_mib + (written_bytes >> 20))
+
+    @staticmethod
+    async def go_on(machine: Machine, spec: MachineSpec) -> None:
         def tidy() -> None:
             for name in (calls.STATE, calls.MEMORY):
                 remove_if_present(str(jail.root_of(machine) / (calls.NEW + name)))
 
+        # Firecracker answers this only when a save that is still under way has ended.
         await _send(machine, calls.go_on())
         await in_thread(tidy)
+
+    @staticmethod
+    def lower_memory_limit(machine: Machine, spec: MachineSpec) -> bool:
+        # With the state directory on a tmpfs, the files that it saved stay charged to it.
+        files_mib = machine.cgroup.memory_use().shared_bytes >> 20
+        return machine.cgroup.lower_memory_limit(jail.memory_mib(spec) + files_mib) <= jail.memory_mib(spec)
 
     async def prepare(self, machine: Machine, spec: MachineSpec, snapshot: Path) -> None:
         await self._lay_out(machine, spec, lambda disk: clone_file(snapshot / calls.DISK, disk))
@@ -138,7 +155,7 @@ class Firecracker:
     async def restore(self, machine: Machine, spec: MachineSpec, snapshot: Path) -> None:
         if not machine.record:
             await self.prepare(machine, spec, snapshot)
-        await _send(machine, calls.load(self._version))
+        await _send(machine, calls.load(spec, self._version))
 
     @staticmethod
     async def dial(machine: Machine) -> Channel:
@@ -154,7 +171,11 @@ class Firecracker:
             namespaces.enter_network_of(machine.record["pid"], machine.record["start_time"])
             into.update(network.open_listeners())
 
-        await in_thread(open_inside)
+        if machine.listeners:
+            into.update(machine.listeners)
+            machine.listeners = {}
+        else:
+            await in_thread(open_inside)
 
     async def open_events(self, machine: Machine, afresh: bool) -> None:
         answer, patience_s = b"", deadlines.HANDSHAKE_S
@@ -186,7 +207,7 @@ class Firecracker:
 
     async def _lay_out(self, machine: Machine, spec: MachineSpec, make_disk: Callable[[Path], None]) -> None:
         def lay_out() -> None:
-            limits = jail.limits(spec, spec.memory_mib)
+            limits = jail.limits(spec)
             machine.create(self.name, limits, uid=jail.new_uid(), program=self._binary.name)
             jail.root_of(machine).mkdir(parents=True)
             make_disk(jail.root_of(machine) / calls.DISK)
@@ -239,15 +260,35 @@ def _api_is_up(machine: Machine) -> bool:
     return False
 
 
-async def _send(
-    machine: Machine, requests: list[api.Request], within_s: float = deadlines.RUNTIME_CALL_S
-) -> None:
+async def _pause(machine: Machine) -> None:
+    """Pauses the vCPUs between two accesses to a device, if a few tries allow.
+
+    KVM finishes an access only when the vCPU next runs, and a snapshot does not hold what is pending.
+    Firecracker pauses there all the same, but logs that it did.
+    """
+    for tries_left in reversed(range(_PAUSE_TRIES)):
+        machine.console.clear()
+        await _send(machine, calls.pause())
+        if not (tries_left and machine.console.has_printed(_PAUSED_IN_MID_ACCESS)):
+            return
+        await _send(machine, calls.go_on())
+
+
+async def _send(machine: Machine, requests: list[api.Request]) -> None:
     def send() -> None:
         with untrusted_socket(jail.root_of(machine) / jail.API_SOCKET) as address:
-            api.send_all(address, requests, within_s)
+            api.send_all(address, requests, deadlines.LONGEST_SAVE_S)
 
+    sending = start_thread(send)
     try:
-        # A cancelled caller does not wait for the thread: it removes the machine, which ends the call.
-        await start_thread(send)
+        await machine.wait_while_busy(sending)
+        if not sending.done():
+            raise machine.failure("Firecracker stopped answering")
+        sending.result()
     except api.ApiError as error:
+        # A request that fails can end Firecracker, whose exit status then tells more.
+        await asyncio.wait([machine.exited], timeout=deadlines.HANDSHAKE_S)
         raise machine.failure(str(error)) from None
+    finally:
+        # Nobody waits for the thread: removing the machine ends its call.
+        sending.cancel()

@@ -7,6 +7,7 @@ from typing import Any
 from guest_agent.layout import AGENT_DIR, TUNNEL_DIR, TUNNEL_FIFOS, agent_command
 from vmpool.host import cgroups
 from vmpool.host.programs import output_of
+from vmpool.host.ungrouped import Ungrouped
 from vmpool.images.rootfs import TREE
 from vmpool.runtimes.interface import MachineSpec
 
@@ -25,6 +26,8 @@ FLAGS = (
     # The only bind mounts are the agent's and the tunnel's, which never change.
     "--file-access-mounts=exclusive",
     "--host-fifo=open",
+    # The sentry's own standard error is /dev/null. This sends its panics to that of runsc: the console.
+    "--panic-log=/proc/self/fd/2",
 )
 TUNNEL, OVERLAY = "tunnel", "overlay"
 
@@ -35,15 +38,35 @@ def flags_for(runsc: Path) -> tuple[str, ...]:
     return (*FLAGS, "--restore-spec-validation=ignore") if validates else FLAGS
 
 
+def overlay_flags(directory: Path) -> list[str]:
+    """Names the overlay's directory, which runsc has taken from this flag since release 20241217.
+
+    Older ones take it from the annotation, and so also work where the flag could not spell the path.
+    """
+    return [f"--overlay2=root:dir={directory / OVERLAY}"] if fits_in_a_flag(directory) else []
+
+
+def fits_in_a_flag(directory: Path) -> bool:
+    return not {":", ","} & set(str(directory))
+
+
 def starting_limits(spec: MachineSpec) -> cgroups.Limits:
     """The guest takes this memory limit as its own size, which its agent enforces."""
     # Each guest process costs several host threads, and running out of those ends the sandbox.
     return cgroups.Limits(spec.memory_mib, spec.vcpus, tasks=8 * spec.max_processes + 1024)
 
 
-def running_memory_mib(spec: MachineSpec) -> int:
-    """The host's backstop, which must also cover the sentry and the overlay, which is in memory."""
-    return spec.memory_mib + spec.disk_mib + _SENTRY_MIB
+def running_memory_mib(spec: MachineSpec, heap_mib: int = 0) -> int:
+    """Gives the host's backstop, which must also cover the sentry and the overlay, which is in memory.
+
+    `heap_mib` is what the sentry holds after a save or a restore. It cannot be made to give that back.
+    """
+    return spec.memory_mib + spec.disk_mib + max(_SENTRY_MIB, heap_mib + _SENTRY_MIB // 2)
+
+
+def saving_memory_mib(spec: MachineSpec) -> int:
+    """Gives the limit during a save or a restore, in which the sentry's heap can grow fivefold."""
+    return 6 * running_memory_mib(spec)
 
 
 def strays(machine_id: str) -> list[str]:
@@ -77,7 +100,15 @@ def _container_mounts(spec: MachineSpec) -> list[dict[str, Any]]:
     return [{"source": mount["type"], **mount} for mount in mounts]  # type: ignore[index, dict-item]
 
 
-def describe(spec: MachineSpec, cgroup_name: str, directory: Path) -> dict[str, Any]:
+def _hooks(spec: MachineSpec, limit_file: Path | None) -> dict[str, Any]:
+    """Raises the memory limit once runsc has sized the guest by it, and before a snapshot is loaded."""
+    if not limit_file:
+        return {}
+    arguments = ["sh", "-c", 'echo "$1" >"$2"', "sh", str(saving_memory_mib(spec) << 20), str(limit_file)]
+    return {"createRuntime": [{"path": "/bin/sh", "args": arguments}]}
+
+
+def describe(spec: MachineSpec, cgroup: cgroups.Cgroup | Ungrouped, directory: Path) -> dict[str, Any]:
     capabilities = [f"CAP_{name}" for name in f"{_CAPABILITIES} {_FOR_CONTAINERS * spec.containers}".split()]
     shared_memory = ["nosuid", "nodev", "mode=1777", f"size={spec.memory_mib // 4}m"]
     return {
@@ -91,6 +122,7 @@ def describe(spec: MachineSpec, cgroup_name: str, directory: Path) -> dict[str, 
             "user": {"uid": 0, "gid": 0},
             "capabilities": dict.fromkeys(("bounding", "effective", "permitted"), capabilities),
         },
+        "hooks": _hooks(spec, cgroup.memory_limit_file),
         "mounts": [
             {"destination": "/proc", "type": "proc", "source": "proc"},
             {"destination": "/dev/shm", "type": "tmpfs", "source": "shm", "options": shared_memory},
@@ -102,7 +134,7 @@ def describe(spec: MachineSpec, cgroup_name: str, directory: Path) -> dict[str, 
         "linux": {
             "namespaces": [{"type": kind} for kind in ("pid", "network", "ipc", "uts", "mount")],
             # runsc starts inside the machine's cgroup, and sizes the guest from that group's limits.
-            "cgroupsPath": f"/{cgroup_name}" if cgroups.version() == 2 else ".",
+            "cgroupsPath": f"/{cgroup.name}" if cgroups.version() == 2 else ".",
         },
         "annotations": {
             "dev.gvisor.spec.rootfs.type": "erofs",

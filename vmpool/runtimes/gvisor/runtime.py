@@ -8,10 +8,11 @@ from pathlib import Path
 from typing import Any
 
 from guest_agent.layout import TUNNEL_FIFOS
+from vmpool import paths
 from vmpool.agent.connection import Channel
 from vmpool.config import Config
 from vmpool.errors import HostError
-from vmpool.host import namespaces
+from vmpool.host import namespaces, process
 from vmpool.host.files import file_identity
 from vmpool.host.programs import find_program, version_text
 from vmpool.host.tasks import in_thread
@@ -19,9 +20,9 @@ from vmpool.images import releases
 from vmpool.images.cache import Progress
 from vmpool.images.rootfs import TREE
 from vmpool.runtimes import advisories
-from vmpool.runtimes.gvisor import bundle, tracing
-from vmpool.runtimes.interface import MachineSpec
-from vmpool.runtimes.machine import Machine
+from vmpool.runtimes.gvisor import bundle, helpers, tracing
+from vmpool.runtimes.interface import MachineSpec, SaveCost
+from vmpool.runtimes.machine import Launch, Machine
 
 _TO_GUEST, _FROM_GUEST = TUNNEL_FIFOS
 _FIFO_BYTES = 1 << 20
@@ -45,6 +46,7 @@ class Gvisor:
     agent_part = TREE
     saves_a_disk = False
     prepares_without_snapshot = True
+    has_own_clock = False
 
     def __init__(self, programs: dict[str, Path]) -> None:
         _require_setpcap()
@@ -54,6 +56,11 @@ class Gvisor:
         if not text.startswith("runsc version "):
             raise HostError(f"{self._runsc} is not runsc. Correct gvisor.binary.")
         self.version = text.removeprefix("runsc version ")
+        if self.version.startswith("release-") and not bundle.fits_in_a_flag(Path(paths.state_dir())):
+            raise HostError(
+                f"runsc cannot use {paths.state_dir()}, since its path holds a colon or a comma. "
+                "Move the state directory with VMPOOL_HOME."
+            )
         self.fingerprint = f"{self.version} {file_identity(self._runsc)} {bundle.FLAGS}"
         self._spins = not self.version.startswith("release-") or self.version < _FIRST_RESTFUL_RELEASE
         self._flags = bundle.flags_for(self._runsc)
@@ -72,16 +79,36 @@ class Gvisor:
 
     async def boot(self, machine: Machine, spec: MachineSpec, disk_from: Path | None = None) -> None:
         await self._create(machine, spec, "create")
+        await in_thread(lambda: self.lower_memory_limit(machine, spec))
         await machine.run(self._command(machine, "start"))
 
     async def save(self, machine: Machine, spec: MachineSpec, snapshot: Path) -> None:
+        machine.cgroup.limit_memory(bundle.saving_memory_mib(spec))
         options = ("--compression=none", "--leave-running", f"--image-path={snapshot}")
-        await machine.run(self._command(machine, "checkpoint", *options), within_s=spec.save_s)
+        await machine.run(self._command(machine, "checkpoint", *options), patiently=True)
         machine.halt()
 
     @staticmethod
-    async def go_on(machine: Machine) -> None:
+    def save_cost(machine: Machine, spec: MachineSpec) -> SaveCost:
+        heap_mib = machine.cgroup.memory_use().anonymous_bytes >> 20
+        return SaveCost(disk_mib=machine.cgroup.memory_bytes() >> 20, memory_mib=2 * heap_mib)
+
+    @staticmethod
+    async def go_on(machine: Machine, spec: MachineSpec) -> None:
+        def unfinished_saves() -> list[int]:
+            return [pid for pid in machine.cgroup.members() if b"checkpoint" in process.arguments_of(pid)]
+
+        # A save outlives the daemon that began it, and the guest answers only afterwards.
+        for pid in await in_thread(unfinished_saves):
+            await machine.wait_while_busy(process.watch_exit(pid))
+        await in_thread(lambda: Gvisor.lower_memory_limit(machine, spec))
         machine.wake()
+
+    @staticmethod
+    def lower_memory_limit(machine: Machine, spec: MachineSpec) -> bool:
+        heap_mib = machine.cgroup.memory_use().anonymous_bytes >> 20
+        limit_mib = machine.cgroup.lower_memory_limit(bundle.running_memory_mib(spec, heap_mib))
+        return limit_mib <= bundle.running_memory_mib(spec)
 
     async def prepare(self, machine: Machine, spec: MachineSpec, snapshot: Path) -> None:
         await self._create(machine, spec, "create")
@@ -89,11 +116,11 @@ class Gvisor:
     async def restore(self, machine: Machine, spec: MachineSpec, snapshot: Path) -> None:
         restore = ("restore", "--detach", f"--image-path={snapshot}")
         if machine.record:
-            await machine.run(
-                self._command(machine, *restore, f"--bundle={machine.directory}"), None, spec.save_s
-            )
+            argv = self._command(machine, *restore, f"--bundle={machine.directory}")
+            await machine.run(argv, patiently=True)
         else:
             await self._create(machine, spec, *restore)
+        await in_thread(lambda: self.lower_memory_limit(machine, spec))
 
     @staticmethod
     async def dial(machine: Machine) -> Channel:
@@ -125,8 +152,8 @@ class Gvisor:
         return {}
 
     def _command(self, machine: Machine, *arguments: str) -> list[str | Path]:
-        argv = [self._runsc, _mark(machine), *self._flags, *arguments, machine.id]
-        return [*self._unshare, *argv]  # type: ignore[list-item]
+        flags = (_mark(machine), *self._flags, *bundle.overlay_flags(machine.directory))
+        return [*self._unshare, self._runsc, *flags, *arguments, machine.id]
 
     async def _create(self, machine: Machine, spec: MachineSpec, *command: str) -> None:
         directory = machine.directory
@@ -137,26 +164,21 @@ class Gvisor:
             machine.create(self.name, limits, strays, spins=self._spins, mark=_mark(machine))
             bundle.make_directories(directory)
             (directory / "config.json").write_text(
-                json.dumps(bundle.describe(spec, machine.cgroup.name, directory))
+                json.dumps(bundle.describe(spec, machine.cgroup, directory))
             )
             for name in (_TO_GUEST, _FROM_GUEST):
                 os.mkfifo(directory / name, 0o600)
 
-        def enter(opened: ExitStack) -> list[int]:
+        def enter(launch: Launch) -> None:
             if not self._unshare:
                 namespaces.enter_private_mounts()
                 namespaces.mount_tmpfs(overlay_dir, spec.disk_mib)
+                launch.env = helpers.enter_directory(self._runsc)
             # The guest holds its input open for writing too, so it sees no end when the daemon leaves.
             # It must not be able to read its output, which a checkpoint would then drain.
-            _open_fifo(opened, directory / _FROM_GUEST, os.O_RDONLY)
-            return [
-                _open_fifo(opened, directory / _TO_GUEST, os.O_RDWR),
-                _open_fifo(opened, directory / _FROM_GUEST, os.O_WRONLY),
-            ]
-
-        def make_room() -> int:
-            machine.cgroup.limit_memory(bundle.running_memory_mib(spec))
-            return int((directory / "pid").read_text())
+            _open_fifo(launch.opened, directory / _FROM_GUEST, os.O_RDONLY)
+            launch.stdin = _open_fifo(launch.opened, directory / _TO_GUEST, os.O_RDWR)
+            launch.stdout = _open_fifo(launch.opened, directory / _FROM_GUEST, os.O_WRONLY)
 
         await in_thread(lay_out)
         options = (f"--bundle={directory}", f"--pid-file={directory / 'pid'}")
@@ -167,8 +189,8 @@ class Gvisor:
             if self._unshare:
                 mount = ["/bin/sh", "-c", _MOUNT_AND_RUN, "sh", str(overlay_dir), str(spec.disk_mib)]
                 argv[len(self._unshare) : len(self._unshare)] = mount
-            await machine.run(argv, enter, spec.save_s)
-        await machine.set_guest_process(await in_thread(make_room))
+            await machine.run(argv, enter, patiently=True)
+        await machine.set_guest_process(int((directory / "pid").read_text()))
 
 
 def _mark(machine: Machine) -> str:
