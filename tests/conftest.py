@@ -8,6 +8,7 @@ import uvloop
 from tests.support.daemon import Daemon, settings_for, share_snapshots
 from tests.support.images import build, busybox, make_image, small_python
 from vmpool.deadlines import SCALE
+from vmpool.host import cgroups
 
 hypothesis.settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, max_examples=200
@@ -28,6 +29,8 @@ def pytest_collection_modifyitems(config, items):
     unwanted = {"gvisor" if config.getoption("--runtime") == "firecracker" else "firecracker"}
     if not config.getoption("--kubernetes"):
         unwanted.add("kubernetes")
+    if cgroups.version() == 1:
+        unwanted.add("cgroup2")
     left_out = [item for item in items if any(map(item.get_closest_marker, unwanted))]
     config.hook.pytest_deselected(items=left_out)
     items[:] = [item for item in items if item not in left_out]

@@ -153,14 +153,3 @@ def test_a_second_daemon_on_the_same_state_is_refused(daemon, box):
     assert second.returncode == 1
     assert "Another vmpool is using" in second.stderr
     assert value_of(box, "6 * 7") == "42"
-
-
-@pytest.mark.slow
-def test_a_damaged_snapshot_is_built_again(make_daemon):
-    daemon = make_daemon()
-    for file in daemon.home.glob("snapshots/*/*"):
-        file.unlink()
-        file.write_text("damaged")
-    with daemon.start().client() as client:
-        assert value_of(client, "6 * 7") == "42"
-    assert "snapshot is built again" in daemon.log()

@@ -5,6 +5,7 @@ import os
 import platform
 import re
 import shutil
+import subprocess
 import sys
 import tomllib
 import zipfile
@@ -34,6 +35,7 @@ _CONFORMANCE = [
     "legacy@npm:@modelcontextprotocol/conformance@0.1.13",
     "current@npm:@modelcontextprotocol/conformance@0.2.0-alpha.12",
 ]
+_RELEASE_COMMIT = "83f483e"
 _VITE = "vite@7"
 _OLD_E2B = ["e2b==2.45.1", "e2b-code-interpreter==2.9.1"]
 _E2B_FOR_NODE = ["e2b@2.52.0", "@e2b/code-interpreter@2.8.0"]
@@ -41,6 +43,7 @@ _KUBERNETES = ["kubernetes-server=1.34", "kubernetes-client=1.34", "etcd"]
 _NPM_INSTALL = ("npm", "install", "--ignore-scripts", "--no-audit", "--no-fund", "--prefix")
 
 OLD_FIRECRACKER = Artifact("test-firecracker", content_key(_CARRIED.values()), "Firecracker 1.12.1 for tests")
+RELEASE = Artifact("test-release", content_key([_RELEASE_COMMIT]), "source of the last release")
 LAB_HOST = Artifact("test-lab-host", content_key([SUITE]), "kernel of the KVM lab", 1000)
 WHEELS = Artifact("test-wheels", content_key([sys.version, *_REQUIREMENTS]), "wheels of the dependencies")
 CONFORMANCE = Artifact("test-conformance", content_key(_CONFORMANCE), "MCP conformance suite")
@@ -64,11 +67,15 @@ def firecracker_settings():
     return settings
 
 
+def debian_runsc():
+    return releases.debian_runsc().require() / "runsc"
+
+
 def runsc():
     """Finds the runsc under test: what setup takes, unless VMPOOL_TEST_RUNSC is a path or `debian`."""
     chosen = os.environ.get("VMPOOL_TEST_RUNSC")
     if chosen == "debian":
-        return releases.debian_runsc().require() / "runsc"
+        return debian_runsc()
     return Path(chosen).resolve(strict=True) if chosen else releases.find_runsc(Config())
 
 
@@ -77,8 +84,7 @@ def _pip(*arguments):
 
 
 def gvisor(progress):
-    if os.environ.get("VMPOOL_TEST_RUNSC") == "debian":
-        releases.fetch_debian_runsc(Config(), progress)
+    releases.fetch_debian_runsc(Config(), progress)
     releases.fetch_runsc(Config(), progress)
     progress.say(f"The tests run on {version_text(runsc())}")
     rootfs.build_agent(None, progress)
@@ -102,6 +108,22 @@ def firecracker(progress):
         progress.say(str(error))
         OLD_FIRECRACKER.ensure(progress, unpack)
     kernel.build_kernel(None, progress, docker=True)
+
+
+def release(progress):
+    """Unpacks the last release from the history, and has it build its own images."""
+
+    def unpack(output, scratch):
+        git = ("git", "-c", f"safe.directory={CHECKOUT}", "-C", CHECKOUT)
+        run_tool(*git, "archive", f"--output={scratch / 'tree.tar'}", _RELEASE_COMMIT)
+        run_tool("tar", "-xf", scratch / "tree.tar", "-C", output)
+        run_tool(sys.executable, "-m", "compileall", "-q", output / "vmpool", output / "guest_agent")
+
+    build = (
+        "from vmpool.cli.progress import ProgressLines as P; from vmpool.images import rootfs; "
+        "rootfs.build_agent(None, P()); rootfs.build_template('python', None, P())"
+    )
+    subprocess.run([sys.executable, "-c", build], cwd=RELEASE.ensure(progress, unpack), check=True)
 
 
 def lab(progress):

@@ -107,13 +107,18 @@ class Daemon:
             name: value for name, value in os.environ.items() if name not in ("VMPOOL_URL", "VMPOOL_TOKEN")
         }
         self.env = inherited | {"VMPOOL_HOME": str(home), "VMPOOL_CONFIG": str(self.config)}
+        self.program = VMPOOL
         self.process = None
         self._seen = set()
 
     def start(self, *options):
         with (self.home / "log").open("ab") as log, self.inside():
             self.process = subprocess.Popen(
-                [*VMPOOL, "serve", *options], env=self.env, stdin=subprocess.DEVNULL, stdout=log, stderr=log
+                [*self.program, "serve", *options],
+                env=self.env,
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
             )
         wait_until(self._answers, 60)
         return self

@@ -109,7 +109,9 @@ class Restorer:
                     await _unless_it_dies(machine, pause())
                     machine.wake()
                 await self.runtime.restore(machine, self.spec, self.snapshot)
-                guest = await start.connect(deadlines.RECONNECT_S, self._channel_is_clean)
+                # In a sandbox that was in use, the agent competes with its owner's programs.
+                within_s = deadlines.RECONNECT_S if self._channel_is_clean else deadlines.RUNTIME_CALL_S
+                guest = await start.connect(within_s, self._channel_is_clean)
                 await self._renew(guest, is_new)
             finally:
                 patience.cancel()

@@ -7,6 +7,7 @@ import pytest
 from tests.contract.network.test_ports import get, serve
 from tests.support.fetching import denied, fetched, teach_to_connect
 from tests.support.guest import error_of, output_of, value_of
+from tests.support.world import NAMED_PRIVATE
 
 pytestmark = pytest.mark.slow
 
@@ -26,6 +27,24 @@ def test_a_fork_has_its_parents_rules_and_none_of_its_connections_or_urls(online
             )
             assert child.url(8000) != url
             assert get(online, child.url(8000)).status == get(online, url).status == 200
+
+
+@pytest.mark.lab
+def test_a_connection_that_a_fork_makes_the_moment_it_runs_is_served(client):
+    dial_when_forked = f"""
+import socket, threading
+def dial(name=socket.gethostname()):
+    global way
+    while socket.gethostname() == name:
+        pass
+    way = greeted("{NAMED_PRIVATE}")
+(dialler := threading.Thread(target=dial)).start()
+"""
+    with client.create(allow=[NAMED_PRIVATE]) as parent:
+        teach_to_connect(parent)
+        value_of(parent, dial_when_forked)
+        with parent.fork()[0] as child:
+            assert value_of(child, "dialler.join(); way.sendall(b'early'); way.recv(9)") == "b'early'"
 
 
 def test_a_visitor_resumes_a_paused_sandbox_which_is_held_to_its_pool_as_it_now_is(make_daemon, world):
