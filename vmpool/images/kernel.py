@@ -17,7 +17,9 @@ from vmpool.images.cache import Artifact, Progress, content_key, recipe_dir
 from vmpool.images.tools import debian_tree, run_tool
 
 KERNEL = "kernel"
+SYMBOLS = "System.map"
 _SOURCE = "linux-source-6.12"
+_ARCHITECTURES = {"x86_64": "x86", "aarch64": "arm64"}
 _TARGETS = {"x86_64": "vmlinux", "aarch64": "arch/arm64/boot/Image"}
 _OPTION = re.compile(r"^(?:(CONFIG_\w+)=(.*)|# (CONFIG_\w+) is not set)$", re.MULTILINE)
 _ABOUT_OBJECTS = 1750
@@ -74,30 +76,57 @@ def check_options(wanted: dict[str, str], config_text: str) -> None:
         raise HostError(f"The kernel's configuration lost {', '.join(lost)}. Correct kernel-config/.")
 
 
+def unpack_source(scratch: Path, mirror: str | None, progress: Progress) -> Path:
+    """Downloads the kernel's source into `scratch`, and returns its directory."""
+    debian_tree(scratch / "debian", [_SOURCE], "extract", mirror, progress)
+    progress.tick("unpacking the source")
+    run_tool("tar", "-C", scratch, "-xf", scratch / f"debian/usr/src/{_SOURCE}.tar.xz")
+    return scratch / _SOURCE
+
+
+def _make_command(source: Path, objects: Path, machine: str) -> list[str]:
+    command = ["make", "-C", str(source), f"O={objects.absolute()}", f"ARCH={_ARCHITECTURES[machine]}"]
+    if machine != platform.machine():
+        command.append(f"CROSS_COMPILE={machine}-linux-gnu-")
+    # Without these, /proc/version would tell every guest who built it and where.
+    return [*command, "KBUILD_BUILD_USER=vmpool", "KBUILD_BUILD_HOST=vmpool"]
+
+
+def configure_kernel(source: Path, objects: Path, machine: str, docker: bool = False) -> Path:
+    """Writes a kernel's full configuration into the directory `objects`, and returns the file.
+
+    Some options depend on the compiler, so another machine's kernel needs its cross compiler.
+    """
+    make = _make_command(source, objects, machine)
+    config = objects / ".config"
+    run_tool(*make, "tinyconfig")
+    with config.open("a") as file:
+        file.write(_as_text(wanted_options(machine, docker)))
+    run_tool(*make, "olddefconfig")
+    return config
+
+
 def build_kernel(mirror: str | None, progress: Progress, docker: bool = False) -> None:
+    """Builds this machine's guest kernel into the cache, unless it is there."""
+
     def build(output: Path, scratch: Path) -> None:
         require_programs("mmdebstrap", "make", "gcc", "flex", "bison", "bc", "xz", "/usr/include/gelf.h")
-        debian_tree(scratch / "debian", [_SOURCE], "extract", mirror, progress)
-        progress.tick("unpacking the source")
-        run_tool("tar", "-C", scratch, "-xf", scratch / f"debian/usr/src/{_SOURCE}.tar.xz")
-        source = scratch / _SOURCE
-        # Without these, /proc/version would tell every guest who built it and where.
-        make = ["make", "-C", str(source), "KBUILD_BUILD_USER=vmpool", "KBUILD_BUILD_HOST=vmpool"]
-        wanted = wanted_options(platform.machine(), docker)
-        run_tool(*make, "tinyconfig")
-        with (source / ".config").open("a") as config:
-            config.write(_as_text(wanted))
-        run_tool(*make, "olddefconfig")
-        check_options(wanted, (source / ".config").read_text())
+        machine = platform.machine()
+        source = unpack_source(scratch, mirror, progress)
+        objects = scratch / "objects"
+        config = configure_kernel(source, objects, machine, docker)
+        check_options(wanted_options(machine, docker), config.read_text())
         lines = itertools.count(1)
-        target = _TARGETS[platform.machine()]
+        target = _TARGETS[machine]
         run_tool(
-            *make,
+            *_make_command(source, objects, machine),
             f"-j{len(os.sched_getaffinity(0))}",
             Path(target).name,
             on_line=lambda _: progress.tick(f"compiling, step {next(lines)} of about {_ABOUT_OBJECTS}"),
         )
-        shutil.copyfile(source / target, output / KERNEL)
-        shutil.copyfile(source / ".config", output / "config")
+        shutil.copyfile(objects / target, output / KERNEL)
+        shutil.copyfile(config, output / "config")
+        # The kernel holds no symbols, so a panic prints bare addresses.
+        shutil.copyfile(objects / SYMBOLS, output / SYMBOLS)
 
     guest_kernel(docker).ensure(progress, build)
