@@ -22,6 +22,7 @@ _SOURCE = "linux-source-6.12"
 _ARCHITECTURES = {"x86_64": "x86", "aarch64": "arm64"}
 _TARGETS = {"x86_64": "vmlinux", "aarch64": "arch/arm64/boot/Image"}
 _OPTION = re.compile(r"^(?:(CONFIG_\w+)=(.*)|# (CONFIG_\w+) is not set)$", re.MULTILINE)
+_ERRATUM_OFF = re.compile(r"^# CONFIG_\w*ERRATUM\w* is not set\n", re.MULTILINE)
 _ABOUT_OBJECTS = 1750
 
 
@@ -100,8 +101,9 @@ def configure_kernel(source: Path, objects: Path, machine: str, docker: bool = F
     make = _make_command(source, objects, machine)
     config = objects / ".config"
     run_tool(*make, "tinyconfig")
-    with config.open("a") as file:
-        file.write(_as_text(wanted_options(machine, docker)))
+    # Errata go back to their defaults. A list of them would miss those that stable releases add.
+    smallest = _ERRATUM_OFF.sub("", config.read_text())
+    config.write_text(smallest + _as_text(wanted_options(machine, docker)))
     run_tool(*make, "olddefconfig")
     return config
 
