@@ -42,9 +42,22 @@ _E2B_FOR_NODE = ["e2b@2.52.0", "@e2b/code-interpreter@2.8.0"]
 _KUBERNETES = ["kubernetes-server=1.34", "kubernetes-client=1.34", "etcd"]
 _NPM_INSTALL = ("npm", "install", "--ignore-scripts", "--no-audit", "--no-fund", "--prefix")
 
+KERNELS = {
+    "x86_64": ("x86_64", False),
+    "x86_64-docker": ("x86_64", True),
+    "aarch64": ("aarch64", False),
+    "aarch64-docker": ("aarch64", True),
+}
+_KERNEL_INPUTS = [
+    SUITE,
+    Path(kernel.__file__).read_bytes(),
+    *(repr(kernel.wanted_options(*variant)) for variant in KERNELS.values()),
+]
+
 OLD_FIRECRACKER = Artifact("test-firecracker", content_key(_CARRIED.values()), "Firecracker 1.12.1 for tests")
 RELEASE = Artifact("test-release", content_key([_RELEASE_COMMIT]), "source of the last release")
 LAB_HOST = Artifact("test-lab-host", content_key([SUITE]), "kernel of the KVM lab", 1000)
+KERNEL_CONFIGS = Artifact("test-kernel-configs", content_key(_KERNEL_INPUTS), "kernel configurations", 2500)
 WHEELS = Artifact("test-wheels", content_key([sys.version, *_REQUIREMENTS]), "wheels of the dependencies")
 CONFORMANCE = Artifact("test-conformance", content_key(_CONFORMANCE), "MCP conformance suite")
 CONTAINER_TOOLS = Artifact("test-container-tools", content_key([SUITE]), "registry and busybox")
@@ -57,14 +70,13 @@ VITE = Artifact("test-vite", content_key([_VITE, platform.machine()]), "Vite dev
 
 
 def firecracker_settings():
-    """One kernel serves every test: the one with Docker's options, which only add to the usual one."""
-    settings = {"kernel": str(kernel.guest_kernel(docker=True).require() / kernel.KERNEL)}
+    """Names the older Firecracker where the release is missing. vmpool chooses the kernels itself."""
     try:
         releases.find_firecracker(Config())
     except HostError:
         directory = OLD_FIRECRACKER.require()
-        settings |= {"binary": str(directory / "firecracker"), "jailer": str(directory / "jailer")}
-    return settings
+        return {"binary": str(directory / "firecracker"), "jailer": str(directory / "jailer")}
+    return {}
 
 
 def debian_runsc():
@@ -107,6 +119,7 @@ def firecracker(progress):
     except HostError as error:
         progress.say(str(error))
         OLD_FIRECRACKER.ensure(progress, unpack)
+    kernel.build_kernel(None, progress)
     kernel.build_kernel(None, progress, docker=True)
 
 
@@ -124,6 +137,18 @@ def release(progress):
         "rootfs.build_agent(None, P()); rootfs.build_template('python', None, P())"
     )
     subprocess.run([sys.executable, "-c", build], cwd=RELEASE.ensure(progress, unpack), check=True)
+
+
+def kernel_configs(progress):
+    def configure(output, scratch):
+        source = kernel.unpack_source(scratch, None, progress)
+        for name, (machine, docker) in KERNELS.items():
+            progress.tick(f"configuring {name}")
+            shutil.copyfile(
+                kernel.configure_kernel(source, scratch / machine, machine, docker), output / name
+            )
+
+    KERNEL_CONFIGS.ensure(progress, configure)
 
 
 def lab(progress):
