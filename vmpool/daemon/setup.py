@@ -13,7 +13,7 @@ from vmpool import paths
 from vmpool.config import Config, PoolConfig
 from vmpool.daemon.endpoints import StateInUse, locked_state
 from vmpool.errors import HostError, host_error
-from vmpool.host.programs import require_root
+from vmpool.host.programs import require_programs, require_root
 from vmpool.images import kernel, releases, rootfs
 from vmpool.images.cache import Progress
 from vmpool.images.templates import BUILT_IN, Templates
@@ -27,6 +27,8 @@ def set_up(config: Config, progress: Progress, refresh: bool = False, build_only
     try:
         forget_failed_boot()
         if refresh:
+            # Checked first: an image that is marked as outdated fails every setup until it is replaced.
+            require_programs("mmdebstrap")
             _outdate_images()
         for name, pool in config.pools.items():
             if pool.snapshot:

@@ -7,21 +7,12 @@ from pathlib import Path
 
 from vmpool import deadlines
 from vmpool.errors import HostError
+from vmpool.host.packages import how_to_get
 from vmpool.text import printable
 
 # An MCP client or `sudo` may start vmpool with a PATH that lacks the system directories.
 SEARCH_PATH = os.environ.get("PATH", "") + ":/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 SEARCH_PATH = SEARCH_PATH.lstrip(":")
-
-_PACKAGES = {
-    "/usr/include/gelf.h": "libelf-dev",
-    "mkfs.erofs": "erofs-utils",
-    "mkfs.ext4": "e2fsprogs",
-    "nft": "nftables",
-    "setpriv": "util-linux",
-    "unshare": "util-linux",
-    "xz": "xz-utils",
-}
 
 
 def require_programs(*names: str) -> None:
@@ -32,10 +23,7 @@ def require_programs(*names: str) -> None:
         if not (os.path.exists(name) if os.path.isabs(name) else shutil.which(name, path=SEARCH_PATH))
     ]
     if missing:
-        packages = " ".join(sorted({_PACKAGES.get(name, name) for name in missing}))
-        raise HostError(
-            f"This host lacks {', '.join(missing)}. Install it with `apt-get install {packages}`."
-        )
+        raise HostError(f"This host lacks {', '.join(missing)}. {how_to_get(missing)}")
 
 
 def find_program(name: str) -> str:

@@ -82,7 +82,9 @@ def build_agent(mirror: str | None, progress: Progress) -> None:
         _follow_recipe("agent", output / TREE, scratch, mirror, progress)
 
     def build(output: Path, scratch: Path) -> None:
-        require_programs("mmdebstrap", "mkfs.erofs")
+        # A host without mmdebstrap can still build the agent, on a Python that came in a bundle.
+        builders = [] if _agent_python().path.exists() else ["mmdebstrap"]
+        require_programs(*builders, "mkfs.erofs")
         tree = output / TREE
         run_tool("cp", "-al", _agent_python().ensure(progress, build_python) / TREE, tree)
         for file in _agent_files():

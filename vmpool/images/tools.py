@@ -1,9 +1,13 @@
 """Runs the host's build programs."""
 
 import os
+import shlex
+import shutil
 import subprocess
+import tempfile
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from vmpool.errors import HostError, disk_full
@@ -13,6 +17,10 @@ from vmpool.text import printable
 
 SUITE = "trixie"
 _SET_UP_AGAIN = "Correct the cause and run `vmpool setup` again"
+_DEBIAN_KEYS = Path(__file__).with_name("debian_keys")
+_HOST_KEYS = Path("/etc/apt/trusted.gpg.d")
+_SOURCES_HOOK = Path(__file__).with_name("apt_sources.sh")
+_WARNING_PREFIX = "vmpool: "
 
 
 def run_tool(
@@ -52,16 +60,43 @@ def debian_tree(
     tree: Path, packages: list[str], variant: str, mirror: str | None, progress: Progress, suite: str = SUITE
 ) -> None:
     """Fills `tree` with signed Debian packages: installed, or with the variant `extract` only unpacked."""
+
+    def on_line(line: str) -> None:
+        if line.startswith(_WARNING_PREFIX):
+            progress.say(f"warning: {line.removeprefix(_WARNING_PREFIX)}")
+        else:
+            progress.tick(line)
+
     require_programs("mmdebstrap")
-    run_tool(
-        "mmdebstrap",
-        "--verbose",
-        "--mode=root",
-        f"--variant={variant}",
-        f"--include={','.join(packages)}",
-        "--",
-        suite,
-        tree,
-        *([mirror] if mirror else []),
-        on_line=progress.tick,
-    )
+    with _trusted_keys() as keys:
+        run_tool(
+            "mmdebstrap",
+            "--verbose",
+            "--mode=root",
+            f"--variant={variant}",
+            f"--include={','.join(packages)}",
+            f"--keyring={keys}",
+            *_source_arguments(suite, tree, mirror),
+            on_line=on_line,
+        )
+
+
+def _source_arguments(suite: str, tree: Path, mirror: str | None) -> list[str | Path]:
+    if mirror and (os.path.isfile(mirror) or mirror.startswith("deb ")):
+        return ["--", suite, tree, mirror]
+    # Given a URL, mmdebstrap would leave out the security archive. So the hook puts it into the default list.
+    hook = f'sh {shlex.quote(str(_SOURCES_HOOK))} "$1" {shlex.quote(mirror or "")}'
+    return [f"--setup-hook={hook}", "--", suite, tree]
+
+
+@contextmanager
+def _trusted_keys() -> Iterator[str]:
+    """Gives a directory of Debian's archive keys, and of the host's, since a mirror may have its own."""
+    with tempfile.TemporaryDirectory() as directory:
+        # apt checks signatures as another user.
+        os.chmod(directory, 0o755)
+        # The host's copy of a key may be newer, so it replaces vmpool's.
+        for key in (*_DEBIAN_KEYS.glob("*.asc"), *_HOST_KEYS.glob("*")):
+            if key.is_file():
+                os.chmod(shutil.copy(key, directory), 0o644)
+        yield directory
