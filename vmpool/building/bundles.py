@@ -1,53 +1,103 @@
-"""Templates and kernels as one file, so that a fleet builds them once."""
+"""Templates, kernels and the agent as one file, so that a fleet builds them once.
 
+A bundle is a tar file of an index and of members that are named for their SHA-256. The operator's own
+templates are data, and import into any later vmpool. The rest are entries of the image cache, which only a
+vmpool with the same recipe can use. Version 2 added the agent, and the time at which each entry was built.
+"""
+
+import hashlib
 import io
 import json
 import os
 import platform
 import shutil
 import tarfile
-from collections.abc import Callable, Sequence
-from dataclasses import replace
-from functools import partial
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from vmpool.building.tree_archive import pack_tree, unpack_tree
 from vmpool.config.fields import check_name
 from vmpool.errors import BadRequest
-from vmpool.host.files import file_digest
+from vmpool.host.files import file_digest, flush_tree
 from vmpool.images import kernel, rootfs
 from vmpool.images.cache import Artifact, Progress
 from vmpool.images.store import ImageStore
 from vmpool.images.templates import BUILT_IN
 from vmpool.text import printable
 
-VERSION = 1
+VERSION = 2
 _INDEX = "vmpool-bundle.json"
 _MAX_INDEX_BYTES = 16 << 20
-_KERNELS = {"kernel": False, "docker-kernel": True}
+_OWN_TEMPLATE = "template"
+
+_Item = dict[str, Any]
 
 
-def _artifact(kind: str, name: str) -> tuple[Artifact, str]:
-    if kind == "kernel":
-        return kernel.guest_kernel(_KERNELS[name]), kernel.KERNEL
-    return rootfs.template_image(BUILT_IN[BUILT_IN.index(name)]), rootfs.IMAGE
+@dataclass(frozen=True)
+class _CacheEntry:
+    """An entry of the image cache that a bundle can carry."""
+
+    artifact: Artifact
+    file_name: str | None
+    """The one file of it that is carried. With None, its whole directory is, as a tar file."""
+
+
+def _cache_entries() -> dict[tuple[str, str], _CacheEntry]:
+    """Gives what this vmpool can carry, by an item's kind and name."""
+    entries = {
+        ("built-in", name): _CacheEntry(rootfs.template_image(name), rootfs.IMAGE) for name in BUILT_IN
+    }
+    for artifact in (kernel.guest_kernel(docker=False), kernel.guest_kernel(docker=True)):
+        entries["kernel", artifact.name] = _CacheEntry(artifact, kernel.KERNEL)
+    for artifact in rootfs.agent_parts():
+        entries["agent", artifact.name] = _CacheEntry(artifact, None)
+    return entries
 
 
 def export_bundle(store: ImageStore, names: Sequence[str], with_kernels: bool, target: Path) -> None:
-    wanted = [("built-in" if name in BUILT_IN else "template", name) for name in dict.fromkeys(names)]
+    """Writes the named templates, the kernels if asked, and the agent."""
+    entries = _cache_entries()
+    built = [place for place, entry in entries.items() if entry.artifact.path.exists()]
+    wanted = [("built-in" if name in BUILT_IN else _OWN_TEMPLATE, name) for name in dict.fromkeys(names)]
     if with_kernels:
-        built = [name for name, docker in _KERNELS.items() if kernel.guest_kernel(docker).path.exists()]
-        wanted += [("kernel", name) for name in built or ["kernel"]]
-    items, files = [], []
+        # With none built, asking for the usual one gives the error.
+        wanted += [(kind, name) for kind, name in built if kind == "kernel"] or [("kernel", "kernel")]
+    wanted += [(kind, name) for kind, name in built if kind == "agent"]
+    items: list[_Item] = []
+    files: dict[str, Path] = {}
     for kind, name in wanted:
-        if kind == "template":
+        item: _Item = {"kind": kind, "name": name}
+        if kind == _OWN_TEMPLATE:
             template = store.templates.find(name)
-            file, details = Path(template.image), {"record": store.templates.as_record(template)}
+            file = Path(template.image)
+            item["record"] = store.templates.as_record(template)
         else:
-            artifact, file_name = _artifact(kind, name)
-            file, details = artifact.require() / file_name, {"key": artifact.key}  # type: ignore[dict-item]
-        items.append({"kind": kind, "name": name, "sha256": file_digest(file), **details})
-        files.append(file)
+            entry = entries[kind, name]
+            file = _as_file(entry, store.scratch)
+            item["key"] = entry.artifact.key
+            item["built_at"] = _built_at(entry.artifact)
+        item["sha256"] = file_digest(file)
+        items.append(item)
+        files[item["sha256"]] = file
+    _write_bundle(items, files, target)
+
+
+def _as_file(entry: _CacheEntry, scratch: Path) -> Path:
+    directory = entry.artifact.require()
+    if entry.file_name:
+        return directory / entry.file_name
+    archive = scratch / f"{entry.artifact.name}.tar"
+    pack_tree(directory, archive)
+    return archive
+
+
+def _built_at(artifact: Artifact) -> int:
+    return int(artifact.path.stat().st_mtime)
+
+
+def _write_bundle(items: list[_Item], files: dict[str, Path], target: Path) -> None:
     index = json.dumps({"version": VERSION, "machine": platform.machine(), "items": items}, indent=1).encode()
     partial_file = target.with_name(f"{target.name}.partial")
     try:
@@ -55,28 +105,42 @@ def export_bundle(store: ImageStore, names: Sequence[str], with_kernels: bool, t
             info = tarfile.TarInfo(_INDEX)
             info.size = len(index)
             bundle.addfile(info, io.BytesIO(index))
-            for sha256, file in dict(zip((item["sha256"] for item in items), files, strict=True)).items():
-                bundle.add(file, str(sha256))
+            for sha256, file in files.items():
+                bundle.add(file, sha256)
         partial_file.rename(target)
     finally:
         partial_file.unlink(missing_ok=True)
 
 
 def import_bundle(store: ImageStore, source: Path, progress: Progress) -> list[str]:
-    """Gives the names of the operator's own templates in it. No path in the file is followed."""
+    """Imports what this vmpool can use, and reports the rest. Gives the operator's own templates' names."""
+    entries = _cache_entries()
+    templates, skipped = [], []
     try:
         with tarfile.open(source) as bundle:
             items = _read_index(bundle, source)
             for item in items:
-                _import_item(store, item, partial(_take, bundle, item), progress)
-    except (tarfile.TarError, EOFError, KeyError, ValueError, TypeError) as error:
+                entry = entries.get((item["kind"], item["name"]))
+                if item["kind"] == _OWN_TEMPLATE:
+                    _import_template(bundle, item, store, progress)
+                    templates.append(item["name"])
+                elif entry and entry.artifact.key == item["key"]:
+                    _import_cache_entry(bundle, item, entry, progress)
+                else:
+                    skipped.append(entry.artifact.title if entry else printable(item["name"], 64))
+    except (tarfile.TarError, EOFError, KeyError, ValueError, TypeError, OverflowError) as error:
         raise BadRequest(
             f"{source} is damaged, or is not from `vmpool template export` ({printable(str(error), 100)})."
         ) from None
-    return [item["name"] for item in items if item["kind"] == "template"]
+    remedy = "Run `vmpool setup`, or export again with this version."
+    if skipped and len(skipped) == len(items):
+        raise BadRequest(f"All of {source} is for another version of vmpool: {', '.join(skipped)}. {remedy}")
+    for title in skipped:
+        progress.say(f"{title}: skipped, since it is for another version of vmpool. {remedy}")
+    return templates
 
 
-def _read_index(bundle: tarfile.TarFile, source: Path) -> list[dict[str, Any]]:
+def _read_index(bundle: tarfile.TarFile, source: Path) -> list[_Item]:
     index = json.loads((bundle.extractfile(_INDEX) or io.BytesIO()).read(_MAX_INDEX_BYTES))
     if index["version"] > VERSION:
         raise BadRequest(f"{source} was written by a newer vmpool. Upgrade this one.")
@@ -84,34 +148,61 @@ def _read_index(bundle: tarfile.TarFile, source: Path) -> list[dict[str, Any]]:
         raise BadRequest(
             f"{source} is for {printable(index['machine'], 20)}, and this host is {platform.machine()}."
         )
-    items: list[dict[str, Any]] = index["items"]
+    items: list[_Item] = index["items"]
     for item in items:
-        if item["kind"] == "template":
-            if check_name(item["name"]) in BUILT_IN:
-                raise ValueError("a built-in template's name")
-        elif (artifact := _artifact(item["kind"], item["name"])[0]).key != item["key"]:
-            raise BadRequest(
-                f"The {artifact.title} in {source} is for another version of vmpool. Export it again."
-            )
+        if item["kind"] == _OWN_TEMPLATE and check_name(item["name"]) in BUILT_IN:
+            raise ValueError("a built-in template's name")
     return items
 
 
-def _take(bundle: tarfile.TarFile, item: dict[str, Any], target: Path) -> None:
-    with target.open("wb") as file:
-        shutil.copyfileobj(bundle.extractfile(item["sha256"]) or io.BytesIO(), file, 1 << 20)
-    if file_digest(target) != item["sha256"]:
+def _open_member(bundle: tarfile.TarFile, item: _Item) -> Any:
+    return bundle.extractfile(item["sha256"]) or io.BytesIO()
+
+
+def _verify(item: _Item, content: Any) -> None:
+    if hashlib.file_digest(content, "sha256").hexdigest() != item["sha256"]:
         raise ValueError(f"{item['name']} has the wrong checksum")
 
 
-def _import_item(
-    store: ImageStore, item: dict[str, Any], take: Callable[[Path], None], progress: Progress
-) -> None:
-    if item["kind"] != "template":
-        artifact, file_name = _artifact(item["kind"], item["name"])
-        replace(artifact, needs_mib=0).ensure(progress, lambda output, _: take(output / file_name))
-        return
+def _extract(bundle: tarfile.TarFile, item: _Item, target: Path) -> None:
+    with target.open("w+b") as file:
+        shutil.copyfileobj(_open_member(bundle, item), file, 1 << 20)
+        file.seek(0)
+        _verify(item, file)
+
+
+def _import_template(bundle: tarfile.TarFile, item: _Item, store: ImageStore, progress: Progress) -> None:
     template = store.templates.from_record(item["record"], f"The template {item['name']}")
     key = os.path.basename(item["sha256"])
-    image = store.cached(key) or store.add(key, lambda target, _: take(target))
+    image = store.cached(key) or store.add(key, lambda target, _: _extract(bundle, item, target))
     store.templates.save(item["name"], replace(template, image=str(image)))
     progress.say(f"template `{item['name']}`: imported")
+
+
+def _import_cache_entry(bundle: tarfile.TarFile, item: _Item, entry: _CacheEntry, progress: Progress) -> None:
+    """Takes the entry if this host has none or an older build. That patches a host that cannot build."""
+    artifact = replace(entry.artifact, needs_mib=0)
+    built_at = item.get("built_at")
+
+    def keep_age(path: Path) -> None:
+        # `vmpool doctor` takes an image's age from its file or its directory.
+        if built_at:
+            os.utime(path, (built_at, built_at))
+
+    def fill(output: Path, scratch: Path) -> None:
+        if entry.file_name:
+            _extract(bundle, item, output / entry.file_name)
+            keep_age(output / entry.file_name)
+        else:
+            _extract(bundle, item, scratch / "tree.tar")
+            unpack_tree(scratch / "tree.tar", output)
+            flush_tree(output)
+
+    earlier = artifact.generations
+    if earlier and built_at and built_at > _built_at(artifact):
+        # First, since a damaged bundle must not leave the host's own build marked as outdated.
+        _verify(item, _open_member(bundle, item))
+        artifact.outdate()
+    directory = artifact.ensure(progress, fill)
+    if directory not in earlier:
+        keep_age(directory)

@@ -191,7 +191,7 @@ def prune() -> None:
 @click.option("--kernel", is_flag=True, help="Add the guest kernels that this host has built.")
 @click.option("-o", "--output", required=True, type=click.Path(dir_okay=False), help="The file to write.")
 def export(names: tuple[str, ...], kernel: bool, output: str) -> None:
-    """Write templates and kernels into one file, for other hosts."""
+    """Write templates, kernels and the agent into one file, for other hosts."""
     from pathlib import Path
 
     from vmpool.building.bundles import export_bundle
