@@ -1,23 +1,26 @@
 """What `vmpool doctor` makes of hosts and versions that this one is not."""
 
 import os
+import subprocess
+import sys
 from types import SimpleNamespace
 
 import pytest
 
 from vmpool.daemon import doctor, host_checks
 from vmpool.errors import HostError
+from vmpool.host.user_namespaces import explain_refusal
 from vmpool.images.cache import Artifact
 from vmpool.runtimes import advisories
 
 QUIET = SimpleNamespace(say=lambda _: None, tick=lambda _: None)
 
 
-def problems(top, files, release="6.12.94"):
+def problems(top, files, release="6.12.94", machine="x86_64"):
     for name, text in files.items():
         (top / name).parent.mkdir(parents=True, exist_ok=True)
         (top / name).write_text(text)
-    checks = [*host_checks.for_any_runtime(top), *host_checks.for_kvm(release, "#1", "x86_64", top)]
+    checks = [*host_checks.for_any_runtime(top), *host_checks.for_kvm(release, "#1", machine, top)]
     return {name: problem for name, _, problem in checks if problem}
 
 
@@ -27,7 +30,6 @@ def test_each_risky_setting_is_found_and_a_sound_host_has_none(tmp_path):
         {
             "sys/devices/system/cpu/smt/active": "1\n",
             "sys/devices/system/cpu/vulnerabilities/mds": "Vulnerable: no microcode\n",
-            "sys/devices/system/cpu/vulnerabilities/itlb_multihit": "Not affected\n",
             "sys/kernel/mm/ksm/run": "1\n",
             "sys/module/kvm_amd/parameters/nested": "1\n",
             "proc/swaps": "Filename\n/swap file 1 0 -2\n",
@@ -37,7 +39,7 @@ def test_each_risky_setting_is_found_and_a_sound_host_has_none(tmp_path):
     assert set(found) == {"smt", "cpu", "ksm", "swap", "host kernel", "kvm speed", "cgroup speed", "console"}
     assert all(". " in problem for problem in found.values())
     assert "open to mds." in found["cpu"]
-    assert "nx_huge_pages=never" in found["kvm speed"]
+    assert "cgroup_favordynmods=true" in found["kvm speed"]
     sound = {
         "sys/devices/system/cpu/smt/active": "0\n",
         "sys/devices/system/cpu/vulnerabilities/mds": "Mitigation: Clear CPU buffers; SMT vulnerable\n",
@@ -49,6 +51,46 @@ def test_each_risky_setting_is_found_and_a_sound_host_has_none(tmp_path):
         "proc/cmdline": "console=ttyS0 quiet\n",
     }
     assert problems(tmp_path, sound) == {}
+
+
+@pytest.mark.parametrize("machine", ["x86_64", "aarch64"])
+def test_favordynmods_is_advised_even_without_kvms_huge_page_worker(tmp_path, machine):
+    files = {"sys/module/kvm/parameters/nx_huge_pages": "never\n", "sys/fs/cgroup/cgroup.controllers": ""}
+    assert "remount,favordynmods" in problems(tmp_path, files, machine=machine)["kvm speed"]
+    assert "kvm speed" not in problems(tmp_path, files, "5.15.0-130-generic", machine)
+
+
+@pytest.mark.parametrize(
+    ("release", "is_slow"), [("6.8.0-45", False), ("6.17.9", False), ("6.18.1", True), ("7.0", True)]
+)
+def test_a_host_kernel_with_slow_restores_is_named(tmp_path, release, is_slow):
+    assert ("20 to 50 ms" in problems(tmp_path, {}, release).get("restore speed", "")) == is_slow
+
+
+def test_the_reflink_check_agrees_with_cp_and_leaves_nothing(tmp_path):
+    problem = host_checks.reflinks(tmp_path / "state/not/made")[2]
+    assert list(tmp_path.iterdir()) == []
+    (tmp_path / "disk").write_text("blocks")
+    copied = subprocess.run(["cp", "--reflink=always", "disk", "copy"], cwd=tmp_path, capture_output=True)
+    assert (problem is None) == (copied.returncode == 0)
+
+
+def test_a_state_directory_without_reflinks_is_named(tmp_path):
+    check = f"from vmpool.daemon.host_checks import *; print(reflinks(Path('{tmp_path}'))[2])"
+    on_tmpfs = ["unshare", "--mount", "sh", "-c", f'mount -t tmpfs none {tmp_path} && exec "$@"', "sh"]
+    said = subprocess.check_output([*on_tmpfs, sys.executable, "-c", check], text=True)
+    assert f"{tmp_path} has no reflinks" in said
+
+
+def test_apparmors_ban_on_user_namespaces_is_named_only_where_it_is_on(tmp_path):
+    (tmp_path / "kernel").mkdir()
+    switch = tmp_path / "kernel/apparmor_restrict_unprivileged_userns"
+    switch.write_text("1\n")
+    cause, _, remedy = explain_refusal("not permitted", tmp_path).partition(". ")
+    assert "kernel.apparmor_restrict_unprivileged_userns=1" in cause
+    assert "sysctl kernel.apparmor_restrict_unprivileged_userns=0" in remedy
+    switch.write_text("0\n")
+    assert "cannot make one (not permitted)" in explain_refusal("not permitted", tmp_path)
 
 
 @pytest.mark.parametrize(

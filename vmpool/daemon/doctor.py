@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import closing
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 from vmpool import __version__, paths
@@ -18,6 +19,8 @@ from vmpool.fronts.tls import load_tls
 from vmpool.gateway.settings import read_ca_file, read_secrets
 from vmpool.host import cgroups
 from vmpool.host.kvm import kvm_problem
+from vmpool.host.programs import require_programs
+from vmpool.host.user_namespaces import require_user_namespaces
 from vmpool.images import rootfs
 from vmpool.images.templates import BUILT_IN, Templates
 from vmpool.policy.rules import in_words
@@ -27,7 +30,7 @@ from vmpool.text import size
 
 _LOW_DISK_BYTES = 2 << 30
 _OLD_IMAGE_DAYS = 30
-_REFRESH = "Run `vmpool setup --refresh`."
+_REFRESH = "Run `vmpool setup --refresh`, or import a newer bundle."
 
 
 @dataclass(frozen=True)
@@ -60,6 +63,10 @@ def examine(config_path: str | None) -> Iterator[Finding]:
     else:
         yield Finding("kvm", "ok", "Present; `vmpool setup` tries a real boot.")
     yield from _examine_disk()
+    yield from _examine_programs()
+    if os.geteuid() != 0:
+        # Only a warning, since this user may be a client of root's daemon.
+        yield _attempt("user namespaces", _describe_user_namespaces, level="warning")
     yield _attempt("daemon", _describe_daemon, level="warning")
     try:
         config = load_config(config_path)
@@ -92,6 +99,7 @@ def _examine_host(runtimes: list[Runtime]) -> Iterator[Finding]:
     if any(runtime.name == "firecracker" for runtime in runtimes):
         system = os.uname()
         checks += host_checks.for_kvm(system.release, system.version, system.machine)
+        checks.append(host_checks.reflinks(Path(paths.state_dir())))
     for check, well, problem in checks:
         yield _problem(check, "warning", problem) if problem else Finding(check, "ok", well)
 
@@ -140,6 +148,25 @@ def _examine_disk() -> Iterator[Finding]:
         level = "ok" if free > _LOW_DISK_BYTES else "warning" if free > _LOW_DISK_BYTES // 16 else "error"
         remedy = "" if level == "ok" else f"Free some space, or move it with {variable}."
         yield Finding(check, level, f"{path} has {size(free)} free.", remedy)
+
+
+def _examine_programs() -> Iterator[Finding]:
+    """A host whose images came in a bundle runs without these, so a missing one is only a warning."""
+    for check, programs in (
+        ("programs for built-in images", ("mmdebstrap", "mkfs.erofs")),
+        ("programs for your own templates", ("skopeo", "umoci", "mkfs.erofs")),
+    ):
+        yield _attempt(check, partial(_describe_programs, programs), level="warning")
+
+
+def _describe_programs(programs: tuple[str, ...]) -> str:
+    require_programs(*programs)
+    return f"Found {', '.join(programs)}."
+
+
+def _describe_user_namespaces() -> str:
+    require_user_namespaces()
+    return "This user may make them, as a daemon without root must."
 
 
 def _describe_secrets(config: Config) -> str:

@@ -1,6 +1,10 @@
 """The host's settings that matter between hostile tenants, or for the speed of a restore."""
 
+import errno
+import fcntl
 import os
+import re
+import tempfile
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
@@ -9,6 +13,7 @@ from vmpool.runtimes import advisories
 
 Check = tuple[str, str, str | None]
 """Its name, what to say if all is well, and else the problem with its remedy."""
+_FICLONE = 0x40049409
 
 
 def _read(path: Path) -> str:
@@ -53,27 +58,21 @@ def for_any_runtime(top: Path = Path("/")) -> Iterator[Check]:
 
 
 def for_kvm(release: str, build: str, machine: str, top: Path = Path("/")) -> Iterator[Check]:
-    if machine != "x86_64":
-        return
+    """Checks what matters only to Firecracker. The first three arguments are those fields of `uname`."""
     modules, line = top / "sys/module", _read(top / "proc/cmdline").split()
-    nests = any(_read(modules / f"kvm_{maker}/parameters/nested") in ("Y", "1") for maker in ("intel", "amd"))
-    yield "host kernel", f"Linux {release}.", advisories.of_host_kernel(release, build) if nests else None
-    is_quick = (
-        "favordynmods" in _read(top / "proc/mounts")
-        or "cgroup_favordynmods=true" in line
-        or _read(modules / "kvm/parameters/nx_huge_pages") == "never"
-    )
-    is_immune = _read(top / "sys/devices/system/cpu/vulnerabilities/itlb_multihit") == "Not affected"
-    remedy = (
-        "Load kvm with nx_huge_pages=never"
-        if is_immune
-        else "Run `mount -o remount,favordynmods /sys/fs/cgroup`"
-    )
+    linux = tuple(int(number) for number in re.findall(r"[0-9]+", release)[:2])
+    if machine == "x86_64":
+        nests = any(
+            _read(modules / f"kvm_{maker}/parameters/nested") in ("Y", "1") for maker in ("intel", "amd")
+        )
+        yield "host kernel", f"Linux {release}.", advisories.of_host_kernel(release, build) if nests else None
+    yield _check_cgroup_lock(linux, line, top)
     yield _check(
-        "kvm speed",
-        not is_quick,
-        "Making a VM does not wait for cgroups.",
-        f"Since Linux 6.1, making a VM can wait many milliseconds for a cgroup lock. {remedy}.",
+        "restore speed",
+        linux >= (6, 18),
+        "No slowdown is known for this host kernel.",
+        "By Firecracker's own report, a restore takes 20 to 50 ms longer on Linux 6.18 and later. "
+        "Ready clones are not affected, so raise min_ready to cover bursts, or use a 6.12 host kernel.",
     )
     yield _check(
         "cgroup speed",
@@ -87,6 +86,46 @@ def for_kvm(release: str, build: str, machine: str, top: Path = Path("/")) -> It
         "The kernel does not log each restore to a serial line.",
         "The kernel logs to a serial console, which slows each restore. Boot with `quiet loglevel=1`.",
     )
+
+
+def _check_cgroup_lock(linux: tuple[int, ...], command_line: list[str], top: Path) -> Check:
+    """Before Linux 6.0 the lock always favoured moves, and the option does not exist.
+
+    Loading kvm with nx_huge_pages=never spares only KVM's own move, and not the jailer's.
+    """
+    is_quick = (
+        linux < (6, 0)
+        or "favordynmods" in _read(top / "proc/mounts")
+        or "cgroup_favordynmods=true" in command_line
+    )
+    if (top / "sys/fs/cgroup/cgroup.controllers").exists():
+        remedy = "Run `mount -o remount,favordynmods /sys/fs/cgroup`, and again after each boot"
+    else:
+        remedy = "Boot with cgroup_favordynmods=true"
+    return _check(
+        "kvm speed",
+        not is_quick,
+        "Starting a microVM does not wait for the cgroup lock.",
+        f"Each start of a microVM can wait many milliseconds to move into its cgroup. {remedy}.",
+    )
+
+
+def reflinks(state_dir: Path) -> Check:
+    """Tries a reflink between two files that have no name, so that nothing is left behind."""
+    existing = next(path for path in (state_dir, *state_dir.parents) if os.path.exists(path))
+    problem = None
+    try:
+        with tempfile.TemporaryFile(dir=existing) as source, tempfile.TemporaryFile(dir=existing) as target:
+            fcntl.ioctl(target, _FICLONE, source.fileno())
+    except OSError as error:
+        if error.errno in (errno.EOPNOTSUPP, errno.ENOTTY, errno.EINVAL, errno.EXDEV):
+            problem = (
+                f"{state_dir} has no reflinks, so each clone, fork and save copies a microVM's disk. "
+                "Put it on XFS or Btrfs."
+            )
+        else:
+            problem = f"Cannot try a reflink in {existing}: {error.strerror}. Run this as the daemon's user."
+    return "reflinks", f"{state_dir} has them, so a disk's copy shares its blocks.", problem
 
 
 def only_root_writes(paths: list[Path]) -> Check:
