@@ -1,6 +1,7 @@
 """Where things live. Plain strings, because the client imports this and pathlib is slow to load."""
 
 import os
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -9,10 +10,14 @@ SERVICE_UNIT = "/etc/systemd/system/vmpool.service"
 _MAX_SOCKET_PATH = 107
 
 
+def _is_root() -> bool:
+    return sys.platform != "win32" and os.geteuid() == 0
+
+
 def _choose(variable: str, system: str, xdg_variable: str, xdg_default: str, name: str = "vmpool") -> str:
     if chosen := os.environ.get(variable):
         return os.path.abspath(chosen)
-    if os.geteuid() == 0:
+    if _is_root():
         return system
     return os.path.join(os.environ.get(xdg_variable) or os.path.expanduser(xdg_default), name)
 
@@ -40,7 +45,7 @@ def state_socket() -> str:
 def default_socket() -> str:
     if os.environ.get("VMPOOL_HOME"):
         return state_socket()
-    if os.geteuid() == 0:
+    if _is_root():
         return SYSTEM_SOCKET
     runtime_dir = os.environ.get("XDG_RUNTIME_DIR")
     return os.path.join(runtime_dir, "vmpool", "vmpool.sock") if runtime_dir else state_socket()
@@ -49,7 +54,7 @@ def default_socket() -> str:
 @contextmanager
 def socket_address(path: str) -> Iterator[str]:
     """Gives an address for `path` that fits in a Unix socket's name, however deep the path is."""
-    if len(os.fsencode(path)) <= _MAX_SOCKET_PATH:
+    if sys.platform != "linux" or len(os.fsencode(path)) <= _MAX_SOCKET_PATH:
         yield path
         return
     directory = os.open(os.path.dirname(path), os.O_PATH | os.O_DIRECTORY)

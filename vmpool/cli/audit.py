@@ -21,6 +21,8 @@ _directory_option = click.option("--directory", metavar="PATH", help="Read a cop
 def _log(directory: str | None) -> "Path":
     from pathlib import Path
 
+    if sys.platform != "linux" and not directory:
+        raise common.needs_linux("audit")
     path = Path(directory or os.path.join(paths.state_dir(), "audit"))
     if not os.access(path, os.R_OK):
         raise HostError(
@@ -91,6 +93,8 @@ def verify(kept: str | None, directory: str | None) -> None:
     """Check that no record was changed, removed or moved. Exits with 1 if one was."""
     from pathlib import Path
 
+    if sys.platform == "win32":
+        raise common.needs_linux("audit verify")
     from vmpool.audit.verify import Verdict, read_kept
 
     verdict = Verdict(_log(directory), read_kept(Path(kept)) if kept else [])

@@ -11,7 +11,7 @@ import click
 
 from vmpool.client.blocking import Transport
 from vmpool.client.call import raw
-from vmpool.errors import VmpoolError
+from vmpool.errors import HostError, VmpoolError
 from vmpool.text import printable
 
 
@@ -84,8 +84,18 @@ def stop_on_signals() -> None:
     """Makes a request to end unwind and clean up, as Ctrl-C does."""
     # A shell starts a background job with SIGINT ignored.
     signal.signal(signal.SIGINT, signal.default_int_handler)
-    for number in (signal.SIGTERM, signal.SIGHUP):
-        signal.signal(number, lambda *_: signal.raise_signal(signal.SIGINT))
+    signal.signal(signal.SIGTERM, _interrupt)
+    if sys.platform != "win32":
+        signal.signal(signal.SIGHUP, _interrupt)
+
+
+def _interrupt(*_: object) -> None:
+    signal.raise_signal(signal.SIGINT)
+
+
+def needs_linux(command: str) -> HostError:
+    """The error for a command that works on the daemon's host, on a system where no daemon can run."""
+    return HostError(f"`vmpool {command}` works only on Linux. Run it on the daemon's host.")
 
 
 def print_json(value: object) -> None:

@@ -5,6 +5,7 @@ import os
 import posixpath
 import re
 import stat
+import sys
 from contextlib import closing, suppress
 
 import click
@@ -13,7 +14,7 @@ from vmpool.cli import common
 from vmpool.client import calls, file_calls
 from vmpool.client.blocking import Transport
 from vmpool.client.results import FileInfo
-from vmpool.errors import BadRequest, FileError
+from vmpool.errors import BadRequest, FileError, HostError
 from vmpool.text import printable
 
 _IN_SANDBOX = re.compile(r"(sb[a-z0-9]+):(.*)", re.DOTALL)
@@ -36,7 +37,7 @@ class Copier:
         self._user = user
 
     def copy_in(self, source: str, destination: str) -> None:
-        name = os.path.basename(source.rstrip("/"))
+        name = os.path.basename(source.rstrip("/" + os.sep))
         if (destination.endswith("/") or self._is_directory(destination)) and name not in (".", ".."):
             destination = posixpath.join(destination, name)
         self._put(os.path.realpath(source, strict=True), destination)
@@ -51,12 +52,13 @@ class Copier:
             parent = destination
         else:
             parent, name = os.path.split(os.path.realpath(destination))
-        parent_fd = os.open(parent, os.O_RDONLY | os.O_DIRECTORY)
+        mode = entry.mode if entry.type == "file" else 0o644
+        if not is_directory:
+            self._get_file(source, None, os.path.join(parent, name), mode)
+            return
+        parent_fd = _open_directory(os.path.realpath(parent))
         try:
-            if is_directory:
-                self._get_directory(source, parent_fd, name or ".", depth=0)
-            else:
-                self._get_file(source, parent_fd, name, entry.mode if entry.type == "file" else 0o644)
+            self._get_directory(source, parent_fd, name or ".", depth=0)
         finally:
             os.close(parent_fd)
 
@@ -93,7 +95,7 @@ class Copier:
         entries = self._send(file_calls.list_files(self._box, source, user=self._user))
         with suppress(FileExistsError):
             os.mkdir(name, dir_fd=parent_fd)
-        fd = os.open(name, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW, dir_fd=parent_fd)
+        fd = _open_directory(name, parent_fd)
         try:
             for entry in entries:
                 self._get_entry(posixpath.join(source, entry.name), fd, entry, depth)
@@ -118,8 +120,9 @@ class Copier:
         else:
             _skip(source, "it is a link that leads out of the copy")
 
-    def _get_file(self, source: str, fd: int, name: str, mode: int) -> None:
-        temporary = _temporary_name()
+    def _get_file(self, source: str, fd: int | None, name: str, mode: int) -> None:
+        """Writes `name` under the open directory `fd`. Without one, `name` is a path that the user gave."""
+        temporary = os.path.join(os.path.dirname(name), _temporary_name())
         created = os.open(temporary, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode & 0o777, dir_fd=fd)
         try:
             with open(created, "wb") as file:
@@ -130,14 +133,24 @@ class Copier:
         _publish(temporary, name, fd)
 
 
+def _open_directory(name: str, parent_fd: int | None = None) -> int:
+    # Without open directories to work under, a name from the sandbox could lead outside the copy.
+    if sys.platform == "win32":
+        raise HostError(
+            "A directory cannot be copied out on Windows. "
+            "Pack it with `vmpool exec ID tar`, and copy that file."
+        )
+    return os.open(name, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW, dir_fd=parent_fd)
+
+
 def _temporary_name() -> str:
     return f".vmpool-{os.urandom(8).hex()}"
 
 
-def _publish(temporary: str, name: str, fd: int) -> None:
+def _publish(temporary: str, name: str, fd: int | None) -> None:
     """A rename replaces a link that is in the way, where an open would write through it."""
     try:
-        os.rename(temporary, name, src_dir_fd=fd, dst_dir_fd=fd)
+        os.replace(temporary, name, src_dir_fd=fd, dst_dir_fd=fd)
     except OSError as error:
         os.unlink(temporary, dir_fd=fd)
         raise OSError(error.errno, error.strerror, name) from None

@@ -11,6 +11,7 @@ from vmpool.cli import nodes
 from vmpool.cli.common import (
     config_option,
     json_option,
+    needs_linux,
     pool_option,
     print_json,
     print_table,
@@ -65,6 +66,8 @@ def doctor(config_path: str | None, as_json: bool) -> None:
 @click.option("--on-demand", "idle_exit_s", type=float, hidden=True)
 def serve(config_path: str | None, verbose: bool, idle_exit_s: float | None) -> None:
     """Run the daemon in the foreground. SIGHUP reloads it, and SIGUSR2 leaves its sandboxes to the next."""
+    if sys.platform != "linux":
+        raise needs_linux("serve")
     # Until the daemon can reload, this would end it.
     signal.signal(signal.SIGHUP, signal.SIG_IGN)
 
@@ -79,8 +82,11 @@ def serve(config_path: str | None, verbose: bool, idle_exit_s: float | None) -> 
         from vmpool.config import load_config
         from vmpool.daemon.serve import serve
         from vmpool.host.journal import start_logging
+        from vmpool.host.user_namespaces import require_user_namespaces
 
         start_logging(verbose)
+        if os.geteuid() != 0:
+            require_user_namespaces()
         path = config_path and os.path.abspath(config_path)
         sys.exit(serve(lambda: load_config(path), tell_starter, idle_exit_s))
     except VmpoolError as error:
@@ -122,10 +128,13 @@ def stop(pause: bool) -> None:
 
     with closing(Transport()) as transport:
         pid = transport.send(raw("stop", pause=pause))
-        if transport.is_remote:
+        # Off Linux, a socket can only have been forwarded from another host.
+        if transport.is_remote or sys.platform != "linux":
             return
+    from vmpool.host.syscalls import pidfd_open
+
     with suppress(ProcessLookupError):
-        if not select.select([os.pidfd_open(pid)], [], [], 3 * deadlines.TEARDOWN_S)[0]:
+        if not select.select([pidfd_open(pid)], [], [], 3 * deadlines.TEARDOWN_S)[0]:
             raise HostError(f"The daemon, pid {pid}, is still stopping. See its log.")
 
 

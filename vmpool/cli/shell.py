@@ -3,8 +3,7 @@
 import os
 import signal
 import sys
-from collections.abc import Iterator
-from contextlib import closing, contextmanager, nullcontext, suppress
+from contextlib import closing, nullcontext, suppress
 
 import click
 
@@ -12,20 +11,7 @@ from vmpool.cli import common
 from vmpool.client import calls, job_calls
 from vmpool.client.blocking import Transport
 from vmpool.client.call import Call
-from vmpool.errors import VmpoolError
-
-
-@contextmanager
-def _raw_terminal() -> Iterator[None]:
-    import termios
-    import tty
-
-    before = termios.tcgetattr(0)
-    tty.setraw(0, termios.TCSANOW)
-    try:
-        yield
-    finally:
-        termios.tcsetattr(0, termios.TCSADRAIN, before)
+from vmpool.errors import HostError, VmpoolError
 
 
 def _window() -> tuple[int, int]:
@@ -47,6 +33,12 @@ def shell(sandbox: str | None, pool: str | None, user: str | None) -> None:
     """Open a terminal in a sandbox. Without ID, in a fresh one that ends with the shell."""
     import threading
 
+    if sys.platform == "win32":
+        raise HostError(
+            "`vmpool shell` needs a Unix terminal. On Windows, use `vmpool exec`, or run it in WSL."
+        )
+    from vmpool.cli.terminal import raw_terminal
+
     if not os.isatty(0):
         raise click.UsageError("A shell needs a terminal. In a script, use `vmpool exec`.")
     with (
@@ -67,7 +59,7 @@ def shell(sandbox: str | None, pool: str | None, user: str | None) -> None:
             signal.signal(number, lambda received, _: sys.exit(128 + received))
         state = {"running": True, "offset": 0, "exit_code": 0}
         try:
-            with _raw_terminal():
+            with raw_terminal():
                 threading.Thread(target=_forward_keys, args=(transport, job), daemon=True).start()
                 while state["running"]:
                     follow = {"offset": state["offset"], "stream": True, "max_output_bytes": 0}

@@ -1,6 +1,7 @@
 """`vmpool token`. It works on the state directory, so a local daemon need not be running."""
 
 import os
+import sys
 import time
 from contextlib import closing
 from typing import Any
@@ -16,7 +17,7 @@ from vmpool.errors import DaemonUnavailable, HostError
 
 
 def _call(method: str, **parameters: Any) -> Any:
-    if is_remote(os.environ.get("VMPOOL_URL") or None):
+    if sys.platform != "linux" or is_remote(os.environ.get("VMPOOL_URL") or None):
         return common.send(f"token.{method}", **parameters)
     from pathlib import Path
 

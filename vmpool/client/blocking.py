@@ -19,6 +19,8 @@ P = ParamSpec("P")
 T = TypeVar("T")
 H = TypeVar("H")
 
+_NO_SIGPIPE: int = getattr(socket, "MSG_NOSIGNAL", 0)
+
 
 class _Stream(Stream, Protocol):
     def write(self, data: bytes) -> bool:
@@ -31,7 +33,7 @@ class _Stream(Stream, Protocol):
 class _Socket(UnixStream):
     def write(self, data: bytes) -> bool:
         try:
-            self.socket.sendall(data, socket.MSG_NOSIGNAL)
+            self.socket.sendall(data, _NO_SIGPIPE)
         except ConnectionError:
             return False
         except TimeoutError:

@@ -57,7 +57,8 @@ class JobState:
 
 def guest_path(path: GuestPath | None) -> object:
     if isinstance(path, os.PathLike):
-        path = os.fspath(path)
+        # A Path that was made on Windows has backslashes, and the sandbox is Linux.
+        path = os.fsdecode(path).replace(os.sep, "/")
     try:
         return path.encode(errors="surrogateescape") if isinstance(path, str) else path
     except UnicodeEncodeError as error:

@@ -2,18 +2,26 @@
 
 import os
 import socket
+import sys
 import time
 from contextlib import suppress
 
 from vmpool import paths
 from vmpool.client.wire import SOCKET_BUFFER_BYTES
-from vmpool.errors import BadRequest, DaemonUnavailable, HostError, NotAllowed, host_error
+from vmpool.errors import BadRequest, DaemonUnavailable, NotAllowed
 from vmpool.text import printable
 
-_IDLE_EXIT_S = 900
+
+def _no_local_daemon() -> DaemonUnavailable:
+    return DaemonUnavailable(
+        "No daemon can run on this machine, since the daemon needs Linux. "
+        "Set VMPOOL_URL to a remote one's https://HOST:PORT, and VMPOOL_TOKEN to a token for it."
+    )
 
 
 def connect(path: str) -> socket.socket:
+    if sys.platform == "win32":
+        raise _no_local_daemon()
     stream = socket.socket(socket.AF_UNIX)
     stream.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, SOCKET_BUFFER_BYTES)
     try:
@@ -51,6 +59,8 @@ def locate(url: str | None, may_start: bool, patience_s: float) -> tuple[str, so
     if url:
         path = url.removeprefix("unix://")
         return path, connect(path)
+    if sys.platform != "linux":
+        raise _no_local_daemon()
     if os.path.exists(paths.SERVICE_UNIT) and not os.environ.get("VMPOOL_HOME"):
         return _wait_for_service(patience_s)
     try:
@@ -58,7 +68,9 @@ def locate(url: str | None, may_start: bool, patience_s: float) -> tuple[str, so
     except DaemonUnavailable:
         if not may_start:
             raise
-    return _start_daemon()
+    from vmpool.client.on_demand import start_daemon
+
+    return start_daemon(_first_answer)
 
 
 def _wait_for_service(patience_s: float) -> tuple[str, socket.socket]:
@@ -83,38 +95,3 @@ def _first_answer() -> tuple[str, socket.socket]:
         except (NotAllowed, DaemonUnavailable) as problem:
             problems.append(problem)
     raise next((problem for problem in problems if isinstance(problem, NotAllowed)), problems[0])
-
-
-def _start_daemon() -> tuple[str, socket.socket]:
-    import fcntl
-    import subprocess
-    import sys
-
-    log_path = os.path.join(paths.state_dir(), "daemon.log")
-    try:
-        os.makedirs(paths.state_dir(), exist_ok=True)
-        lock = os.open(log_path, os.O_RDONLY | os.O_CREAT, 0o600)
-    except OSError as error:
-        raise host_error(error, "start a daemon") from None
-    with open(lock, "rb"), open(log_path, "ab") as log:
-        fcntl.flock(lock, fcntl.LOCK_EX)
-        try:
-            return _first_answer()
-        except DaemonUnavailable:
-            pass
-        # The shell exits at once, so the daemon is no child of the caller's. Its stdout closes when it
-        # is ready, and holds the reason if it is not. -P keeps files of the working directory out.
-        serve = [sys.executable, "-Pm", "vmpool", "serve", "--on-demand", str(_IDLE_EXIT_S)]
-        problem = subprocess.run(
-            ["/bin/sh", "-c", '"$@" &', "sh", *serve],
-            stdin=subprocess.DEVNULL,
-            stdout=subprocess.PIPE,
-            stderr=log,
-            start_new_session=True,
-        ).stdout
-        try:
-            return _first_answer()
-        except DaemonUnavailable:
-            raise HostError(
-                problem.decode(errors="replace") or f"The daemon did not start. See {log_path}."
-            ) from None

@@ -1,15 +1,19 @@
 """MCP over stdio: a client of the daemon, with one sandbox of its own."""
 
 import asyncio
+import sys
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
-
-import uvloop
 
 from vmpool.client.awaitable import AsyncTransport
 from vmpool.client.call import raw
 from vmpool.errors import AtCapacity, DaemonUnavailable, SandboxGone, VmpoolError
 from vmpool.fronts.mcp.server import ToolServer
+
+if sys.platform == "linux":
+    from uvloop import run
+else:
+    from asyncio import run
 
 _RETIE_S = 5
 
@@ -61,4 +65,4 @@ class _StdioBackend:
 
 
 def serve_stdio(transport: AsyncTransport, pool: str | None) -> None:
-    uvloop.run(ToolServer(_StdioBackend(transport, pool)).run_stdio_async())
+    run(ToolServer(_StdioBackend(transport, pool)).run_stdio_async())
