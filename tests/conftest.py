@@ -22,6 +22,7 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 def pytest_addoption(parser):
     parser.addoption("--runtime", choices=["gvisor", "firecracker"], default="gvisor")
     parser.addoption("--kubernetes", action="store_true", help="Also run the tests that need its programs.")
+    parser.addoption("--conda", action="store_true", help="Also run the tests on conda-forge's Python.")
 
 
 def pytest_collection_modifyitems(config, items):
@@ -31,6 +32,8 @@ def pytest_collection_modifyitems(config, items):
         unwanted.add("kubernetes")
     if cgroups.version() == 1:
         unwanted.add("cgroup2")
+    if not config.getoption("--conda"):
+        unwanted.add("conda")
     left_out = [item for item in items if any(map(item.get_closest_marker, unwanted))]
     config.hook.pytest_deselected(items=left_out)
     items[:] = [item for item in items if item not in left_out]

@@ -1,6 +1,7 @@
 """What a newcomer meets: an install, a daemon that starts on demand, and clear errors."""
 
 import json
+import re
 import shutil
 import subprocess
 import sys
@@ -8,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from tests.support.assets import CHECKOUT, WHEELS, runsc
+from tests.support.assets import CHECKOUT, CONDA_PYTHON, WHEELS, runsc
 from tests.support.daemon import VMPOOL
 from vmpool.images import rootfs
 
@@ -30,8 +31,17 @@ def in_private_mounts(daemon, preparation, *arguments):
     return subprocess.run(command, env=daemon.env, stdin=subprocess.DEVNULL, capture_output=True, text=True)
 
 
+def readme_example():
+    (code,) = re.findall(
+        r"^```python\n(.*?)^```", (CHECKOUT / "README.md").read_text(), re.DOTALL | re.MULTILINE
+    )
+    return code
+
+
 @pytest.mark.parametrize("source", ["wheel", "git"])
-def test_an_install_sets_up_and_runs_outside_the_checkout(make_daemon, tmp_path, source):
+@pytest.mark.parametrize("python", ["own", pytest.param("conda-forge", marks=pytest.mark.conda)])
+def test_an_install_sets_up_and_runs_outside_the_checkout(make_daemon, tmp_path, python, source):
+    interpreter = sys.executable if python == "own" else CONDA_PYTHON.require() / "tree/bin/python"
     repository, offline = tmp_path / "repository", ["--no-index", "--find-links", WHEELS.require()]
     ignored = shutil.ignore_patterns(".git", *(CHECKOUT / ".gitignore").read_text().replace("/", "").split())
     shutil.copytree(CHECKOUT, repository, ignore=ignored)
@@ -42,7 +52,7 @@ def test_an_install_sets_up_and_runs_outside_the_checkout(make_daemon, tmp_path,
         identity = "-c user.name=Test -c user.email=test@example.com"
         check("sh", "-c", f"git init -q && git add . && git {identity} commit -qm Test", cwd=repository)
         requirement = f"git+file://{repository}"
-    check(sys.executable, "-m", "venv", "--without-pip", tmp_path / "venv")
+    check(interpreter, "-m", "venv", "--without-pip", tmp_path / "venv")
     check(
         sys.executable,
         "-m",
@@ -63,9 +73,14 @@ def test_an_install_sets_up_and_runs_outside_the_checkout(make_daemon, tmp_path,
     place = {"cwd": tmp_path, "env": daemon.env | {"VMPOOL_CACHE": str(tmp_path / "cache")}}
     check(tmp_path / "venv/bin/vmpool", "setup", **place)
     try:
+        assert check(tmp_path / "venv/bin/python", "-c", readme_example(), **place) == "200\n"
         assert check(tmp_path / "venv/bin/vmpool", "run", "-c", "6 * 7", **place) == "42\n"
+        check(tmp_path / "venv/bin/vmpool", "stop", **place)
     finally:
         daemon.cli("stop")
+    (package,) = tmp_path.glob("venv/lib/*/site-packages/vmpool")
+    for name in ("py.typed", "images/apt_sources.sh", "images/debian_keys"):
+        assert (package / name).exists()
 
 
 def test_clients_that_come_at_once_start_one_daemon_and_other_commands_start_none(make_daemon):
@@ -88,6 +103,46 @@ def test_a_daemon_started_on_demand_exits_when_it_is_unused(make_daemon):
     daemon = make_daemon()
     assert daemon.cli("serve", "--on-demand", "0.2").returncode == 0
     assert daemon.machines() == set()
+
+
+@pytest.mark.parametrize(
+    ("broken_module", "expected"),
+    [
+        ("raise RuntimeError('no loop today')", "failed to start with RuntimeError: no loop today. See"),
+        ("raise ExceptionGroup('all', [OSError('inner')])", "failed to start with OSError: inner. See"),
+        (
+            "import faulthandler, os; faulthandler.enable(); os.abort()",
+            "with Fatal Python error: Aborted. See",
+        ),
+        ("import os; os._exit(3)", "wrote nothing to"),
+    ],
+    ids=["exception", "group", "crash", "silence"],
+)
+def test_a_daemon_that_dies_on_demand_shows_the_cause(make_daemon, tmp_path, broken_module, expected):
+    daemon = make_daemon()
+    (daemon.home / "daemon.log").write_text("ValueError: from an earlier daemon\n")
+    # Only the daemon imports uvloop.
+    (tmp_path / "uvloop.py").write_text(broken_module)
+    done = daemon.cli("run", "-c", "1", env=daemon.env | {"PYTHONPATH": str(tmp_path)}, cwd=tmp_path / "..")
+    assert done.returncode == 125
+    assert expected in done.stderr.splitlines()[0]
+    assert "earlier daemon" not in done.stderr
+
+
+def test_a_user_who_may_not_make_namespaces_is_told_so_by_the_start_and_by_doctor(tmp_path):
+    # The limit is that of the test's own namespace, and the one in which vmpool runs uses it up.
+    limited = (
+        'echo 1 >/proc/sys/user/max_user_namespaces && exec unshare --map-user=1000 --map-group=1000 "$@"'
+    )
+    as_user = ["unshare", "--map-root-user", "sh", "-c", limited, "sh", *VMPOOL]
+    env = {"HOME": str(tmp_path), "VMPOOL_HOME": str(tmp_path), "PATH": "/usr/bin:/bin"}
+    options = {"env": env, "stdin": subprocess.DEVNULL, "capture_output": True, "text": True}
+    line = only_line(subprocess.run([*as_user, "run", "-c", "1"], **options))
+    assert "A daemon without root needs user namespaces" in line
+    assert "sudo vmpool service install" in line
+    assert (
+        "warning user namespaces: A daemon without" in subprocess.run([*as_user, "doctor"], **options).stdout
+    )
 
 
 @pytest.mark.parametrize("command", [["serve"], ["setup"], ["mcp"], ["run", "-c", "1"]], ids=" ".join)

@@ -40,6 +40,8 @@ _VITE = "vite@7"
 _OLD_E2B = ["e2b==2.45.1", "e2b-code-interpreter==2.9.1"]
 _E2B_FOR_NODE = ["e2b@2.52.0", "@e2b/code-interpreter@2.8.0"]
 _KUBERNETES = ["kubernetes-server=1.34", "kubernetes-client=1.34", "etcd"]
+# The version of the Python that runs the tests, so that the same wheels fit.
+_CONDA_PYTHON = f"python={sys.version_info.major}.{sys.version_info.minor}"
 _NPM_INSTALL = ("npm", "install", "--ignore-scripts", "--no-audit", "--no-fund", "--prefix")
 
 KERNELS = {
@@ -64,6 +66,7 @@ CONTAINER_TOOLS = Artifact("test-container-tools", content_key([SUITE]), "regist
 PROMTOOL = Artifact("test-promtool", content_key([SUITE]), "promtool")
 NATS = Artifact("test-nats", content_key([SUITE]), "NATS server")
 KUBERNETES = Artifact("test-kubernetes", content_key(_KUBERNETES), "Kubernetes control plane", 2000)
+CONDA_PYTHON = Artifact("test-conda-python", content_key([_CONDA_PYTHON]), "conda-forge's Python", 1000)
 OLD_E2B = Artifact("test-old-e2b", content_key([sys.version, *_OLD_E2B]), "E2B's older SDK")
 E2B_FOR_NODE = Artifact("test-e2b-node", content_key(_E2B_FOR_NODE), "E2B's SDK for JavaScript")
 VITE = Artifact("test-vite", content_key([_VITE, platform.machine()]), "Vite development server")
@@ -226,6 +229,17 @@ def kubernetes(progress):
             shutil.copy(scratch / "tree/bin" / program, output)
 
     KUBERNETES.ensure(progress, install)
+
+
+def conda_python(progress):
+    def install(output, scratch):
+        places = ("--root-prefix", scratch / "root", "--prefix", output / "tree")
+        final_place = ("--relocate-prefix", CONDA_PYTHON.path / "tree")
+        run_tool(
+            "micromamba", "create", "--yes", *places, *final_place, "--channel", "conda-forge", _CONDA_PYTHON
+        )
+
+    CONDA_PYTHON.ensure(progress, install)
 
 
 if __name__ == "__main__":
