@@ -26,7 +26,8 @@ if [[ -n ${PYTHON:-} ]]; then
   PYTHON=$FOUND_PYTHON
 fi
 export FOUND_PYTHON=${FOUND_PYTHON:-$(find_python)}
-export MAMBA_EXE=${MAMBA_EXE:-$(type -P micromamba || true)}
+MAMBA_EXE=$(type -P micromamba || echo "${MAMBA_EXE:-}")
+export MAMBA_EXE
 
 if ((EUID != 0)); then
   echo "Sandboxes need root, so this goes on under sudo." >&2
