@@ -1,6 +1,7 @@
 """A pool's snapshot is a cache, and the pool builds it again whatever happens to it."""
 
 import os
+import re
 import shutil
 
 import pytest
@@ -51,6 +52,23 @@ def test_a_pool_that_nobody_calls_mends_too_and_drops_the_clones_of_the_damaged_
         DAMAGES["bit-flipped"](snapshot)
         wait_until(lambda: not earlier & daemon.machines(), 60)
         assert (CachedSnapshot(snapshot).damage(), value_of(client, "6 * 7")) == (None, "42")
+
+
+def test_doctor_names_a_pool_that_cannot_mend_and_the_pool_mends_once_it_can(make_daemon):
+    daemon = make_daemon({"default": {"min_ready": 1}})
+    snapshots = own_snapshot(daemon).parent
+    with daemon.start().client() as client:
+        wait_until(lambda: daemon.pool()["settled"])
+        shutil.rmtree(snapshots)
+        snapshots.write_text("in the way")
+        client.create().kill()
+        wait_until(lambda: daemon.pool()["last_error"], 60)
+        report = daemon.cli("doctor")
+        assert report.returncode == 1
+        assert re.search(r"error +pool default: clones: .*Not a directory", report.stdout), report.stdout
+        snapshots.unlink()
+        wait_until(lambda: not daemon.pool()["last_error"], 120)
+        assert (value_of(client, "6 * 7"), daemon.cli("doctor").returncode) == ("42", 0)
 
 
 def test_a_snapshot_with_the_right_checksums_that_does_not_restore_is_built_again(make_daemon):

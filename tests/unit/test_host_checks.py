@@ -126,6 +126,14 @@ def test_runtimes_are_named_with_the_holes_that_their_version_has():
     assert "not an official release" in advisories.of_runsc("VERSION_MISSING")
 
 
+def test_a_runtime_that_the_suite_has_not_run_on_is_named():
+    assert advisories.of_testing("gvisor", "release-20260817.0", "x86_64") is None
+    assert "gvisor release-20260817.0 for aarch64" in advisories.of_testing(
+        "gvisor", "release-20260817.0", "aarch64"
+    )
+    assert "firecracker 1.17.0 for x86_64" in advisories.of_testing("firecracker", "1.17.0", "x86_64")
+
+
 def test_a_runtime_that_others_can_replace_is_found(tmp_path):
     (tmp_path / "runsc").touch(0o755)
     assert host_checks.only_root_writes([tmp_path / "runsc"])[2] is None

@@ -14,7 +14,7 @@ from vmpool.client.blocking import Transport
 from vmpool.client.call import raw
 from vmpool.config import Config, PoolConfig, load_config
 from vmpool.daemon import host_checks
-from vmpool.errors import HostError, VmpoolError
+from vmpool.errors import VmpoolError
 from vmpool.fronts.tls import load_tls
 from vmpool.gateway.settings import read_ca_file, read_secrets
 from vmpool.host import cgroups
@@ -24,9 +24,11 @@ from vmpool.host.user_namespaces import require_user_namespaces
 from vmpool.images import rootfs
 from vmpool.images.templates import BUILT_IN, Templates
 from vmpool.policy.rules import in_words
+from vmpool.runtimes import advisories
 from vmpool.runtimes.interface import Runtime
+from vmpool.runtimes.machine import CHECK_THE_HOST
 from vmpool.runtimes.selection import choose_runtime
-from vmpool.text import size
+from vmpool.text import printable, size
 
 _LOW_DISK_BYTES = 2 << 30
 _OLD_IMAGE_DAYS = 30
@@ -67,7 +69,7 @@ def examine(config_path: str | None) -> Iterator[Finding]:
     if os.geteuid() != 0:
         # Only a warning, since this user may be a client of root's daemon.
         yield _attempt("user namespaces", _describe_user_namespaces, level="warning")
-    yield _attempt("daemon", _describe_daemon, level="warning")
+    yield from _examine_daemon()
     try:
         config = load_config(config_path)
     except VmpoolError as error:
@@ -136,6 +138,8 @@ def _examine_pool(config: Config, check: str, pool: PoolConfig, runtimes: list[R
         yield _examine_image(f"{check}: guest kernel", lambda: kernel, remedy)
     if runtime.warning:
         yield _problem(f"{check}: runtime version", "warning", runtime.warning)
+    if untested := advisories.of_testing(runtime.name, runtime.version, os.uname().machine):
+        yield _problem(f"{check}: runtime tests", "warning", untested)
 
 
 def _examine_disk() -> Iterator[Finding]:
@@ -183,9 +187,21 @@ def _describe_cgroups() -> str:
     return f"Version {cgroups.version()}, with all controllers, under {cgroups.parents()[0]}."
 
 
-def _describe_daemon() -> str:
-    with closing(Transport(reconnect_s=0)) as transport:
-        state = transport.send(raw("status"))
+def _examine_daemon() -> Iterator[Finding]:
+    try:
+        with closing(Transport(reconnect_s=0)) as transport:
+            state = transport.send(raw("status"))
+    except VmpoolError as error:
+        yield _problem("daemon", "warning", str(error))
+        return
     if state["version"] != __version__:
-        raise HostError(f"The daemon is {state['version']}, and this is {__version__}. Restart it.")
-    return f"Running, with pid {state['pid']}."
+        mismatch = f"The daemon is {state['version']}, and this is {__version__}."
+        yield Finding("daemon", "warning", mismatch, "Restart it.")
+        return
+    yield Finding("daemon", "ok", f"Running, with pid {state['pid']}.")
+    for name, pool in state["pools"].items():
+        if failure := pool["last_error"]:
+            cause = printable(failure).replace(CHECK_THE_HOST, "").strip()
+            yield Finding(f"pool {name}: clones", "error", cause, "The daemon's log has each failure.")
+        if failure := pool["roll_error"]:
+            yield _problem(f"pool {name}: update", "warning", printable(failure))

@@ -1,6 +1,6 @@
-"""The holes that were known in the runtimes and in KVM when this vmpool was released.
+"""What was known of the runtimes and of KVM when this vmpool was released: their holes, and what was tested.
 
-Each text gives the hole in its first sentence, and the way to upgrade after it.
+Each text gives the problem in its first sentence, and the remedy after it.
 """
 
 import re
@@ -18,6 +18,21 @@ _FIRECRACKER: dict[str, list[tuple[Version, Version]]] = {
 }
 # The first release of each series in which a guest that may nest cannot escape from KVM on x86.
 _KVM_FIXED = {(6, 1): 177, (6, 6): 144, (6, 12): 95, (6, 18): 38, (7, 1): 3}
+# By runtime and architecture, the versions on which the contract suite has passed.
+_TESTED = {
+    ("firecracker", "x86_64"): ("1.12.1",),
+    ("gvisor", "x86_64"): ("release-20260817.0", "0.0~20240729.0"),
+}
+
+
+def of_testing(runtime: str, version: str, machine: str) -> str | None:
+    """Warns of a runtime on which vmpool's own tests have not run."""
+    if version in _TESTED.get((runtime, machine), ()):
+        return None
+    return (
+        f"vmpool's tests had not run on {runtime} {version} for {machine} when this version was released. "
+        "Run `vmpool drill` here, and `scripts/test` from a checkout."
+    )
 
 
 def of_firecracker(version: Version) -> str | None:

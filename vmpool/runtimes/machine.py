@@ -31,6 +31,7 @@ from vmpool.runtimes.exit_statuses import EXIT_MEANINGS
 log = logging.getLogger(__name__)
 
 RECORD_VERSION = 1
+CHECK_THE_HOST = "Run `vmpool doctor` to check the host."
 _RECORD = "machine.json"
 _CONSOLE = "console"
 _LOOK_EVERY_S = 0.5 * deadlines.SCALE
@@ -253,11 +254,10 @@ class Machine:
             return disk_full(failure, f" ({self.directory.parent})")
         if self.record and not self.in_service and self.cgroup.ran_out_of_memory():
             what += ", and the host killed one of its processes for lack of memory"
-        remedy = "Run `vmpool doctor` to check the host."
         if self.exited.done():
-            return HostError(f"{failure}: {what}; {self.describe_crash()}. {remedy}")
+            return HostError(f"{failure}: {what}; {self.describe_crash()}. {CHECK_THE_HOST}")
         printed = f" It printed: {summary}" if console and (summary := console.summary()) else ""
-        return HostError(f"{failure}: {what}. {remedy}{printed}")
+        return HostError(f"{failure}: {what}. {CHECK_THE_HOST}{printed}")
 
     def close_events(self) -> None:
         if self.events:
