@@ -16,7 +16,7 @@ from tests.support.guest import output_of, value_of
 from tests.support.saved import furnish, has_its_state
 from vmpool import AtCapacity, BadRequest
 from vmpool.config import Config
-from vmpool.images.releases import find_firecracker
+from vmpool.runtimes.firecracker.release import find_firecracker
 
 pytestmark = pytest.mark.slow
 

@@ -32,7 +32,7 @@ STEPS = [
     (namespaces, "enter_private_mounts"),
     (network, "create_tap"),
     (network, "load_rules"),
-    (Guest, "open_exits"),
+    (Guest, "open_egress"),
     (process, "spawn"),
     (Machine, "run"),
     (api, "send_all"),

@@ -14,7 +14,7 @@ from tests.support.daemon import VMPOOL
 from vmpool.config import Config
 from vmpool.host.programs import SEARCH_PATH
 from vmpool.images import tools
-from vmpool.images.releases import find_runsc
+from vmpool.runtimes.gvisor.release import find_runsc
 
 BUILD_PROGRAMS = ("mmdebstrap", "mkfs.erofs", "skopeo", "umoci")
 

@@ -15,9 +15,11 @@ from vmpool.cli.progress import ProgressLines
 from vmpool.config import Config
 from vmpool.errors import HostError
 from vmpool.host.programs import version_text
-from vmpool.images import kernel, releases, rootfs
+from vmpool.images import kernel, rootfs
 from vmpool.images.cache import Artifact, content_key
 from vmpool.images.tools import SUITE, debian_tree, run_tool
+from vmpool.runtimes.firecracker import release as firecracker_release
+from vmpool.runtimes.gvisor import release as gvisor_release
 
 CHECKOUT = Path(__file__).parents[2]
 _PROJECT = tomllib.loads((CHECKOUT / "pyproject.toml").read_text())
@@ -75,7 +77,7 @@ VITE = Artifact("test-vite", content_key([_VITE, platform.machine()]), "Vite dev
 def firecracker_settings():
     """Names the older Firecracker where the release is missing. vmpool chooses the kernels itself."""
     try:
-        releases.find_firecracker(Config())
+        firecracker_release.find_firecracker(Config())
     except HostError:
         directory = OLD_FIRECRACKER.require()
         return {"binary": str(directory / "firecracker"), "jailer": str(directory / "jailer")}
@@ -83,7 +85,7 @@ def firecracker_settings():
 
 
 def debian_runsc():
-    return releases.debian_runsc().require() / "runsc"
+    return gvisor_release.DEBIAN_RUNSC.require() / "runsc"
 
 
 def runsc():
@@ -91,7 +93,7 @@ def runsc():
     chosen = os.environ.get("VMPOOL_TEST_RUNSC")
     if chosen == "debian":
         return debian_runsc()
-    return Path(chosen).resolve(strict=True) if chosen else releases.find_runsc(Config())
+    return Path(chosen).resolve(strict=True) if chosen else gvisor_release.find_runsc(Config())
 
 
 def _pip(*arguments):
@@ -99,8 +101,8 @@ def _pip(*arguments):
 
 
 def gvisor(progress):
-    releases.fetch_debian_runsc(Config(), progress)
-    releases.fetch_runsc(Config(), progress)
+    gvisor_release.fetch_debian_runsc(Config(), progress)
+    gvisor_release.fetch_runsc(Config(), progress)
     progress.say(f"The tests run on {version_text(runsc())}")
     rootfs.build_agent(None, progress)
     rootfs.build_template("python", None, progress)
@@ -118,7 +120,7 @@ def firecracker(progress):
                 (output / name).chmod(0o755)
 
     try:
-        releases.fetch_firecracker(Config(), progress)
+        firecracker_release.fetch_firecracker(Config(), progress)
     except HostError as error:
         progress.say(str(error))
         OLD_FIRECRACKER.ensure(progress, unpack)

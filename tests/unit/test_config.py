@@ -48,7 +48,6 @@ def test_every_key_is_optional(load):
         ("[pools]\nmin_ready = 1", "Put its keys under a line such as [pools.default]"),
         ('[pools.default]\nmemory_mib = "1G"', "memory_mib is '1G': it must be a valid integer"),
         ("[pools.default]\nvcpus = 0", "vcpus is 0: it must be greater than or equal to 1"),
-        ('[pools.default]\nruntime = "docker"', "'auto', 'firecracker' or 'gvisor'"),
         ("[pools.default]\nmin_ready = 3\nmax_ready = 2", "must not be above max_ready"),
         ('[pools."a\\u001b"]', "pools.a\\x1b"),
         ('[server]\nlisten = "7420"', "write HOST:PORT"),

@@ -11,7 +11,9 @@ from vmpool.daemon import doctor, host_checks
 from vmpool.errors import HostError
 from vmpool.host.user_namespaces import explain_refusal
 from vmpool.images.cache import Artifact
-from vmpool.runtimes import advisories
+from vmpool.runtimes.firecracker import host_checks as kvm_checks
+from vmpool.runtimes.firecracker import release as firecracker_release
+from vmpool.runtimes.gvisor import release as gvisor_release
 
 QUIET = SimpleNamespace(say=lambda _: None, tick=lambda _: None)
 
@@ -20,7 +22,7 @@ def problems(top, files, release="6.12.94", machine="x86_64"):
     for name, text in files.items():
         (top / name).parent.mkdir(parents=True, exist_ok=True)
         (top / name).write_text(text)
-    checks = [*host_checks.for_any_runtime(top), *host_checks.for_kvm(release, "#1", machine, top)]
+    checks = [*host_checks.for_any_runtime(top), *kvm_checks.for_kvm(release, "#1", machine, top)]
     return {name: problem for name, _, problem in checks if problem}
 
 
@@ -68,7 +70,7 @@ def test_a_host_kernel_with_slow_restores_is_named(tmp_path, release, is_slow):
 
 
 def test_the_reflink_check_agrees_with_cp_and_leaves_nothing(tmp_path):
-    problem = host_checks.reflinks(tmp_path / "state/not/made")[2]
+    problem = kvm_checks.reflinks(tmp_path / "state/not/made")[2]
     assert list(tmp_path.iterdir()) == []
     (tmp_path / "disk").write_text("blocks")
     copied = subprocess.run(["cp", "--reflink=always", "disk", "copy"], cwd=tmp_path, capture_output=True)
@@ -76,7 +78,7 @@ def test_the_reflink_check_agrees_with_cp_and_leaves_nothing(tmp_path):
 
 
 def test_a_state_directory_without_reflinks_is_named(tmp_path):
-    check = f"from vmpool.daemon.host_checks import *; print(reflinks(Path('{tmp_path}'))[2])"
+    check = f"from vmpool.runtimes.firecracker.host_checks import *; print(reflinks(Path('{tmp_path}'))[2])"
     on_tmpfs = ["unshare", "--mount", "sh", "-c", f'mount -t tmpfs none {tmp_path} && exec "$@"', "sh"]
     said = subprocess.check_output([*on_tmpfs, sys.executable, "-c", check], text=True)
     assert f"{tmp_path} has no reflinks" in said
@@ -105,7 +107,7 @@ def test_apparmors_ban_on_user_namespaces_is_named_only_where_it_is_on(tmp_path)
     ],
 )
 def test_a_host_kernel_with_the_kvm_hole_is_named(release, build, remedy):
-    warning = advisories.of_host_kernel(release, build)
+    warning = kvm_checks.kernel_advisory(release, build)
     assert remedy in warning if remedy else warning is None
 
 
@@ -118,20 +120,12 @@ def test_runtimes_are_named_with_the_holes_that_their_version_has():
         ((1, 15, 0), ["CVE-2026-5747"]),
     ):
         assert [
-            word for word in advisories.of_firecracker(version).split() if word.startswith("CVE")
+            word for word in firecracker_release.advisory(version).split() if word.startswith("CVE")
         ] == holes
-    assert advisories.of_firecracker((1, 17, 0)) is advisories.of_runsc("release-20260817.0") is None
-    assert "since 20240729" in advisories.of_runsc("0.0~20240729.0")
-    assert "since 20250101" in advisories.of_runsc("release-20250101.0")
-    assert "not an official release" in advisories.of_runsc("VERSION_MISSING")
-
-
-def test_a_runtime_that_the_suite_has_not_run_on_is_named():
-    assert advisories.of_testing("gvisor", "release-20260817.0", "x86_64") is None
-    assert "gvisor release-20260817.0 for aarch64" in advisories.of_testing(
-        "gvisor", "release-20260817.0", "aarch64"
-    )
-    assert "firecracker 1.17.0 for x86_64" in advisories.of_testing("firecracker", "1.17.0", "x86_64")
+    assert firecracker_release.advisory((1, 17, 0)) is gvisor_release.advisory("release-20260817.0") is None
+    assert "since 20240729" in gvisor_release.advisory("0.0~20240729.0")
+    assert "since 20250101" in gvisor_release.advisory("release-20250101.0")
+    assert "not an official release" in gvisor_release.advisory("VERSION_MISSING")
 
 
 def test_a_runtime_that_others_can_replace_is_found(tmp_path):

@@ -12,8 +12,10 @@ import pytest
 
 from vmpool import HostError
 from vmpool.config import Config
-from vmpool.images import kernel, releases
+from vmpool.images import kernel
 from vmpool.images.cache import Artifact
+from vmpool.runtimes.firecracker import release as firecracker_release
+from vmpool.runtimes.gvisor import release as gvisor_release
 
 ARCH = platform.machine()
 
@@ -47,8 +49,9 @@ def publish(tmp_path, monkeypatch):
     with http.server.HTTPServer(("127.0.0.1", 0), handler) as server:
         threading.Thread(target=server.serve_forever, args=[0.01]).start()
         monkeypatch.setenv("no_proxy", "127.0.0.1")
-        for name in ("FIRECRACKER_RELEASES", "GVISOR_RELEASES"):
-            monkeypatch.setattr(releases, name, f"http://127.0.0.1:{server.server_port}")
+        url = f"http://127.0.0.1:{server.server_port}"
+        monkeypatch.setattr(firecracker_release, "FIRECRACKER_RELEASES", url)
+        monkeypatch.setattr(gvisor_release, "GVISOR_RELEASES", url)
         yield publish
         server.shutdown()
 
@@ -69,16 +72,19 @@ def test_an_interrupted_build_leaves_nothing_and_a_finished_one_is_not_repeated(
 
 
 def test_firecracker_is_taken_only_with_the_pinned_checksum(publish, monkeypatch):
-    suffix = f"-{releases.FIRECRACKER_VERSION}-{ARCH}"
+    suffix = f"-{firecracker_release.FIRECRACKER_VERSION}-{ARCH}"
     programs = [f"release{suffix}/{name}{suffix}" for name in ("firecracker", "jailer")]
     archive = publish(
-        f"{releases.FIRECRACKER_VERSION}/firecracker{suffix}.tgz", [*programs, f"{programs[0]}.debug"]
+        f"{firecracker_release.FIRECRACKER_VERSION}/firecracker{suffix}.tgz",
+        [*programs, f"{programs[0]}.debug"],
     )
     with pytest.raises(HostError, match="wrong sha256 checksum"):
-        releases.fetch_firecracker(Config(), Lines())
-    monkeypatch.setitem(releases.FIRECRACKER_SHA256, ARCH, hashlib.sha256(archive.read_bytes()).hexdigest())
-    releases.fetch_firecracker(Config(), Lines())
-    assert [path.read_text() for path in releases.find_firecracker(Config())] == programs
+        firecracker_release.fetch_firecracker(Config(), Lines())
+    monkeypatch.setitem(
+        firecracker_release.FIRECRACKER_SHA256, ARCH, hashlib.sha256(archive.read_bytes()).hexdigest()
+    )
+    firecracker_release.fetch_firecracker(Config(), Lines())
+    assert [path.read_text() for path in firecracker_release.find_firecracker(Config())] == programs
 
 
 @pytest.mark.parametrize("pinned", [True, False])
@@ -86,18 +92,20 @@ def test_gvisor_is_taken_only_with_the_pinned_checksum_or_else_the_published_one
     publish, cache, monkeypatch, pinned
 ):
     members = ["runsc", "gvisor-bin/helper", "../../escaped"]
-    archive = publish(f"{releases.GVISOR_VERSION}.0/{ARCH}/gvisor.tar.bz2", members)
+    archive = publish(f"{gvisor_release.GVISOR_VERSION}.0/{ARCH}/gvisor.tar.bz2", members)
     right, wrong = hashlib.sha512(archive.read_bytes()).hexdigest(), "0" * 128
 
     def fetch(trusted, other):
-        monkeypatch.setattr(releases, "GVISOR_SHA512", {ARCH: trusted} if pinned else {})
+        monkeypatch.setattr(gvisor_release, "GVISOR_SHA512", {ARCH: trusted} if pinned else {})
         archive.with_suffix(".bz2.sha512").write_text(f"{other if pinned else trusted}  gvisor.tar.bz2\n")
-        releases.fetch_runsc(Config(), Lines())
+        gvisor_release.fetch_runsc(Config(), Lines())
 
     with pytest.raises(HostError, match="wrong sha512 checksum"):
         fetch(wrong, right)
     fetch(right, wrong)
-    assert (releases.find_runsc(Config()).parent / "gvisor-bin/helper").read_text() == "gvisor-bin/helper"
+    assert (
+        gvisor_release.find_runsc(Config()).parent / "gvisor-bin/helper"
+    ).read_text() == "gvisor-bin/helper"
     assert list(cache.parent.rglob("escaped")) == []
 
 
@@ -106,10 +114,10 @@ def test_where_gvisor_cannot_be_reached_setup_takes_debians_and_says_so(publish,
         (tree / "usr/bin").mkdir(parents=True)
         (tree / "usr/bin/runsc").write_text("Debian's")
 
-    monkeypatch.setattr(releases, "debian_tree", unpack)
+    monkeypatch.setattr(gvisor_release, "debian_tree", unpack)
     said = Lines()
-    releases.fetch_runsc(Config(), said)
-    assert releases.find_runsc(Config()).read_text() == "Debian's"
+    gvisor_release.fetch_runsc(Config(), said)
+    assert gvisor_release.find_runsc(Config()).read_text() == "Debian's"
     assert "(HTTP 404). Taking the older runsc of Debian trixie" in " ".join(said)
 
 

@@ -28,6 +28,25 @@ def test_pvm_is_recognised_without_a_boot_and_only_auto_falls_back(monkeypatch):
         selection.choose_runtime("firecracker")
 
 
+def test_an_unknown_runtime_is_refused_with_the_choices():
+    with pytest.raises(HostError, match=r"no runtime `docker`.* auto, firecracker, gvisor"):
+        selection.choose_runtime("docker")
+
+
+@pytest.mark.parametrize(
+    ("runtime", "minimum", "older", "newer"),
+    [
+        ("firecracker", "1.14", "1.9.7", "1.14.0"),
+        ("gvisor", "20260817", "0.0~20240729.0", "release-20260817.0"),
+        ("gvisor", "20260817.1", "release-20260817.0", "0.0~20270101.0"),
+    ],
+)
+def test_versions_are_compared_by_their_numbers(runtime, minimum, older, newer):
+    config = Config.model_validate({runtime: {"min_version": minimum}})
+    unmet = selection.RUNTIMES[runtime].unmet_minimum
+    assert (unmet(config, older), unmet(config, newer)) == (minimum, None)
+
+
 async def test_after_a_failed_boot_only_auto_falls_back_and_it_remembers(monkeypatch, tmp_path):
     boots = []
 
@@ -40,7 +59,7 @@ async def test_after_a_failed_boot_only_auto_falls_back_and_it_remembers(monkeyp
             if self.choice.name == "firecracker":
                 raise source.BootFailed("its agent never answered")
 
-    monkeypatch.setattr(selection, "kvm_problem", lambda: None)
+    monkeypatch.setattr(selection.Firecracker, "host_problem", lambda: None)
     monkeypatch.setattr(source, "CloneSource", Source)
     with pytest.raises(source.BootFailed):
         await source.open_source(Config(), PoolConfig(runtime="firecracker"), tmp_path)

@@ -12,7 +12,7 @@ from vmpool.bench.figures import Series, timed_ms
 from vmpool.bench.rig import ANSWER, CELL, Daemon, Rig
 from vmpool.daemon.private import running
 from vmpool.errors import HostError
-from vmpool.images.releases import find_runsc
+from vmpool.runtimes.gvisor.release import find_runsc
 
 PLAIN_MCP_SERVER = """
 import socket, sys, uvicorn, uvloop

@@ -39,7 +39,7 @@ def saving(rig: Rig) -> None:
 
     def bare_fork_ms() -> float:
         def fork() -> str:
-            bare.save(parent, Path(snapshot), go_on=True)
+            bare.save(parent, Path(snapshot), resume=True)
             return made.enter_context(bare.restore(Path(snapshot))).ask(CELL)
 
         with tempfile.TemporaryDirectory(dir=rig.home) as snapshot, ExitStack() as made:
@@ -49,7 +49,7 @@ def saving(rig: Rig) -> None:
 
     def bare_pause_ms() -> float:
         def pause() -> None:
-            bare.save(guest, paused, go_on=False)
+            bare.save(guest, paused, resume=False)
             flush_files(paused)
             guest.close()
 

@@ -18,7 +18,7 @@ from vmpool.text import printable
 class PoolConfig(Section):
     template: Name = "python"
     snapshot: str | None = None
-    runtime: Literal["auto", "firecracker", "gvisor"] = "auto"
+    runtime: Name = "auto"
     min_ready: int = Field(default=2, ge=0, le=10_000)
     max_ready: int = Field(default=16, ge=0, le=10_000)
     vcpus: int = Field(default=1, ge=1, le=32)

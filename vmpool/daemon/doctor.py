@@ -24,7 +24,6 @@ from vmpool.host.user_namespaces import require_user_namespaces
 from vmpool.images import rootfs
 from vmpool.images.templates import BUILT_IN, Templates
 from vmpool.policy.rules import in_words
-from vmpool.runtimes import advisories
 from vmpool.runtimes.interface import Runtime
 from vmpool.runtimes.machine import CHECK_THE_HOST
 from vmpool.runtimes.selection import choose_runtime
@@ -98,10 +97,8 @@ def _examine_host(runtimes: list[Runtime]) -> Iterator[Finding]:
         *host_checks.for_any_runtime(),
         host_checks.only_root_writes([Path(paths.state_dir()), Path(paths.cache_dir()), *programs]),
     ]
-    if any(runtime.name == "firecracker" for runtime in runtimes):
-        system = os.uname()
-        checks += host_checks.for_kvm(system.release, system.version, system.machine)
-        checks.append(host_checks.reflinks(Path(paths.state_dir())))
+    for runtime in {runtime.name: runtime for runtime in runtimes}.values():
+        checks += runtime.check_host()
     for check, well, problem in checks:
         yield _problem(check, "warning", problem) if problem else Finding(check, "ok", well)
 
@@ -138,8 +135,10 @@ def _examine_pool(config: Config, check: str, pool: PoolConfig, runtimes: list[R
         yield _examine_image(f"{check}: guest kernel", lambda: kernel, remedy)
     if runtime.warning:
         yield _problem(f"{check}: runtime version", "warning", runtime.warning)
-    if untested := advisories.of_testing(runtime.name, runtime.version, os.uname().machine):
-        yield _problem(f"{check}: runtime tests", "warning", untested)
+    if runtime.version not in runtime.tested_versions.get(machine := os.uname().machine, ()):
+        untested = f"This vmpool was not tested on {runtime.name} {runtime.version} for {machine}."
+        remedy = "Run `vmpool drill` here, and `scripts/test` from a checkout."
+        yield Finding(f"{check}: runtime tests", "warning", untested, remedy)
 
 
 def _examine_disk() -> Iterator[Finding]:

@@ -14,11 +14,11 @@ from vmpool.config import Config, PoolConfig
 from vmpool.daemon.endpoints import StateInUse, locked_state
 from vmpool.errors import HostError, host_error
 from vmpool.host.programs import require_programs, require_root
-from vmpool.images import kernel, releases, rootfs
+from vmpool.images import rootfs
 from vmpool.images.cache import Progress
 from vmpool.images.templates import BUILT_IN, Templates
 from vmpool.pool.source import open_source
-from vmpool.runtimes.selection import RUNTIMES, choose_runtime, forget_failed_boot
+from vmpool.runtimes.selection import RUNTIMES, choose_runtime, forget_failed_boot, runtime_named
 
 
 def set_up(config: Config, progress: Progress, refresh: bool = False, build_only: bool = False) -> None:
@@ -46,9 +46,9 @@ def _outdate_images() -> None:
     """Whatever comes from Debian is built again when it is next set up. Builds before the last one go."""
     records = Path(paths.state_dir()).glob("machines/*/machine.json")
     in_use = "".join(map(_text_of, records))
-    kernels = (kernel.guest_kernel(docker) for docker in (False, True))
+    of_runtimes = (artifact for runtime in RUNTIMES.values() for artifact in runtime.debian_artifacts())
     templates = (rootfs.template_image(name) for name in BUILT_IN)
-    for artifact in {*rootfs.agent_parts(), *templates, *kernels, releases.debian_runsc()}:
+    for artifact in {*rootfs.agent_parts(), *templates, *of_runtimes}:
         for generation in artifact.generations[:-1]:
             if f"{generation}/" not in in_use:
                 shutil.rmtree(generation)
@@ -71,7 +71,7 @@ def _install(config: Config, name: str, runtimes: Iterable[str], progress: Progr
         rootfs.build_template(name, config.images.debian_mirror, progress)
     containers = Templates(Path(paths.state_dir())).find(name).containers
     for runtime in runtimes:
-        RUNTIMES[runtime].install(config, progress, containers)
+        runtime_named(runtime).install(config, progress, containers)
     rootfs.build_agent(config.images.debian_mirror, progress)
 
 

@@ -21,7 +21,7 @@ from vmpool.drill.canaries import Canaries
 from vmpool.errors import BadRequest, HostError
 from vmpool.host.cgroups import Cgroup
 from vmpool.images.cache import Progress
-from vmpool.runtimes.firecracker.network import GUEST_ADDRESS
+from vmpool.runtimes.selection import RUNTIMES
 from vmpool.text import printable
 
 _NAME = "canary.drill.test"
@@ -99,7 +99,8 @@ class _Exercise:
             # Every microVM has the same address. A sandbox's URL leads to it from the host.
             url = urlsplit(other.url(_PORT))
             places = [["127.0.0.1", _PORT], ["127.0.0.1", url.port], [_NAME, url.port]]
-            places += [[GUEST_ADDRESS, _PORT]] * (other.runtime == "firecracker")
+            if guest_address := RUNTIMES[other.runtime].capabilities.guest_address:
+                places.append([guest_address, _PORT])
             return self._try(
                 "A second sandbox", "reach_sandbox", path, word, places, url.path[1:], self._wait_s
             )

@@ -1,1 +1,1 @@
-"""Builds and finds what runtimes need: binaries, the guest kernel, the agent image and templates."""
+"""Builds and finds the guest kernel, the agent image and templates."""

@@ -45,7 +45,7 @@ class Guest:
         self._exclusive: asyncio.Task[Any] | None = None
         self._lowering: asyncio.Task[None] | None = None
         self._clock_keeper: asyncio.Task[None] | None = None
-        if RUNTIMES[self.runtime].has_own_clock:
+        if RUNTIMES[self.runtime].capabilities.has_own_clock:
             self._clock_keeper = asyncio.create_task(self._keep_clock_right())
         machine.exited.add_done_callback(self._on_exit)
 
@@ -61,13 +61,13 @@ class Guest:
 
     @property
     def has_only_a_proxy(self) -> bool:
-        return RUNTIMES[self.runtime].resolver is None
+        return RUNTIMES[self.runtime].capabilities.resolver is None
 
-    async def open_exits(self) -> None:
+    async def open_egress(self) -> None:
         if not self.exits.fds:
             opened: dict[str, int] = {}
             try:
-                await RUNTIMES[self.runtime].open_exits(self.machine, opened)
+                await RUNTIMES[self.runtime].open_egress(self.machine, opened)
             finally:
                 self.exits.fds = opened
                 if self.ended:
@@ -119,11 +119,11 @@ class Guest:
         await self._stop_lowering()
         return await work()
 
-    async def go_on(self) -> None:
+    async def resume(self) -> None:
         """Lets the guest run and answer again after a save, or ends it."""
         runtime = RUNTIMES[self.runtime]
         try:
-            await runtime.go_on(self.machine, self.spec)
+            await runtime.resume(self.machine, self.spec)
             self._lowering = asyncio.create_task(self._lower_memory_limit())
             await self.link.connect(deadlines.RUNTIME_CALL_S)
             if renewal := runtime.renewal():

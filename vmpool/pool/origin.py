@@ -34,7 +34,7 @@ class Origin:
         files = {
             **runtime.programs,
             "template": spec.template_image,
-            "agent": spec.agent_dir / runtime.agent_part,
+            "agent": spec.agent_dir / runtime.capabilities.agent_file,
         }
         built_on = time.strftime("%Y-%m-%d", time.gmtime(spec.template_image.stat().st_mtime))
         return cls(
@@ -73,7 +73,7 @@ def versions_in(origin: dict[str, Any]) -> dict[str, str]:
 
 def host_disk_mib(origin: dict[str, Any]) -> int:
     """What a machine may write to the state directory."""
-    return int(origin["sizes"]["disk_mib"]) if RUNTIMES[origin["runtime"]].saves_a_disk else 0
+    return int(origin["sizes"]["disk_mib"]) if RUNTIMES[origin["runtime"]].capabilities.has_disk else 0
 
 
 @lru_cache(16)

@@ -79,7 +79,7 @@ class Restorer:
 
     async def clone_when(self, snapshot_is_written: Pause) -> Guest:
         """Does meanwhile what it can."""
-        if self.runtime.prepares_without_snapshot:
+        if self.runtime.capabilities.prepares_without_snapshot:
             return await self.clone(pause=snapshot_is_written)
         await snapshot_is_written()
         return await self.clone()
@@ -130,7 +130,7 @@ class Restorer:
         # when a call is at its quickest.
         identity = {"hostname": f"sandbox-{guest.machine.id[:8]}"} if is_new else {}
         await _ask(guest, "renew", self.runtime.renewal() | identity)
-        await guest.open_exits()
+        await guest.open_egress()
         await self._configure(guest, self._grants.network)
         await self._warm(guest)
         if self._grants.observed:
@@ -153,7 +153,7 @@ class Restorer:
             "time_scale": deadlines.SCALE,
         }
         await _ask(guest, "configure", settings)
-        await _ask(guest, "network", network | {"resolver": self.runtime.resolver})
+        await _ask(guest, "network", network | {"resolver": self.runtime.capabilities.resolver})
 
     @asynccontextmanager
     async def _starting(self) -> AsyncIterator["Start"]:

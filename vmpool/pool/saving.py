@@ -16,7 +16,7 @@ from vmpool.pool.guest import Guest
 from vmpool.pool.origin import Origin
 from vmpool.pool.restorer import Grants, Restorer
 from vmpool.runtimes.interface import SaveCost
-from vmpool.runtimes.selection import RUNTIMES, older_than_minimum
+from vmpool.runtimes.selection import RUNTIMES
 from vmpool.saved.kept import Kept
 from vmpool.saved.shelf import Saved
 
@@ -64,7 +64,7 @@ async def saved_into(guest: Guest, kept: Kept, directory: Path, lasting: bool) -
         yield
     finally:
         if not guest.ended:
-            await guest.go_on()
+            await guest.resume()
 
 
 def check_restorable(
@@ -72,12 +72,14 @@ def check_restorable(
 ) -> None:
     """`old_runtime` is the operator's consent."""
     origin = Origin.parse(saved.manifest.origin)
-    if not old_runtime and (minimum := older_than_minimum(config, origin.runtime, origin.runtime_version)):
+    if not old_runtime and (
+        minimum := RUNTIMES[origin.runtime].unmet_minimum(config, origin.runtime_version)
+    ):
         raise HostError(
             f"{what} runs only on {origin.runtime} {origin.runtime_version}, below this host's minimum of "
             f"{minimum}. Its data is kept. An operator can accept that with `--accept-old-runtime`."
         )
-    if from_disk and not RUNTIMES[origin.runtime].saves_a_disk:
+    if from_disk and not RUNTIMES[origin.runtime].capabilities.has_disk:
         raise HostError(f"{what} cannot start from its disk: {origin.runtime} saves files and memory as one.")
     if not from_disk and (mismatch := cpu_mismatch(saved.manifest.cpu, cpu_identity())):
         raise not_restorable(saved, what, f"{mismatch}.")
@@ -85,7 +87,7 @@ def check_restorable(
 
 def not_restorable(saved: Saved, what: str, why: str) -> HostError:
     offer = ""
-    if RUNTIMES[saved.manifest.origin["runtime"]].saves_a_disk:
+    if RUNTIMES[saved.manifest.origin["runtime"]].capabilities.has_disk:
         offer = " To start it with its files but no variables or processes, use from_disk (`--from-disk`)."
     return HostError(f"The memory of {what} cannot be restored: {why} Its data is kept.{offer}")
 

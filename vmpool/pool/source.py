@@ -76,7 +76,7 @@ class CloneSource(Restorer):
             template = Templates(state_dir).find(self.origin.template["name"])
             files = RUNTIMES[self.runtime.name].find(config, template.containers) | {
                 "template": Path(template.image),
-                "agent": rootfs.agent_image().require() / self.runtime.agent_part,
+                "agent": rootfs.agent_image().require() / self.runtime.capabilities.agent_file,
             }
             found = template, {role: Part.of(path) for role, path in files.items()}, self._files.stamps()
         except (OSError, HostError):

@@ -72,7 +72,7 @@ class Machine:
         self.events: socket.socket | None = None
         """On which the guest's kernel tells what its programs do. The daemon never parses it."""
         self.listeners: dict[str, int] = {}
-        """Sockets that a runtime opens before the guest runs, until `Runtime.open_exits` passes them on."""
+        """Sockets that a runtime opens before the guest runs, until `Runtime.open_egress` passes them on."""
         self.in_service = False
         self.halted = False
         self._children: list[asyncio.Future[int | None]] = []

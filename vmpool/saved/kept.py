@@ -12,7 +12,7 @@ from vmpool import paths
 from vmpool.errors import HostError
 from vmpool.host.files import file_identity, flush_directory, flush_tree
 from vmpool.images.cache import content_key
-from vmpool.images.releases import GVISOR_HELPERS
+from vmpool.runtimes.selection import RUNTIMES
 from vmpool.saved.manifest import Damaged
 
 
@@ -65,7 +65,8 @@ class Kept:
         ours = any(source.is_relative_to(top) for top in (paths.cache_dir(), self._state_dir))
         copy = link_or_copy if ours else shutil.copy2
         with self.adding(part) as partial:
-            companions = [source.with_name(GVISOR_HELPERS)] if source.name == "runsc" else []
+            names = (name for runtime in RUNTIMES.values() for name in runtime.capabilities.companions)
+            companions = [source.with_name(name) for name in names]
             for path in (source, *filter(Path.exists, companions)):
                 if path.is_dir():
                     shutil.copytree(path, partial / path.name, symlinks=True, copy_function=copy)

@@ -22,7 +22,7 @@ async def adopt(directory: Path, leases: list[Lease], roster: Roster, shelf: She
         try:
             # It may have been in the middle of a save.
             sandbox.guest.link.keep_orphans()
-            await sandbox.guest.go_on()
+            await sandbox.guest.resume()
             await network.resume(sandbox)
         except (OSError, VmpoolError):
             roster.end(sandbox, "lost", "its agent did not answer the restarted daemon")

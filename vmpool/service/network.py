@@ -102,7 +102,7 @@ class Network:
         if sandbox.lease.urls or self.policies.allowed(sandbox.lease):
             self.attach(sandbox)
         else:
-            await sandbox.guest.open_exits()
+            await sandbox.guest.open_egress()
             self.watch(sandbox)
 
     def attach(self, sandbox: Sandbox) -> None:
@@ -210,7 +210,7 @@ class Network:
     async def _hand_over(self, attachment: _Attachment) -> None:
         sandbox, guest = attachment.sandbox, attachment.sandbox.guest
         if not attachment.attached:
-            await guest.open_exits()
+            await guest.open_egress()
             fds = guest.exits.take()
             self.gateway.tell("attach", self._terms(sandbox) | {"fds": list(fds)}, list(fds.values()))
             attachment.attached = True

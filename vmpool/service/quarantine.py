@@ -81,6 +81,6 @@ class Quarantine:
             if sandbox.guest.ended:
                 guest = self._roster.replace_guest(sandbox, Guest(sandbox.guest.machine)).guest
                 guest.wake()
-                await to_the_end(guest.go_on())
-                await guest.open_exits()
+                await to_the_end(guest.resume())
+                await guest.open_egress()
                 self._network.watch(self._roster.running[sandbox_id])

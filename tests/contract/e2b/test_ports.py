@@ -16,7 +16,7 @@ pytestmark = pytest.mark.slow
 
 SERVER = """
 import base64, hashlib, http.server, json, threading
-go_on, left = threading.Event(), threading.Event()
+resume, left = threading.Event(), threading.Event()
 class Handler(http.server.BaseHTTPRequestHandler):
     protocol_version = "HTTP/1.1"
     def do_GET(self):

@@ -18,10 +18,10 @@ from vmpool.errors import HostError
 from vmpool.host import namespaces, process
 from vmpool.host.files import clone_file
 from vmpool.images import kernel
-from vmpool.images.releases import find_firecracker
 from vmpool.images.rootfs import IMAGE
 from vmpool.runtimes.firecracker import calls, jail, network
 from vmpool.runtimes.firecracker.api import Request
+from vmpool.runtimes.firecracker.release import find_firecracker
 from vmpool.runtimes.interface import MachineSpec
 
 _SET_INTERFACE, _SET_PERSIST, _SET_OWNER, _TAP = 0x400454CA, 0x400454CB, 0x400454CC, 0x1002
@@ -45,12 +45,12 @@ class BareFirecracker:
             guest.ping()
             self._save_memory(guest, snapshot)
 
-    def save(self, guest: BareGuest, snapshot: Path, go_on: bool) -> None:
+    def save(self, guest: BareGuest, snapshot: Path, resume: bool) -> None:
         guest.quiesce()
         self._save_memory(guest, snapshot)
         clone_file(self._root(guest) / calls.DISK, snapshot / calls.DISK)
-        if go_on:
-            _send(self._root(guest), calls.go_on())
+        if resume:
+            _send(self._root(guest), calls.resume())
 
     def _save_memory(self, guest: BareGuest, snapshot: Path) -> None:
         guest.cgroup.limit_memory(3 * self._spec.memory_mib)

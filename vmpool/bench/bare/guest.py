@@ -140,7 +140,7 @@ class BareRuntime(Protocol):
     def restore(self, snapshot: Path) -> BareGuest:
         """Gives a connected guest."""
 
-    def save(self, guest: BareGuest, snapshot: Path, go_on: bool) -> None:
+    def save(self, guest: BareGuest, snapshot: Path, resume: bool) -> None:
         """Saves a guest that runs the agent."""
 
     def snapshot_relay(self, snapshot: Path) -> None:

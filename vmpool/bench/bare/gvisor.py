@@ -12,8 +12,8 @@ from vmpool.config import Config
 from vmpool.errors import HostError
 from vmpool.host import namespaces, process
 from vmpool.host.files import remove_if_present
-from vmpool.images.releases import find_runsc
 from vmpool.runtimes.gvisor import bundle, helpers
+from vmpool.runtimes.gvisor.release import find_runsc
 from vmpool.runtimes.interface import MachineSpec
 
 
@@ -30,9 +30,9 @@ class BareGvisor:
     def restore(self, snapshot: Path) -> BareGuest:
         return self._start(self._programs.get(snapshot), "restore", f"--image-path={snapshot}")
 
-    def save(self, guest: BareGuest, snapshot: Path, go_on: bool) -> None:
+    def save(self, guest: BareGuest, snapshot: Path, resume: bool) -> None:
         guest.quiesce()
-        options = ("--compression=none", f"--image-path={snapshot}", *["--leave-running"] * go_on)
+        options = ("--compression=none", f"--image-path={snapshot}", *["--leave-running"] * resume)
         if self.command(guest, "checkpoint", *options, guest.id):
             raise HostError("The baseline's `runsc checkpoint` failed.")
 

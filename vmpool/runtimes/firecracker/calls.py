@@ -110,7 +110,7 @@ def save() -> list[Request]:
     ]
 
 
-def go_on() -> list[Request]:
+def resume() -> list[Request]:
     return [("PATCH", "/vm", {"state": "Resumed"})]
 
 

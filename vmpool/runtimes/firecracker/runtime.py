@@ -6,11 +6,11 @@ import os
 import re
 import socket
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 from guest_agent.layout import EVENTS_VSOCK_PORT, TUNNEL_VSOCK_PORT, VSOCK_PORT
 from vmpool import deadlines, paths
@@ -18,6 +18,7 @@ from vmpool.agent.connection import Channel
 from vmpool.config import Config
 from vmpool.errors import HostError, host_error
 from vmpool.host import namespaces
+from vmpool.host.checks import Check
 from vmpool.host.files import (
     clone_file,
     copy_untrusted_file,
@@ -26,14 +27,14 @@ from vmpool.host.files import (
     take_untrusted_file,
     untrusted_socket,
 )
+from vmpool.host.kvm import kvm_problem
 from vmpool.host.programs import find_program, require_programs, version_text
 from vmpool.host.tasks import in_thread, start_thread
-from vmpool.images import kernel, releases
-from vmpool.images.cache import Progress
+from vmpool.images import kernel
+from vmpool.images.cache import Artifact, Progress
 from vmpool.images.rootfs import IMAGE
-from vmpool.runtimes import advisories
-from vmpool.runtimes.firecracker import api, calls, jail, network
-from vmpool.runtimes.interface import MachineSpec, SaveCost
+from vmpool.runtimes.firecracker import api, calls, host_checks, jail, network, release
+from vmpool.runtimes.interface import Capabilities, MachineSpec, SaveCost
 from vmpool.runtimes.machine import Machine
 
 _OLDEST = (1, 12)
@@ -57,13 +58,22 @@ def _version_of(program: Path, name: str) -> calls.Version:
     return tuple(map(int, match.groups()))
 
 
+def _numbers(version: str) -> list[int]:
+    return [int(number) for number in version.split(".")]
+
+
 class Firecracker:
-    name = "firecracker"
-    resolver: str | None = network.TAP_ADDRESS
-    agent_part = IMAGE
-    saves_a_disk = True
-    prepares_without_snapshot = False
-    has_own_clock = True
+    """Runs each machine as a jailed microVM. `Runtime` describes the methods."""
+
+    name: ClassVar[str] = "firecracker"
+    capabilities: ClassVar[Capabilities] = Capabilities(
+        agent_file=IMAGE,
+        has_disk=True,
+        has_own_clock=True,
+        guest_address=network.GUEST_ADDRESS,
+        resolver=network.TAP_ADDRESS,
+    )
+    tested_versions: ClassVar[Mapping[str, tuple[str, ...]]] = {"x86_64": ("1.12.1",)}
 
     def __init__(self, programs: dict[str, Path]) -> None:
         self.programs = programs
@@ -87,16 +97,37 @@ class Firecracker:
         files = f"{file_identity(self._binary)} {file_identity(self._kernel)}"
         self.fingerprint = f"{self.version} {files} {calls.BOOT_SETTINGS}"
         self.versions = {self.name: self.version, "kernel": kernel.version_of(self._kernel)}
-        self.warning = advisories.of_firecracker(self._version)
+        self.warning = release.advisory(self._version)
+
+    @staticmethod
+    def host_problem() -> str | None:
+        return "the daemon is not root, as the jailer must be" if os.geteuid() else kvm_problem()
+
+    @staticmethod
+    def check_host() -> list[Check]:
+        system = os.uname()
+        return [
+            *host_checks.for_kvm(system.release, system.version, system.machine),
+            host_checks.reflinks(Path(paths.state_dir())),
+        ]
+
+    @staticmethod
+    def debian_artifacts() -> list[Artifact]:
+        return [kernel.guest_kernel(docker=False), kernel.guest_kernel(docker=True)]
+
+    @staticmethod
+    def unmet_minimum(config: Config, version: str) -> str | None:
+        minimum = config.firecracker.min_version
+        return minimum if minimum and _numbers(version) < _numbers(minimum) else None
 
     @staticmethod
     def find(config: Config, containers: bool) -> dict[str, Path]:
-        binary, jailer = releases.find_firecracker(config)
+        binary, jailer = release.find_firecracker(config)
         return {"binary": binary, "jailer": jailer, "kernel": kernel.find_kernel(config, containers)}
 
     @staticmethod
     def install(config: Config, progress: Progress, containers: bool) -> None:
-        releases.fetch_firecracker(config, progress)
+        release.fetch_firecracker(config, progress)
         if not config.firecracker.kernel:
             kernel.build_kernel(config.images.debian_mirror, progress, containers)
 
@@ -133,13 +164,13 @@ class Firecracker:
         return SaveCost(disk_mib=spec.memory_mib + (written_bytes >> 20))
 
     @staticmethod
-    async def go_on(machine: Machine, spec: MachineSpec) -> None:
+    async def resume(machine: Machine, spec: MachineSpec) -> None:
         def tidy() -> None:
             for name in (calls.STATE, calls.MEMORY):
                 remove_if_present(str(jail.root_of(machine) / (calls.NEW + name)))
 
         # Firecracker answers this only when a save that is still under way has ended.
-        await _send(machine, calls.go_on())
+        await _send(machine, calls.resume())
         await in_thread(tidy)
 
     @staticmethod
@@ -166,7 +197,7 @@ class Firecracker:
         return await _dial(machine, TUNNEL_VSOCK_PORT)
 
     @staticmethod
-    async def open_exits(machine: Machine, into: dict[str, int]) -> None:
+    async def open_egress(machine: Machine, into: dict[str, int]) -> None:
         def open_inside() -> None:
             namespaces.enter_network_of(machine.record["pid"], machine.record["start_time"])
             into.update(network.open_listeners())
@@ -271,7 +302,7 @@ async def _pause(machine: Machine) -> None:
         await _send(machine, calls.pause())
         if not (tries_left and machine.console.has_printed(_PAUSED_IN_MID_ACCESS)):
             return
-        await _send(machine, calls.go_on())
+        await _send(machine, calls.resume())
 
 
 async def _send(machine: Machine, requests: list[api.Request]) -> None:

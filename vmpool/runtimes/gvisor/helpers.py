@@ -7,7 +7,7 @@ So runsc runs in their directory, and is told to look in its working directory.
 import os
 from pathlib import Path
 
-from vmpool.images.releases import GVISOR_HELPERS
+from vmpool.runtimes.gvisor.release import GVISOR_HELPERS
 
 
 def enter_directory(runsc: Path) -> dict[str, str]:

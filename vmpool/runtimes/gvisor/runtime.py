@@ -3,9 +3,10 @@
 import fcntl
 import json
 import os
+from collections.abc import Mapping
 from contextlib import ExitStack, nullcontext, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 from guest_agent.layout import TUNNEL_FIFOS
 from vmpool import paths
@@ -13,15 +14,14 @@ from vmpool.agent.connection import Channel
 from vmpool.config import Config
 from vmpool.errors import HostError
 from vmpool.host import namespaces, process
+from vmpool.host.checks import Check
 from vmpool.host.files import file_identity
 from vmpool.host.programs import find_program, version_text
 from vmpool.host.tasks import in_thread
-from vmpool.images import releases
-from vmpool.images.cache import Progress
+from vmpool.images.cache import Artifact, Progress
 from vmpool.images.rootfs import TREE
-from vmpool.runtimes import advisories
-from vmpool.runtimes.gvisor import bundle, helpers, tracing
-from vmpool.runtimes.interface import MachineSpec, SaveCost
+from vmpool.runtimes.gvisor import bundle, helpers, release, tracing
+from vmpool.runtimes.interface import Capabilities, MachineSpec, SaveCost
 from vmpool.runtimes.machine import Launch, Machine
 
 _TO_GUEST, _FROM_GUEST = TUNNEL_FIFOS
@@ -29,7 +29,7 @@ _FIFO_BYTES = 1 << 20
 _MOUNT_AND_RUN = (
     'mkdir "$1" && mount -t tmpfs -o "nosuid,nodev,mode=700,size=$2m" tmpfs "$1" && shift 2 && exec "$@"'
 )
-_FIRST_RESTFUL_RELEASE = "release-20260622"
+_FIRST_IDLE_WITHOUT_CPU = "20260622"
 _SETPCAP = 1 << 8
 
 
@@ -41,12 +41,15 @@ def _require_setpcap() -> None:
 
 
 class Gvisor:
-    name = "gvisor"
-    resolver: str | None = None
-    agent_part = TREE
-    saves_a_disk = False
-    prepares_without_snapshot = True
-    has_own_clock = False
+    """Runs each machine as a runsc container. `Runtime` describes the methods."""
+
+    name: ClassVar[str] = "gvisor"
+    capabilities: ClassVar[Capabilities] = Capabilities(
+        agent_file=TREE, prepares_without_snapshot=True, companions=(release.GVISOR_HELPERS,)
+    )
+    tested_versions: ClassVar[Mapping[str, tuple[str, ...]]] = {
+        "x86_64": ("release-20260817.0", "0.0~20240729.0")
+    }
 
     def __init__(self, programs: dict[str, Path]) -> None:
         _require_setpcap()
@@ -56,26 +59,43 @@ class Gvisor:
         if not text.startswith("runsc version "):
             raise HostError(f"{self._runsc} is not runsc. Correct gvisor.binary.")
         self.version = text.removeprefix("runsc version ")
-        if self.version.startswith("release-") and not bundle.fits_in_a_flag(Path(paths.state_dir())):
+        if release.is_official(self.version) and not bundle.fits_in_a_flag(Path(paths.state_dir())):
             raise HostError(
                 f"runsc cannot use {paths.state_dir()}, since its path holds a colon or a comma. "
                 "Move the state directory with VMPOOL_HOME."
             )
         self.fingerprint = f"{self.version} {file_identity(self._runsc)} {bundle.FLAGS}"
-        self._spins = not self.version.startswith("release-") or self.version < _FIRST_RESTFUL_RELEASE
+        self._spins = not release.is_official(self.version, since=_FIRST_IDLE_WITHOUT_CPU)
         self._flags = bundle.flags_for(self._runsc)
         # runsc's own --rootless cannot restore, so an ordinary user is root in a namespace instead.
         self._unshare = [find_program("unshare"), "--map-root-user", "--mount"] if os.geteuid() else []
         self.versions = {self.name: self.version}
-        self.warning = advisories.of_runsc(self.version)
+        self.warning = release.advisory(self.version)
+
+    @staticmethod
+    def host_problem() -> str | None:
+        return None
+
+    @staticmethod
+    def check_host() -> list[Check]:
+        return []
+
+    @staticmethod
+    def debian_artifacts() -> list[Artifact]:
+        return [release.DEBIAN_RUNSC]
+
+    @staticmethod
+    def unmet_minimum(config: Config, version: str) -> str | None:
+        minimum = config.gvisor.min_version
+        return minimum if minimum and release.date_of(version) < release.date_of(minimum) else None
 
     @staticmethod
     def find(config: Config, containers: bool) -> dict[str, Path]:
-        return {"runsc": releases.find_runsc(config)}
+        return {"runsc": release.find_runsc(config)}
 
     @staticmethod
     def install(config: Config, progress: Progress, containers: bool) -> None:
-        releases.fetch_runsc(config, progress)
+        release.fetch_runsc(config, progress)
 
     async def boot(self, machine: Machine, spec: MachineSpec, disk_from: Path | None = None) -> None:
         await self._create(machine, spec, "create")
@@ -94,7 +114,7 @@ class Gvisor:
         return SaveCost(disk_mib=machine.cgroup.memory_bytes() >> 20, memory_mib=2 * heap_mib)
 
     @staticmethod
-    async def go_on(machine: Machine, spec: MachineSpec) -> None:
+    async def resume(machine: Machine, spec: MachineSpec) -> None:
         def unfinished_saves() -> list[int]:
             return [pid for pid in machine.cgroup.members() if b"checkpoint" in process.arguments_of(pid)]
 
@@ -132,7 +152,7 @@ class Gvisor:
         return _open_channel(machine.directory / bundle.TUNNEL, os.O_RDWR, os.O_RDWR)
 
     @staticmethod
-    async def open_exits(machine: Machine, into: dict[str, int]) -> None:
+    async def open_egress(machine: Machine, into: dict[str, int]) -> None:
         into["knocks"] = os.open(machine.directory / bundle.TUNNEL / _FROM_GUEST, os.O_RDWR | os.O_NONBLOCK)
 
     async def open_events(self, machine: Machine, afresh: bool) -> None:
