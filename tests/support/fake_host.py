@@ -1,0 +1,175 @@
+"""The real service on the fake runtime, with a state directory in memory and no sidecar processes."""
+
+import asyncio
+import os
+import shutil
+import signal
+import sys
+import tempfile
+import threading
+from contextlib import suppress
+from pathlib import Path
+
+import pytest
+
+from tests.support.fake_runtime import FakeRuntime, World
+from vmpool.agent.ticket import Ticket
+from vmpool.config import Config
+from vmpool.host import cgroups
+from vmpool.host.room import Room
+from vmpool.images import rootfs
+from vmpool.images.templates import Template, Templates
+from vmpool.pool.lull import Lull
+from vmpool.runtimes.selection import RUNTIMES
+from vmpool.service import methods
+from vmpool.service.caller import Caller
+from vmpool.service.context import Context
+from vmpool.service.policies import Policies
+from vmpool.service.service import Service
+from vmpool.service.store import Store
+
+OWNER = Caller("shop")
+ADMIN = Caller("root", admin=True)
+
+
+class IdleSidecar:
+    """Stands for the gateway's and the monitor's process, and takes every order."""
+
+    is_listening = False
+
+    def __init__(self, *_):
+        self.pid, self.settings = 1, None
+
+    def tell(self, *order):
+        for fd in order[2] if len(order) > 2 else ():
+            os.close(fd)
+
+    async def ask(self, *_):
+        pass
+
+    def poll(self):
+        pass
+
+    async def close(self):
+        pass
+
+
+def fake_config(pools=None, **sections):
+    usual = {"runtime": "fake", "template": "empty", "min_ready": 0, "max_ready": 0}
+    pools = {name: usual | pool for name, pool in (pools or {"default": {}}).items()}
+    base = {"gvisor": {"without_limits": True}, "monitor": {"enabled": False}}
+    return Config.model_validate(base | sections | {"pools": pools})
+
+
+class FakeHost:
+    def __init__(self, config):
+        self.config = config
+        self.world = World()
+        self.room = Room(1 << 16, 1 << 16, 1 << 20)
+        self.gateway_allows = {}
+        """By sandbox, the rules that the gateway was last given."""
+        self.home = Path(tempfile.mkdtemp(dir="/dev/shm"))
+        self.patches = pytest.MonkeyPatch()
+        self._patch()
+        self._make_images()
+
+    async def start(self):
+        self.store = Store(self.home)
+        self.service = Service(self.config, lambda: self.config, self.home, self.store)
+        await self.service.start()
+        self.service.begin_upkeep()
+
+    async def stop(self, how="stopping"):
+        self.service.end(how)
+        async with asyncio.timeout(20):
+            await self.service.wind_down()
+            await self.service.detach()
+        self.store.close()
+
+    async def restart(self):
+        await self.stop("restarting")
+        await self.start()
+
+    async def close(self):
+        try:
+            self.world.saves.open()
+            self.world.restores.open()
+            await self.stop()
+            assert self.machines() == set()
+        finally:
+            for agent in self.world.agents.values():
+                agent.close()
+            self.patches.undo()
+            shutil.rmtree(self.home)
+
+    async def call(self, method, caller=OWNER, on_leaving=None, **parameters):
+        context = Context(self.service, caller, lambda *_: None, Ticket.new(), "test")
+        context.on_leaving = [] if on_leaving is None else on_leaving
+        return await methods.call(context, method, parameters)
+
+    def begin(self, method, caller=OWNER, **parameters):
+        return asyncio.create_task(self.call(method, caller, **parameters))
+
+    async def create(self, **parameters):
+        return (await self.call("create", **parameters))["id"]
+
+    async def value_of(self, sandbox_id, code):
+        return (await self.call("run_code", sandbox=sandbox_id, code=code))["value"]
+
+    def machines(self):
+        return {path.name for path in self.home.glob("machines/*")}
+
+    def machine_of(self, sandbox_id):
+        return self.service.roster.running[sandbox_id].guest.machine
+
+    def agent_of(self, sandbox_id):
+        return self.world.agents[self.machine_of(sandbox_id).id]
+
+    def crash(self, machine):
+        with suppress(ProcessLookupError):
+            os.kill(machine.record["pid"], signal.SIGKILL)
+
+    async def until(self, condition):
+        async with asyncio.timeout(20):
+            while not condition():
+                await asyncio.sleep(0.001)
+
+    async def at_rest(self):
+        """Returns once no thread works and the loop has had nothing new from one."""
+        quiet_turns = 0
+        while quiet_turns < 30:
+            if any(thread.name == "vmpool-worker" for thread in threading.enumerate()):
+                quiet_turns = 0
+                await asyncio.sleep(0.001)
+            quiet_turns += 1
+            await asyncio.sleep(0)
+
+    def patch_everywhere(self, name, value):
+        for module in list(sys.modules.values()):
+            if module.__name__.startswith("vmpool.") and name in vars(module):
+                self.patches.setattr(module, name, value)
+
+    def _patch(self):
+        def note_terms(policies, lease):
+            self.gateway_allows[lease.id] = policies.allowed(lease)
+            return terms(policies, lease)
+
+        terms = Policies.terms
+        self.patches.setenv("VMPOOL_HOME", str(self.home))
+        self.patches.setenv("VMPOOL_CACHE", str(self.home / "cache"))
+        self.patches.setitem(RUNTIMES, "fake", FakeRuntime)
+        self.patches.setattr(FakeRuntime, "world", self.world, raising=False)
+        self.patches.setattr(cgroups, "available", lambda: False)
+        self.patches.setattr(Lull, "disturb", lambda _: None)
+        self.patches.setattr(Policies, "terms", note_terms)
+        self.patch_everywhere("Supervisor", IdleSidecar)
+        self.patch_everywhere("measure_room", lambda _: self.room)
+
+    def _make_images(self):
+        templates = Templates(self.home)
+        for directory in (templates.images, rootfs.agent_image().path):
+            directory.mkdir(parents=True)
+        for file in (rootfs.IMAGE, FakeRuntime.capabilities.agent_file):
+            (rootfs.agent_image().path / file).touch()
+        (templates.images / "empty").touch()
+        templates.save("empty", Template(str(templates.images / "empty")))

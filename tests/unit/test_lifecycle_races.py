@@ -1,0 +1,127 @@
+"""Calls that meet a change of state, against the real service on the fake runtime."""
+
+import asyncio
+
+import pytest
+
+from tests.support.fake_host import ADMIN, FakeHost, fake_config
+from vmpool import HostError, SandboxGone, deadlines
+from vmpool.runtimes.machine import Machine
+
+NO_DISK = HostError("The disk failed.")
+
+
+@pytest.fixture
+async def host():
+    host = FakeHost(fake_config({"default": {"allow": ["example.com"]}}))
+    await host.start()
+    yield host
+    await host.close()
+
+
+async def freeze(host, sandbox_id):
+    host.world.saves.error = NO_DISK
+    assert await host.call("quarantine", ADMIN, sandboxes=[sandbox_id]) == {sandbox_id: str(NO_DISK)}
+
+
+async def is_kept_as_evidence(host, sandbox_id):
+    return bool((await host.call("get", ADMIN, sandbox=sandbox_id))["quarantine"])
+
+
+async def test_a_restart_keeps_a_quarantined_sandbox_whose_agent_does_not_answer(host):
+    box = await host.create()
+    await host.value_of(box, "proof=kept")
+    agent = host.agent_of(box)
+    await freeze(host, box)
+    agent.is_silent = True
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(deadlines, "RUNTIME_CALL_S", 0.1)
+        host.world.saves.error = None
+        await host.restart()
+    assert await is_kept_as_evidence(host, box)
+    assert host.machine_of(box).halted
+    agent.is_silent = False
+    await host.call("resume", ADMIN, sandbox=box)
+    assert await host.value_of(box, "proof") == "kept"
+
+
+async def test_memory_pressure_ends_a_frozen_sandbox_last(host):
+    evidence, other = await host.create(), await host.create()
+    largest, smaller = host.machine_of(evidence), host.machine_of(other)
+    await freeze(host, evidence)
+    host.patches.setattr(Machine, "usage", lambda machine: (2 if machine is largest else 1, 0))
+    plenty = host.room
+    none_free = plenty._replace(free_memory_mib=0)
+    host.patch_everywhere(
+        "measure_room", lambda _: plenty if smaller.exited.done() or largest.exited.done() else none_free
+    )
+    await host.until(lambda: smaller.exited.done() or largest.exited.done())
+    assert await is_kept_as_evidence(host, evidence)
+    with pytest.raises(SandboxGone, match="ran out of memory"):
+        await host.call("get", sandbox=other)
+
+
+@pytest.mark.parametrize("how", ["create", "tie"])
+async def test_a_tied_sandbox_does_not_idle_out_after_a_pause_and_a_resume(host, how):
+    box = await host.create(idle_timeout_s=0.05, tied=how == "create")
+    tie = host.begin("tie", sandbox=box) if how == "tie" else asyncio.Future()
+    await asyncio.sleep(0)
+    await host.call("pause", sandbox=box)
+    await host.call("resume", sandbox=box)
+    await asyncio.sleep(0.2)
+    assert (await host.call("get", sandbox=box))["paused"] is False
+    tie.cancel()
+
+
+async def test_a_network_that_is_cut_during_a_resume_is_cut_in_the_gateway(host):
+    box = await host.create()
+    await host.call("pause", sandbox=box)
+    host.world.restores.is_closed = host.world.saves.is_closed = True
+    resuming = host.begin("resume", sandbox=box)
+    await host.until(lambda: host.world.restores.held)
+    # A slow save comes next in line, and meanwhile the guest uses its network.
+    saving = host.begin("snapshot", sandbox=box, name="slow")
+    await host.at_rest()
+    cutting = asyncio.create_task(host.service.quarantine.cut_network(box, "of a rule"))
+    await host.at_rest()
+    host.world.restores.open()
+    await host.until(lambda: host.world.saves.held)
+    host.agent_of(box).egress.send(b"traffic")
+    await host.until(lambda: box in host.gateway_allows)
+    during_the_save = host.gateway_allows[box]
+    host.world.saves.open()
+    await asyncio.gather(resuming, saving, cutting)
+    assert (during_the_save, host.gateway_allows[box]) == ([], [])
+
+
+async def test_a_deadline_that_is_set_during_a_pause_is_refused_and_not_lost(host):
+    box = await host.create(term_s=1000)
+    host.world.saves.is_closed = True
+    pausing = host.begin("pause", sandbox=box)
+    await host.until(lambda: host.world.saves.held)
+    host.world.saves.open()
+    # By now the manifest is being written, with the old deadline.
+    await host.until(lambda: any(host.home.glob("saved/*/memory")) or pausing.done())
+    with pytest.raises(SandboxGone, match="is paused"):
+        await host.call("term.set", sandbox=box, term_s=5000)
+    await pausing
+
+
+async def test_the_daemon_takes_claims_after_two_overlapping_stops_have_failed(host):
+    await host.create()
+    host.world.saves.is_closed = True
+    stops = [host.begin("stop", ADMIN, pause=True) for _ in range(2)]
+    for stop in stops:
+        await host.until(lambda: host.world.saves.held)
+        host.world.saves.let_through(error=NO_DISK)
+        with pytest.raises(HostError, match="was not stopped"):
+            await stop
+    assert await host.create()
+
+
+async def test_a_fork_that_meets_a_pause_gives_its_copies(host):
+    box = await host.create()
+    await host.value_of(box, "kept=yes")
+    forking, pausing = host.begin("fork", sandbox=box), host.begin("pause", sandbox=box)
+    (child,), _ = await asyncio.gather(forking, pausing)
+    assert await host.value_of(child["id"], "kept") == "yes"
