@@ -52,7 +52,7 @@ async def test_a_sentrys_panic_is_quoted(make_daemon, monkeypatch, caplog):
     async with service_of(make_daemon()) as service:
         sandbox_id = (await call(service, "create"))["id"]
         guest = service.roster.running[sandbox_id].guest
-        guest.wake()
+        guest.unsuspend()
         os.kill(guest.machine.record["pid"], signal.SIGUSR2)
         with pytest.raises(SandboxGone, match="and printed: panic: Signal-induced panic"):
             await call(service, "run_command", sandbox=sandbox_id, command="sleep 600")

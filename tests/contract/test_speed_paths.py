@@ -24,7 +24,7 @@ async def test_a_claim_and_its_cell_call_no_runtime_and_start_no_process_or_thre
         used = []
         with monkeypatch.context() as patch:
             # The refill that follows is not part of the claim.
-            patch.setattr(lull.Lull, "due_in_s", lambda _: 0.01)
+            patch.setattr(lull.BurstGate, "due_in_s", lambda _: 0.01)
             for owner, name in ((api, "send_all"), (process, "spawn"), (threading.Thread, "start")):
                 patch.setattr(owner, name, lambda *_, name=name: used.append(name))
             created = await call(service, "create")
@@ -62,7 +62,7 @@ def test_the_data_template_has_its_libraries_loaded_and_freshly_seeded(make_daem
 @pytest.mark.gvisor
 @pytest.mark.slow
 def test_a_runtime_that_spins_is_halted_only_while_no_user_work_runs(make_daemon):
-    def halted(record):
+    def suspended(record):
         return Path(f"/proc/{record['pid']}/stat").read_text().rpartition(")")[2].split()[0] == "T"
 
     work = [
@@ -80,11 +80,11 @@ def test_a_runtime_that_spins_is_halted_only_while_no_user_work_runs(make_daemon
             value_of(box, code, language)
         # Long enough for the daemon to have looked at each of them twice.
         for _ in range(55):
-            assert not any(map(halted, records))
+            assert not any(map(suspended, records))
             time.sleep(0.1)
-        wait_until(lambda: halted(idle_record) == idle_record["spins"])
+        wait_until(lambda: suspended(idle_record) == idle_record["spins"])
         assert value_of(idle, "kept") == "42"
-        wait_until(lambda: halted(idle_record) == idle_record["spins"])
+        wait_until(lambda: suspended(idle_record) == idle_record["spins"])
         daemon.crash()
         daemon.start()
         assert value_of(idle, "kept") == "42"

@@ -20,7 +20,7 @@ from vmpool.errors import HostError
 from vmpool.host import namespaces, process
 from vmpool.host.cgroups import Cgroup
 from vmpool.pool import snapshot_cache
-from vmpool.pool.guest import Guest
+from vmpool.guests.guest import Guest
 from vmpool.runtimes.firecracker import api, jail, network
 from vmpool.runtimes.machine import Machine
 

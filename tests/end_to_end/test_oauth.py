@@ -138,7 +138,7 @@ def test_a_jwt_with_any_flaw_is_refused(guarded, provider):
 
 async def test_keys_follow_the_issuer_and_outlast_its_outage(provider, monkeypatch):
     monkeypatch.setattr(oauth, "_SOONEST_FETCH_S", 0)
-    issuer = oauth.Issuer(OauthConfig(issuer=provider.url, resource=provider.resource))
+    issuer = oauth.JwtVerifier(OauthConfig(issuer=provider.url, resource=provider.resource))
     old, new = provider.token(), provider.token("ES256", kid="ES256")
 
     async def tenant_of(token):

@@ -12,7 +12,7 @@ from tests.support.mcp import over_http, over_stdio, refusal, texts
 from vmpool import Client, NotAllowed, VmpoolError
 from vmpool.client.blocking import Transport
 from vmpool.client.call import Call
-from vmpool.service.methods import METHODS
+from vmpool.service.api.dispatch import METHODS
 
 NO_SUCH_SANDBOX = "sb" + "a" * 24
 VALUES = {

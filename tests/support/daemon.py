@@ -20,7 +20,7 @@ from vmpool.config import load_config
 from vmpool.config.writing import as_toml
 from vmpool.deadlines import SCALE
 from vmpool.host import cgroups
-from vmpool.pool.source import CloneSource
+from vmpool.pool.template import TemplateRestorer
 
 VMPOOL = [sys.executable, "-m", "vmpool"]
 MEMORY_MIB, DISK_MIB, MAX_PROCESSES = 512, 512, 64
@@ -186,7 +186,7 @@ class Daemon:
     def clone_source(self):
         """Starts machines in the test's own process, as this daemon would."""
         config = load_config(str(self.config))
-        return CloneSource(config, config.pools["default"], self.home)
+        return TemplateRestorer(config, config.pools["default"], self.home)
 
     def peak_memory_mib(self):
         status = dict(

@@ -13,17 +13,17 @@ from pathlib import Path
 import pytest
 
 from tests.support.fake_runtime import FakeRuntime, World
-from vmpool.agent.ticket import Ticket
+from vmpool.agent.call_id import CallId
 from vmpool.config import Config
 from vmpool.host import cgroups
-from vmpool.host.room import Room
+from vmpool.host.capacity import HostCapacity
 from vmpool.images import rootfs
 from vmpool.images.templates import Template, Templates
-from vmpool.pool.lull import Lull
+from vmpool.guests.burst_gate import BurstGate
 from vmpool.runtimes.selection import RUNTIMES
 from vmpool.service import methods
 from vmpool.service.caller import Caller
-from vmpool.service.context import Context
+from vmpool.service.api.context import Context
 from vmpool.service.policies import Policies
 from vmpool.service.service import Service
 from vmpool.service.store import Store
@@ -65,7 +65,7 @@ class FakeHost:
     def __init__(self, config):
         self.config = config
         self.world = World()
-        self.room = Room(1 << 16, 1 << 16, 1 << 20)
+        self.room = HostCapacity(1 << 16, 1 << 16, 1 << 20)
         self.gateway_allows = {}
         """By sandbox, the rules that the gateway was last given."""
         self.home = Path(tempfile.mkdtemp(dir="/dev/shm"))
@@ -103,7 +103,7 @@ class FakeHost:
             shutil.rmtree(self.home)
 
     async def call(self, method, caller=OWNER, on_leaving=None, **parameters):
-        context = Context(self.service, caller, lambda *_: None, Ticket.new(), "test")
+        context = Context(self.service, caller, lambda *_: None, CallId.new(), "test")
         context.on_leaving = [] if on_leaving is None else on_leaving
         return await methods.call(context, method, parameters)
 
@@ -160,10 +160,10 @@ class FakeHost:
         self.patches.setitem(RUNTIMES, "fake", FakeRuntime)
         self.patches.setattr(FakeRuntime, "world", self.world, raising=False)
         self.patches.setattr(cgroups, "available", lambda: False)
-        self.patches.setattr(Lull, "disturb", lambda _: None)
+        self.patches.setattr(BurstGate, "note_demand", lambda _: None)
         self.patches.setattr(Policies, "terms", note_terms)
         self.patch_everywhere("Supervisor", IdleSidecar)
-        self.patch_everywhere("measure_room", lambda _: self.room)
+        self.patch_everywhere("measure_capacity", lambda _: self.room)
 
     def _make_images(self):
         templates = Templates(self.home)

@@ -193,7 +193,7 @@ class FakeRuntime:
 
     @staticmethod
     async def resume(machine, spec):
-        machine.wake()
+        machine.unsuspend()
 
     @staticmethod
     def lower_memory_limit(machine, spec):

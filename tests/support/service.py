@@ -3,12 +3,12 @@
 import asyncio
 from contextlib import asynccontextmanager, closing
 
-from vmpool.agent.ticket import Ticket
+from vmpool.agent.call_id import CallId
 from vmpool.config import load_config
 from vmpool.deadlines import SCALE
 from vmpool.service import methods
 from vmpool.service.caller import Caller
-from vmpool.service.context import Context
+from vmpool.service.api.context import Context
 from vmpool.service.service import Service
 from vmpool.service.store import Store
 
@@ -30,7 +30,7 @@ async def service_of(unstarted):
 
 async def call(service, method, **parameters):
     return await methods.call(
-        Context(service, Caller("tenant"), lambda *_: None, Ticket.new(), "test"), method, parameters
+        Context(service, Caller("tenant"), lambda *_: None, CallId.new(), "test"), method, parameters
     )
 
 

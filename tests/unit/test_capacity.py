@@ -16,17 +16,17 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule
 
 from vmpool import AtCapacity, HostError, SandboxGone
-from vmpool.agent.ticket import Ticket
+from vmpool.agent.call_id import CallId
 from vmpool.config import Config
-from vmpool.host.room import Room
+from vmpool.host.capacity import HostCapacity
 from vmpool.pool import pool as pool_module
 from vmpool.pool import pools as pools_module
-from vmpool.pool.exits import Exits
-from vmpool.pool.supply import Supply
+from vmpool.guests.egress import EgressFds
+from vmpool.pool.source import PoolSource
 from vmpool.service import methods
-from vmpool.service.admission import Share
+from vmpool.service.admission import Resources
 from vmpool.service.caller import Caller
-from vmpool.service.context import Context
+from vmpool.service.api.context import Context
 from vmpool.service.service import Service
 from vmpool.service.store import Store
 
@@ -56,8 +56,8 @@ class FakeGuest:
     has_only_a_proxy = False
 
     def __init__(self, origin):
-        self.origin, self.exits, self.on_failure = origin, Exits(), None
-        self.machine = SimpleNamespace(id=str(next(self.numbers)), halt=lambda: None)
+        self.origin, self.exits, self.on_failure = origin, EgressFds(), None
+        self.machine = SimpleNamespace(id=str(next(self.numbers)), suspend=lambda: None)
         self.link = SimpleNamespace(call=self.call)
         self.answer = asyncio.get_running_loop().create_future()
         self.ended, self.removals, self.error = False, 0, None
@@ -71,7 +71,7 @@ class FakeGuest:
     def rest(self):
         pass
 
-    wake = rest_when_idle = rest
+    wake = suspend_when_idle = rest
 
     def finish_call(self):
         if not self.answer.done():
@@ -131,12 +131,12 @@ class Capacity(RuleBasedStateMachine):
 
     async def _open_supply(self, config, name, *_):
         source = FakeSource(self, name)
-        return Supply(source), source.make()
+        return PoolSource(source), source.make()
 
     async def _start(self):
         self.service = Service(self.config, lambda: self.config, self.home, self.store)
-        self.service.admission.room = Room(BUDGET_MIB, BUDGET_MIB, 1 << 20)
-        self.service.lull.disturb = lambda: None
+        self.service.admission.room = HostCapacity(BUDGET_MIB, BUDGET_MIB, 1 << 20)
+        self.service.lull.note_demand = lambda: None
         await self.service.start()
 
     def step(self, action, turns):
@@ -149,7 +149,7 @@ class Capacity(RuleBasedStateMachine):
 
     def call(self, tenant, method, **parameters):
         async def send():
-            context = Context(self.service, Caller(tenant), lambda *_: None, Ticket.new(), "test")
+            context = Context(self.service, Caller(tenant), lambda *_: None, CallId.new(), "test")
             result = await methods.call(context, method, parameters)
             if method == "create":
                 self.given.append(result["id"])
@@ -260,7 +260,7 @@ class Capacity(RuleBasedStateMachine):
             expected = AtCapacity | HostError | SandboxGone | asyncio.CancelledError | None
             assert all(isinstance(outcome, expected) for outcome in outcomes), outcomes
             assert [guest.removals for guest in self.guests] == [1] * len(self.guests)
-            assert (self.service.admission.total, self.service.admission.by_tenant) == (Share(), {})
+            assert (self.service.admission.total, self.service.admission.by_tenant) == (Resources(), {})
             assert self.store.leases() == []
         finally:
             self.patches.undo()

@@ -12,18 +12,18 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from vmpool import HostError
-from vmpool.cluster import parcels
-from vmpool.cluster.broker import Away, Broker
-from vmpool.cluster.carrier import caller_from_wire, caller_to_wire
+from vmpool.cluster import chunks
+from vmpool.cluster.nats_connection import NatsUnavailable, NatsConnection
+from vmpool.cluster.forwarder import caller_from_wire, caller_to_wire
 from vmpool.cluster.reports import Report
-from vmpool.cluster.secret import Secret, Unsealed, read_line
+from vmpool.cluster.secret import Secret, DecryptionError, read_line
 from vmpool.cluster.tokens import SharedTokens
 from vmpool.config import Config, LiveConfig
 from vmpool.config.cluster import ClusterConfig
 from vmpool.service.caller import Caller
-from vmpool.service.quotas import Holding, Quotas
+from vmpool.service.quotas import TenantUsage, Quotas
 from vmpool.service.store import Store
-from vmpool.service.tokens import Tokens
+from vmpool.service.auth.tokens import Tokens
 
 TEXT = "0123456789abcdef" * 4
 SECRET, TOKEN = Secret(TEXT, "vmpool"), "vmp_" + "0" * 48
@@ -47,7 +47,7 @@ def found_after(directory, *records):
 
 def test_what_version_1_left_in_nats_opens_whole(tmp_path):
     report = Report.model_validate(stored("nodes")[1])
-    assert (report.pools["default"].ready, report.tenants) == (2, {"shop": Holding(1, 512, 4096)})
+    assert (report.pools["default"].ready, report.tenants) == (2, {"shop": TenantUsage(1, 512, 4096)})
     assert found_after(tmp_path / "node", stored("tokens")) == Caller("shop", frozenset({"small"}))
 
 
@@ -76,7 +76,7 @@ def test_a_value_opens_only_unchanged_in_its_place_and_in_its_cluster(data, posi
         (Secret(TEXT, "other"), "here", sealed),
         (Secret(TEXT[::-1], "vmpool"), "here", sealed),
     ):
-        with pytest.raises(Unsealed):
+        with pytest.raises(DecryptionError):
             secret.unseal(place, value)
 
 
@@ -90,22 +90,22 @@ def test_the_secret_is_the_same_however_its_file_was_saved(tmp_path, encoding):
 
 
 @settings(max_examples=20)
-@given(st.sets(st.integers(0, 3 * parcels.PIECE_BYTES), max_size=3), st.integers(0, 1))
+@given(st.sets(st.integers(0, 3 * chunks.PIECE_BYTES), max_size=3), st.integers(0, 1))
 def test_files_and_trees_arrive_whole_with_their_holes(tmp_path_factory, marks, tail):
     here, there, sources = tmp_path_factory.mktemp("here"), tmp_path_factory.mktemp("there"), {}
     with (here / "disk").open("wb") as file:
         for offset in marks:
             file.seek(offset)
             file.write(b"x")
-        file.truncate(3 * parcels.PIECE_BYTES + tail)
+        file.truncate(3 * chunks.PIECE_BYTES + tail)
     (here / "disk").chmod(0o640)
     (here / "tree").mkdir()
     (here / "tree/link").symlink_to("/nowhere")
-    for name, packed in parcels.pack([here / "disk", here / "tree"], here, SECRET, sources).items():
-        parcels.begin(there / name, packed)
+    for name, packed in chunks.pack([here / "disk", here / "tree"], here, SECRET, sources).items():
+        chunks.begin(there / name, packed)
         for offset, piece in packed["pieces"]:
-            parcels.write_piece(there / name, offset, parcels.read_piece(*sources[piece]))
-        parcels.finish(there / name, packed)
+            chunks.write_piece(there / name, offset, chunks.read_piece(*sources[piece]))
+        chunks.finish(there / name, packed)
     status, is_same = (there / "disk").stat(), (there / "disk").read_bytes() == (here / "disk").read_bytes()
     assert (is_same, status.st_mode & 0o777, (there / "tree/link").readlink()) == (
         True,
@@ -121,27 +121,27 @@ def test_the_lowest_limit_that_a_node_sets_holds_and_a_default_lowers_none():
 
     own = quotas_of(quota={"max_sandboxes": 5, "max_stored_mib": 99_999})
     other = quotas_of(quota={"max_sandboxes": 9}, tenants={"shop": {"max_sandboxes": 2}})
-    own.other_terms, other.other_terms = [other.own_terms()], [own.own_terms()]
+    own.other_tables, other.other_tables = [other.own_table()], [own.own_table()]
     for node in (own, other):
         assert [node.of(tenant).max_sandboxes for tenant in ("shop", "any")] == [2, 5]
         assert node.of("shop").max_stored_mib == 99_999
-    own.holdings = {"a": {"shop": Holding(1, 512, 0)}, "b": {"shop": Holding(2, 256, 7)}}
-    assert (own.held_elsewhere("shop"), own.held_elsewhere("any")) == (Holding(3, 768, 7), Holding())
+    own.holdings = {"a": {"shop": TenantUsage(1, 512, 0)}, "b": {"shop": TenantUsage(2, 256, 7)}}
+    assert (own.held_elsewhere("shop"), own.held_elsewhere("any")) == (TenantUsage(3, 768, 7), TenantUsage())
 
 
 @pytest.mark.parametrize("then_fails", [False, True])
 async def test_a_cancellation_or_time_out_that_the_nats_client_swallows_still_counts(then_fails):
     async def ask(seconds):
-        broker = Broker(ClusterConfig(nats=["nats://127.0.0.1:1"], secret_file="/none"), SECRET)
-        broker._dropped = asyncio.get_running_loop().create_future()
-        async with broker.asking(seconds):
+        nats = NatsConnection(ClusterConfig(nats=["nats://127.0.0.1:1"], secret_file="/none"), SECRET)
+        nats._dropped = asyncio.get_running_loop().create_future()
+        async with nats.request(seconds):
             try:
                 await asyncio.Event().wait()
             except asyncio.CancelledError:
                 if then_fails:
                     raise ConnectionResetError from None
 
-    with pytest.raises(Away, match="in time"):
+    with pytest.raises(NatsUnavailable, match="in time"):
         await ask(0)
     task = asyncio.create_task(ask(600))
     await asyncio.sleep(0)

@@ -39,7 +39,7 @@ async def test_a_restart_keeps_a_quarantined_sandbox_whose_agent_does_not_answer
         host.world.saves.error = None
         await host.restart()
     assert await is_kept_as_evidence(host, box)
-    assert host.machine_of(box).halted
+    assert host.machine_of(box).suspended
     agent.is_silent = False
     await host.call("resume", ADMIN, sandbox=box)
     assert await host.value_of(box, "proof") == "kept"
@@ -53,7 +53,7 @@ async def test_memory_pressure_ends_a_frozen_sandbox_last(host):
     plenty = host.room
     none_free = plenty._replace(free_memory_mib=0)
     host.patch_everywhere(
-        "measure_room", lambda _: plenty if smaller.exited.done() or largest.exited.done() else none_free
+        "measure_capacity", lambda _: plenty if smaller.exited.done() or largest.exited.done() else none_free
     )
     await host.until(lambda: smaller.exited.done() or largest.exited.done())
     assert await is_kept_as_evidence(host, evidence)

@@ -10,19 +10,19 @@ from vmpool import AtCapacity, HostError
 from vmpool.config import LimitsConfig, PoolConfig
 from vmpool.pool import lull as lull_module
 from vmpool.pool import pool as pool_module
-from vmpool.pool.lull import Lull
+from vmpool.guests.burst_gate import BurstGate
 from vmpool.pool.pool import Pool
-from vmpool.pool.removals import Removals
+from vmpool.guests.reaper import Reaper
 
-NO_LULL = Lull()
-NO_LULL.disturb = lambda: None
+NO_LULL = BurstGate()
+NO_LULL.note_demand = lambda: None
 
 
 class FakeGuest:
     ended = removed = False
     on_failure = None
 
-    machine = SimpleNamespace(halt=lambda: None)
+    machine = SimpleNamespace(suspend=lambda: None)
 
     def rest(self):
         pass
@@ -61,7 +61,7 @@ async def settle():
 @asynccontextmanager
 async def open_pool(min_ready=0, max_ready=0, lull=NO_LULL, **limits):
     source, config = Source(), PoolConfig(min_ready=min_ready, max_ready=max_ready)
-    pool = Pool("p", config, LimitsConfig(**limits), source.clone, lull, Removals(NO_LULL))
+    pool = Pool("p", config, LimitsConfig(**limits), source.clone, lull, Reaper(NO_LULL))
     pool.start(FakeGuest())
     try:
         yield pool, source
@@ -161,7 +161,7 @@ async def test_closing_refuses_the_waiting_and_removes_the_ready():
 
 async def test_refill_waits_out_a_burst_unless_a_caller_is_waiting(monkeypatch):
     monkeypatch.setattr(lull_module, "time", SimpleNamespace(monotonic=lambda: 100))
-    async with open_pool(2, 2, Lull()) as (pool, source):
+    async with open_pool(2, 2, BurstGate()) as (pool, source):
         await source.finish()
         await claims(pool, "aa")
         assert pool.status()["starting"] == 0
@@ -171,11 +171,11 @@ async def test_refill_waits_out_a_burst_unless_a_caller_is_waiting(monkeypatch):
 
 
 def test_demand_that_lasts_holds_nothing_back(monkeypatch):
-    lull, held = Lull(), []
+    lull, held = BurstGate(), []
     for step in range(100):
         monkeypatch.setattr(
             lull_module, "time", SimpleNamespace(monotonic=lambda step=step: 100 + step / 100)
         )
-        lull.disturb()
+        lull.note_demand()
         held.append(lull.due_in_s() > 0)
     assert held == [True] * 50 + [False] * 50

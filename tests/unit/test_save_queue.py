@@ -8,10 +8,10 @@ import pytest
 
 from vmpool import AtCapacity, HostError
 from vmpool.config import Config, LiveConfig
-from vmpool.host.room import Room
+from vmpool.host.capacity import HostCapacity
 from vmpool.runtimes.interface import SaveCost
 from vmpool.service import save_queue
-from vmpool.service.save_queue import SaveQueue, saves_per_tenant
+from vmpool.service.lifecycle.save_queue import SaveQueue, saves_per_tenant
 
 RESERVE_MIB = Config().limits.reserve_disk_mib
 SMALL = SaveCost(1, 1)
@@ -20,7 +20,7 @@ SMALL = SaveCost(1, 1)
 @pytest.fixture
 def start_save(monkeypatch, tmp_path):
     """The host has 1,000 MiB of memory, and as much disk beyond its reserve."""
-    monkeypatch.setattr(save_queue, "measure_room", lambda _: Room(4000, 1000, RESERVE_MIB + 1000))
+    monkeypatch.setattr(save_queue, "measure_capacity", lambda _: HostCapacity(4000, 1000, RESERVE_MIB + 1000))
     monkeypatch.setattr(save_queue, "cost_of_saving", lambda guest, *_: guest.cost)
     monkeypatch.setattr(save_queue, "in_thread", lambda work: asyncio.sleep(0, work()))
     queue = SaveQueue(LiveConfig(Config()), SimpleNamespace(), tmp_path)

@@ -60,11 +60,11 @@ async def test_after_a_failed_boot_only_auto_falls_back_and_it_remembers(monkeyp
                 raise source.BootFailed("its agent never answered")
 
     monkeypatch.setattr(selection.Firecracker, "host_problem", lambda: None)
-    monkeypatch.setattr(source, "CloneSource", Source)
+    monkeypatch.setattr(source, "TemplateRestorer", Source)
     with pytest.raises(source.BootFailed):
-        await source.open_source(Config(), PoolConfig(runtime="firecracker"), tmp_path)
+        await source.open_template(Config(), PoolConfig(runtime="firecracker"), tmp_path)
     for _ in range(2):
-        opened, _ = await source.open_source(Config(), PoolConfig(), tmp_path)
+        opened, _ = await source.open_template(Config(), PoolConfig(), tmp_path)
         assert "a trial guest did not boot" in opened.choice.why
     assert boots == ["firecracker", "firecracker", "gvisor", "gvisor"]
     selection.forget_failed_boot()

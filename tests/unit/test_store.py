@@ -7,9 +7,9 @@ import pytest
 from vmpool import BadRequest, HostError
 from vmpool.service import store as store_module
 from vmpool.service.caller import Caller
-from vmpool.service.lease import End
+from vmpool.saved.lease import End
 from vmpool.service.store import Store
-from vmpool.service.tokens import Tokens
+from vmpool.service.auth.tokens import Tokens
 
 
 def test_a_token_is_stored_hashed_and_works_until_it_is_revoked(tmp_path):

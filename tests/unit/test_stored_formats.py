@@ -13,12 +13,12 @@ from hypothesis import strategies as st
 
 from vmpool import HostError
 from vmpool.images.templates import Templates
-from vmpool.pool.origin import Origin
+from vmpool.saved.origin import Origin
 from vmpool.saved.checksums import checksum
 from vmpool.saved.manifest import Manifest
-from vmpool.saved.shelf import Shelf, paused_key, snapshot_key
-from vmpool.service.branching import describe_snapshot
-from vmpool.service.lease import Lease
+from vmpool.saved.store import SavedStore, paused_key, snapshot_key
+from vmpool.service.lifecycle.snapshots import describe_snapshot
+from vmpool.saved.lease import Lease
 
 PAUSED, SNAPSHOT = paused_key("sb" + "a" * 24), snapshot_key("shop", "base")
 
@@ -29,7 +29,7 @@ def home(tmp_path):
 
 
 def loaded(home):
-    shelf = Shelf(home)
+    shelf = SavedStore(home)
     shelf.load()
     return shelf
 

@@ -11,7 +11,7 @@ from guest_agent.protocol import CHUNK_BYTES, MAX_OPERATIONS, ProtocolError
 from vmpool import deadlines
 from vmpool.agent.connection import Channel, Connection
 from vmpool.agent.operation import Operation
-from vmpool.agent.ticket import Ticket
+from vmpool.agent.call_id import CallId
 from vmpool.errors import AtCapacity, VmpoolError, call_lost
 
 OnOutput = Callable[[str, bytes | int], Awaitable[None] | None]
@@ -115,15 +115,15 @@ class AgentLink:
         data: bytes = b"",
         more_data: AsyncIterable[bytes] | None = None,
         on_output: OnOutput | None = None,
-        ticket: Ticket | None = None,
+        call_id: CallId | None = None,
     ) -> dict[str, Any]:
         """Runs one operation. `arguments` must hold `timeout_s`. Leaving early stops the work."""
         self.check_open()
         if self.free_places <= 0:
             raise AtCapacity(f"The sandbox is at its limit of {MAX_OPERATIONS} calls at once. Wait for one.")
-        if ticket:
-            arguments = self._find_place(ticket, arguments)
-        operation = Operation(kind, arguments, ticket or Ticket.new(), lambda: self._overdue(kind))
+        if call_id:
+            arguments = self._find_place(call_id, arguments)
+        operation = Operation(kind, arguments, call_id or CallId.new(), lambda: self._overdue(kind))
         self._operations[operation.name] = operation
         feeder = None
         try:
@@ -149,14 +149,14 @@ class AgentLink:
         self._on_failure("protocol_error", f"its agent sent {error}")
         return self._error()
 
-    def _find_place(self, ticket: Ticket, arguments: dict[str, Any]) -> dict[str, Any]:
-        if ticket.name in self._operations:
+    def _find_place(self, call_id: CallId, arguments: dict[str, Any]) -> dict[str, Any]:
+        if call_id.name in self._operations:
             raise call_lost("The call's earlier connection has not ended yet")
-        ticket.start = self._orphans.pop(ticket.name, 0)
-        if ticket.start > ticket.delivered:
-            self._send([protocol.RELEASE, ticket.name])
+        call_id.start = self._orphans.pop(call_id.name, 0)
+        if call_id.start > call_id.delivered:
+            self._send([protocol.RELEASE, call_id.name])
             raise call_lost("The daemon restarted, and some of the call's output was lost with it")
-        return {**arguments, "sent_ago_s": ticket.sent_ago_s} if ticket.is_repeat else arguments
+        return {**arguments, "sent_ago_s": call_id.sent_ago_s} if call_id.is_repeat else arguments
 
     async def _follow(
         self, operation: Operation, on_output: OnOutput | None, feeder: asyncio.Task[None] | None

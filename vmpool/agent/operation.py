@@ -8,17 +8,17 @@ from typing import Any
 from guest_agent import protocol
 from guest_agent.protocol import WINDOW_BYTES, ProtocolError, record_size
 from vmpool import deadlines
-from vmpool.agent.ticket import Ticket
+from vmpool.agent.call_id import CallId
 
 _GRACE_TICKS = 10
 
 
 class Operation:
     def __init__(
-        self, kind: str, arguments: dict[str, Any], ticket: Ticket, on_overdue: Callable[[], None]
+        self, kind: str, arguments: dict[str, Any], call_id: CallId, on_overdue: Callable[[], None]
     ) -> None:
-        self.name = ticket.name
-        self.ticket = ticket
+        self.name = call_id.name
+        self.call_id = call_id
         self.kind = kind
         self.arguments = arguments
         self.unread: deque[tuple[str, bytes | int]] = deque()
@@ -27,7 +27,7 @@ class Operation:
         self.caller_is_behind = False
         self.changed = asyncio.Event()
         self.input_taken = asyncio.Event()
-        self._received = self._read = self._acknowledged = ticket.start
+        self._received = self._read = self._acknowledged = call_id.start
         self._untaken: deque[list[Any]] = deque()
         self._input_end = 0
         self._taken = 0
@@ -60,7 +60,7 @@ class Operation:
 
     def on_taken(self, offset: int) -> None:
         # An operation that is picked up may have had more input from the earlier daemon.
-        if offset < self._taken or (offset > self._input_end and not self.ticket.is_repeat):
+        if offset < self._taken or (offset > self._input_end and not self.call_id.is_repeat):
             raise ProtocolError("a receipt for input that was not sent")
         self._taken = offset
         while (
@@ -82,7 +82,7 @@ class Operation:
         self.changed.set()
 
     def next_record(self) -> tuple[str, bytes | int]:
-        self.ticket.position = self._read + record_size(self.unread[0][1])
+        self.call_id.position = self._read + record_size(self.unread[0][1])
         return self.unread[0]
 
     def mark_read(self) -> list[Any] | None:

@@ -17,15 +17,15 @@ from vmpool.bench.footprint import cpu_s
 from vmpool.bench.latency import IDLE_S, one_shot_ms
 from vmpool.bench.rig import ANSWER, CELL, Daemon, Rig
 from vmpool.client.call import raw
-from vmpool.cluster.broker import Broker
+from vmpool.cluster.nats_connection import NatsConnection
 from vmpool.cluster.reports import PoolReport, Report
 from vmpool.cluster.secret import Secret
-from vmpool.cluster.table import Table
+from vmpool.cluster.kv_mirror import KvMirror
 from vmpool.config.cluster import ClusterConfig
 from vmpool.daemon.private import running
 from vmpool.errors import HostError
 from vmpool.host.programs import find_program
-from vmpool.service.quotas import Holding
+from vmpool.service.quotas import TenantUsage
 
 _TENANTS = 20
 
@@ -114,14 +114,14 @@ def _cost(rig: Rig, pids: Mapping[str, int], count: int, repeat: Callable[[int],
 
 async def _send_reports(config: ClusterConfig, count: int) -> None:
     """In the name of a node that has stopped, so that nobody tries to reach it."""
-    broker = Broker(config, Secret(Path(config.secret_file).read_text(), config.name))
-    table = Table(broker, "nodes", mirrored=False)
+    broker = NatsConnection(config, Secret(Path(config.secret_file).read_text(), config.name))
+    table = KvMirror(broker, "nodes", mirrored=False)
     broker.first_try = asyncio.get_running_loop().create_future()
     connection = asyncio.create_task(broker.stay_connected())
     pool = PoolReport(ready=1, waiting=0, has_room=True, runtime="gvisor", snapshot=None)
     report = Report(tag="0" * 8, name="bench", address="127.0.0.1:0", time=time.time(), state="stopped")
     report.pools = {"python": pool}
-    report.tenants = {f"tenant-{number}": Holding(1, 512, 0) for number in range(_TENANTS)}
+    report.tenants = {f"tenant-{number}": TenantUsage(1, 512, 0) for number in range(_TENANTS)}
     try:
         await broker.first_try
         for _ in range(count):

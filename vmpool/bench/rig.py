@@ -14,7 +14,7 @@ from vmpool.daemon.private import PrivateDaemon, private_daemon
 from vmpool.errors import HostError
 from vmpool.host.cgroups import Cgroup
 from vmpool.images.cache import Progress
-from vmpool.pool.source import CloneSource
+from vmpool.pool.template import TemplateRestorer
 
 T = TypeVar("T")
 
@@ -44,7 +44,7 @@ class Rig:
         self.home = home
         self.quick = quick
         self.progress = progress
-        self.source = CloneSource(config, pool, home)
+        self.source = TemplateRestorer(config, pool, home)
         self.pool = pool.model_copy(update={"runtime": self.source.runtime.name})
         self.results = Results({})
 

@@ -36,7 +36,7 @@ def setup(config_path: str | None, refresh: bool, build_only: bool) -> None:
     """Get the runtime and build the images. It is safe to interrupt and to run again."""
     from vmpool.cli.progress import ProgressLines
     from vmpool.config import load_config
-    from vmpool.daemon.setup import set_up
+    from vmpool.admin.setup import set_up
 
     stop_on_signals()
     set_up(load_config(config_path), ProgressLines(), refresh, build_only)
@@ -47,7 +47,7 @@ def setup(config_path: str | None, refresh: bool, build_only: bool) -> None:
 @json_option
 def doctor(config_path: str | None, as_json: bool) -> None:
     """Check the host, with a remedy for each finding."""
-    from vmpool.daemon.doctor import examine
+    from vmpool.admin.doctor import examine
 
     findings = list(examine(config_path))
     healthy = all(finding.level != "error" for finding in findings)

@@ -100,7 +100,7 @@ def build(name: str, config_path: str | None, **options: Any) -> None:
     from vmpool.building.workshop import Resources
     from vmpool.config import load_config
     from vmpool.config.fields import check_name
-    from vmpool.daemon.setup import install_template
+    from vmpool.admin.setup import install_template
     from vmpool.images.templates import BUILT_IN
     from vmpool.policy.rules import expand
 

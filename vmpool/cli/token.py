@@ -23,7 +23,7 @@ def _call(method: str, **parameters: Any) -> Any:
 
     from vmpool.service import requests
     from vmpool.service.store import Store
-    from vmpool.service.tokens import Tokens, rights_of
+    from vmpool.service.auth.tokens import Tokens, rights_of
 
     if os.geteuid() != 0 and not os.path.exists(paths.state_dir() + "/state.db"):
         raise HostError("This user has no daemon, and managing the system's tokens needs root. Use sudo.")

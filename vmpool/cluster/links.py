@@ -19,7 +19,7 @@ _MAX_IDLE = 16
 _MAX_IDLE_S = 60
 
 
-class Broken(Exception):
+class ConnectionLost(Exception):
     pass
 
 
@@ -45,14 +45,14 @@ class Link:
 
     def write(self, frame: bytes) -> None:
         if self._writer.is_closing():
-            raise Broken
+            raise ConnectionLost
         self._writer.write(frame)
 
     async def drain(self) -> None:
         try:
             await self._writer.drain()
         except OSError:
-            raise Broken from None
+            raise ConnectionLost from None
 
     async def read(self) -> list[Any]:
         size = int.from_bytes(await self._read_exactly(4))
@@ -68,13 +68,13 @@ class Link:
                     return await self._reader.readexactly(count)
             except TimeoutError:
                 if self._reader.exception():
-                    raise Broken from None
+                    raise ConnectionLost from None
             except (OSError, EOFError):
-                raise Broken from None
+                raise ConnectionLost from None
             if (silent_s := time.monotonic() - began) > SILENT_S:
                 self.member.miss(began)
             if self.member.is_lost or silent_s > deadlines.PICK_UP_S:
-                raise Broken
+                raise ConnectionLost
 
 
 class Links:
@@ -83,7 +83,7 @@ class Links:
         self._idle: dict[str, list[Link]] = {}
 
     async def take(self, member: Member) -> Link:
-        """Raises Broken if the node cannot be reached."""
+        """Raises ConnectionLost if the node cannot be reached."""
         idle = self._idle.get(member.report.tag, [])
         while idle:
             if not ((link := idle.pop()).is_stale or member.missed_since):
@@ -101,7 +101,7 @@ class Links:
             keep_alive(streams[1].get_extra_info("socket"))
         except OSError:
             member.miss(began)
-            raise Broken from None
+            raise ConnectionLost from None
         return Link(member, streams)
 
     def give_back(self, link: Link) -> None:

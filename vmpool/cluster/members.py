@@ -10,12 +10,12 @@ from typing import Any
 from pydantic import ValidationError
 
 from vmpool import deadlines
-from vmpool.cluster.broker import Broker
+from vmpool.cluster.nats_connection import NatsConnection
 from vmpool.cluster.reports import RETURNING, Report
-from vmpool.cluster.table import Table
+from vmpool.cluster.kv_mirror import KvMirror
 from vmpool.errors import HostError, SandboxGone
 from vmpool.host.tasks import Tasks
-from vmpool.service.quotas import Terms
+from vmpool.service.quotas import QuotaTable
 from vmpool.service.service import Service
 from vmpool.service.store import Store
 
@@ -75,16 +75,16 @@ class Member:
 
 
 class Members:
-    def __init__(self, service: Service, store: Store, broker: Broker) -> None:
-        self.table = Table(broker, "nodes", REMEMBERED_S, mirrored=False)
+    def __init__(self, service: Service, store: Store, nats: NatsConnection) -> None:
+        self.table = KvMirror(nats, "nodes", REMEMBERED_S, mirrored=False)
         self.table.on_record = self._on_record
         self.twin: Report | None = None
         """What NATS held under this node's own tag when it connected."""
         self._service = service
         self._store = store
-        self._broker = broker
+        self._nats = nats
         self._by_tag: dict[str, Member] = {}
-        self._terms: dict[str, Terms] = {}
+        self._terms: dict[str, QuotaTable] = {}
         # So that a daemon which starts while NATS is away still finds them.
         for (text,) in store.execute("SELECT report FROM members WHERE tag != ?", store.tag):
             report = Report.model_validate_json(text)
@@ -136,7 +136,7 @@ class Members:
                 before = time.monotonic()
                 await asyncio.sleep(_LOOK_S)
                 now = time.monotonic()
-                if not self._broker.up_since or now - before > SILENT_S:
+                if not self._nats.up_since or now - before > SILENT_S:
                     listening_since = now
                 for member in self:
                     is_silent = now - max(member.heard_at, listening_since) > SILENT_S
@@ -160,7 +160,7 @@ class Members:
                 if tag == self._store.tag:
                     self.twin = report
                 else:
-                    self.take(report, is_fresh=self._broker.up_since is not None)
+                    self.take(report, is_fresh=self._nats.up_since is not None)
 
     def _count(self, member: Member) -> None:
         holdings = self._service.admission.quotas.holdings
@@ -170,12 +170,12 @@ class Members:
             holdings[member.report.tag] = member.report.tenants
 
     def _gather_terms(self) -> None:
-        distinct: list[Terms] = []
+        distinct: list[QuotaTable] = []
         for member in self:
             terms = self._terms.get(member.report.tag)
             if terms and not member.is_gone and terms not in distinct and any(terms.values()):
                 distinct.append(terms)
-        self._service.admission.quotas.other_terms = distinct
+        self._service.admission.quotas.other_tables = distinct
 
     def _note_change(self, member: Member) -> None:
         report = member.report

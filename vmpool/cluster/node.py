@@ -13,26 +13,26 @@ from nats.js import JetStreamContext
 
 from vmpool import deadlines, ids, metrics
 from vmpool.cluster import certificates
-from vmpool.cluster.broker import Away, Broker, Misfit
-from vmpool.cluster.carrier import Carrier
-from vmpool.cluster.depot import Depot
-from vmpool.cluster.gathering import Gathering
-from vmpool.cluster.links import Broken, Links
+from vmpool.cluster.nats_connection import NatsUnavailable, NatsConnection, JoinRefused
+from vmpool.cluster.forwarder import Forwarder
+from vmpool.cluster.blob_store import BlobStore
+from vmpool.cluster.fan_out import FanOut
+from vmpool.cluster.links import ConnectionLost, Links
 from vmpool.cluster.members import SILENT_S, Member, Members
-from vmpool.cluster.passages import Passages
-from vmpool.cluster.placing import CLAIMS, Placing
-from vmpool.cluster.reporter import Reporter
+from vmpool.cluster.port_proxy import PortProxy
+from vmpool.cluster.placement import CLAIMS, Placement
+from vmpool.cluster.heartbeat import Heartbeat
 from vmpool.cluster.reports import Report
 from vmpool.cluster.secret import Secret, read_line
 from vmpool.cluster.snapshots import Snapshots
-from vmpool.cluster.table import Table
+from vmpool.cluster.kv_mirror import KvMirror
 from vmpool.cluster.templates import SharedTemplates
 from vmpool.cluster.tokens import SharedTokens
 from vmpool.config import Config
 from vmpool.config.cluster import ClusterConfig
 from vmpool.errors import HostError, VmpoolError, going_away
 from vmpool.host.tasks import Tasks, in_thread
-from vmpool.service.context import Context
+from vmpool.service.api.context import Context
 from vmpool.service.peers import Here
 from vmpool.service.service import Service
 from vmpool.service.store import Store
@@ -55,22 +55,22 @@ class Node:
         self._tag = store.tag
         self._is_leaving = False
         self._tasks = Tasks()
-        self._broker = broker = Broker(config, secret)
+        self._nats = nats = NatsConnection(config, secret)
         # The order is that in which they load.
-        self._about = Table(broker, "about")
-        broker.on_connect.append(self._check_cluster)
-        self._members = members = Members(service, store, broker)
-        broker.on_connect.append(self._check_for_a_twin)
-        self._tokens = SharedTokens(store, broker)
-        self._depot = Depot(broker, state_dir)
-        self._snapshots = Snapshots(service, broker, members, self._depot, store.tag)
-        self._templates = SharedTemplates(service.config, broker, members, self._depot, state_dir, store.tag)
-        self.reporter = Reporter(service, broker, members, store.tag, listener.getsockname()[1])
+        self._about = KvMirror(nats, "about")
+        nats.on_connect.append(self._check_cluster)
+        self._members = members = Members(service, store, nats)
+        nats.on_connect.append(self._check_for_a_twin)
+        self._tokens = SharedTokens(store, nats)
+        self._blobs = BlobStore(nats, state_dir)
+        self._snapshots = Snapshots(service, nats, members, self._blobs, store.tag)
+        self._templates = SharedTemplates(service.config, nats, members, self._blobs, state_dir, store.tag)
+        self.reporter = Heartbeat(service, nats, members, store.tag, listener.getsockname()[1])
         self._links = Links(dialling)
-        self._carrier = carrier = Carrier(service, self._links, config.node)
-        self._gathering = gathering = Gathering(members, carrier, broker, self.reporter)
-        self.placing = Placing(service, members, carrier, gathering, self._snapshots)
-        self._passages = Passages(service, members, carrier)
+        self._forwarder = forwarder = Forwarder(service, self._links, config.node)
+        self._gathering = gathering = FanOut(members, forwarder, nats, self.reporter)
+        self.placing = Placement(service, members, forwarder, gathering, self._snapshots)
+        self._passages = PortProxy(service, members, forwarder)
         self.find_key, self.visit = gathering.find_key, self._passages.visit
         self._gathered = {
             "list": gathering.list_all,
@@ -85,7 +85,7 @@ class Node:
 
     @property
     def nats_problem(self) -> str | None:
-        return self._broker.problem
+        return self._nats.problem
 
     def census(self) -> Mapping[str, int]:
         states = (self.reporter.report().state, *(member.state for member in self._members))
@@ -96,14 +96,14 @@ class Node:
 
     async def join(self) -> None:
         """Before the service starts. A node starts without NATS too, but not with the wrong secret."""
-        await in_thread(self._depot.clear_scratch)
+        await in_thread(self._blobs.clear_scratch)
         self._members.remember(self.reporter.report())
-        self._broker.first_try = asyncio.get_running_loop().create_future()
-        self._tasks.start(self._broker.stay_connected())
-        await asyncio.wait([self._broker.first_try], timeout=_FIRST_TRY_S)
-        if self._broker.first_try.done() and (misfit := self._broker.first_try.result()):
-            raise misfit
-        self._tasks.start(self.reporter.keep_up())
+        self._nats.first_try = asyncio.get_running_loop().create_future()
+        self._tasks.start(self._nats.stay_connected())
+        await asyncio.wait([self._nats.first_try], timeout=_FIRST_TRY_S)
+        if self._nats.first_try.done() and (refusal := self._nats.first_try.result()):
+            raise refusal
+        self._tasks.start(self.reporter.run())
 
     async def prepare(self, config: Config) -> None:
         await self._templates.prepare(config)
@@ -113,8 +113,8 @@ class Node:
         self.reporter.phase = None
         await self.reporter.publish()
         self._tasks.start(self._members.watch(self._probe))
-        for upkeep in (self._tokens, self._templates.chore, *self._snapshots.chores):
-            self._tasks.start(upkeep.keep_up())
+        for upkeep in (self._tokens, self._templates.reconciler, *self._snapshots.reconcilers):
+            self._tasks.start(upkeep.run())
         self._tasks.start(self._tidy())
 
     async def finish_calls(self) -> None:
@@ -123,7 +123,7 @@ class Node:
         self.reporter.phase = self._service.ending.result()
         await self.reporter.publish()
         give_up = time.monotonic() + _LAST_CALLS_S
-        while self._carrier.under_way and time.monotonic() < give_up:
+        while self._forwarder.under_way and time.monotonic() < give_up:
             await asyncio.sleep(0.01)
 
     async def leave(self) -> None:
@@ -147,7 +147,7 @@ class Node:
                 return await self._gathered[name](context, parameters, here)
             is_elsewhere = isinstance(sandbox, str) and name != "token.create" and not self._has(sandbox)
             if is_elsewhere and (owner := await self._members.find(ids.tag_in_id(str(sandbox)))):
-                result = await self._carrier.carry(owner, context, name, parameters)
+                result = await self._forwarder.carry(owner, context, name, parameters)
                 metrics.PASSED_ON.labels("call").inc()
                 return result
         return await (
@@ -167,7 +167,7 @@ class Node:
         result = await here(parameters)
         try:
             await self._tokens.publish()
-        except Away as error:
+        except NatsUnavailable as error:
             if name.startswith("token.revoke"):
                 raise HostError(
                     f"The token is revoked on {self.own_name}, and works on the other nodes until they hear "
@@ -176,31 +176,31 @@ class Node:
         return result
 
     async def _probe(self, member: Member) -> None:
-        with suppress(Broken, VmpoolError, TimeoutError):
+        with suppress(ConnectionLost, VmpoolError, TimeoutError):
             async with asyncio.timeout(SILENT_S):
                 link = await self._links.take(member)
                 member.hear()
                 self._links.give_back(link)
-                self._members.take(Report.model_validate(await self._carrier.ask(member, "node.report", {})))
+                self._members.take(Report.model_validate(await self._forwarder.ask(member, "node.report", {})))
 
     async def _check_cluster(self, _: JetStreamContext) -> None:
-        about, name = self._about, self._broker.config.name
-        if "format" not in about.records and not about.has_strangers:
+        about, name = self._about, self._nats.config.name
+        if "format" not in about.records and not about.has_unreadable:
             await about.swap("format", _FORMAT)
         if "format" not in about.records:
-            raise Misfit(
+            raise JoinRefused(
                 f"The cluster `{name}` on this NATS has another secret. Copy cluster.secret_file from one of "
                 "its nodes, or choose another cluster.name."
             )
         if about.records["format"] > _FORMAT:
-            raise Misfit(f"The cluster `{name}` was made by a newer vmpool. Upgrade this one.")
+            raise JoinRefused(f"The cluster `{name}` was made by a newer vmpool. Upgrade this one.")
 
     async def _check_for_a_twin(self, _: JetStreamContext) -> None:
         twin = self._members.twin
         if twin and twin.address != self.reporter.report().address:
-            with suppress(Broken):
+            with suppress(ConnectionLost):
                 (await self._links.take(Member(twin))).close()
-                raise Misfit(
+                raise JoinRefused(
                     f"The node {twin.name} at {twin.address} has the same identity, so one's state directory "
                     "is a copy of the other's. Remove state.db from the copy."
                 )
@@ -215,7 +215,7 @@ class Node:
                 self._tokens.catch_up(), self._snapshots.catch_up(), self._templates.catch_up()
             )
             is_first = all(member.is_gone or member.report.tag > self._tag for member in self._members)
-            if is_first and self._broker.up_since and time.monotonic() - swept_at > _SWEEP_S:
+            if is_first and self._nats.up_since and time.monotonic() - swept_at > _SWEEP_S:
                 swept_at = time.monotonic()
-                with suppress(Away):
-                    await self._depot.sweep()
+                with suppress(NatsUnavailable):
+                    await self._blobs.sweep()

@@ -8,8 +8,8 @@ from pydantic import BaseModel
 
 from vmpool.host.cpu import CpuIdentity, cpu_identity, instructions_of, make_of
 from vmpool.saved.checksums import checksum_of_bytes
-from vmpool.service.admission import Share
-from vmpool.service.quotas import Holding
+from vmpool.service.admission import Resources
+from vmpool.service.quotas import TenantUsage
 from vmpool.service.service import Service
 
 RETURNING = ("starting", "restarting")
@@ -34,7 +34,7 @@ class Report(BaseModel):
     cpu: str = ""
     machine: str = ""
     pools: dict[str, PoolReport] = {}
-    tenants: dict[str, Holding] = {}
+    tenants: dict[str, TenantUsage] = {}
     calls: dict[str, int] = {}
     """Since the last report, of the tenants that have a rate."""
 
@@ -56,14 +56,14 @@ def report_of(service: Service, tag: str, name: str, address: str, state: str) -
             ready=service.pools[pool].ready_count,
             waiting=service.pools[pool].waiting_count,
             has_room=not service.pools[pool].is_failing
-            and admission.has_room_for(Share.of(supply.source.origin_fields)),
+            and admission.has_room_for(Resources.of(supply.source.origin_fields)),
             runtime=supply.source.runtime.name,
             snapshot=supply.saved.directory.name if supply.saved else None,
         )
         for pool, supply in service.pools.supplies.items()
     }
     tenants = {
-        tenant: Holding(*admission.by_tenant.get(tenant, Share())[:2], paused[tenant])
+        tenant: TenantUsage(*admission.by_tenant.get(tenant, Resources())[:2], paused[tenant])
         for tenant in {*admission.by_tenant, *paused}
     }
     own = {"tag": tag, "name": name, "address": address, "cpu": _own_cpu(), "machine": platform.machine()}

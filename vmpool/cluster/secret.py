@@ -18,7 +18,7 @@ _SHORTEST = 32
 _MAX_FILE_BYTES = 4096
 
 
-class Unsealed(Exception):
+class DecryptionError(Exception):
     """It was changed, or moved, or sealed with another secret or by a newer vmpool."""
 
 
@@ -58,8 +58,8 @@ class Secret:
     def unseal(self, place: str, sealed: bytes) -> bytes:
         salt, body = sealed[1 : 1 + _SALT_BYTES], sealed[1 + _SALT_BYTES :]
         if not sealed.startswith(_VERSION):
-            raise Unsealed
+            raise DecryptionError
         try:
             return AESGCM(self.derive("seal", salt)).decrypt(_NONCE, body, place.encode())
         except InvalidTag:
-            raise Unsealed from None
+            raise DecryptionError from None

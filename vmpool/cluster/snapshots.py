@@ -9,21 +9,21 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from vmpool.cluster.broker import Away, Broker
-from vmpool.cluster.chore import Chore
-from vmpool.cluster.depot import Depot, Incomplete
-from vmpool.cluster.freight import OWN_FILES, Freight
+from vmpool.cluster.nats_connection import NatsUnavailable, NatsConnection
+from vmpool.cluster.reconciler import Reconciler
+from vmpool.cluster.blob_store import BlobStore, Incomplete
+from vmpool.cluster.snapshot_transfer import OWN_FILES, SnapshotTransfer
 from vmpool.cluster.members import Members
-from vmpool.cluster.parcels import Listing, Sources, pieces_in
+from vmpool.cluster.chunks import Listing, Sources, pieces_in
 from vmpool.cluster.reports import Report, cpu_mark
-from vmpool.cluster.table import Table
+from vmpool.cluster.kv_mirror import KvMirror
 from vmpool.errors import BadRequest, HostError, VmpoolError, host_error
 from vmpool.host.cpu import cpu_identity, cpu_mismatch
 from vmpool.host.tasks import Tasks
 from vmpool.saved.manifest import Manifest
-from vmpool.saved.shelf import Catalog, Saved
+from vmpool.saved.store import Catalog, Saved
 from vmpool.service.service import Service
-from vmpool.service.turns import Turns
+from vmpool.host.keyed_lock import KeyedLock
 
 log = logging.getLogger(__name__)
 
@@ -45,24 +45,24 @@ def _id_of(saved: Saved) -> str:
 
 
 class Snapshots(Catalog):
-    def __init__(self, service: Service, broker: Broker, members: Members, depot: Depot, tag: str) -> None:
+    def __init__(self, service: Service, nats: NatsConnection, members: Members, blobs: BlobStore, tag: str) -> None:
         self.transfers = Tasks()
-        self.chores = (
-            Chore(broker, "snapshot", self._own_keys, self._register, _LOOK_S),
-            Chore(broker, "snapshot", self._own_keys, self._send, _LOOK_S),
+        self.reconcilers = (
+            Reconciler(nats, "snapshot", self._own_keys, self._register, _LOOK_S),
+            Reconciler(nats, "snapshot", self._own_keys, self._send, _LOOK_S),
         )
         self._service = service
         self._shelf = service.shelf
-        self._broker = broker
+        self._nats = nats
         self._members = members
-        self._depot = depot
+        self._blobs = blobs
         self._tag = tag
-        self._table = Table(broker, "snapshots")
+        self._table = KvMirror(nats, "snapshots")
         self._table.on_record = self._wake
-        self._turns = Turns()
+        self._locks = KeyedLock()
         self._fetching: dict[str, asyncio.Task[VmpoolError | None]] = {}
-        self._freight = Freight(depot, service.shelf.kept)
-        depot.users.append(self._pieces)
+        self._transfer = SnapshotTransfer(blobs, service.shelf.kept)
+        blobs.users.append(self._pieces)
 
     def listed(self) -> Mapping[str, Saved]:
         return {record["key"]: Saved(Path(), Manifest(**record["manifest"])) for record in self._live()}
@@ -80,7 +80,7 @@ class Snapshots(Catalog):
         return bool(
             record
             and record["whole"]
-            and self._broker.up_since
+            and self._nats.up_since
             and record["machine"] == platform.machine()
             and saved.manifest.origin["runtime"] in runtimes
             and (from_disk or not cpu_mismatch(saved.manifest.cpu, cpu_identity()))
@@ -114,8 +114,8 @@ class Snapshots(Catalog):
     async def announce(self, saved: Saved) -> bool:
         """While NATS is away the name cannot be checked, and the snapshot is announced later."""
         name = saved.manifest.name
-        with suppress(Away):
-            if self._broker.up_since:
+        with suppress(NatsUnavailable):
+            if self._nats.up_since:
                 await self._register(saved.directory.name)
         return saved.manifest.name == name
 
@@ -130,17 +130,17 @@ class Snapshots(Catalog):
         record = self._record(key) if key else None
         try:
             await self._table.swap(f"removed.{_id_of(saved)}", True)
-        except Away as error:
+        except NatsUnavailable as error:
             raise HostError(f"A snapshot can be removed only while NATS answers. {error}") from None
         if key and record and not self._record(key):
-            await self._table.delete(self._place(key))
+            await self._table.delete(self._record_key(key))
             self.transfers.start(self._sweep(record["listings"].get(OWN_FILES, {})))
 
-    def _place(self, key: str) -> str:
-        return f"snapshot.{self._broker.secret.name_for(key.encode(errors='replace'))}"
+    def _record_key(self, key: str) -> str:
+        return f"snapshot.{self._nats.secret.name_for(key.encode(errors='replace'))}"
 
     def _record(self, key: str) -> Record | None:
-        record: Record | None = self._table.records.get(self._place(key))
+        record: Record | None = self._table.records.get(self._record_key(key))
         return None if not record or f"removed.{record['id']}" in self._table.records else record
 
     def _live(self) -> Iterable[Record]:
@@ -150,14 +150,14 @@ class Snapshots(Catalog):
 
     def _pieces(self) -> Iterable[str] | None:
         listings = (listing for record in self._live() for listing in record["listings"].values())
-        return None if self._table.has_strangers else pieces_in(listings)
+        return None if self._table.has_unreadable else pieces_in(listings)
 
     def _own_keys(self) -> list[str]:
         return [saved.directory.name for saved in self._shelf if saved.manifest.name]
 
     def _wake(self, *_: object) -> None:
-        for chore in self.chores:
-            chore.wake()
+        for reconciler in self.reconcilers:
+            reconciler.wake()
 
     def _drop_if_withdrawn(self, key: str) -> None:
         if (saved := self._shelf.get(key)) and self.is_withdrawn(saved) and not saved.users:
@@ -165,19 +165,19 @@ class Snapshots(Catalog):
 
     async def _register(self, key: str) -> None:
         """Sees to it that NATS has a record of this node's snapshot, under another name if need be."""
-        async with self._turns.take(key):
+        async with self._locks[key]:
             self._drop_if_withdrawn(key)
             while (saved := self._shelf.get(key)) and not self.is_withdrawn(saved):
                 if not (record := self._record(key)):
                     fields = {"manifest": dataclasses.asdict(saved.manifest), "machine": platform.machine()}
                     unsent = {"node": self._tag, "listings": {}, "whole": False}
                     await self._table.swap(
-                        self._place(key), {"key": key, "id": _id_of(saved), **fields, **unsent}
+                        self._record_key(key), {"key": key, "id": _id_of(saved), **fields, **unsent}
                     )
                 elif record["id"] == _id_of(saved) or saved.users:
                     return
                 else:
-                    suffix = self._broker.secret.name_for(_id_of(saved).encode())[:8]
+                    suffix = self._nats.secret.name_for(_id_of(saved).encode())[:8]
                     name = f"{record['manifest']['name'][:55]}-{suffix}"
                     log.warning(
                         "Another node has a snapshot `%s`, so this one's is now `%s`",
@@ -197,17 +197,17 @@ class Snapshots(Catalog):
 
         async def amend(**fields: Any) -> bool:
             record = is_ours_to_send()
-            return bool(record and await self._table.swap(self._place(key), record | fields))
+            return bool(record and await self._table.swap(self._record_key(key), record | fields))
 
         saved = self._shelf.get(key)
         if not (saved and is_ours_to_send()):
             return
         try:
-            async with self._depot.scratch() as scratch:
+            async with self._blobs.scratch() as scratch:
                 sources: Sources = {}
-                listings = await self._freight.pack(saved, scratch, sources)
+                listings = await self._transfer.pack(saved, scratch, sources)
                 if await amend(node=self._tag, listings=listings):
-                    await self._depot.send(sources)
+                    await self._blobs.send(sources)
                     if not await amend(whole=True):
                         await self._sweep(listings[OWN_FILES])
         except (OSError, HostError):
@@ -216,8 +216,8 @@ class Snapshots(Catalog):
                 raise
 
     async def _sweep(self, listing: Listing) -> None:
-        with suppress(Away):
-            await self._depot.sweep(pieces_in([listing]))
+        with suppress(NatsUnavailable):
+            await self._blobs.sweep(pieces_in([listing]))
 
     async def _fetch(self, key: str, record: Record) -> VmpoolError | None:
         try:
@@ -225,9 +225,9 @@ class Snapshots(Catalog):
                 return HostError("Its node has not sent it all yet. Try again shortly.")
             await self._receive(key, record)
         except Incomplete as error:
-            with suppress(Away):
+            with suppress(NatsUnavailable):
                 if self._record(key) == record:
-                    await self._table.swap(self._place(key), record | {"whole": False})
+                    await self._table.swap(self._record_key(key), record | {"whole": False})
             return error
         except HostError as error:
             return error
@@ -240,7 +240,7 @@ class Snapshots(Catalog):
     async def _receive(self, key: str, record: Record) -> None:
         async with self._shelf.draft() as draft:
             saved = Saved(draft, Manifest(**record["manifest"]))
-            await self._freight.receive(saved, record["listings"])
+            await self._transfer.receive(saved, record["listings"])
             if key not in self._shelf and not self.is_withdrawn(saved):
                 self._shelf.publish(saved, key)
         await self._shelf.flush()

@@ -8,18 +8,18 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
 
-from vmpool.cluster.broker import Away, Broker
-from vmpool.cluster.chore import Chore
-from vmpool.cluster.depot import Depot, Incomplete
+from vmpool.cluster.nats_connection import NatsUnavailable, NatsConnection
+from vmpool.cluster.reconciler import Reconciler
+from vmpool.cluster.blob_store import BlobStore, Incomplete
 from vmpool.cluster.members import Members
-from vmpool.cluster.parcels import Sources, pieces_in
-from vmpool.cluster.table import Table
+from vmpool.cluster.chunks import Sources, pieces_in
+from vmpool.cluster.kv_mirror import KvMirror
 from vmpool.config import Config, LiveConfig
 from vmpool.errors import HostError, host_error
 from vmpool.host.tasks import in_thread
 from vmpool.images.store import ImageStore
 from vmpool.images.templates import BUILT_IN
-from vmpool.service.turns import Turns
+from vmpool.host.keyed_lock import KeyedLock
 
 log = logging.getLogger(__name__)
 
@@ -31,20 +31,20 @@ Record = dict[str, Any]
 
 class SharedTemplates:
     def __init__(
-        self, config: LiveConfig, broker: Broker, members: Members, depot: Depot, state_dir: Path, tag: str
+        self, config: LiveConfig, nats: NatsConnection, members: Members, blobs: BlobStore, state_dir: Path, tag: str
     ) -> None:
-        self.chore = Chore(broker, "template", self._names, self._settle, _LOOK_S)
+        self.reconciler = Reconciler(nats, "template", self._names, self._settle, _LOOK_S)
         self._config = config
-        self._broker = broker
+        self._nats = nats
         self._members = members
-        self._depot = depot
+        self._blobs = blobs
         self._tag = tag
         self._images = ImageStore(state_dir)
         self._templates = self._images.templates
-        self._turns = Turns()
-        self._table = Table(broker, "templates")
-        self._table.on_record = self.chore.wake
-        depot.users.append(self._pieces)
+        self._locks = KeyedLock()
+        self._table = KvMirror(nats, "templates")
+        self._table.on_record = self.reconciler.wake
+        blobs.users.append(self._pieces)
 
     async def catch_up(self) -> None:
         await self._table.catch_up()
@@ -65,16 +65,16 @@ class SharedTemplates:
         listed = (r["name"] for r in self._table.records.values() if r["machine"] == platform.machine())
         return sorted({*self._templates.own_names(), *self._templates.removed_names(), *listed})
 
-    def _place(self, name: str) -> str:
-        return f"template.{self._broker.secret.name_for(f'{platform.machine()}/{name}'.encode())}"
+    def _record_key(self, name: str) -> str:
+        return f"template.{self._nats.secret.name_for(f'{platform.machine()}/{name}'.encode())}"
 
     def _pieces(self) -> Iterable[str] | None:
         listings = (record["listing"] for record in self._table.records.values() if "listing" in record)
-        return None if self._table.has_strangers else pieces_in(listings)
+        return None if self._table.has_unreadable else pieces_in(listings)
 
     async def _settle(self, name: str) -> None:
-        async with self._turns.take(name):
-            record: Record = self._table.records.get(self._place(name), {"at": -1})
+        async with self._locks[name]:
+            record: Record = self._table.records.get(self._record_key(name), {"at": -1})
             own_at = self._templates.changed_at(name)
             if own_at > record["at"] or (own_at == record["at"] and self._is_ours_to_send(record)):
                 await self._send(name)
@@ -89,18 +89,18 @@ class SharedTemplates:
         return not any(member.report.tag == record["node"] and not member.is_gone for member in self._members)
 
     async def _send(self, name: str) -> None:
-        place, record = self._place(name), {"name": name, "machine": platform.machine()}
+        place, record = self._record_key(name), {"name": name, "machine": platform.machine()}
         if name not in self._templates.own_names():
             await self._table.swap(place, record | {"at": self._templates.changed_at(name)})
             return
         template, before = self._templates.find(name), self._table.records.get(place)
         sources: Sources = {}
-        async with self._depot.scratch() as scratch:
-            listing = await self._depot.pack([Path(template.image)], scratch, sources)
+        async with self._blobs.scratch() as scratch:
+            listing = await self._blobs.pack([Path(template.image)], scratch, sources)
         about = {"at": template.saved_at, "template": self._templates.as_record(template)}
         sending: Record = record | about | {"node": self._tag, "listing": listing, "whole": False}
         if self._table.records.get(place) == before and await self._table.swap(place, sending):
-            await self._depot.send(sources)
+            await self._blobs.send(sources)
             if self._table.records.get(place, {}).get("at") == template.saved_at:
                 await self._table.swap(place, sending | {"whole": True})
 
@@ -123,21 +123,21 @@ class SharedTemplates:
                 self._templates.save(name, dataclasses.replace(template, image=str(image)), record["at"])
 
         template = self._templates.from_record(record["template"], f"The template `{name}`")
-        key = self._broker.secret.name_for(" ".join(pieces_in([record["listing"]])).encode())
+        key = self._nats.secret.name_for(" ".join(pieces_in([record["listing"]])).encode())
         with ExitStack() as stack:
             try:
                 await in_thread(lambda: stack.enter_context(self._images.locked(None)))
             except BlockingIOError:
                 # `vmpool template` is at work here.
                 return
-            async with self._depot.scratch() as arrived:
+            async with self._blobs.scratch() as arrived:
                 try:
                     if not (cached := self._images.cached(key)):
-                        await self._depot.receive(record["listing"], arrived)
+                        await self._blobs.receive(record["listing"], arrived)
                 except Incomplete:
-                    with suppress(Away):
-                        if self._table.records.get(self._place(name)) == record:
-                            await self._table.swap(self._place(name), record | {"whole": False})
+                    with suppress(NatsUnavailable):
+                        if self._table.records.get(self._record_key(name)) == record:
+                            await self._table.swap(self._record_key(name), record | {"whole": False})
                     raise
                 await in_thread(store)
         log.info("Got the template `%s` from the cluster", name)

@@ -5,12 +5,12 @@ import time
 from contextlib import suppress
 from typing import Any
 
-from vmpool.cluster.broker import Away, Broker
-from vmpool.cluster.table import Table
+from vmpool.cluster.nats_connection import NatsUnavailable, NatsConnection
+from vmpool.cluster.kv_mirror import KvMirror
 from vmpool.errors import HostError
 from vmpool.limits import MAX_MINTED_TTL_S
 from vmpool.service.store import Store
-from vmpool.service.tokens import COLUMNS
+from vmpool.service.auth.tokens import COLUMNS
 
 _NAMES = COLUMNS.split(", ")
 _LOOK_S = 1
@@ -19,23 +19,23 @@ _LOOK_S = 1
 class SharedTokens:
     """Calls are checked against this node's own copy, which NATS's absence leaves as it is."""
 
-    def __init__(self, store: Store, broker: Broker) -> None:
+    def __init__(self, store: Store, nats: NatsConnection) -> None:
         self._store = store
-        self._broker = broker
-        self._named = Table(broker, "tokens", mirrored=False)
-        self._minted = Table(broker, "minted", MAX_MINTED_TTL_S + 3600, mirrored=False)
+        self._nats = nats
+        self._named = KvMirror(nats, "tokens", mirrored=False)
+        self._minted = KvMirror(nats, "minted", MAX_MINTED_TTL_S + 3600, mirrored=False)
         self._named.on_load = self._doubt_all
         self._named.on_record = self._minted.on_record = self._take
-        self._turn = asyncio.Lock()
+        self._lock = asyncio.Lock()
 
     async def catch_up(self) -> None:
         await asyncio.gather(self._named.catch_up(), self._minted.catch_up())
 
     async def publish(self) -> None:
-        """Raises Away unless NATS then has all."""
-        async with self._turn:
-            if not self._broker.up_since:
-                raise Away(f"NATS is away: {self._broker.problem}.")
+        """Raises NatsUnavailable unless NATS then has all."""
+        async with self._lock:
+            if not self._nats.up_since:
+                raise NatsUnavailable(f"NATS is away: {self._nats.problem}.")
             for sha256, expires_at in self._store.execute(
                 "SELECT sha256, expires_at FROM revoked WHERE NOT shared"
             ):
@@ -48,7 +48,7 @@ class SharedTokens:
                 await table.put(f"token.{row['sha256']}", row)
                 self._store.execute("UPDATE tokens SET shared = 1 WHERE sha256 = ?", row["sha256"])
 
-    async def keep_up(self) -> None:
+    async def run(self) -> None:
         while True:
             with suppress(HostError):
                 await self.publish()

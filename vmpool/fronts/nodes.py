@@ -7,7 +7,7 @@ from typing import Any
 
 from vmpool import deadlines
 from vmpool.client import wire
-from vmpool.cluster.carrier import caller_from_wire, caller_to_wire
+from vmpool.cluster.forwarder import caller_from_wire, caller_to_wire
 from vmpool.cluster.links import keep_alive
 from vmpool.cluster.members import BEAT_S
 from vmpool.cluster.node import Node
@@ -16,10 +16,10 @@ from vmpool.fronts.rpc import Connection, RpcFront
 from vmpool.host.streams import Streams, splice, streams_of, take_over
 from vmpool.service import methods
 from vmpool.service.caller import Caller
-from vmpool.service.context import Context
-from vmpool.service.keys import Proof
+from vmpool.service.api.context import Context
+from vmpool.service.auth.keys import Credential
 from vmpool.service.service import Service
-from vmpool.service.visits import visit
+from vmpool.service.ports import visit
 
 
 class NodeFront(RpcFront):
@@ -62,9 +62,9 @@ class _NodeConnection(Connection):
             case "node.report":
                 return self._node.reporter.report().model_dump()
             case "node.has_made":
-                return bool(service.roster.made_by(context.caller, context.ticket.name))
+                return bool(service.roster.made_by(context.caller, context.call_id.name))
             case "node.find_key":
-                found = service.access.keys.find(parameters["sandbox"], Proof(*parameters["proof"]))
+                found = service.access.keys.find(parameters["sandbox"], Credential(*parameters["proof"]))
                 return found and caller_to_wire(found)
             case "node.visit":
                 return await self._join(
@@ -75,7 +75,7 @@ class _NodeConnection(Connection):
                     raise NotFound("No sandbox is at this URL.")
                 return await self._join(streams_of(connection))
         if about.get("if_ready") and not (
-            context.ticket.is_repeat or self._node.placing.has_ready(parameters["pool"])
+            context.call_id.is_repeat or self._node.placing.has_ready(parameters["pool"])
         ):
             raise AtCapacity("No clone is ready.", reason="not_ready")
         return await methods.call(context, method, parameters)

@@ -13,12 +13,12 @@ from typing import Any, cast
 import msgpack
 
 from vmpool import errors, limits
-from vmpool.agent.ticket import Ticket
+from vmpool.agent.call_id import CallId
 from vmpool.client import wire
 from vmpool.host.tasks import Tasks
 from vmpool.service import methods
 from vmpool.service.caller import Caller
-from vmpool.service.context import Context
+from vmpool.service.api.context import Context
 from vmpool.service.service import Service
 
 log = logging.getLogger(__name__)
@@ -117,9 +117,9 @@ class Connection(asyncio.Protocol):
         if not self._transport.is_closing():
             self._transport.write(wire.frame(message))
 
-    def _emit(self, ticket: Ticket, stream: str, data: Any) -> Awaitable[None] | None:
-        if ticket.position > ticket.delivered:
-            self.send([wire.EVENT, stream, data, ticket.position])
+    def _emit(self, call_id: CallId, stream: str, data: Any) -> Awaitable[None] | None:
+        if call_id.position > call_id.delivered:
+            self.send([wire.EVENT, stream, data, call_id.position])
         return None if self._writable.is_set() else self._catch_up()
 
     async def _catch_up(self) -> None:
@@ -151,7 +151,7 @@ class Connection(asyncio.Protocol):
         """Answers one request, and says whether the connection can carry another."""
         match await self._receive():
             case [wire.VERSION, str(method), parameters, str() | None as token, bool(uploading), dict(about)]:
-                ticket = _ticket(about)
+                call_id = _ticket(about)
             case _:
                 raise _Garbled
 
@@ -166,8 +166,8 @@ class Connection(asyncio.Protocol):
         self.busy = True
         try:
             caller, front = await self._identify(token, about)
-            emit = partial(self._emit, ticket)
-            context = Context(self._front.service, caller, emit, ticket, front, upload(), self._on_leaving)
+            emit = partial(self._emit, call_id)
+            context = Context(self._front.service, caller, emit, call_id, front, upload(), self._on_leaving)
             context.trace = str(about.get("trace", ""))[:128]
             self.send([wire.RESULT, await self._call(context, method, parameters, about)])
         except errors.VmpoolError as error:
@@ -192,11 +192,11 @@ class Connection(asyncio.Protocol):
         return await methods.call(context, method, parameters)
 
 
-def _ticket(about: dict[str, Any]) -> Ticket:
+def _ticket(about: dict[str, Any]) -> CallId:
     match about.get("call"), about.get("sent_ago_s"), about.get("delivered", 0):
         # The name becomes part of a path in the sandbox.
         case str(name), float() | None as sent_ago_s, int(delivered) if _CALL_NAME.fullmatch(name):
-            return Ticket(name, sent_ago_s, delivered)
+            return CallId(name, sent_ago_s, delivered)
     raise _Garbled
 
 

@@ -1,4 +1,4 @@
-"""Ready clones, and the refill that follows demand."""
+"""Keeps clones ready, and refills as demand goes."""
 
 import asyncio
 import copy
@@ -13,10 +13,10 @@ from vmpool import deadlines, metrics, traces
 from vmpool.config import LimitsConfig, PoolConfig
 from vmpool.errors import AtCapacity, HostError, VmpoolError, going_away
 from vmpool.host.tasks import Tasks
-from vmpool.pool.guest import Guest
-from vmpool.pool.lull import Lull
-from vmpool.pool.removals import Removals
-from vmpool.pool.waiting import FairQueue
+from vmpool.guests.guest import Guest
+from vmpool.guests.burst_gate import BurstGate
+from vmpool.guests.reaper import Reaper
+from vmpool.pool.queue import FairQueue
 
 log = logging.getLogger(__name__)
 
@@ -32,7 +32,7 @@ Clone = Callable[[bool, Callable[[], Awaitable[object]] | None], Awaitable[Guest
 
 
 class _Spare:
-    """A start that is paused halfway, so that a caller who finds no clone waits only for the rest."""
+    """Stands for a start that waits halfway, so that a caller who finds no clone waits only for the rest."""
 
     def __init__(self) -> None:
         self.prepared = False
@@ -46,7 +46,10 @@ class _Spare:
 
 
 class Pool:
-    """Each claim that finds no clone raises the target by one. Quiet time lowers it again."""
+    """Holds the ready clones of one source, and the callers who wait for one.
+
+    Each claim that finds no clone raises the target by one. Quiet time lowers it again.
+    """
 
     def __init__(
         self,
@@ -54,8 +57,9 @@ class Pool:
         config: PoolConfig,
         limits: LimitsConfig,
         clone: Clone,
-        lull: Lull,
-        removals: Removals,
+        gate: BurstGate,
+        reaper: Reaper,
+        may_grow: Callable[[], bool],
     ) -> None:
         self.name = name
         self.config = config
@@ -69,8 +73,8 @@ class Pool:
         self._parallel_starts = 2 * len(os.sched_getaffinity(0))
         self._starts = Tasks()
         self._spare: _Spare | None = None
-        self._lull = lull
-        self._removals = removals
+        self._gate = gate
+        self._reaper = reaper
         self._held_back: asyncio.TimerHandle | None = None
         self._start_s = 0.5
         self._failures = 0
@@ -81,14 +85,16 @@ class Pool:
         self._retired = Tasks()
         self._hits, self._misses = (metrics.CLAIMS.labels(name, outcome) for outcome in ("hit", "miss"))
         self._claim_seconds = metrics.CLAIM_SECONDS.labels(name)
-        self.may_grow: Callable[[], bool] = lambda: True
+        self._may_grow = may_grow
         """Whether the host has room for clones that nobody is waiting for."""
 
     def start(self, first: Guest) -> None:
+        """Takes the clone that proved the source, and begins to fill."""
         self._offer(first)
         self._refill()
 
     def reconfigure(self, config: PoolConfig, limits: LimitsConfig) -> None:
+        """Applies new bounds."""
         self.config, self.limits, self._waiting.limit = config, limits, limits.max_waiting
         self._set_target(max(self._target, config.min_ready))
         self._refill()
@@ -100,7 +106,7 @@ class Pool:
         self._failures, self._last_error = 0, None
         old_starts.cancel()
         while self._ready:
-            self._removals.start(self._take())
+            self._reaper.remove(self._take())
         self._offer(first)
         self._refill()
         return self._retired.start(old_starts.wait())
@@ -112,7 +118,7 @@ class Pool:
         began = time.monotonic()
         if self._ready:
             guest = self._take()
-            self._lull.disturb()
+            self._gate.note_demand()
             asyncio.get_running_loop().call_soon(self._after_hit, time.monotonic() - began)
             return guest
         self._misses.inc()
@@ -127,12 +133,12 @@ class Pool:
         self._refill()
 
     def note_miss(self) -> None:
-        """For a claim that found no clone, and went to another node."""
+        """Raises the target for a claim that found no clone, and went to another node."""
         self._set_target(self._target + 1)
         self._refill()
 
     def put_back(self, guest: Guest) -> None:
-        """For a clone that was claimed and not used."""
+        """Takes back a clone that was claimed and not used."""
         self._offer(guest)
 
     @property
@@ -151,22 +157,23 @@ class Pool:
         if self._backoff and self._last_error and self._failures >= _FAILURES_BEFORE_REFUSING:
             raise HostError(str(self._last_error))
         refusal = self._at_capacity(f"{self.limits.max_waiting} callers are waiting", "queue_full")
-        place = self._waiting.join(tenant, refusal)
+        waiter = self._waiting.join(tenant, refusal)
         self._set_target(self._target + 1)
         self._refill()
         try:
             async with asyncio.timeout(self.limits.claim_timeout_s * deadlines.SCALE):
-                return await place
+                return await waiter
         except BaseException as error:
-            self._waiting.leave(tenant, place)
-            if place.done() and not place.cancelled() and not place.exception():
-                self._offer(place.result())
+            self._waiting.leave(tenant, waiter)
+            if waiter.done() and not waiter.cancelled() and not waiter.exception():
+                self._offer(waiter.result())
             if isinstance(error, TimeoutError):
                 why = f"none was ready within {self.limits.claim_timeout_s:g} s"
                 raise self._at_capacity(why, "claim_timeout") from None
             raise
 
     def status(self) -> dict[str, Any]:
+        """Returns the counts that `vmpool status` shows."""
         return {
             "ready": len(self._ready),
             "starting": self._starting,
@@ -174,7 +181,7 @@ class Pool:
             "target": self._target,
             "settled": len(self._ready) == self._target
             and bool(self._spare and self._spare.prepared)
-            and not (self._starting or self._removals),
+            and not (self._starting or self._reaper),
             "last_error": self._last_error and str(self._last_error),
         }
 
@@ -186,7 +193,7 @@ class Pool:
                 timer.cancel()
         self._refuse_waiting(refusal)
         self._starts.cancel()
-        removals = [self._removals.start(self._take()) for _ in range(len(self._ready))]
+        removals = [self._reaper.remove(self._take()) for _ in range(len(self._ready))]
         return asyncio.create_task(self._wind_down(removals))
 
     async def _wind_down(self, removals: list[asyncio.Task[None]]) -> None:
@@ -194,7 +201,7 @@ class Pool:
 
     def _take(self) -> Guest:
         guest = self._ready.popleft()
-        guest.on_failure = None
+        guest.set_owner(None)
         return guest
 
     def _at_capacity(self, why: str, reason: str) -> AtCapacity:
@@ -205,7 +212,8 @@ class Pool:
     def _refill(self) -> None:
         if self._closed or self._backoff:
             return
-        if not self._waiting and (wait_s := self._lull.due_in_s() if self.may_grow() else _NO_ROOM_S):
+        wait_s = self._gate.due_in_s() if self._may_grow() else _NO_ROOM_S
+        if wait_s and not self._waiting:
             if not self._held_back:
                 self._held_back = asyncio.get_running_loop().call_later(max(wait_s, 0.001), self._end_hold)
             return
@@ -271,21 +279,21 @@ class Pool:
         self._refill()
 
     def _refuse_waiting(self, error: Exception) -> None:
-        while place := self._waiting.next():
-            place.set_exception(copy.copy(error))
+        while waiter := self._waiting.next():
+            waiter.set_exception(copy.copy(error))
 
     def _offer(self, guest: Guest) -> None:
         if self._closed or guest.ended:
-            self._removals.start(guest)
-        elif place := self._waiting.next():
-            self._lull.disturb()
-            place.set_result(guest)
+            self._reaper.remove(guest)
+        elif waiter := self._waiting.next():
+            self._gate.note_demand()
+            waiter.set_result(guest)
         elif len(self._ready) < self._target:
-            guest.on_failure = lambda _, detail: self._replace(guest, detail)
-            guest.rest()
+            guest.set_owner(lambda _, detail: self._replace(guest, detail))
+            guest.suspend()
             self._ready.append(guest)
         else:
-            self._removals.start(guest)
+            self._reaper.remove(guest)
 
     def _replace(self, guest: Guest, detail: str) -> None:
         log.warning(
@@ -293,13 +301,13 @@ class Pool:
         )
         metrics.POOL_FAILURES.labels(self.name, "died").inc()
         self._ready.remove(guest)
-        self._removals.start(guest)
+        self._reaper.remove(guest)
         self._refill()
 
     def _set_target(self, target: int) -> None:
         self._target = min(target, self.config.max_ready)
         while len(self._ready) > self._target:
-            self._removals.start(self._take())
+            self._reaper.remove(self._take())
         if self._shrink:
             self._shrink.cancel()
         if (surplus := self._target - self.config.min_ready) > 0:

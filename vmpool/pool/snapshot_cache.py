@@ -1,4 +1,4 @@
-"""The files of a pool's snapshot, with the checksums that tell whether they are still sound."""
+"""Keeps the files of a pool's snapshot, with the checksums that tell whether they are still sound."""
 
 import json
 import shutil
@@ -40,7 +40,7 @@ class CachedSnapshot:
         return f"{self.directory / wrong[0]} is damaged" if wrong else None
 
     def publish(self) -> None:
-        """Turns the files in `partial` into the snapshot. Blocks."""
+        """KeyedLock the files in `partial` into the snapshot. Blocks."""
         checksums = {path.name: checksum(path, dig_holes=True) for path in self.partial.iterdir()}
         (self.partial / _CHECKSUMS).write_text(json.dumps(checksums))
         flush_files(self.partial)

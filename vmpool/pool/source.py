@@ -1,176 +1,79 @@
-"""Where a pool's clones come from: a template, booted once, warmed and snapshotted."""
+"""Opens what a pool is filled from: a template's snapshot, or a named one."""
 
-import asyncio
-import logging
 import os
+from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
-from weakref import WeakValueDictionary
 
-from vmpool import deadlines
-from vmpool.config import Config, PoolConfig
-from vmpool.errors import HostError, host_error
-from vmpool.host.cpu import cpu_identity
-from vmpool.host.files import file_identity
+from vmpool.config import Config
+from vmpool.errors import HostError
+from vmpool.guests.guest import Guest
+from vmpool.guests.restore import check_restorable
+from vmpool.guests.restorer import Grants, Restorer
 from vmpool.host.tasks import in_thread
-from vmpool.images import rootfs
-from vmpool.images.cache import content_key
-from vmpool.images.templates import Templates
-from vmpool.pool import warm_up
-from vmpool.pool.guest import Guest
-from vmpool.pool.origin import Origin
-from vmpool.pool.restorer import BootFailed, Grants, Pause, Restorer
-from vmpool.pool.snapshot_cache import CachedSnapshot, Stamps
-from vmpool.runtimes.interface import MachineSpec
-from vmpool.runtimes.selection import RUNTIMES, choose_runtime, remember_failed_boot, require_limits
-from vmpool.saved.kept import Kept, Part
-
-log = logging.getLogger(__name__)
-
-_BUILD_LOCKS: WeakValueDictionary[Path, asyncio.Lock] = WeakValueDictionary()
+from vmpool.pool.template import TemplateRestorer, prove
+from vmpool.runtimes.selection import require_limits
+from vmpool.saved.artifacts import ArtifactStore
+from vmpool.saved.catalog import SnapshotCatalog
+from vmpool.saved.store import Saved, snapshot_key
 
 
-class CloneSource(Restorer):
-    _channel_is_clean = True
+@dataclass
+class PoolSource:
+    """Holds a pool's restorer, and what is known of changes to its files."""
 
-    def __init__(self, config: Config, pool: PoolConfig, state_dir: Path) -> None:
-        """Blocks, and raises if the host lacks anything."""
-        self.choice = choose_runtime(pool.runtime)
-        require_limits(config)
-        template = self.template = Templates(state_dir).find(pool.template)
-        image, agent = Path(template.image), rootfs.agent_image().require()
-        runtime = self.choice.open(config, template.containers)
-        sizes = (pool.vcpus, pool.memory_mib, pool.disk_mib, pool.max_processes)
-        spec = MachineSpec(image, agent, *sizes, template.containers)
-        grants = Grants.of(config, pool, state_dir)
-        try:
-            origin = Origin.of(runtime, spec, pool.template, template)
-            # Machines run from the copies, since an upgrade may replace the originals at any time.
-            for part in origin.programs.values():
-                Kept(state_dir).keep(part)
-            runtime = origin.open_runtime(Kept(state_dir))
-        except OSError as error:
-            raise host_error(error, f"open the template `{pool.template}`") from None
-        # A start command sees the pool's variables, so its snapshot is that pool's alone.
-        self._boot_network = grants.network if template.start else {"env": {}}
-        host = (os.uname().release, cpu_identity())
-        images = (file_identity(image), file_identity(agent / rootfs.IMAGE), template, self._boot_network)
-        key = content_key(map(repr, (runtime.fingerprint, host, images, spec)))
-        super().__init__(
-            origin, runtime, spec, state_dir / "snapshots" / f"{runtime.name}-{key}", grants, state_dir
-        )
-        self._files = CachedSnapshot(self.snapshot)
-        # Pools of one template and size share a snapshot, and only one may build it.
-        self._building = _BUILD_LOCKS.setdefault(self.snapshot, asyncio.Lock())
-        self._checked: Stamps | None = None
-        """The snapshot's files when their checksums were last right."""
-        self._proven: Stamps | None = None
-        """The same when the first clone was restored."""
+    restorer: Restorer
+    runtime_reason: str
+    saved: Saved | None = None
+    """The named snapshot, if the pool runs one."""
+    changes: object = None
+    """What `TemplateRestorer.changes` gave at the last look."""
+    failed_changes: object = None
+    roll_error: str | None = None
 
-    def is_as_proven(self) -> bool:
-        """Tells whether the snapshot is untouched, so that the clones which came from it can be trusted."""
-        return self._files.stamps() == self._proven
+    @property
+    def image_built_at(self) -> float:
+        with suppress(OSError):
+            return self.restorer.spec.template_image.stat().st_mtime
+        return 0
 
-    def news(self, config: Config, state_dir: Path) -> object:
-        """Identifies the state of its programs, images and snapshot, or gives None if unchanged. Blocks."""
-        try:
-            template = Templates(state_dir).find(self.origin.template["name"])
-            files = RUNTIMES[self.runtime.name].find(config, template.containers) | {
-                "template": Path(template.image),
-                "agent": rootfs.agent_image().require() / self.runtime.capabilities.agent_file,
-            }
-            found = template, {role: Part.of(path) for role, path in files.items()}, self._files.stamps()
-        except (OSError, HostError):
-            # In the middle of an upgrade, perhaps.
+    def release(self) -> None:
+        """Lets its named snapshot be removed."""
+        if self.saved:
+            self.saved.users -= 1
+
+
+async def open_source(
+    config: Config, name: str, current: PoolSource | None, catalog: SnapshotCatalog, state_dir: Path
+) -> tuple[PoolSource, Guest] | None:
+    """Opens a pool's source, and proves it with a first clone.
+
+    Returns None if the current source would give the same clones.
+    """
+    pool = config.pools[name]
+    if not pool.snapshot:
+        template = await in_thread(lambda: TemplateRestorer(config, pool, state_dir))
+        if current and template.gives_the_same_as(current.restorer):
             return None
-        return None if found == (self.template, self.origin.parts, self._proven) else found
-
-    async def first_clone(self) -> Guest:
-        """Builds the snapshot unless a sound one is cached. Either way, the clone is its proof."""
-        async with self._building:
-            guest = await self._clone_cached() or await self._build_and_clone()
-            self._proven = self._checked
-        return guest
-
-    async def clone(self, yielding: bool = False, pause: Pause | None = None) -> Guest:
-        """Restores a clone, after building the snapshot again if it has been damaged or deleted."""
-        if self._files.stamps() != self._checked:
-            async with self._building:
-                if self._files.stamps() != self._checked and not await self._is_sound():
-                    await self._build_snapshot()
-        try:
-            return await super().clone(yielding, pause)
-        except HostError:
-            # A failing disk changes data and no time stamp.
-            self._checked = None
-            raise
-
-    async def _is_sound(self) -> bool:
-        stamps = self._files.stamps()
-        if damage := await in_thread(self._files.damage):
-            log.warning("A pool's snapshot is built again, because %s", damage)
-            return False
-        self._checked = stamps
-        return True
-
-    async def _clone_cached(self) -> Guest | None:
-        if self.snapshot.exists() and await self._is_sound():
-            try:
-                return await super().clone()
-            except HostError as error:
-                log.warning("The cached snapshot does not restore, so it is built again. %s", error)
-        return None
-
-    async def _build_and_clone(self) -> Guest:
-        await self._build_snapshot()
-        try:
-            return await super().clone()
-        except BaseException:
-            await in_thread(self._files.discard)
-            raise
-
-    async def _warm(self, guest: Guest) -> None:
-        await warm_up.touch_interpreter(guest)
-
-    async def _build_snapshot(self) -> None:
-        log.info(
-            "Booting the template `%s` on %s, to snapshot it", self.origin.template["name"], self.runtime.name
+        template, first = await prove(template, config, pool, state_dir)
+        return PoolSource(template, template.choice.why), first
+    require_limits(config)
+    tenant, _, snapshot = pool.snapshot.rpartition("/")
+    if not (saved := await catalog.obtain(snapshot_key(tenant or f"uid:{os.geteuid()}", snapshot))):
+        raise HostError(
+            f"pools.{name}.snapshot names `{pool.snapshot}`, and there is no such snapshot. "
+            "Write another tenant's as TENANT/NAME."
         )
-        try:
-            await self._boot_and_save()
-        except BaseException:
-            await in_thread(self._files.discard)
-            raise
-        self._checked = self._files.stamps()
+    check_restorable(saved, config)
 
-    async def _boot_and_save(self) -> None:
-        async with self._starting() as start:
-            await in_thread(self._files.discard)
-            self._files.partial.mkdir(0o700, parents=True)
-            guest = await self._boot(start)
-            await self._configure(guest, self._boot_network)
-            # So that the files which each clone rewrites are in the overlay already.
-            await guest.link.call("renew", {"timeout_s": deadlines.RUNTIME_CALL_S, "hostname": "sandbox"})
-            await warm_up.warm_template(guest, self.origin.template["name"], self.template)
-            await guest.link.quiesce()
-            guest.end()
-            await self.runtime.save(start.machine, self.spec, self._files.partial)
-            await start.machine.remove()
-            await in_thread(self._files.publish)
+    def open_restorer() -> Restorer:
+        saved.verify(ArtifactStore(state_dir))
+        return Restorer(saved.manifest.origin, saved.directory, Grants.of(config, pool, state_dir), state_dir)
 
-
-async def open_source(config: Config, pool: PoolConfig, state_dir: Path) -> tuple[CloneSource, Guest]:
-    return await prove(await in_thread(lambda: CloneSource(config, pool, state_dir)), config, pool, state_dir)
-
-
-async def prove(
-    source: CloneSource, config: Config, pool: PoolConfig, state_dir: Path
-) -> tuple[CloneSource, Guest]:
-    """Gives a proven source and its first clone. Only a pool on `auto` ever changes its runtime here."""
-    try:
-        return source, await source.first_clone()
-    except BootFailed as error:
-        if not source.choice.may_fall_back:
-            raise
-        log.warning("%s cannot boot a guest on this host. %s", source.runtime.name, error)
-        remember_failed_boot("`vmpool setup` tries again")
-        return await open_source(config, pool, state_dir)
+    with saved.in_use():
+        restorer = await in_thread(open_restorer)
+        if current and restorer.gives_the_same_as(current.restorer):
+            return None
+        first = await restorer.clone()
+        saved.users += 1
+        return PoolSource(restorer, "its snapshot was taken there", saved), first

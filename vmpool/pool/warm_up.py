@@ -1,4 +1,4 @@
-"""What runs in a template's machine before its snapshot is taken, and in each clone after."""
+"""Runs what warms a template's machine before its snapshot, and each clone after its restore."""
 
 import asyncio
 import time
@@ -8,7 +8,7 @@ from typing import Any
 from vmpool import deadlines
 from vmpool.errors import HostError
 from vmpool.images.templates import Template
-from vmpool.pool.guest import Guest
+from vmpool.guests.guest import Guest
 from vmpool.text import printable
 
 _STEP_S = 120 * deadlines.SCALE
@@ -45,6 +45,7 @@ async def touch_interpreter(guest: Guest) -> None:
 
 
 async def warm_template(guest: Guest, name: str, template: Template) -> None:
+    """Runs the template's start command and its warm-up cell."""
     if template.start:
         await _start(guest, name, template)
     result, said = await _run(guest, "cell", template.warm_up or "0")

@@ -74,7 +74,7 @@ class Machine:
         self.listeners: dict[str, int] = {}
         """Sockets that a runtime opens before the guest runs, until `Runtime.open_egress` passes them on."""
         self.in_service = False
-        self.halted = False
+        self.suspended = False
         self._children: list[asyncio.Future[int | None]] = []
         self._console: Console | None = None
 
@@ -149,17 +149,17 @@ class Machine:
 
     @property
     def spins(self) -> bool:
-        """Whether it uses CPU with nothing to do, so that it should be halted then."""
+        """Whether it uses CPU with nothing to do, so that it should be suspended then."""
         return bool(self.record.get("spins"))
 
-    def halt(self) -> None:
-        """Until `wake`, neither the guest nor its runtime's commands get an answer."""
-        self.halted = True
+    def suspend(self) -> None:
+        """Until `unsuspend`, neither the guest nor its runtime's commands get an answer."""
+        self.suspended = True
         self._signal(signal.SIGSTOP)
 
-    def wake(self) -> None:
-        if self.halted:
-            self.halted = False
+    def unsuspend(self) -> None:
+        if self.suspended:
+            self.suspended = False
             self._signal(signal.SIGCONT)
 
     async def spawn(

@@ -1,4 +1,4 @@
-"""The file that describes a saved machine. docs/architecture.md gives the format."""
+"""Reads and writes the file that describes a save. docs/architecture.md gives the format."""
 
 import json
 import os
@@ -8,30 +8,38 @@ from typing import Any
 
 from vmpool.errors import HostError
 from vmpool.host.files import flush_directory
+from vmpool.saved.artifacts import Damaged
 from vmpool.saved.checksums import checksum_of_bytes
+from vmpool.saved.lease import Lease
+from vmpool.saved.origin import Origin
 
 VERSION = 1
 FILE = "manifest"
 
 
-class Damaged(HostError):
-    def __init__(self, path: Path, problem: str) -> None:
-        super().__init__(f"{path} is damaged: {problem}. Restore it from a backup; nothing was removed.")
-
-
 @dataclass(frozen=True)
 class Manifest:
+    """Describes a paused sandbox or a named snapshot."""
     name: str | None
     """None for a paused sandbox."""
     saved_at: float
-    lease: dict[str, Any]
-    origin: dict[str, Any]
+    lease: Lease
+    origin: Origin
     cpu: dict[str, str]
     checksums: dict[str, str]
     stored_bytes: int
 
+    @classmethod
+    def parse(cls, fields: dict[str, Any]) -> "Manifest":
+        """Reads what `dataclasses.asdict` gave. An unknown field may be a limit, so it is never dropped."""
+        try:
+            nested: dict[str, Any] = {"lease": Lease(**fields["lease"]), "origin": Origin.parse(fields["origin"])}
+            return cls(**fields | nested)
+        except TypeError:
+            raise HostError("A saved sandbox was written by a newer vmpool. Upgrade this one.") from None
+
     def write(self, directory: Path) -> None:
-        """Blocks. It replaces an older one whole or not at all."""
+        """Replaces the manifest in `directory`, whole or not at all. Blocks."""
         body = json.dumps(asdict(self), indent=1).encode() + b"\n"
         fresh = directory / f"{FILE}.new"
         with fresh.open("wb") as file:
@@ -43,6 +51,7 @@ class Manifest:
 
     @classmethod
     def read(cls, directory: Path) -> "Manifest":
+        """Loads the manifest in `directory`, and raises HostError if it is damaged or too new. Blocks."""
         path = directory / FILE
         try:
             head, _, body = path.read_bytes().partition(b"\n")
@@ -52,5 +61,5 @@ class Manifest:
             case [b"vmpool-saved", version, *_] if version.isdigit() and int(version) > VERSION:
                 raise HostError(f"{path} was written by a newer vmpool. Upgrade this one.")
             case [b"vmpool-saved", b"1", checksum] if checksum == checksum_of_bytes(body).encode():
-                return cls(**json.loads(body))
+                return cls.parse(json.loads(body))
         raise Damaged(path, "its checksum is wrong")

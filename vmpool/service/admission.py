@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 
 from vmpool.config import LiveConfig
 from vmpool.errors import AtCapacity, NotAllowed, going_away
-from vmpool.host.room import Room
-from vmpool.pool.origin import host_disk_mib
+from vmpool.host.capacity import HostCapacity
+from vmpool.saved.origin import host_disk_mib
 from vmpool.service.quotas import Quotas
 from vmpool.text import size
 
@@ -18,36 +18,36 @@ _MAX_OWED = 64
 _FREE_ONE = "Kill a sandbox that you no longer need, or try again shortly."
 
 
-class Share(NamedTuple):
+class Resources(NamedTuple):
     sandboxes: int = 0
     memory_mib: int = 0
     disk_mib: int = 0
 
     @classmethod
-    def of(cls, origin: dict[str, Any], count: int = 1) -> "Share":
+    def of(cls, origin: dict[str, Any], count: int = 1) -> "Resources":
         return cls(count, count * origin["sizes"]["memory_mib"], count * host_disk_mib(origin))
 
-    def plus(self, other: "Share", sign: int = 1) -> "Share":
-        return Share(self[0] + sign * other[0], self[1] + sign * other[1], self[2] + sign * other[2])
+    def plus(self, other: "Resources", sign: int = 1) -> "Resources":
+        return Resources(self[0] + sign * other[0], self[1] + sign * other[1], self[2] + sign * other[2])
 
 
-_NONE = Share()
+_NONE = Resources()
 
 
 class Admission:
     """A tenant that is refused for a full host is owed the next free place, before any that holds more."""
 
-    def __init__(self, config: LiveConfig, room: Room) -> None:
+    def __init__(self, config: LiveConfig, room: HostCapacity) -> None:
         self.quotas = Quotas(config)
         self.room = room
         self.closed: str | None = None
         """`draining`, `stopping` or `restarting`."""
         self.arriving = 0
         self.total = _NONE
-        self.by_tenant: dict[str, Share] = {}
+        self.by_tenant: dict[str, Resources] = {}
         self._config = config
         self._queued = _NONE
-        self._owed: dict[str, tuple[float, Share]] = {}
+        self._owed: dict[str, tuple[float, Resources]] = {}
 
     @property
     def reserve_memory_mib(self) -> int:
@@ -61,7 +61,7 @@ class Admission:
     def host_has_spare_memory(self) -> bool:
         return self.room.free_memory_mib > 2 * self.reserve_memory_mib
 
-    def count(self, tenant: str, share: Share) -> None:
+    def count(self, tenant: str, share: Resources) -> None:
         """Adds to what the tenant holds, or with a negative share takes from it."""
         self.total = self.total.plus(share)
         self.by_tenant[tenant] = self.by_tenant.get(tenant, _NONE).plus(share)
@@ -70,7 +70,7 @@ class Admission:
 
     @contextmanager
     def place(
-        self, tenant: str, share: Share, queued: bool = False, resuming: bool = False
+        self, tenant: str, share: Resources, queued: bool = False, resuming: bool = False
     ) -> Iterator[None]:
         """Holds room for sandboxes that are on their way.
 
@@ -81,7 +81,7 @@ class Admission:
             raise going_away(self.closed)
         self._check_quota(tenant, share)
         self.check_host(tenant, share, on_disk=bool(share.disk_mib) or not resuming)
-        not_yet = Share(0, share.memory_mib, share.disk_mib) if queued else _NONE
+        not_yet = Resources(0, share.memory_mib, share.disk_mib) if queued else _NONE
         self.count(tenant, share)
         self._queued = self._queued.plus(not_yet)
         self.arriving += share.sandboxes
@@ -92,10 +92,10 @@ class Admission:
             self._queued = self._queued.plus(not_yet, -1)
             self.count(tenant, _NONE.plus(share, -1))
 
-    def has_room_for(self, share: Share) -> bool:
+    def has_room_for(self, share: Resources) -> bool:
         return not self._lack(self.total.plus(self._queued, -1).plus(share), share)
 
-    def check_host(self, tenant: str, share: Share, fairly: bool = True, on_disk: bool = True) -> None:
+    def check_host(self, tenant: str, share: Resources, fairly: bool = True, on_disk: bool = True) -> None:
         after = self.total.plus(self._queued, -1).plus(share)
         refusal = self._lack(after, share, on_disk)
         may_be_owed = not refusal and fairly and self._owed
@@ -108,7 +108,7 @@ class Admission:
         if not refusal:
             self._owed.pop(tenant, None)
             return
-        one = Share(*(amount // share.sandboxes for amount in share))
+        one = Resources(*(amount // share.sandboxes for amount in share))
         if not self._lack(one, _NONE) and (len(self._owed) < _MAX_OWED or tenant in self._owed):
             self._owed[tenant] = time.monotonic() + _OWED_S, one
         raise refusal
@@ -122,7 +122,7 @@ class Admission:
                 "This sandbox is still running."
             )
 
-    def _owed_before(self, tenant: str) -> Share:
+    def _owed_before(self, tenant: str) -> Resources:
         now, held, total = time.monotonic(), self.by_tenant.get(tenant, _NONE).sandboxes, _NONE
         for other, (until, share) in list(self._owed.items()):
             if until < now:
@@ -131,12 +131,12 @@ class Admission:
                 total = total.plus(share)
         return total
 
-    def _check_quota(self, tenant: str, share: Share) -> None:
+    def _check_quota(self, tenant: str, share: Resources) -> None:
         quota = self.quotas.of(tenant)
         if quota.max_sandboxes is None and quota.max_memory_mib is None:
             return
         elsewhere = self.quotas.held_elsewhere(tenant)
-        after = self.by_tenant.get(tenant, _NONE).plus(share).plus(Share(*elsewhere[:2]))
+        after = self.by_tenant.get(tenant, _NONE).plus(share).plus(Resources(*elsewhere[:2]))
         if quota.max_sandboxes is not None and after.sandboxes > quota.max_sandboxes:
             passed = f"{quota.max_sandboxes} running sandboxes (max_sandboxes)"
         elif quota.max_memory_mib is not None and after.memory_mib > quota.max_memory_mib:
@@ -145,7 +145,7 @@ class Admission:
             return
         raise AtCapacity(f"That would pass your quota of {passed}. {_FREE_ONE}", _RETRY_S, "quota")
 
-    def _lack(self, after: Share, share: Share, on_disk: bool = True) -> AtCapacity | None:
+    def _lack(self, after: Resources, share: Resources, on_disk: bool = True) -> AtCapacity | None:
         limits, room = self._config.now.limits, self.room
         if after.sandboxes > limits.max_sandboxes:
             reason, why = (

@@ -16,8 +16,8 @@ from vmpool.config.fields import is_loopback
 from vmpool.errors import SandboxGone, VmpoolError
 from vmpool.host.tasks import Tasks, start_thread
 from vmpool.service.caller import DAEMON
-from vmpool.service.lease import Lease
-from vmpool.service.pausing import Pausing
+from vmpool.saved.lease import Lease
+from vmpool.service.lifecycle.pause import Pausing
 from vmpool.service.quarantine import Quarantine
 
 log = logging.getLogger(__name__)

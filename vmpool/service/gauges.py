@@ -8,7 +8,7 @@ from prometheus_client.core import GaugeMetricFamily
 from prometheus_client.registry import Collector
 
 from vmpool import __version__, metrics
-from vmpool.service.lease import lease_of
+from vmpool.saved.lease import lease_of
 from vmpool.service.service import Service
 
 _OF_POOLS = {

@@ -1,36 +1,52 @@
-"""What the service and the fronts ask of a cluster. A single host has none."""
+"""Defines what the service and the fronts ask of a cluster. A single host has none."""
 
-from collections.abc import Awaitable, Callable, Mapping
+from collections import Counter
+from collections.abc import Callable, Sequence
 from contextlib import AbstractAsyncContextManager
-from typing import Any, Protocol
+from typing import Protocol
 
 from vmpool.config import Config
 from vmpool.host.streams import Streams
+from vmpool.saved.catalog import SnapshotCatalog
+from vmpool.service.auth.keys import Credential
 from vmpool.service.caller import Caller
-from vmpool.service.keys import Proof
-
-Here = Callable[[Any], Awaitable[Any]]
-"""Makes the call on this node, with these parameters."""
 
 
 class Peers(Protocol):
+    """Stands for the other nodes."""
+
     own_name: str
 
     @property
-    def nats_problem(self) -> str | None: ...
+    def catalog(self) -> SnapshotCatalog:
+        """Gives the snapshots of all nodes."""
 
-    def census(self) -> Mapping[str, int]:
-        """How many nodes are in each state."""
+    @property
+    def nats_problem(self) -> str | None:
+        """Says why NATS does not answer, if it does not."""
 
-    def have_pool(self, name: str) -> bool: ...
+    def count_states(self) -> Counter[str]:
+        """Counts the other nodes in each state."""
 
-    async def prepare(self, config: Config) -> None:
-        """Gets the templates that its pools need."""
+    def have_pool(self, name: str) -> bool:
+        """Tells whether another node has this pool."""
 
-    async def route(self, context: Any, name: str, parameters: Any, here: Here) -> Any:
-        """Makes a call on the node or the nodes that it is for."""
+    async def fetch_templates(self, config: Config) -> None:
+        """Gets the templates that a configuration's pools need."""
 
-    async def find_key(self, sandbox_id: str | None, proof: Proof) -> Caller | None: ...
+    async def fetch_tokens(self) -> None:
+        """Returns once this node knows of all tokens that were made or revoked so far."""
 
-    def visit(self, sandbox_id: str, port: int, shown: str) -> AbstractAsyncContextManager[Streams]:
-        """As `visits.visit`, on whichever node has the sandbox."""
+    async def publish_tokens(self) -> None:
+        """Tells the other nodes of this one's changes to tokens, or raises HostError."""
+
+    async def find_key(self, sandbox_id: str | None, credential: Credential) -> Caller | None:
+        """Finds the holder of a key to another node's sandbox."""
+
+    async def connect_to_port(
+        self, sandbox_id: str, port: int, traffic_key: str
+    ) -> AbstractAsyncContextManager[Streams] | None:
+        """Returns the way to a port of another node's sandbox, or None if no other node has the sandbox."""
+
+    def follow_url_key(self, key: str, answer: Callable[[Sequence[int]], None]) -> None:
+        """Calls `answer` with a descriptor that leads to the node of a URL, or with none."""

@@ -6,7 +6,7 @@ from vmpool.config import Config, PoolConfig
 from vmpool.errors import BadRequest, NotAllowed
 from vmpool.policy.decision import Rules
 from vmpool.policy.rules import Rule, expand, in_words
-from vmpool.service.lease import Lease
+from vmpool.saved.lease import Lease
 
 
 class Policies:

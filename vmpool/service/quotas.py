@@ -11,7 +11,7 @@ Terms = Mapping[str, Mapping[str, float]]
 """The keys that one node's configuration sets, by tenant."""
 
 
-class Holding(NamedTuple):
+class TenantUsage(NamedTuple):
     sandboxes: int = 0
     memory_mib: int = 0
     paused_bytes: int = 0
@@ -20,7 +20,7 @@ class Holding(NamedTuple):
 class Quotas:
     def __init__(self, config: LiveConfig) -> None:
         self.other_terms: list[Terms] = []
-        self.holdings: dict[str, Mapping[str, Holding]] = {}
+        self.holdings: dict[str, Mapping[str, TenantUsage]] = {}
         """By node and tenant."""
         self._config = config
 
@@ -39,6 +39,6 @@ class Quotas:
             quota = quota.model_copy(update=lowest)
         return quota
 
-    def held_elsewhere(self, tenant: str) -> Holding:
+    def held_elsewhere(self, tenant: str) -> TenantUsage:
         found = (node[tenant] for node in self.holdings.values() if tenant in node)
-        return Holding(*map(sum, zip(*found, strict=True)))
+        return TenantUsage(*map(sum, zip(*found, strict=True)))

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from vmpool.errors import HostError, disk_full, host_error
-from vmpool.service.lease import End, Lease
+from vmpool.saved.lease import End, Lease
 
 _REMEMBERED_ENDS = 10_000
 

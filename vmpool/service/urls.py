@@ -7,7 +7,7 @@ from vmpool import ids, limits
 from vmpool.config import Config, split_address
 from vmpool.errors import BadRequest, HostError
 from vmpool.host.listeners import tcp_listener
-from vmpool.service.lease import Lease
+from vmpool.saved.lease import Lease
 from vmpool.sidecar.supervisor import Supervisor
 
 log = logging.getLogger(__name__)

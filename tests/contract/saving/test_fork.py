@@ -12,7 +12,7 @@ from tests.support.mcp import ask, over_http
 from tests.support.saved import furnish, has_its_state
 from tests.support.service import call, service_of, settle
 from vmpool import AsyncClient, AtCapacity, BadRequest, HostError, SandboxGone
-from vmpool.pool.restorer import Restorer
+from vmpool.guests.restorer import Restorer
 
 
 @pytest.fixture(autouse=True)

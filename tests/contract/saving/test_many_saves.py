@@ -10,7 +10,7 @@ from tests.support.guest import value_of
 from tests.support.saved import furnish, has_its_state
 from vmpool import AtCapacity, HostError
 from vmpool.deadlines import SCALE
-from vmpool.service.save_queue import saves_per_tenant
+from vmpool.service.lifecycle.save_queue import saves_per_tenant
 
 pytestmark = pytest.mark.slow
 

@@ -7,7 +7,7 @@ from contextlib import suppress
 from typing import Any
 from urllib.parse import parse_qsl, unquote
 
-from vmpool.agent.ticket import Ticket
+from vmpool.agent.call_id import CallId
 from vmpool.errors import BadRequest, NotFound, SandboxGone
 from vmpool.fronts.e2b import egress, shapes, views
 from vmpool.fronts.e2b.exchange import Exchange
@@ -63,10 +63,10 @@ async def create(exchange: Exchange, new: shapes.NewSandbox) -> Answer:
         if not (key := exchange.headers.get("idempotency-key")):
             return 201, views.sandbox(exchange.service, await exchange.call("create", parameters))
         owner = f"{exchange.caller.tenant}\0{exchange.caller.name}\0{key}"
-        ticket = Ticket(hashlib.sha256(owner.encode()).hexdigest()[:32], sent_ago_s=0)
-        async with exchange.service.claims.repeats.take(ticket.name):
+        call_id = CallId(hashlib.sha256(owner.encode()).hexdigest()[:32], sent_ago_s=0)
+        async with exchange.service.claims.repeats.take(call_id.name):
             return 201, views.sandbox(
-                exchange.service, await exchange.call("create", parameters, ticket=ticket)
+                exchange.service, await exchange.call("create", parameters, call_id=call_id)
             )
     except NotFound:
         raise _no_template(name) from None

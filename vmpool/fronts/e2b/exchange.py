@@ -12,11 +12,11 @@ from pydantic import BaseModel, ValidationError
 from starlette.types import Receive, Scope, Send
 
 from vmpool import limits
-from vmpool.agent.ticket import Ticket
+from vmpool.agent.call_id import CallId
 from vmpool.fronts.e2b.failures import Failure
 from vmpool.service import methods, requests
 from vmpool.service.caller import Caller
-from vmpool.service.context import Context, Emit
+from vmpool.service.api.context import Context, Emit
 from vmpool.service.service import Service
 from vmpool.text import size
 
@@ -114,10 +114,10 @@ class Exchange:
         parameters: Mapping[str, Any],
         emit: Emit = _ignore,
         upload: AsyncIterable[bytes] | None = None,
-        ticket: Ticket | None = None,
+        call_id: CallId | None = None,
     ) -> Any:
         """Parameters that are None are left out."""
-        context = Context(self.service, self.caller, emit, ticket or Ticket.new(), "e2b", upload)
+        context = Context(self.service, self.caller, emit, call_id or CallId.new(), "e2b", upload)
         context.is_counted, self._calls = self._calls > 0, self._calls + 1
         given = {name: value for name, value in parameters.items() if value is not None}
         context.trace = self.headers.get("traceparent", "")[:128]

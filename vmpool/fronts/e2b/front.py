@@ -16,9 +16,9 @@ from vmpool.fronts.e2b.exchange import ClientLeft, Exchange
 from vmpool.fronts.e2b.failures import Failure
 from vmpool.fronts.gate import Place, Refusal
 from vmpool.service import tokens
-from vmpool.service.keys import Proof
-from vmpool.service.pausing import is_paused
-from vmpool.service.roster import no_such_sandbox
+from vmpool.service.auth.keys import Credential
+from vmpool.service.lifecycle.pause import is_paused
+from vmpool.service.lifecycle.manager import no_such_sandbox
 from vmpool.service.service import Service
 
 log = logging.getLogger(__name__)
@@ -92,9 +92,9 @@ class E2bFront:
         is_interpreter = address.port == INTERPRETER_PORT
         # The SDKs show only the traffic key on the routes of contexts, which run no code.
         if key:
-            proof = Proof("key", key)
+            proof = Credential("key", key)
         elif traffic and is_interpreter and exchange.path != interpreter.EXECUTE_PATH:
-            proof = Proof("traffic", traffic)
+            proof = Credential("traffic", traffic)
         else:
             raise Refusal(401, "This needs the sandbox's access token, in the header X-Access-Token.")
         if not await self._knows(exchange, address.sandbox, proof):
@@ -112,7 +112,7 @@ class E2bFront:
         else:
             raise Failure(501, "A sandbox does not have this route.")
 
-    async def _knows(self, exchange: Exchange, sandbox_id: str | None, proof: Proof) -> bool:
+    async def _knows(self, exchange: Exchange, sandbox_id: str | None, proof: Credential) -> bool:
         service = self._service
         service.check_is_serving()
         caller = service.access.keys.find(sandbox_id, proof)

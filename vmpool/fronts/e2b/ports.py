@@ -13,7 +13,7 @@ from vmpool.fronts.e2b.exchange import ClientLeft, Exchange
 from vmpool.fronts.e2b.failures import Failure
 from vmpool.host.streams import READ_BYTES, Streams
 from vmpool.service.service import Service
-from vmpool.service.visits import visit
+from vmpool.service.ports import visit
 
 TRAFFIC_HEADER = "e2b-traffic-access-token"
 

@@ -10,7 +10,7 @@ from vmpool.fronts.e2b.exchange import Exchange
 from vmpool.fronts.e2b.failures import Failure
 from vmpool.fronts.e2b.filesystem import on_path
 from vmpool.fronts.e2b.uploads import Blocks, Form, unzipped
-from vmpool.service.keys import Proof
+from vmpool.service.auth.keys import Credential
 from vmpool.text import decoded
 
 PATH = "/files"
@@ -21,7 +21,7 @@ _MAX_FILES = 10_000
 _INERT = {"content-security-policy": "sandbox", "x-content-type-options": "nosniff"}
 
 
-def signed_by(exchange: Exchange) -> Proof:
+def signed_by(exchange: Exchange) -> Credential:
     query = exchange.query
     expiry = query.get("signature_expiration")
     if expiry is not None and not (expiry.isascii() and expiry.isdigit() and len(expiry) <= 18):
@@ -32,7 +32,7 @@ def signed_by(exchange: Exchange) -> Proof:
     before = f"{query.get('path', '')}:{operation}:{query.get('username', '')}:"
     after = f":{expiry}" if expiry else ""
     # A plus sign that nobody escaped arrives as a space.
-    return Proof("signature", query["signature"].replace(" ", "+"), before, after)
+    return Credential("signature", query["signature"].replace(" ", "+"), before, after)
 
 
 async def answer(exchange: Exchange) -> None:

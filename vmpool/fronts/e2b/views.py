@@ -5,7 +5,7 @@ from typing import Any
 
 from vmpool.fronts.e2b import egress, shapes
 from vmpool.fronts.e2b.addresses import domain_of
-from vmpool.service.keys import traffic_key
+from vmpool.service.auth.keys import traffic_key
 from vmpool.service.service import Service
 
 # The SDKs turn features on by this number. It is the lowest that has all that vmpool offers.

@@ -16,14 +16,14 @@ from starlette.requests import HTTPConnection
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from vmpool import limits
-from vmpool.agent.ticket import Ticket
+from vmpool.agent.call_id import CallId
 from vmpool.client.awaitable import deliver
 from vmpool.client.call import Call
 from vmpool.fronts.gate import caller_of
 from vmpool.fronts.mcp.server import ToolServer
 from vmpool.service import methods
 from vmpool.service.caller import Caller
-from vmpool.service.context import Context
+from vmpool.service.api.context import Context
 from vmpool.service.service import Service
 
 T = TypeVar("T")
@@ -75,7 +75,7 @@ class _HttpBackend:
             self._service,
             _caller(),
             lambda stream, data: deliver(call, stream, data),
-            Ticket.new(),
+            CallId.new(),
             "mcp-http",
             upload(),
             after_reply=self.after_reply.add,

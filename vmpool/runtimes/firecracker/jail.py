@@ -27,7 +27,7 @@ def root_of(machine: Machine) -> Path:
     return machine.directory / program / machine.id / "root"
 
 
-def furnish(machine: Machine, shared: dict[str, Path]) -> None:
+def set_up(machine: Machine, shared: dict[str, Path]) -> None:
     """Runs on the thread that will start the jailer.
 
     Shared files are bound read-only rather than linked, so they may lie on any file system, and

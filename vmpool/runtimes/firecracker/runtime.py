@@ -249,7 +249,7 @@ class Firecracker:
     async def _launch(self, machine: Machine, spec: MachineSpec, files: dict[str, Path]) -> None:
         shared = {**files, calls.AGENT: spec.agent_dir / IMAGE, calls.TEMPLATE: spec.template_image}
         argv = jail.command(machine.directory, machine.record["uid"], self._jailer, self._binary, spec)
-        await machine.set_guest_process(*await machine.spawn(argv, lambda _: jail.furnish(machine, shared)))
+        await machine.set_guest_process(*await machine.spawn(argv, lambda _: jail.set_up(machine, shared)))
         give_up = time.monotonic() + deadlines.RUNTIME_CALL_S
         while not _api_is_up(machine):
             if machine.exited.done() or time.monotonic() > give_up:

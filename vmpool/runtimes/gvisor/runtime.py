@@ -106,7 +106,7 @@ class Gvisor:
         machine.cgroup.limit_memory(bundle.saving_memory_mib(spec))
         options = ("--compression=none", "--leave-running", f"--image-path={snapshot}")
         await machine.run(self._command(machine, "checkpoint", *options), patiently=True)
-        machine.halt()
+        machine.suspend()
 
     @staticmethod
     def save_cost(machine: Machine, spec: MachineSpec) -> SaveCost:
@@ -122,7 +122,7 @@ class Gvisor:
         for pid in await in_thread(unfinished_saves):
             await machine.wait_while_busy(process.watch_exit(pid))
         await in_thread(lambda: Gvisor.lower_memory_limit(machine, spec))
-        machine.wake()
+        machine.unsuspend()
 
     @staticmethod
     def lower_memory_limit(machine: Machine, spec: MachineSpec) -> bool:

@@ -1,0 +1,1 @@
+"""Holds the operator's commands that never run inside the daemon: setup, doctor and install."""

@@ -1,0 +1,124 @@
+"""Sealed pieces of files, in NATS's object store."""
+
+import shutil
+import tempfile
+from collections.abc import AsyncIterator, Callable, Iterable
+from contextlib import asynccontextmanager, suppress
+from functools import partial
+from pathlib import Path
+
+from nats.js import JetStreamContext, api
+from nats.js.errors import BucketNotFoundError, DigestMismatchError, NotFoundError
+
+from vmpool import deadlines
+from vmpool.cluster import chunks
+from vmpool.cluster.nats_connection import NatsConnection
+from vmpool.cluster.chunks import Listing, Sources
+from vmpool.cluster.secret import DecryptionError
+from vmpool.errors import HostError
+from vmpool.host.tasks import in_thread
+
+_CHUNK_BYTES = 512 << 10
+_PIECE_S = 30 * deadlines.SCALE
+
+
+class Incomplete(HostError):
+    """A piece is missing or damaged."""
+
+
+class BlobStore:
+    def __init__(self, nats: NatsConnection, state_dir: Path) -> None:
+        self.users: list[Callable[[], Iterable[str] | None]] = []
+        """Each gives the pieces that it needs, or None if it cannot tell."""
+        self._nats = nats
+        self._scratch = state_dir / "parcels"
+        nats.on_connect.append(self._open)
+
+    def clear_scratch(self) -> None:
+        """Blocks."""
+        shutil.rmtree(self._scratch, ignore_errors=True)
+        self._scratch.mkdir(0o700)
+
+    @asynccontextmanager
+    async def scratch(self) -> AsyncIterator[Path]:
+        directory = Path(tempfile.mkdtemp(dir=self._scratch))
+        try:
+            yield directory
+        finally:
+            await in_thread(partial(shutil.rmtree, directory, ignore_errors=True))
+
+    async def pack(self, paths: Iterable[Path], scratch: Path, sources: Sources) -> Listing:
+        return await in_thread(lambda: chunks.pack(paths, scratch, self._nats.secret, sources))
+
+    async def has(self, name: str) -> bool:
+        async with self._nats.request():
+            with suppress(NotFoundError):
+                return bool(await self._store.get_info(name))
+        return False
+
+    async def send(self, sources: Sources) -> None:
+        """A record must name the pieces first, or a sweep may take them."""
+        for name, source in sources.items():
+            if not await self.has(name):
+                sealed = await in_thread(partial(self._seal, name, *source))
+                meta = api.ObjectMeta(name, options=api.ObjectMetaOptions(max_chunk_size=_CHUNK_BYTES))
+                async with self._nats.request(_PIECE_S):
+                    await self._store.put(name, sealed, meta)
+
+    async def receive(self, listing: Listing, directory: Path) -> None:
+        """It goes on past a damaged piece and deletes each, so that one more sending mends them all."""
+        is_whole = True
+        for file_name, packed in listing.items():
+            chunks.begin(file := directory / file_name, packed)
+            for offset, name in packed["pieces"]:
+                try:
+                    await in_thread(partial(self._unseal, name, await self._get(name), file, offset))
+                except DecryptionError:
+                    await self._delete(name)
+                    is_whole = False
+            if is_whole:
+                await in_thread(partial(chunks.finish, file, packed))
+        if not is_whole:
+            raise Incomplete("NATS lacks a piece of it, or has a damaged one.")
+
+    async def sweep(self, among: Iterable[str] | None = None) -> None:
+        """Deletes the pieces that no record names."""
+        if among is None:
+            among = []
+            async with self._nats.request(_PIECE_S):
+                with suppress(NotFoundError):
+                    among = [info.name for info in await self._store.list(ignore_deletes=True)]
+        for name in set(among) - (self._needed() or set()):
+            # Again for each, since a record may have come meanwhile.
+            if (needed := self._needed()) is not None and name not in needed:
+                await self._delete(name)
+
+    def _needed(self) -> set[str] | None:
+        parts = [pieces() for pieces in self.users]
+        return None if None in parts else {name for part in parts for name in part or ()}
+
+    async def _get(self, name: str) -> bytes:
+        async with self._nats.request(_PIECE_S):
+            with suppress(NotFoundError, DigestMismatchError):
+                return (await self._store.get(name)).data or b""
+        return b""
+
+    async def _delete(self, name: str) -> None:
+        async with self._nats.request():
+            with suppress(NotFoundError):
+                await self._store.delete(name)
+
+    def _seal(self, name: str, file: Path, offset: int) -> bytes:
+        if self._nats.secret.name_for(data := chunks.read_piece(file, offset)) != name:
+            raise HostError(f"{file} changed while it was being shared.")
+        return self._nats.secret.seal(f"pieces/{name}", data)
+
+    def _unseal(self, name: str, sealed: bytes, file: Path, offset: int) -> None:
+        chunks.write_piece(file, offset, self._nats.secret.unseal(f"pieces/{name}", sealed))
+
+    async def _open(self, stream: JetStreamContext) -> None:
+        name = self._nats.bucket("pieces")
+        try:
+            self._store = await stream.object_store(name)
+        except BucketNotFoundError:
+            self._store = await stream.create_object_store(name, replicas=self._nats.config.replicas)

@@ -1,0 +1,131 @@
+"""One bucket of NATS's key-value store, whose sealed records this node follows."""
+
+import asyncio
+import json
+import logging
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+from nats.js import JetStreamContext
+from nats.js.errors import BucketNotFoundError, KeyWrongLastSequenceError
+from nats.js.kv import KeyValue
+
+from vmpool import deadlines
+from vmpool.cluster.nats_connection import ANSWER_S, NatsUnavailable, NatsConnection
+from vmpool.cluster.secret import DecryptionError
+from vmpool.errors import HostError
+from vmpool.host.tasks import minding_cancellation
+
+log = logging.getLogger(__name__)
+
+_CATCH_UP_S = 1.5 * deadlines.SCALE
+
+
+class KvMirror:
+    def __init__(self, nats: NatsConnection, kind: str, ttl_s: float | None = None, mirrored: bool = True) -> None:
+        self.on_load: Callable[[], object] = lambda: None
+        """Every record is about to come again."""
+        self.on_record: Callable[[str, Any], object] = lambda *_: None
+        self.records: dict[str, Any] = {}
+        """If it is `mirrored`. They stay while NATS is away."""
+        self.has_unreadable = False
+        """Whether it holds a record that this node cannot open."""
+        self._nats = nats
+        self._kind = kind
+        self._ttl_s = ttl_s
+        self._mirrored = mirrored
+        self._revisions: dict[str, int] = {}
+        self._seen = 0
+        self._progress = asyncio.Event()
+        self._round = asyncio.Lock()
+        self._rounds = self._last_whole_round = 0
+        nats.on_connect.append(self._open)
+
+    async def put(self, key: str, value: object) -> None:
+        async with self._nats.request():
+            await self._bucket.put(key, self._seal(key, value))
+
+    async def swap(self, key: str, value: object) -> bool:
+        """Writes it unless the record has changed unseen. Either way `records` is current afterwards."""
+        async with self._nats.request():
+            try:
+                await self._bucket.update(key, self._seal(key, value), self._revisions.get(key))
+                won = True
+            except KeyWrongLastSequenceError:
+                won = False
+        await self._catch_up()
+        return won
+
+    async def delete(self, key: str) -> None:
+        """Unless the record has changed unseen."""
+        with suppress(NatsUnavailable):
+            async with self._nats.request():
+                await self._bucket.delete(key, self._revisions.get(key))
+
+    async def catch_up(self) -> None:
+        """Returns once all that was written so far has come, or NATS is found to be away."""
+        if self._nats.up_since:
+            with suppress(NatsUnavailable):
+                await self._catch_up()
+
+    async def _catch_up(self) -> None:
+        """Those who wait share the next round, so that strangers cannot cause more than one at a time."""
+        before = self._rounds
+        async with self._round, self._nats.request(_CATCH_UP_S):
+            if self._last_whole_round > before:
+                return
+            self._rounds += 1
+            with minding_cancellation():
+                state = (await self._bucket.status()).stream_info.state
+            while state.messages and self._seen < state.last_seq:
+                self._progress.clear()
+                await self._progress.wait()
+            self._last_whole_round = self._rounds
+
+    def _seal(self, key: str, value: object) -> bytes:
+        return self._nats.secret.seal(f"{self._kind}/{key}", json.dumps(value).encode())
+
+    async def _open(self, stream: JetStreamContext) -> None:
+        name = self._nats.bucket(self._kind)
+        try:
+            self._bucket = await stream.key_value(name)
+        except BucketNotFoundError:
+            replicas = self._nats.config.replicas
+            self._bucket = await stream.create_key_value(bucket=name, ttl=self._ttl_s, replicas=replicas)
+        self._seen = (await self._bucket.status()).stream_info.state.last_seq
+        watcher = await self._bucket.watchall(inactive_threshold=10 * ANSWER_S)
+        self._revisions, self.has_unreadable = {}, False
+        records: dict[str, Any] = {}
+        self.on_load()
+        while entry := await watcher.updates(ANSWER_S):  # type: ignore[no-untyped-call]
+            self._take(entry, records)
+        self.records = records
+        self._nats.watchers.start(self._follow(watcher))
+
+    async def _follow(self, watcher: KeyValue.KeyWatcher) -> None:
+        try:
+            async for entry in watcher:
+                if entry:
+                    self._take(entry, self.records)
+        except HostError as error:
+            self._nats.drop(str(error))
+
+    def _take(self, entry: KeyValue.Entry, records: dict[str, Any]) -> None:
+        key, value = entry.key, None
+        try:
+            if not entry.operation:
+                value = json.loads(self._nats.secret.unseal(f"{self._kind}/{key}", entry.value or b""))
+        except DecryptionError:
+            if not self.has_unreadable:
+                log.warning("NATS holds %s that this node cannot open. They are ignored", self._kind)
+            self.has_unreadable = True
+        if self._mirrored:
+            self._revisions[key] = entry.revision or 0
+            records.pop(key, None)
+        if value is not None:
+            if self._mirrored:
+                records[key] = value
+            self.on_record(key, value)
+        self._seen = max(self._seen, entry.revision or 0)
+        self._progress.set()

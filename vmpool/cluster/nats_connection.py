@@ -1,0 +1,173 @@
+"""The connection to NATS. Each one starts afresh, since NATS may have lost anything in between."""
+
+import asyncio
+import itertools
+import logging
+import random
+import socket
+import ssl
+import time
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import asynccontextmanager, suppress
+from typing import Any
+from urllib.parse import urlsplit
+
+from nats.aio.client import Client
+from nats.errors import Error as NatsError
+from nats.js import JetStreamContext
+from nats.js.errors import APIError, ServiceUnavailableError
+
+from vmpool import deadlines
+from vmpool.cluster.secret import Secret, read_line
+from vmpool.config.cluster import ClusterConfig
+from vmpool.errors import HostError
+from vmpool.host.tasks import Tasks, in_thread, minding_cancellation
+from vmpool.text import printable
+
+log = logging.getLogger(__name__)
+
+ANSWER_S = 3 * deadlines.SCALE
+_RETRY_S = 0.5
+
+
+class NatsUnavailable(HostError):
+    """NATS did not do it, or may not have."""
+
+
+class JoinRefused(HostError):
+    """This node must not join."""
+
+
+class NatsConnection:
+    def __init__(self, config: ClusterConfig, secret: Secret) -> None:
+        """Blocks."""
+        self.config = config
+        self.secret = secret
+        self.problem: str | None = "it has not answered yet"
+        self.up_since: float | None = None
+        self.own_host: str | None = None
+        """This node's address on the way to NATS."""
+        self.on_connect: list[Callable[[JetStreamContext], Awaitable[None]]] = []
+        """Each has its turn before NATS counts as up."""
+        self.on_up: list[Callable[[], object]] = []
+        self.watchers = Tasks()
+        """They end with the connection."""
+        self.first_try: asyncio.Future[JoinRefused | None]
+        self._options = _options(config)
+        self._dropped: asyncio.Future[str] | None = None
+
+    def bucket(self, kind: str) -> str:
+        return f"{self.config.name}_{kind}"
+
+    async def stay_connected(self) -> None:
+        for url in itertools.cycle(random.sample(self.config.nats, len(self.config.nats))):
+            refusal = None
+            try:
+                problem = await self._connect(url)
+            except JoinRefused as error:
+                problem, refusal = str(error), error
+            except (NatsError, OSError, NatsUnavailable) as error:
+                problem = _words(error)
+            except Exception as error:
+                log.exception("The connection to NATS failed")
+                problem = repr(error)
+            if self.up_since or not (self.first_try.done() or refusal):
+                log.warning("NATS is away: %s. This node serves what it has, and keeps trying", problem)
+            self.problem, self.up_since = problem, None
+            if not self.first_try.done():
+                self.first_try.set_result(refusal)
+            await asyncio.sleep(_RETRY_S * (0.5 + random.random()))
+
+    def drop(self, why: str) -> None:
+        if self._dropped and not self._dropped.done():
+            self._dropped.set_result(why)
+
+    @asynccontextmanager
+    async def request(self, seconds: float = ANSWER_S) -> AsyncIterator[None]:
+        """Raises NatsUnavailable for each failure. One that is no plain refusal also ends the connection."""
+        dropped = self._dropped
+        if not dropped or dropped.done():
+            raise NatsUnavailable(f"NATS is away: {self.problem or 'the connection was lost'}.")
+        try:
+            async with _within(seconds):
+                yield
+        except (NatsError, OSError) as error:
+            if dropped is self._dropped and not (isinstance(error, APIError) and error.description):
+                self.drop(_words(error))
+            raise NatsUnavailable(f"NATS failed: {_words(error)}.") from None
+
+    async def _connect(self, url: str) -> str:
+        """Gives the reason why the connection ended."""
+
+        async def note_end() -> None:
+            if not dropped.done():
+                dropped.set_result(_words(client.last_error or ConnectionError("it hung up")))
+
+        async def ignore(_: Exception) -> None:
+            """What matters also fails a request, or ends the connection."""
+
+        client, dropped = Client(), asyncio.get_running_loop().create_future()
+        try:
+            async with _within(2 * ANSWER_S):
+                await client.connect(url, error_cb=ignore, closed_cb=note_end, **self._options)
+            self.own_host = await in_thread(lambda: _own_host(url))
+            self._dropped = dropped
+            for prepare in self.on_connect:
+                with minding_cancellation():
+                    await prepare(client.jetstream(timeout=ANSWER_S))
+            log.info("Joined the cluster `%s` at %s, as %s", self.config.name, url, self.config.node)
+            self.problem, self.up_since = None, time.monotonic()
+            for tell in self.on_up:
+                tell()
+            if not self.first_try.done():
+                self.first_try.set_result(None)
+            return str(await dropped)
+        finally:
+            self._dropped = None
+            self.watchers.cancel()
+            with suppress(NatsError, OSError, RuntimeError):
+                async with _within(1):
+                    await client.close()
+
+
+@asynccontextmanager
+async def _within(seconds: float) -> AsyncIterator[None]:
+    async with asyncio.timeout(seconds):
+        with minding_cancellation():
+            yield
+
+
+def _words(error: Exception) -> str:
+    if isinstance(error, TimeoutError):
+        return "it did not answer in time"
+    if isinstance(error, APIError) and error.description:
+        return printable(error.description, 200)
+    if isinstance(error, ServiceUnavailableError):
+        return "it has no JetStream (start it with -js)"
+    text = getattr(error, "strerror", None) or str(error) or type(error).__name__
+    return printable(text.removeprefix("nats: ").removeprefix("NATS failed: ").rstrip("."), 200)
+
+
+def _own_host(url: str) -> str:
+    """Blocks, and sends nothing."""
+    family, kind, _, _, address = socket.getaddrinfo(urlsplit(url).hostname, 1, type=socket.SOCK_DGRAM)[0]
+    with socket.socket(family, kind) as probe:
+        probe.connect(address)
+        return str(probe.getsockname()[0])
+
+
+def _options(config: ClusterConfig) -> dict[str, Any]:
+    options: dict[str, Any] = {
+        "name": f"vmpool {config.node}",
+        "allow_reconnect": False,
+        "connect_timeout": ANSWER_S,
+    }
+    if config.nats_login_file:
+        user, colon, password = read_line(config.nats_login_file, "cluster.nats_login_file").partition(":")
+        options |= {"user": user, "password": password} if colon else {"token": user}
+    if config.nats_ca_file:
+        try:
+            options["tls"] = ssl.create_default_context(cafile=config.nats_ca_file)
+        except OSError as error:
+            raise HostError(f"Cannot load cluster.nats_ca_file: {error.strerror}. It must be PEM.") from None
+    return options

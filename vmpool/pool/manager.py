@@ -1,0 +1,175 @@
+"""Keeps all pools in line with the configuration, and with the files that they run on."""
+
+import asyncio
+import logging
+import shutil
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from vmpool.config import Config, LiveConfig
+from vmpool.errors import BadRequest, HostError, VmpoolError
+from vmpool.host.tasks import in_thread, to_the_end
+from vmpool.guests.guest import Guest
+from vmpool.guests.burst_gate import BurstGate
+from vmpool.pool.pool import Pool
+from vmpool.guests.reaper import Reaper
+from vmpool.pool.template import TemplateRestorer
+from vmpool.pool.source import PoolSource, open_source
+from vmpool.saved.catalog import SnapshotCatalog
+
+log = logging.getLogger(__name__)
+
+
+class PoolManager:
+    """Owns the pools. It is indexed and iterated by their names."""
+    def __init__(
+        self,
+        config: LiveConfig,
+        state_dir: Path,
+        catalog: SnapshotCatalog,
+        gate: BurstGate,
+        reaper: Reaper,
+        may_grow: Callable[[], bool],
+    ) -> None:
+        self.sources: dict[str, PoolSource] = {}
+        self._config = config
+        self._state_dir = state_dir
+        self._catalog = catalog
+        self._gate = gate
+        self._reaper = reaper
+        self._may_grow = may_grow
+        self._pools: dict[str, Pool] = {}
+        self._changing = asyncio.Lock()
+        self._closed: VmpoolError | None = None
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._pools)
+
+    def __getitem__(self, name: str) -> Pool:
+        return self._pools[name]
+
+    async def apply(self, config: Config, commit: Callable[[], None]) -> list[str]:
+        """Changes the pools to a configuration, all or nothing, and returns those that have a new source.
+
+        It calls `commit` at the instant of the change, and claims go on meanwhile. Each new source is proven
+        with one clone, so that a bad setting fails here and not for a caller.
+        """
+        async with self._changing:
+            return await self._apply(config, config.pools, commit)
+
+    async def roll(self, template: str) -> list[str]:
+        """Moves the pools of a rebuilt template over to it, and gives their names."""
+        async with self._changing:
+            pools = self._config.now.pools.items()
+            names = [name for name, pool in pools if pool.template == template and not pool.snapshot]
+            await self._apply(self._config.now, names)
+        return names
+
+    async def follow_files(self) -> None:
+        """Rolls each pool whose programs, images or snapshot changed, once they are the same at two looks."""
+        async with self._changing:
+            for name, source in list(self.sources.items()):
+                if not isinstance(source.restorer, TemplateRestorer):
+                    continue
+                earlier = source.changes
+                source.changes = await in_thread(partial(source.restorer.changes, self._config.now, self._state_dir))
+                if source.changes is None:
+                    source.failed_changes = source.roll_error = None
+                elif source.changes == earlier != source.failed_changes:
+                    try:
+                        await self._apply(self._config.now, [name])
+                    except HostError as error:
+                        source.failed_changes, source.roll_error = earlier, str(error)
+                        log.error("Pool %s stays on its older files. %s", name, error, extra={"pool": name})
+
+    def close(self, refusal: VmpoolError) -> asyncio.Future[Any]:
+        """Refuses claims from now on. The future ends when the ready clones are gone."""
+        self._closed = self._closed or refusal
+        return asyncio.gather(*(pool.close(refusal) for pool in self._pools.values()))
+
+    def status(self) -> dict[str, dict[str, Any]]:
+        """Returns each pool's runtime, template and counts."""
+        return {
+            name: {
+                "runtime": source.restorer.runtime.name,
+                "runtime_version": source.restorer.runtime.version,
+                "runtime_reason": source.runtime_reason,
+                "versions": source.restorer.origin.all_versions,
+                "template": source.restorer.origin.template.name,
+                "roll_error": source.roll_error,
+                **self._pools[name].status(),
+            }
+            for name, source in self.sources.items()
+        }
+
+    def parts_in_use(self) -> set[str] | None:
+        """Returns the keys of the programs and images that the pools need, or None while they change."""
+        if self._changing.locked():
+            return None
+        return {part.key for source in self.sources.values() for part in source.restorer.origin.parts.values()}
+
+    async def _apply(
+        self, config: Config, names: Iterable[str], commit: Callable[[], None] = lambda: None
+    ) -> list[str]:
+        opened: dict[str, tuple[PoolSource, Guest]] = {}
+        try:
+            for name in names:
+                if new := await open_source(
+                    config, name, self.sources.get(name), self._catalog, self._state_dir
+                ):
+                    opened[name] = new
+            if self._closed:
+                raise self._closed
+        except BaseException:
+            for source, first in opened.values():
+                source.release()
+                self._reaper.remove(first)
+            raise
+        retired = [
+            self.sources[name] for name in self.sources if name in opened or name not in config.pools
+        ]
+        endings = self._switch(config, opened)
+        commit()
+        try:
+            await to_the_end(asyncio.gather(*endings))
+        finally:
+            for source in retired:
+                source.release()
+        await in_thread(self._drop_unused_snapshots)
+        return list(opened)
+
+    def _switch(self, config: Config, opened: dict[str, tuple[PoolSource, Guest]]) -> list[asyncio.Task[None]]:
+        endings = [
+            self._pools[name].close(BadRequest(f"The pool `{name}` was removed. Use another."))
+            for name in self._pools.keys() - config.pools.keys()
+        ]
+        for name, (source, first) in opened.items():
+            self.sources[name] = source
+            clone, runtime = source.restorer.clone, source.restorer.runtime
+            if name in self._pools:
+                endings.append(self._pools[name].roll(clone, first))
+            else:
+                self._pools[name] = Pool(
+                    name, config.pools[name], config.limits, clone, self._gate, self._reaper, self._may_grow
+                )
+                self._pools[name].start(first)
+            runs_on = f"{runtime.name} {runtime.version}: {source.runtime_reason}"
+            log.info("Pool %s runs on %s", name, runs_on, extra={"pool": name})
+            if runtime.warning:
+                log.warning("%s", runtime.warning)
+        self._pools = {name: self._pools[name] for name in config.pools}
+        self.sources = {name: self.sources[name] for name in config.pools}
+        for name, pool in self._pools.items():
+            if (pool.config, pool.limits) != (config.pools[name], config.limits):
+                pool.reconfigure(config.pools[name], config.limits)
+        return endings
+
+    def _drop_unused_snapshots(self) -> None:
+        """Deletes the cached snapshots of no pool. A machine that came from one keeps what it needs open."""
+        used = {source.restorer.snapshot for source in self.sources.values()}
+        for snapshot in self._state_dir.glob("snapshots/*"):
+            # One that is being built again has its name with a suffix.
+            if snapshot.with_suffix("") not in used:
+                shutil.rmtree(snapshot, ignore_errors=True)

@@ -1,0 +1,1 @@
+"""Defines what clients, the daemon and other nodes send each other."""

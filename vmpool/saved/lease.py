@@ -1,0 +1,92 @@
+"""Defines the lease: the stored record of a sandbox. Its fields are keys in state.db and in manifests."""
+
+import time
+from dataclasses import dataclass, field, replace
+from typing import TypedDict
+
+from vmpool.errors import NotAllowed, SandboxGone
+
+
+class Holder(TypedDict):
+    """Describes who was given a key."""
+
+    sha256: str | None
+    """Of its stored token. None for other callers, whom the remaining fields describe."""
+    tenant: str
+    name: str | None
+    expires_at: float | None
+
+
+@dataclass(frozen=True)
+class Lease:
+    """Holds all that a later daemon needs to serve a sandbox. Only `SandboxManager` replaces it."""
+
+    id: str
+    machine: str
+    tenant: str
+    pool: str
+    created_at: float
+    expires_at: float
+    idle_timeout_s: float
+    env: dict[str, str]
+    labels: dict[str, str]
+    memory_mib: int
+    disk_mib: int
+    max_processes: int
+    idle_not_before: float = 0
+    allow: list[str] | None = None
+    """None stands for all that the pool allows."""
+    deny: list[str] = field(default_factory=list)
+    urls: dict[str, int] = field(default_factory=dict)
+    """The port of each key."""
+    url_address: str | None = None
+    pauses_when_idle: bool = False
+    paused_s: float = 0
+    call: str | None = None
+    """The name of the call that made it, so that a repeat of that call makes no other."""
+    once: bool = False
+    """Whether it is a one-shot, which ends with that call."""
+    cut: str | None = None
+    """Why its network was taken away."""
+    quarantine: str | None = None
+    """Why it is kept as evidence."""
+    deadline: float | None = None
+    """When its time-out ends. A sandbox that has one never counts as idle."""
+    term_s: float = 0
+    """The length of that time-out."""
+    pauses_at_deadline: bool = False
+    keys: dict[str, Holder] = field(default_factory=dict)
+    keys_wake: bool = False
+    """Whether a key's call or a visitor resumes it."""
+    public_ports: bool = False
+    wants_sudo: bool = False
+    alias: str | None = None
+    """The name under which its pool or snapshot was asked for."""
+
+    def check_not_quarantined(self) -> None:
+        """Raises if the sandbox is kept as evidence."""
+        if self.quarantine:
+            raise self.quarantined()
+
+    def check_not_cut(self) -> None:
+        """Raises if the sandbox's network was cut."""
+        if self.cut:
+            raise NotAllowed(
+                f"This sandbox's network was cut, because {self.cut}. Only an admin can restore it."
+            )
+
+    def quarantined(self) -> SandboxGone:
+        """Returns the error for a call to a quarantined sandbox."""
+        return SandboxGone(
+            f"Sandbox {self.id} is quarantined, because {self.quarantine}. "
+            "Only an admin can resume or remove it; create a new sandbox.",
+            "quarantined",
+        )
+
+    @property
+    def lifetime_s(self) -> float:
+        return self.expires_at - self.created_at - self.paused_s
+
+    def with_deadline_in(self, seconds: float) -> "Lease":
+        """Returns a lease whose time-out starts now."""
+        return replace(self, deadline=time.time() + seconds, term_s=seconds)

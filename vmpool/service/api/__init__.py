@@ -1,0 +1,1 @@
+"""Implements the methods that every front calls."""

@@ -1,0 +1,86 @@
+"""Gathers the output of a cell or a command, in bounded memory, whatever the guest sends."""
+
+from collections.abc import Awaitable
+from typing import Any
+
+from guest_agent.excerpt import Excerpt
+from guest_agent.layout import LAST_PART
+from guest_agent.protocol import MAX_DISPLAY_BYTES, MAX_DISPLAYS, ProtocolError
+from vmpool import limits
+from vmpool.agent.replies import EVENT, parse_record
+from vmpool.service.api.context import Emit
+from vmpool.rpc.requests import Collecting
+from vmpool.text import decoded
+
+_LIVE = ("stdout", "stderr")
+_TEXT = (*_LIVE, "value", "traceback")
+_MAX_EVENT_BYTES = 8 << 20
+
+
+def _is_text(mime_type: str) -> bool:
+    return mime_type.startswith("text/") or mime_type.endswith(("json", "xml", "javascript"))
+
+
+class Collector:
+    def __init__(self, request: Collecting, emit: Emit) -> None:
+        self._limit = (
+            limits.DEFAULT_OUTPUT_BYTES if request.max_output_bytes is None else request.max_output_bytes
+        )
+        self._emit = emit if request.stream else None
+        self._excerpts: dict[str, Excerpt] = {}
+        self._displays: dict[str, bytearray] = {}
+        self._display_bytes = 0
+        self._event_bytes = 0
+        self.events: list[tuple[str, bytes]] = []
+
+    @property
+    def arguments(self) -> dict[str, Any]:
+        """Unless the caller follows along, the agent makes the excerpt, and the rest never travels."""
+        return {"keep_bytes": self._limit, "stream": bool(self._emit), "save": not self._emit}
+
+    def add(self, stream: str, data: bytes | int) -> Awaitable[None] | None:
+        if stream in _TEXT:
+            if stream not in self._excerpts:
+                self._excerpts[stream] = Excerpt(self._limit)
+            self._excerpts[stream].add(data)
+            if self._emit and stream in _LIVE and isinstance(data, bytes):
+                return self._emit(stream, data)
+        elif isinstance(data, int):
+            raise ProtocolError("a gap in a stream that has none")
+        elif stream == "count" and self._emit and len(data) <= 18 and data.isdigit():
+            return self._emit(stream, int(data))
+        elif stream == "events":
+            self._event_bytes += len(data) + 128
+            self.events.append(parse_record(EVENT, data))
+        elif stream.startswith("display:") and stream.count(":") >= 2:
+            self._display_bytes += len(data)
+            if self._emit and stream.endswith(f":{LAST_PART}"):
+                return self._pass_display_on(self._emit, is_value=data == b"value")
+            self._displays.setdefault(stream, bytearray()).extend(data)
+        else:
+            raise ProtocolError("output on an unknown stream")
+        too_many = len(self._displays) > MAX_DISPLAYS or self._display_bytes > MAX_DISPLAY_BYTES
+        if too_many or self._event_bytes > _MAX_EVENT_BYTES:
+            raise ProtocolError("more displays or events than the limit")
+        return None
+
+    def _pass_display_on(self, emit: Emit, is_value: bool) -> Awaitable[None] | None:
+        bundles = self.displays()
+        self._displays.clear()
+        return emit("display", {"bundle": bundles[-1], "is_value": is_value}) if bundles else None
+
+    def text(self, stream: str) -> str:
+        return self._excerpts[stream].text() if stream in self._excerpts else ""
+
+    @property
+    def truncated(self) -> bool:
+        return any(excerpt.dropped for excerpt in self._excerpts.values())
+
+    def displays(self) -> list[dict[str, str | bytes]]:
+        bundles: dict[str, dict[str, str | bytes]] = {}
+        for stream, data in self._displays.items():
+            _, index, mime_type = stream.split(":", 2)
+            bundles.setdefault(index, {})[mime_type] = (
+                decoded(bytes(data)) if _is_text(mime_type) else bytes(data)
+            )
+        return list(bundles.values())

@@ -1,0 +1,129 @@
+"""Bearer tokens. Only a hash is stored; 192 random bits need no slow one."""
+
+import hashlib
+import json
+import re
+import secrets
+import time
+from typing import Any
+
+from vmpool.errors import AtCapacity, BadRequest
+from vmpool.limits import MAX_MINTED_TOKENS
+from vmpool.service.caller import Caller
+from vmpool.rpc.requests import NewToken
+from vmpool.service.store import Store
+from vmpool.text import printable
+
+PREFIX = "vmp_"
+_CLOCKS_APART_S = 3600
+_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.@-]{0,63}")
+_RIGHTS = "tenant, pools, admin, may_list, sandbox, labels, metrics_only, expires_at, name"
+COLUMNS = f"sha256, created_at, parent, {_RIGHTS}"
+_REVOKE = "INSERT OR IGNORE INTO revoked SELECT sha256, iif(parent IS NULL, NULL, expires_at), 0 FROM tokens"
+
+
+def _hash(token: str) -> str:
+    return hashlib.sha256(token.removeprefix(PREFIX).encode(errors="replace")).hexdigest()
+
+
+def stored_hash(caller: Caller) -> str | None:
+    return _hash(caller.token) if caller.token and caller.token.startswith(PREFIX) else None
+
+
+def _caller(row: Any, token: str | None = None) -> Caller:
+    tenant, pools, admin, may_list, sandbox, labels, metrics_only, expires_at, name = row
+    allowed = None if pools is None else frozenset(json.loads(pools))
+    grants = (bool(admin), bool(admin or may_list))
+    return Caller(
+        tenant, allowed, *grants, sandbox, json.loads(labels), bool(metrics_only), expires_at, name, token
+    )
+
+
+class Tokens:
+    def __init__(self, store: Store) -> None:
+        self._store = store
+
+    def create(self, name: str, caller: Caller) -> str:
+        for word in (name, caller.tenant):
+            if not _NAME.fullmatch(word):
+                raise BadRequest(
+                    f"`{printable(word, 80)}` is no valid name. Use up to 64 letters, digits and _.@-"
+                )
+        if caller.admin + caller.is_scoped + caller.metrics_only > 1:
+            raise BadRequest("A token is either an admin's, or for metrics, or for a sandbox or label.")
+        return self._insert(name, caller, None)
+
+    def mint(self, minter: Caller, caller: Caller) -> str:
+        """It is revoked together with the token that made it."""
+        count = "SELECT count(*) FROM tokens WHERE tenant = ? AND parent IS NOT NULL"
+        if self._store.execute(count, caller.tenant)[0][0] >= MAX_MINTED_TOKENS:
+            problem = f"The tenant has {MAX_MINTED_TOKENS} minted tokens, the limit. Give them less time."
+            raise AtCapacity(problem, 30, "quota")
+        return self._insert(f"minted-{secrets.token_hex(8)}", caller, stored_hash(minter) or "")
+
+    def revoke(self, name: str) -> None:
+        statement = f"{_REVOKE} WHERE name = ? RETURNING 1"
+        if not self._store.execute(statement, printable(name)):
+            raise BadRequest(f"No token is named {printable(name, 80)}. `vmpool token list` shows them.")
+
+    def revoke_minted(self, caller: Caller, token: str) -> None:
+        """Another tenant's is left alone, with no sign that it exists."""
+        statement = f"{_REVOKE} WHERE sha256 = ? AND parent IS NOT NULL AND (? OR tenant = ?)"
+        self._store.execute(statement, _hash(token), caller.admin, caller.tenant)
+
+    def drop_expired(self) -> None:
+        """Only minted ones, since an operator wants to see why a named one stopped working."""
+        self._store.execute("DELETE FROM tokens WHERE parent IS NOT NULL AND expires_at < ?", time.time())
+        self._store.execute("DELETE FROM revoked WHERE expires_at < ?", time.time() - _CLOCKS_APART_S)
+
+    def describe_all(self) -> list[dict[str, Any]]:
+        found = []
+        for created_at, *rights in self._store.execute(
+            f"SELECT created_at, {_RIGHTS} FROM tokens ORDER BY name"
+        ):
+            fields = vars(caller := _caller(rights)) | {"pools": caller.pools and sorted(caller.pools)}
+            del fields["token"], fields["by_key"]
+            found.append({**fields, "created_at": created_at})
+        return found
+
+    def find(self, token: str) -> Caller | None:
+        """It may have expired."""
+        return self.find_by_hash(_hash(token), PREFIX + token.removeprefix(PREFIX))
+
+    def find_by_hash(self, sha256: str, shown: str) -> Caller | None:
+        rows = self._store.execute(f"SELECT {_RIGHTS} FROM tokens WHERE sha256 = ?", sha256)
+        return _caller(rows[0], shown) if rows else None
+
+    def _insert(self, name: str, caller: Caller, parent: str | None) -> str:
+        token = PREFIX + secrets.token_hex(24)
+        pools = None if caller.pools is None else json.dumps(sorted(caller.pools))
+        scope = (caller.sandbox, json.dumps(dict(caller.labels)), caller.metrics_only, caller.expires_at)
+        row = (
+            _hash(token),
+            time.time(),
+            parent,
+            caller.tenant,
+            pools,
+            caller.admin,
+            caller.may_list,
+            *scope,
+            name,
+        )
+        places, unless_taken = ", ".join("?" * len(row)), "NOT EXISTS (SELECT 1 FROM tokens WHERE name = ?)"
+        statement = f"INSERT INTO tokens ({COLUMNS}) SELECT {places} WHERE {unless_taken} RETURNING 1"
+        if not self._store.execute(statement, *row, name):
+            raise BadRequest(f"A token named {name} exists. Choose another name, or revoke that one first.")
+        return token
+
+
+def rights_of(request: NewToken) -> Caller:
+    return Caller(
+        request.tenant or request.name,
+        frozenset(request.pools) if request.pools else None,
+        request.admin,
+        request.may_list,
+        request.sandbox,
+        request.labels or {},
+        request.metrics_only,
+        request.ttl_s and time.time() + request.ttl_s,
+    )

@@ -1,0 +1,1 @@
+"""Owns each sandbox's life, from its claim to its end."""

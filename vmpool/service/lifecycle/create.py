@@ -1,0 +1,171 @@
+"""Turns a request into a new sandbox: a pool's clone, or a start from a named snapshot."""
+
+import time
+from dataclasses import dataclass, replace
+
+from vmpool import ids, traces
+from vmpool.agent.call_id import CallId
+from vmpool.config import LimitsConfig
+from vmpool.errors import AtCapacity, BadRequest, NotAllowed, call_lost
+from vmpool.guests.guest import Guest
+from vmpool.guests.reaper import Reaper
+from vmpool.guests.restore import GuestStarter, RestoreOptions
+from vmpool.pool.manager import PoolManager
+from vmpool.rpc.requests import Create
+from vmpool.saved.lease import Lease
+from vmpool.saved.origin import Sizes
+from vmpool.service.admission import Admission, Resources
+from vmpool.service.auth.keys import with_key
+from vmpool.service.caller import Caller
+from vmpool.service.gateway_client import GatewayClient
+from vmpool.service.lifecycle.manager import SandboxManager
+from vmpool.service.lifecycle.sandbox import Sandbox
+from vmpool.service.lifecycle.snapshots import Snapshots
+from vmpool.service.monitor_client import MonitorClient
+from vmpool.service.state import LocalState
+from vmpool.text import printable
+
+
+@dataclass(frozen=True)
+class SandboxFactory:
+    """Checks a request, gets a guest for it, and writes its lease."""
+
+    local: LocalState
+    manager: SandboxManager
+    admission: Admission
+    pools: PoolManager
+    snapshots: Snapshots
+    starter: GuestStarter
+    reaper: Reaper
+    gateway: GatewayClient
+    monitor: MonitorClient
+
+    async def create(self, caller: Caller, request: Create, call_id: CallId, once: bool = False) -> Sandbox:
+        """Makes a sandbox. One that is used `once` is never paused, and its caller ends it.
+
+        With a clone ready, this never suspends.
+        """
+        _check_scope(caller, request)
+        if call_id.is_repeat and (earlier := self.local.sandboxes.made_by(caller, call_id.name)):
+            return earlier[0]
+        if call_id.is_repeat and once:
+            raise call_lost("The connection broke, and the call's sandbox is gone or was never made")
+        if request.from_disk and request.snapshot is None:
+            raise BadRequest("from_disk is for a sandbox that is created from a snapshot.")
+        saved = None if request.snapshot is None else await self.snapshots.obtain(caller, request.snapshot)
+        pool = self.pool_name(caller, request.pool, saved.manifest.lease.pool if saved else None)
+        self.monitor.check_observed(pool)
+        limits, source = self.local.config.now.limits, self.pools.sources[pool]
+        lifetime_s = _within(limits.max_lifetime_s, "max_lifetime_s", request.max_lifetime_s)
+        idle_timeout_s = _within(limits.idle_timeout_s, "idle_timeout_s", request.idle_timeout_s)
+        check_timeout(limits, request.term_s)
+        _check_size(request, pool, saved.manifest.origin.sizes if saved else source.restorer.origin.sizes)
+        allow, deny = self.gateway.policies.narrow(pool, request.allow, request.deny)
+        pauses_when_idle = not once and self.pools[pool].config.on_idle == "pause"
+        snapshot = saved or source.saved
+        env = (snapshot.manifest.lease.env if snapshot else {}) | (request.env or {})
+        if saved:
+            options = RestoreOptions(request.from_disk, caller.consents(request.accept_old_runtime))
+            with self.admission.reserve(caller.tenant, Resources.of(saved.manifest.origin)):
+                guest = await self.starter.start_saved(saved, pool, options)
+        else:
+            guest = await self._claim(caller, pool)
+        now, sizes, sandbox_id = time.time(), guest.origin.sizes, ids.new_id(self.local.store.tag)
+        lease = Lease(
+            id=sandbox_id,
+            machine=guest.machine.id,
+            tenant=caller.tenant,
+            pool=pool,
+            created_at=now,
+            expires_at=now + lifetime_s,
+            idle_timeout_s=idle_timeout_s,
+            env=env,
+            labels={**(request.labels or {}), **caller.labels},
+            memory_mib=sizes.memory_mib,
+            disk_mib=sizes.disk_mib,
+            max_processes=sizes.max_processes,
+            allow=allow,
+            deny=deny,
+            pauses_when_idle=pauses_when_idle,
+            call=call_id.name,
+            once=once,
+            deadline=None if request.term_s is None else now + request.term_s,
+            term_s=request.term_s or 0,
+            pauses_at_deadline=request.pauses_at_deadline,
+            keys=with_key({}, caller, sandbox_id) if request.key else {},
+            keys_wake=request.keys_wake,
+            public_ports=request.public_ports,
+            wants_sudo=request.wants_sudo,
+            alias=request.alias,
+        )
+        if saved:
+            lease = _inherit_network(lease, saved.manifest.lease, request)
+        traces.annotate(sandbox=sandbox_id, pool=pool)
+        return self.manager.add(lease, guest)
+
+    def pool_name(self, caller: Caller, wanted: str | None, preferred: str | None = None) -> str:
+        """Returns the pool that a caller named, or else the first that it may use, from `preferred` on."""
+        usable = [name for name in self.pools if caller.may_use(name)]
+        usual = next((name for name in (preferred, "default", *usable) if name in usable), "default")
+        name = usual if wanted is None else wanted
+        if name in usable:
+            return name
+        choices = f"Use one of: {', '.join(usable)}." if usable else "Ask the operator for another token."
+        if not caller.may_use(name):
+            raise NotAllowed(f"This token may not use the pool `{printable(name, 64)}`. {choices}")
+        raise BadRequest(f"There is no pool `{printable(name, 64)}`. {choices}")
+
+    async def _claim(self, caller: Caller, name: str) -> Guest:
+        pool, origin = self.pools[name], self.pools.sources[name].restorer.origin
+        has_waited = not pool.ready_count
+        with self.admission.reserve(caller.tenant, Resources.of(origin), queued=True):
+            while (guest := await pool.claim(caller.tenant)).ended:
+                self.reaper.remove(guest)
+                has_waited = True
+        if has_waited:
+            try:
+                self.admission.check_host(caller.tenant, Resources.of(guest.origin), fairly=False)
+            except AtCapacity:
+                pool.put_back(guest)
+                raise
+        return guest
+
+
+def check_timeout(limits: LimitsConfig, term_s: float | None) -> None:
+    """Raises if a sandbox's time-out is longer than any lifetime."""
+    if term_s and term_s > limits.max_lifetime_s:
+        raise BadRequest(f"The time-out may be at most {limits.max_lifetime_s:g} s (limits.max_lifetime_s).")
+
+
+def _within(most: float, key: str, wanted: float | None) -> float:
+    if wanted and wanted > most:
+        raise BadRequest(f"{key} may be at most {most:g} (limits.{key}).")
+    return wanted or most
+
+
+def _inherit_network(lease: Lease, original: Lease, request: Create) -> Lease:
+    """Gives a sandbox from a snapshot each list of rules that the request leaves out."""
+    return replace(
+        lease,
+        allow=original.allow if request.allow is None else lease.allow,
+        deny=original.deny if request.deny is None else lease.deny,
+        cut=original.cut,
+    )
+
+
+def _check_size(request: Create, pool: str, sizes: Sizes) -> None:
+    if request.min_vcpus > sizes.vcpus or request.min_memory_mib > sizes.memory_mib:
+        raise BadRequest(
+            f"This sandbox would have {sizes.vcpus} vCPU and {sizes.memory_mib} MiB, less than was "
+            f"asked for. Its pool, `{pool}`, fixes the size: use one with larger vcpus and memory_mib."
+        )
+
+
+def _check_scope(caller: Caller, request: Create) -> None:
+    if caller.sandbox is not None:
+        raise NotAllowed(f"This token reaches only sandbox {caller.sandbox}, and may not make another.")
+    if caller.labels and request.snapshot is not None:
+        raise NotAllowed("A token for a label may not use its tenant's snapshots.")
+    for name, value in caller.labels.items():
+        if (request.labels or {}).get(name, value) != value:
+            raise NotAllowed(f"This token sets the label `{printable(name, 128)}` itself. Leave it out.")

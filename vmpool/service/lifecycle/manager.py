@@ -1,0 +1,447 @@
+"""Changes the state and the lease of every sandbox. Nothing else does.
+
+A change takes the sandbox's lock, and then looks at its state. Two changes do not wait for the lock, because
+a hostile guest can make a save hold it for long: ending a sandbox that has a machine, and cutting a network.
+"""
+
+import asyncio
+import logging
+import time
+from collections.abc import AsyncIterator, Callable, Coroutine
+from contextlib import asynccontextmanager, nullcontext, suppress
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from vmpool.errors import CallInterrupted, HostError, SandboxGone, VmpoolError, call_lost
+from vmpool.guests.guest import Guest
+from vmpool.guests.reaper import Reaper
+from vmpool.guests.restore import AS_SAVED, GuestStarter, RestoreOptions
+from vmpool.host.tasks import Tasks, to_the_end
+from vmpool.saved.lease import Lease
+from vmpool.saved.store import Saved
+from vmpool.service.admission import Admission, Resources
+from vmpool.service.caller import Caller
+from vmpool.service.gateway_client import GatewayClient
+from vmpool.service.lifecycle.records import record_end, record_start
+from vmpool.service.lifecycle.sandbox import Ended, Frozen, Paused, Running, Sandbox, State, is_paused
+from vmpool.service.lifecycle.saver import Saver
+from vmpool.service.lifecycle.tombstone import Cause
+from vmpool.service.monitor_client import MonitorClient
+from vmpool.service.state import LocalState
+
+log = logging.getLogger(__name__)
+
+_QUICK_CALL_S = 0.005
+_SHORTEST_RENEWAL_S = 300
+_AGENT_FAILURES = ("unresponsive", "protocol_error", "lost")
+
+
+class SandboxManager:
+    """Moves sandboxes between their states, and keeps the store, the gateway and the monitor in step."""
+
+    def __init__(
+        self,
+        local: LocalState,
+        admission: Admission,
+        gateway: GatewayClient,
+        monitor: MonitorClient,
+        starter: GuestStarter,
+        saver: Saver,
+        reaper: Reaper,
+    ) -> None:
+        self.tasks = Tasks()
+        """The changes that no caller waits for."""
+        self._table = local.sandboxes
+        self._store = local.store
+        self._saved = local.saved
+        self._audit = local.audit
+        self._admission = admission
+        self._gateway = gateway
+        self._monitor = monitor
+        self._starter = starter
+        self._saver = saver
+        self._reaper = reaper
+        self._deferred_starts: dict[str, asyncio.Handle] = {}
+
+    # Entering
+
+    def add(self, lease: Lease, guest: Guest) -> Sandbox:
+        """Makes a sandbox of a new guest. If its lease cannot be stored, the guest is removed."""
+        if not lease.once:
+            self._store_or_remove(lease, guest)
+        sandbox = Sandbox(lease, guest.origin, Running(guest))
+        self._enter(sandbox)
+        self._defer_start(sandbox)
+        return sandbox
+
+    def adopt(self, lease: Lease, state: Running | Paused) -> Sandbox:
+        """Takes over a sandbox that an earlier daemon stored."""
+        origin = state.guest.origin if isinstance(state, Running) else state.saved.manifest.origin
+        sandbox = Sandbox(lease, origin, state)
+        self._enter(sandbox)
+        if isinstance(state, Running):
+            self._watch(sandbox, is_new=False)
+        return sandbox
+
+    def finish_start(self, sandbox: Sandbox, is_ending: bool = False) -> None:
+        """Does now what a start has put off until after its reply, if anything."""
+        if not (deferred := self._deferred_starts.pop(sandbox.id, None)):
+            return
+        deferred.cancel()
+        if sandbox.lease.once and not is_ending:
+            # Without its lease, the call is merely lost in a restart.
+            with suppress(HostError):
+                self._store.save_lease(sandbox.lease)
+        record_start(self._audit, sandbox.lease, sandbox.origin)
+        self._watch(sandbox, is_new=True)
+
+    # Using and resuming
+
+    async def use(self, caller: Caller, sandbox_id: str) -> Sandbox:
+        """Returns a running sandbox, which it resumes if need be. If it just runs, this never suspends."""
+        sandbox = self._table.find(caller, sandbox_id)
+        if isinstance(sandbox.state, Running) and not (sandbox.lock.locked() or sandbox.lease.quarantine):
+            return sandbox
+        async with self.running(caller, sandbox):
+            return sandbox
+
+    @asynccontextmanager
+    async def running(
+        self, caller: Caller, sandbox: Sandbox, options: RestoreOptions = AS_SAVED
+    ) -> AsyncIterator[bool]:
+        """Holds the lock of a sandbox that runs. It gives True if it had to resume the sandbox first."""
+        sandbox.lease.check_not_quarantined()
+        async with sandbox.lock:
+            sandbox.check_exists()
+            sandbox.lease.check_not_quarantined()
+            state = sandbox.state
+            if isinstance(state, Paused):
+                if caller.by_key and not sandbox.lease.keys_wake:
+                    raise is_paused(sandbox.id)
+                await to_the_end(self._resume(sandbox, state.saved, options))
+                sandbox.lease.check_not_quarantined()
+            yield isinstance(state, Paused)
+
+    # Changing the lease
+
+    async def update(self, sandbox: Sandbox, change: Callable[[Lease], Lease]) -> None:
+        """Replaces the lease, unless that cannot be stored. It returns once the gateway has followed.
+
+        A paused sandbox stays paused. `change` may raise, and may be called again if the lease changes.
+        """
+        async with sandbox.lock:
+            await to_the_end(self._update(sandbox, change))
+
+    async def cut_network(self, sandbox: Sandbox, why: str, quarantine: bool = False) -> None:
+        """Ends a sandbox's connections and URLs, even if that cannot be stored. Only an admin can undo it."""
+        sandbox.check_exists()
+        before = sandbox.lease
+        if before.quarantine or (before.cut and not quarantine):
+            return
+        self.finish_start(sandbox)
+        self._audit.add(
+            "quarantine" if quarantine else "cut_network", sandbox=sandbox.id, tenant=before.tenant, why=why
+        )
+        sandbox.lease = replace(before, cut=why, urls={})
+        if quarantine:
+            sandbox.lease = replace(sandbox.lease, quarantine=why, once=False)
+        sandbox.pending_notes.append(f"This sandbox's network was cut, because {why}.")
+        if sandbox.resident:
+            try:
+                self._store.save_lease(sandbox.lease)
+            except HostError as error:
+                log.error("%s", error)
+        await self._gateway.follow(sandbox, before)
+        if sandbox.is_paused:
+            await self.update(sandbox, lambda lease: lease)
+
+    # Pausing and quarantine
+
+    async def pause(self, sandbox: Sandbox, urgent: bool = False) -> bool:
+        """Saves a sandbox and removes its machine. Returns False if it was paused already."""
+        async with sandbox.lock:
+            if sandbox.is_paused:
+                return False
+            await self._pause(sandbox, urgent)
+        return True
+
+    async def save_evidence(self, sandbox: Sandbox) -> str | None:
+        """Pauses a quarantined sandbox. If that fails, it freezes the sandbox and returns the reason."""
+        async with sandbox.lock:
+            if not (sandbox.resident and sandbox.lease.quarantine):
+                return None
+            try:
+                await to_the_end(self._thaw(sandbox))
+                await self._pause(sandbox, urgent=True)
+            except VmpoolError as error:
+                if not sandbox.resident:
+                    raise
+                self._freeze(sandbox)
+                log.error("Sandbox %s is frozen, and could not be saved. %s", sandbox.id, error)
+                return str(error)
+        return None
+
+    async def release(self, sandbox: Sandbox, options: RestoreOptions) -> None:
+        """Gives a quarantined sandbox back to its tenant, running. Its network stays cut."""
+
+        async def run_and_release() -> None:
+            if isinstance(sandbox.state, Paused):
+                await self._resume(sandbox, sandbox.state.saved, options)
+            await self._thaw(sandbox)
+            await self._update(sandbox, lambda lease: replace(lease, quarantine=None))
+
+        async with sandbox.lock:
+            await to_the_end(run_and_release())
+
+    # Ending
+
+    def end(
+        self, sandbox: Sandbox, cause: Cause, force: bool = False, awaited: bool = False
+    ) -> asyncio.Task[None] | None:
+        """Ends a sandbox at once, and returns the task that frees its machine or its files.
+
+        It returns None if the sandbox had ended or is kept as evidence. A quarantined one ends only by
+        `force`, which stands for an admin, or when its machine has died. The caller of this for a paused
+        sandbox holds its lock.
+        """
+        state, guest = sandbox.state, sandbox.resident
+        if isinstance(state, Ended):
+            return None
+        if sandbox.lease.quarantine and not force and not (guest and guest.machine.exited.done()):
+            if cause.reason in _AGENT_FAILURES:
+                self._freeze(sandbox)
+            return None
+        if isinstance(state, Paused):
+            removal = self._saved.remove(state.saved.directory.name)
+        self.finish_start(sandbox, is_ending=True)
+        error = record_end(self._audit, self._store, sandbox.lease, cause).as_error()
+        if sandbox.lease.urls:
+            self._gateway.set_urls(sandbox.id, {})
+        if isinstance(state, Paused):
+            self._set_state(sandbox, Ended(error))
+            return removal
+        return self._remove_machine(sandbox, Ended(error), error, awaited)
+
+    async def kill(self, sandbox: Sandbox, cause: Cause, force: bool = False) -> bool:
+        """Ends a sandbox in any state, and waits until it is freed. Returns whether this call ended it."""
+        async with sandbox.lock if sandbox.is_paused else nullcontext():
+            removal = self.end(sandbox, cause, force, awaited=True)
+        if removal:
+            await asyncio.wait([removal])
+        return removal is not None
+
+    def kill_soon(self, sandbox: Sandbox, cause: Cause) -> None:
+        """Does as `kill` does, for a caller that cannot wait."""
+        if sandbox.is_paused:
+            self.in_background(self.kill(sandbox, cause))
+        else:
+            self.end(sandbox, cause)
+
+    def detach_all(self) -> None:
+        """Leaves every sandbox, and the work of its calls, to the next daemon."""
+        error = call_lost("The daemon restarted during the call")
+        for sandbox in list(self._table.resident.values()):
+            self._stop_guest(sandbox, Ended(error), error)
+
+    def in_background(self, change: Coroutine[Any, Any, object]) -> None:
+        """Runs a change that no caller waits for, and logs its failure."""
+
+        async def run() -> None:
+            try:
+                await change
+            except SandboxGone:
+                pass
+            except VmpoolError as error:
+                log.warning("%s", error)
+
+        self.tasks.start(run())
+
+    # The transitions
+
+    def _enter(self, sandbox: Sandbox) -> None:
+        self._table.by_id[sandbox.id] = sandbox
+        self._set_state(sandbox, sandbox.state)
+
+    def _set_state(self, sandbox: Sandbox, state: State) -> None:
+        """Changes the state, together with the table, the count of resources and the guest's owner."""
+        sandbox.state = state
+        if sandbox.timer:
+            sandbox.timer.cancel()
+        was_resident = sandbox.id in self._table.resident
+        if sandbox.resident and not was_resident:
+            self._table.resident[sandbox.id] = sandbox
+            self._admission.count(sandbox.lease.tenant, Resources.of(sandbox.origin))
+        elif was_resident and not sandbox.resident:
+            del self._table.resident[sandbox.id]
+            self._admission.count(sandbox.lease.tenant, Resources.of(sandbox.origin, -1))
+        if isinstance(state, Running):
+            state.guest.set_owner(partial(self._on_guest_failure, sandbox))
+        elif isinstance(state, Ended):
+            del self._table.by_id[sandbox.id]
+
+    def _store_or_remove(self, lease: Lease, guest: Guest) -> None:
+        try:
+            self._store.save_lease(lease)
+        except HostError:
+            self._reaper.remove(guest)
+            raise
+
+    def _defer_start(self, sandbox: Sandbox) -> None:
+        loop = asyncio.get_running_loop()
+        if sandbox.lease.once:
+            # Work in the daemon holds up a guest that is waking, and a quick call then needs no stored lease.
+            self._deferred_starts[sandbox.id] = loop.call_later(_QUICK_CALL_S, self.finish_start, sandbox)
+        else:
+            self._deferred_starts[sandbox.id] = loop.call_soon(self.finish_start, sandbox)
+
+    def _watch(self, sandbox: Sandbox, is_new: bool) -> None:
+        self._set_timer(sandbox)
+        self._gateway.watch(sandbox)
+        self._monitor.watch(sandbox, is_new)
+        sandbox.suspend_when_idle()
+
+    def _stop_guest(self, sandbox: Sandbox, state: State, error: VmpoolError) -> Guest:
+        """Leaves a state that has a machine, and fails the calls in it with `error`."""
+        guest = sandbox.resident
+        assert guest
+        self.finish_start(sandbox)
+        self._set_state(sandbox, state)
+        guest.end(error)
+        self._monitor.forget(guest)
+        return guest
+
+    def _remove_machine(
+        self, sandbox: Sandbox, state: State, error: VmpoolError, awaited: bool
+    ) -> asyncio.Task[None]:
+        guest = self._stop_guest(sandbox, state, error)
+        self._gateway.forget(sandbox)
+        try:
+            self._store.delete_lease(sandbox.id)
+        except HostError as failure:
+            # The machine goes all the same, and the next start drops a lease that has none.
+            log.error("%s", failure)
+        return self._reaper.remove(guest, awaited)
+
+    async def _update(self, sandbox: Sandbox, change: Callable[[Lease], Lease]) -> None:
+        sandbox.check_exists()
+        self.finish_start(sandbox)
+        while True:
+            before, state = sandbox.lease, sandbox.state
+            after = change(before)
+            if not isinstance(state, Paused):
+                self._store.save_lease(after)
+            elif after != state.saved.manifest.lease:
+                await self._saved.replace_lease(state.saved, after)
+            # Otherwise the network was cut during the write.
+            if sandbox.lease is before:
+                break
+        sandbox.lease = after
+        self._set_timer(sandbox)
+        await self._gateway.follow(sandbox, before)
+
+    async def _pause(self, sandbox: Sandbox, urgent: bool) -> None:
+        def on_saved(saved: Saved) -> asyncio.Task[None]:
+            error: VmpoolError = CallInterrupted(
+                f"Sandbox {sandbox.id} was paused during this call. The work goes on when the sandbox is "
+                "resumed, but its result is lost. Use a background job for work that must span a pause."
+            )
+            if sandbox.lease.quarantine:
+                error = sandbox.lease.quarantined()
+            return self._remove_machine(sandbox, Paused(saved), error, awaited=True)
+
+        await to_the_end(self._saver.pause(sandbox, urgent, on_saved))
+
+    async def _resume(self, sandbox: Sandbox, saved: Saved, options: RestoreOptions) -> None:
+        with self._admission.reserve(sandbox.lease.tenant, Resources.of(sandbox.origin), resuming=True):
+            guest = await self._starter.start_saved(saved, sandbox.lease.pool, options)
+        # Time that it spent paused does not count towards its lifetime.
+        paused_s = max(0.0, time.time() - saved.manifest.saved_at)
+        lease = replace(
+            _with_new_deadline(sandbox.lease),
+            machine=guest.machine.id,
+            paused_s=sandbox.lease.paused_s + paused_s,
+            expires_at=sandbox.lease.expires_at + paused_s,
+            idle_not_before=sandbox.lease.idle_not_before + paused_s,
+        )
+        self._store_or_remove(lease, guest)
+        try:
+            self._saved.remove(saved.directory.name)
+        except HostError:
+            self._reaper.remove(guest)
+            self._store.delete_lease(sandbox.id)
+            raise
+        sandbox.lease = lease
+        sandbox.restart_idle_time()
+        self._set_state(sandbox, Running(guest))
+        self._defer_start(sandbox)
+
+    def _freeze(self, sandbox: Sandbox) -> None:
+        def on_exit(_: object) -> None:
+            if sandbox.state is frozen:
+                self.end(sandbox, Cause("crashed", machine.describe_crash()))
+
+        if isinstance(sandbox.state, Running):
+            frozen, machine = Frozen(sandbox.guest), sandbox.guest.machine
+            self._stop_guest(sandbox, frozen, sandbox.lease.quarantined())
+            self._gateway.forget(sandbox)
+            machine.suspend()
+            machine.exited.add_done_callback(on_exit)
+
+    async def _thaw(self, sandbox: Sandbox) -> None:
+        """Lets a frozen machine run again. If its agent does not answer, it is frozen anew."""
+        if not isinstance(sandbox.state, Frozen):
+            return
+        guest = Guest(sandbox.state.guest.machine, sandbox.origin)
+        self._set_state(sandbox, Running(guest))
+        guest.unsuspend()
+        with suppress(OSError, SandboxGone):
+            await guest.resume()
+            await guest.open_egress()
+        sandbox.check_exists()
+        if guest.ended:
+            raise HostError(f"The agent of sandbox {sandbox.id} does not answer, so it stays frozen.")
+        self._watch(sandbox, is_new=False)
+
+    def _on_guest_failure(self, sandbox: Sandbox, reason: str, detail: str) -> None:
+        if reason == "out_of_memory":
+            detail += f" (its limit was {sandbox.lease.memory_mib} MiB)"
+        self.end(sandbox, Cause(reason, detail))
+
+    # Running out of time
+
+    def _set_timer(self, sandbox: Sandbox) -> None:
+        """Sets the one timer that serves all limits. Calls never touch it: it looks again when it fires."""
+        if sandbox.timer:
+            sandbox.timer.cancel()
+        if isinstance(sandbox.state, Running) and not sandbox.lease.quarantine:
+            sandbox.timer = asyncio.get_running_loop().call_later(
+                max(0.001, min(sandbox.seconds_left())), lambda: self.in_background(self._expire(sandbox))
+            )
+
+    async def _expire(self, sandbox: Sandbox) -> None:
+        # With the lock, so that a pause or a new deadline that was asked for in time comes first.
+        async with sandbox.lock:
+            lease, (lifetime_s, idle_s) = sandbox.lease, sandbox.seconds_left()
+            has_deadline = lease.deadline is not None
+            if not isinstance(sandbox.state, Running) or min(lifetime_s, idle_s) > 0:
+                self._set_timer(sandbox)
+            elif lifetime_s <= 0:
+                detail = f"it reached the end of its lifetime of {round(lease.lifetime_s, 1):g} s"
+                self.end(sandbox, Cause("lifetime", detail))
+            elif lease.pauses_at_deadline if has_deadline else lease.pauses_when_idle:
+                # If the pause fails, the next try comes after another idle time or time-out.
+                sandbox.lease = _with_new_deadline(lease)
+                sandbox.restart_idle_time()
+                self._set_timer(sandbox)
+                await self._pause(sandbox, urgent=False)
+            elif has_deadline:
+                self.end(sandbox, Cause("lifetime", f"it reached the end of its time-out of {lease.term_s:g} s"))
+            else:
+                self.end(sandbox, Cause("idle", f"it expired after {lease.idle_timeout_s:g} s without a call"))
+
+
+def _with_new_deadline(lease: Lease) -> Lease:
+    if lease.deadline is None:
+        return lease
+    return lease.with_deadline_in(max(lease.term_s, _SHORTEST_RENEWAL_S))

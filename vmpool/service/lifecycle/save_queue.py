@@ -1,0 +1,98 @@
+"""Lets a few saves run at once, each with the disk and memory that it needs."""
+
+import asyncio
+import os
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from pathlib import Path
+from weakref import WeakValueDictionary
+
+from vmpool.config import LiveConfig
+from vmpool.errors import AtCapacity, VmpoolError, disk_full
+from vmpool.host.capacity import measure_capacity
+from vmpool.host.tasks import in_thread
+from vmpool.saved.origin import host_disk_mib
+from vmpool.guests.save import cost_of_saving
+from vmpool.runtimes.interface import SaveCost
+from vmpool.saved.artifacts import ArtifactStore
+from vmpool.service.admission import Admission
+from vmpool.service.lifecycle.sandbox import Sandbox
+from vmpool.text import size
+
+_REFUSED = "Cannot save the sandbox, which is still running"
+_RETRY_S = 5.0
+
+
+def saves_per_tenant() -> int:
+    """Gives how many saves a tenant may have under way. More would only share the same disk."""
+    return min(max(2, len(os.sched_getaffinity(0))), 4)
+
+
+class SaveQueue:
+    """Admits pauses, forks and snapshots in order. A sandbox runs on while it waits.
+
+    The host has one place more than a tenant may take, so a tenant whose guests stall holds up nobody else.
+    """
+
+    def __init__(self, config: LiveConfig, admission: Admission, state_dir: Path) -> None:
+        self._config = config
+        self._admission = admission
+        self._state_dir = state_dir
+        self._places = asyncio.Semaphore(saves_per_tenant() + 1)
+        self._tenants_places: WeakValueDictionary[str | None, asyncio.Semaphore] = WeakValueDictionary()
+        self._under_way: list[SaveCost] = []
+        self._one_ended = asyncio.Event()
+
+    @asynccontextmanager
+    async def admitted(self, sandbox: Sandbox, lasting: bool, urgent: bool = False) -> AsyncIterator[None]:
+        """Waits until the sandbox may be saved, or raises if the host has no room for that.
+
+        An `urgent` save is the operator's: it skips the tenant's queue, and may use the host's reserves.
+        """
+        owner = None if urgent else sandbox.lease.tenant
+        places = self._tenants_places.setdefault(owner, asyncio.Semaphore(saves_per_tenant()))
+        with sandbox.held():
+            async with places, self._places:
+                cost = await self._wait_for_room(sandbox, lasting, urgent)
+                self._under_way.append(cost)
+                try:
+                    yield
+                finally:
+                    self._under_way.remove(cost)
+                    self._one_ended.set()
+                    # A resume may follow at once, and must not be judged by what the save took for a moment.
+                    self._admission.room = measure_capacity(self._state_dir)
+
+    async def _wait_for_room(self, sandbox: Sandbox, lasting: bool, urgent: bool) -> SaveCost:
+        while True:
+            sandbox.guest.link.check_open()
+            cost = await in_thread(lambda: cost_of_saving(sandbox.guest, ArtifactStore(self._state_dir), lasting))
+            refusal = self._refusal(sandbox, cost)
+            if not refusal or (urgent and not self._under_way):
+                return cost
+            if not self._under_way:
+                raise refusal
+            self._one_ended.clear()
+            await self._one_ended.wait()
+
+    def _refusal(self, sandbox: Sandbox, cost: SaveCost) -> VmpoolError | None:
+        """Says why the save does not fit beside those under way, if it does not."""
+        limits, room = self._config.now.limits, measure_capacity(self._state_dir)
+        free_disk_mib = room.free_disk_mib - sum(other.disk_mib for other in self._under_way)
+        free_memory_mib = room.free_memory_mib - sum(other.memory_mib for other in self._under_way)
+        # What is saved must also find room for its own disk when it comes back.
+        needed_mib = cost.disk_mib + int(host_disk_mib(sandbox.guest.origin) / limits.overcommit)
+        if needed_mib > free_disk_mib - limits.reserve_disk_mib:
+            return disk_full(
+                _REFUSED,
+                f" (it may need {size(needed_mib << 20)}, and of the {size(free_disk_mib << 20)} that is "
+                f"free, limits.reserve_disk_mib keeps {size(limits.reserve_disk_mib << 20)})",
+            )
+        if cost.memory_mib > free_memory_mib:
+            return AtCapacity(
+                f"{_REFUSED}: that may take {size(cost.memory_mib << 20)} of the host's memory, and "
+                f"{size(max(0, free_memory_mib) << 20)} is free. Kill another sandbox, or try again later.",
+                _RETRY_S,
+                "host_memory",
+            )
+        return None

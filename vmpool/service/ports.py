@@ -1,0 +1,44 @@
+"""Connects a visitor to a port that is named by its number and its sandbox's id, and not by a URL."""
+
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, nullcontext
+
+from vmpool.errors import NotAllowed
+from vmpool.host.streams import Streams, streams_of
+from vmpool.service.auth.keys import Credential
+from vmpool.service.caller import Caller
+from vmpool.service.lifecycle.table import no_such_sandbox
+from vmpool.service.service import Service
+from vmpool.service.state import LocalState
+
+
+@asynccontextmanager
+async def connect_to_port(
+    service: Service, sandbox_id: str, port: int, traffic_key: str
+) -> AsyncIterator[Streams]:
+    """Gives a connection on which the gateway of the sandbox's node passes one HTTP request on."""
+    if service.peers and (remote := await service.peers.connect_to_port(sandbox_id, port, traffic_key)):
+        async with remote as streams:
+            yield streams
+        return
+    caller = _admit(service.local, sandbox_id, traffic_key)
+    async with service.local.auth.while_valid(caller.token) if caller.token else nullcontext():
+        sandbox = await service.manager.use(caller, sandbox_id)
+        sandbox.lease.check_not_cut()
+        with service.gateway.visiting(sandbox, port) as connection:
+            async with streams_of(connection.dup()) as streams:
+                yield streams
+
+
+def _admit(local: LocalState, sandbox_id: str, traffic_key: str) -> Caller:
+    local.phase.check_is_serving()
+    if traffic_key and (caller := local.keys.find(sandbox_id, Credential("traffic", traffic_key))):
+        return caller
+    sandbox = local.sandboxes.by_id.get(sandbox_id)
+    if not sandbox or not sandbox.lease.keys:
+        raise no_such_sandbox(sandbox_id)
+    if sandbox.lease.quarantine or not (sandbox.lease.public_ports and local.config.now.e2b.public_ports):
+        raise NotAllowed(
+            "This sandbox's ports need its traffic token, in the header E2B-Traffic-Access-Token."
+        )
+    return Caller(sandbox.lease.tenant, sandbox=sandbox_id, by_key=True)

@@ -1,0 +1,84 @@
+"""Applies a changed configuration: all of it, or none."""
+
+import asyncio
+import logging
+from collections.abc import Awaitable, Callable
+
+from vmpool import metrics
+from vmpool.config import Config
+from vmpool.config.reloading import keep_fixed_keys
+from vmpool.errors import VmpoolError, going_away
+from vmpool.host.tasks import Tasks, in_thread
+from vmpool.pool.manager import PoolManager
+from vmpool.service.gateway_client import GatewayClient
+from vmpool.service.monitor_client import MonitorClient
+from vmpool.service.peers import Peers
+from vmpool.service.state import LocalState
+
+log = logging.getLogger(__name__)
+
+Step = Callable[[Config], Awaitable[Callable[[], None]]]
+"""Does all of its part of a reload that can fail, and returns the rest."""
+Outcome = dict[str, list[str]] | VmpoolError
+
+
+class Reloader:
+    """Runs one reload at a time."""
+
+    def __init__(
+        self,
+        local: LocalState,
+        load: Callable[[], Config],
+        pools: PoolManager,
+        gateway: GatewayClient,
+        monitor: MonitorClient,
+        peers: Peers | None,
+    ) -> None:
+        self.lock = asyncio.Lock()
+        """Is also held during the daemon's start."""
+        self.tasks = Tasks()
+        self._local = local
+        self._load = load
+        self._pools = pools
+        self._gateway = gateway
+        self._monitor = monitor
+        self._peers = peers
+        self._steps: list[Step] = [gateway.prepare]
+
+    def add_step(self, step: Step) -> None:
+        """Includes a front's own settings in every reload."""
+        self._steps.append(step)
+
+    def start(self) -> asyncio.Task[Outcome]:
+        """Begins a reload. The task returns its error, since after a signal nobody would catch it."""
+        return self.tasks.start(self._reload())
+
+    async def _reload(self) -> Outcome:
+        def commit() -> None:
+            local.config.now = config
+            local.auth.follow_config()
+            self._monitor.follow_config()
+            local.audit.add("daemon", outcome="reloaded")
+            for rest in prepared:
+                rest()
+
+        local = self._local
+        try:
+            async with self.lock:
+                if local.phase.ending.done():
+                    raise going_away(local.phase.ending.result())
+                config, fixed = keep_fixed_keys(local.config.now, await in_thread(self._load))
+                prepared = [await step(config) for step in self._steps]
+                if self._peers:
+                    await self._peers.fetch_templates(config)
+                rolled = await self._pools.apply(config, commit)
+                await self._gateway.sync()
+        except VmpoolError as error:
+            log.error("The configuration was not reloaded, and the old one stays in force. %s", error)
+            metrics.RELOADS.labels("failed").inc()
+            return error
+        log.info("Reloaded the configuration")
+        if fixed:
+            log.warning("A change to these takes a restart: %s", ", ".join(fixed))
+        metrics.RELOADS.labels("applied").inc()
+        return {"rolled": rolled, "need_restart": fixed}

@@ -1,0 +1,32 @@
+"""Builds the parts of the service that hold this host's state and depend on no other part."""
+
+from pathlib import Path
+
+from vmpool.audit.log import AuditLog
+from vmpool.config import Config, LiveConfig
+from vmpool.saved.store import SavedStore
+from vmpool.service.auth.authenticator import Authenticator
+from vmpool.service.auth.keys import SandboxKeys
+from vmpool.service.auth.tokens import Tokens
+from vmpool.service.lifecycle.table import SandboxTable
+from vmpool.service.phase import DaemonPhase
+from vmpool.service.quotas import Quotas, RateLimiter
+from vmpool.service.store import Store
+
+
+class LocalState:
+    """Holds what a cluster shares or asks about. It is built first, then the cluster, then the service."""
+
+    def __init__(self, config: Config, state_dir: Path, store: Store) -> None:
+        self.config = LiveConfig(config)
+        self.state_dir = state_dir
+        self.store = store
+        self.phase = DaemonPhase()
+        self.saved = SavedStore(state_dir)
+        self.audit = AuditLog(self.config, state_dir)
+        self.quotas = Quotas(self.config)
+        self.rates = RateLimiter(self.quotas)
+        self.sandboxes = SandboxTable(store, self.saved)
+        self.tokens = Tokens(store)
+        self.keys = SandboxKeys(self.tokens, self.sandboxes)
+        self.auth = Authenticator(self.config, self.tokens, self.keys, self.audit)
