@@ -8,7 +8,7 @@ import pytest
 
 from vmpool.audit import chain
 from vmpool.audit.checkpoints import KEY_FILE
-from vmpool.audit.verify import Verdict, read_kept
+from vmpool.audit.verify import Verification, read_checkpoints
 from vmpool.audit.writer import Writer
 
 
@@ -32,7 +32,7 @@ def log(tmp_path):
 
 
 def verdict_on(log, kept=True):
-    return Verdict(log, read_kept(log.parent / "kept") if kept else [])
+    return Verification(log, read_checkpoints(log.parent / "kept") if kept else [])
 
 
 def change(log, edit, file=1):
@@ -132,6 +132,6 @@ def test_a_checkpoint_is_read_however_it_was_kept(log, encoding):
 def test_a_log_of_version_1_verifies_and_goes_on(tmp_path):
     stored = Path(__file__).parent / "stored/audit-1"
     log = shutil.copytree(stored, tmp_path / "audit")
-    assert Verdict(log, read_kept(next(log.glob("*.jsonl")))).problems == []
+    assert Verification(log, read_checkpoints(next(log.glob("*.jsonl")))).problems == []
     (writer := Writer(log)).close()
     assert (writer.seq, writer.unsigned) == (19, 0)

@@ -14,9 +14,9 @@ from hypothesis import strategies as st
 
 from guest_agent import streams
 from guest_agent.protocol import ProtocolError
-from vmpool.gateway.secrets import Mask, Secret, fill_in
+from vmpool.gateway.secrets import Mask, Secret, inject_secrets
 from vmpool.gateway.server_name import peek_server_name
-from vmpool.gateway.wires import SocketWire
+from vmpool.gateway.streams import SocketStream
 
 
 @given(
@@ -25,21 +25,21 @@ from vmpool.gateway.wires import SocketWire
 def test_a_mask_hides_a_value_wherever_the_stream_is_cut(parts, cuts):
     text, mask = b"".join(parts), Mask([b"aabaabab"])
     edges = [0, *sorted(cuts), None]
-    shown = b"".join(mask.piece(text[start:end]) for start, end in itertools.pairwise(edges))
-    assert shown + mask.rest() == text.replace(b"aabaabab", b"*" * 8)
+    shown = b"".join(mask.feed(text[start:end]) for start, end in itertools.pairwise(edges))
+    assert shown + mask.flush() == text.replace(b"aabaabab", b"*" * 8)
 
 
 def test_where_a_mask_cuts_a_stream_tells_nothing_of_its_value():
     for text in (b"guess: s", b"guess: secret-", b"line\nsec", b"\xffs"):
-        assert Mask([b"secret-1"]).piece(text) == Mask([b"other-22"]).piece(text)
-    assert Mask([b"secret-1"]).piece(b"data: s\n\n") == b"data: s\n\n"
+        assert Mask([b"secret-1"]).feed(text) == Mask([b"other-22"]).feed(text)
+    assert Mask([b"secret-1"]).feed(b"data: s\n\n") == b"data: s\n\n"
 
 
 def test_each_secret_is_filled_in_its_own_header_alone():
     secrets = [Secret([], b"authorization", b"<a>", b"\\1 <b>"), Secret([], b"x-key", b"<b>", b"second")]
     basic = b"basic " + base64.b64encode(b"<a>:")
     headers = [(b"AUTHORIZATION", b"token <a> <b>"), (b"X-Key", b"<a> <b>"), (b"Authorization", basic)]
-    filled = [value for _, value in fill_in(secrets, headers)[0]]
+    filled = [value for _, value in inject_secrets(secrets, headers)[0]]
     assert filled == [
         b"token \\1 <b> <b>",
         b"<a> second",
@@ -47,7 +47,7 @@ def test_each_secret_is_filled_in_its_own_header_alone():
         b"identity",
     ]
     untouched = [(b"Authorization", b"Basic !"), (b"Accept-Encoding", b"gzip")]
-    assert fill_in(secrets, untouched)[0] == untouched
+    assert inject_secrets(secrets, untouched)[0] == untouched
 
 
 def client_hello(name):
@@ -72,14 +72,14 @@ async def test_the_server_name_is_found_however_the_hello_is_split_and_no_byte_i
         (hello[:50], None),
     ):
         ours, theirs = socket.socketpair()
-        with SocketWire(ours) as wire, theirs:
-            peeking = asyncio.create_task(peek_server_name(wire))
+        with SocketStream(ours) as stream, theirs:
+            peeking = asyncio.create_task(peek_server_name(stream))
             for at in range(0, len(sent), 40):
                 theirs.send(sent[at : at + 40])
                 await asyncio.sleep(0)
             theirs.shutdown(socket.SHUT_WR)
             assert await peeking == name
-            assert await wire.read_exactly(len(sent)) == sent
+            assert await stream.read_exactly(len(sent)) == sent
 
 
 def joined(window_bytes):
@@ -97,17 +97,17 @@ def joined(window_bytes):
             )
         )
     ends[0].add(1, near).offer(0)
-    return SocketWire(far), SocketWire(other_far), ends
+    return SocketStream(far), SocketStream(other_far), ends
 
 
 async def test_a_stream_carries_both_ways_at_once_and_ends_each_way_apart():
-    async def talk(wire, data):
+    async def talk(stream, data):
         async def send():
-            await wire.write(data)
-            await wire.end()
+            await stream.write(data)
+            await stream.end()
 
         sending, received = asyncio.create_task(send()), b""
-        while piece := await wire.read():
+        while piece := await stream.read():
             received += piece
         await sending
         return received

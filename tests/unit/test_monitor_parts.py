@@ -12,9 +12,9 @@ from guest_agent.system_calls import WATCHED
 from vmpool.config import Config
 from vmpool.gateway import decisions
 from vmpool.monitor import linux_audit, rules, sentry, watch
-from vmpool.monitor.events import NAMES, Event
+from vmpool.monitor.events import SYSCALL_NAMES, Event
 
-NUMBERS = {name: number for number, name in NAMES.items()}
+NUMBERS = {name: number for number, name in SYSCALL_NAMES.items()}
 OPEN = (
     f'syscall={NUMBERS["openat"]} a0=ffffff9c pid=9 comm=6120620A\tcwd="/home/user"\t'
     'item=0 name="/home/user/.ssh/" nametype=PARENT\titem=1 name=2E7373682F69645F0A nametype=CREATE'
@@ -23,9 +23,9 @@ CONTEXT = b"\x20\x09\x42\x05/home\x4a\x03cat"
 PACKET = b"\x08\x00\x07\x00\0\0\0\0" + b"\x0a%c%s" % (len(CONTEXT), CONTEXT) + b"\x32\x0e../etc//shadow"
 
 
-def judge(**own):
+def engine(**own):
     config = Config.model_validate({"rules": own})
-    return rules.Judge(
+    return rules.RuleEngine(
         "default", [rules.Rule(name, rule.model_dump()) for name, rule in config.rules.items()]
     )
 
@@ -55,7 +55,7 @@ def test_damaged_input_is_an_event_or_counted_as_malformed(parse, sound, data):
 async def test_an_endless_line_is_bounded_and_paid_for():
     ours, theirs = socket.socketpair()
     reports = []
-    watching = watch.Watch(judge(), 100, lambda *report: reports.append(report))
+    watching = watch.SandboxWatcher(engine(), 100, lambda *report: reports.append(report))
     watching.read_from(ours)
     theirs.setblocking(False)
     await asyncio.get_running_loop().sock_sendall(theirs, bytes(1 << 20) + b"\n" + OPEN + b"\nlost 7\n")
@@ -71,30 +71,30 @@ async def test_an_endless_line_is_bounded_and_paid_for():
 
 
 def test_a_rule_alerts_once_for_a_subject_and_only_so_often():
-    own = judge(odd={"events": "open", "match": "/a[1]?*", "ignore": "*.ok"})
+    own = engine(odd={"events": "open", "match": "/a[1]?*", "ignore": "*.ok"})
     paths = ["/a1x", "/a[1]?.ok", "/a[1]?", "/a[1]?", *(f"/a[1]?{number}" for number in range(99))]
-    found = [path for path in paths if own.broken_by(Event("open", path, "sentry"))]
+    found = [path for path in paths if own.evaluate(Event("open", path, "sentry"))]
     assert (found[:2], len(found)) == (["/a[1]?", "/a[1]?0"], 10)
 
 
 def test_a_counting_rule_needs_enough_within_its_time(monkeypatch):
     clock = SimpleNamespace(now=0)
     monkeypatch.setattr(rules, "time", SimpleNamespace(monotonic=lambda: clock.now))
-    own = judge(scan={"count": 3})
+    own = engine(scan={"count": 3})
 
     def sees(now, subject):
         clock.now = now
-        return own.broken_by(Event("allowed", subject, "gateway"))
+        return own.evaluate(Event("allowed", subject, "gateway"))
 
     steps = [(0, "a"), (1, "a"), (2, "a"), (3, "b"), (13, "c"), (13, "d"), (14, "e"), (15, "f")]
     assert [now for now, subject in steps if sees(now, subject)] == [13]
 
 
 async def test_the_gateway_leaves_out_repeats_and_counts_what_is_past_its_rate(monkeypatch):
-    monkeypatch.setattr(decisions, "_TELL_SKIPPED_S", 0)
+    monkeypatch.setattr(decisions, "_REPORT_SKIPPED_S", 0)
     monkeypatch.setattr(decisions, "_PER_S", 1e-9)
     reports = []
-    own = decisions.Decisions(lambda *report: reports.append(report))
+    own = decisions.DecisionReporter(lambda *report: reports.append(report))
     for number in range(1000):
         own.note(f"{number}.test", None)
         own.note("0.test", None)

@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.support.namespaces import Namespace
-from vmpool.gateway.routes import is_the_hosts
+from vmpool.gateway.routes import is_host_address
 from vmpool.policy.decision import Policy, Reason, Rules
 from vmpool.policy.hosts import parse_address, parse_host
 from vmpool.policy.rules import expand, parse_rule
@@ -190,9 +190,9 @@ def test_the_hosts_addresses_are_known_as_they_change():
     own.link(peer, ["203.0.113.1", "203.0.113.2", "2001:db8::1"], ["203.0.113.10"])
     texts = ["203.0.113.1", "203.0.113.2", "2001:db8::1", "203.0.113.10", "2001:db8::10", "198.51.100.1"]
     with own.entered():
-        assert [is_the_hosts(ip_address(text)) for text in texts] == [True] * 3 + [False] * 3
+        assert [is_host_address(ip_address(text)) for text in texts] == [True] * 3 + [False] * 3
         own.ip("address add 198.51.100.1/32 dev lo")
-        assert is_the_hosts(ip_address("198.51.100.1"))
+        assert is_host_address(ip_address("198.51.100.1"))
     own.close()
     peer.close()
 

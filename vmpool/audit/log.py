@@ -18,9 +18,9 @@ from vmpool.host.tasks import in_thread
 
 log = logging.getLogger(__name__)
 
-_MAX_WAITING = 10_000
-_UPKEEP_S = 1
-_COMPLAIN_EVERY_S = 10
+_MAX_PENDING = 10_000
+_MAINTENANCE_S = 1
+_LOG_ERROR_EVERY_S = 10
 _DAY_S = 86_400
 
 
@@ -31,12 +31,12 @@ class AuditLog:
         self._config = config
         self._directory = state_dir / "audit"
         self._writer: Writer | None = None
-        self._waiting: list[chain.Record] = []
+        self._pending: list[chain.Record] = []
         self._lost = 0
-        self._is_due = False
+        self._flush_scheduled = False
         self._synced = 0
         self._signed_at = time.monotonic()
-        self._complained_at = self._expired_at = -float("inf")
+        self._error_logged_at = self._expired_at = -float("inf")
 
     @property
     def refuses(self) -> bool:
@@ -53,12 +53,12 @@ class AuditLog:
         """It is written when the loop has done what is at hand. Fields that are None are left out."""
         if not self.enabled:
             return
-        if len(self._waiting) < _MAX_WAITING:
-            self._waiting.append(_record(kind, fields))
+        if len(self._pending) < _MAX_PENDING:
+            self._pending.append(_record(kind, fields))
         else:
             self._lost += 1
-        if not (self._is_due or self.problem):
-            self._is_due = True
+        if not (self._flush_scheduled or self.problem):
+            self._flush_scheduled = True
             asyncio.get_running_loop().call_soon(self.flush)
 
     def add_before_work(self, kind: str, **fields: Any) -> None:
@@ -69,9 +69,9 @@ class AuditLog:
             self.add(kind, **fields)
 
     def flush(self, *more: chain.Record) -> bool:
-        self._is_due = False
-        if self.problem and not more and not self._waiting:
-            self._waiting.append(_record("gap", {"source": "audit log", "why": self.problem, "lost": 0}))
+        self._flush_scheduled = False
+        if self.problem and not more and not self._pending:
+            self._pending.append(_record("gap", {"source": "audit log", "why": self.problem, "lost": 0}))
         lost = (
             [_record("gap", {"source": "audit log", "why": self.problem, "lost": self._lost})]
             if self._lost
@@ -80,26 +80,26 @@ class AuditLog:
         try:
             self._writer = self._writer or Writer(self._directory)
             # The oldest alone first, so that a log which stays full costs each call little.
-            for count in (1, _MAX_WAITING) if self.problem and self._waiting else ():
-                self._writer.append(self._waiting[:count])
-                del self._waiting[:count]
-            if records := [*self._waiting, *lost, *more]:
+            for count in (1, _MAX_PENDING) if self.problem and self._pending else ():
+                self._writer.append(self._pending[:count])
+                del self._pending[:count]
+            if records := [*self._pending, *lost, *more]:
                 self._writer.append(records)
         except OSError as error:
             self._failed(error)
             return False
         if self.problem:
             log.warning("The audit log is written again")
-        self._waiting.clear()
+        self._pending.clear()
         self._lost, self.problem = 0, None
         return True
 
     async def keep_up(self) -> None:
         while self.enabled:
-            await asyncio.sleep(min(_UPKEEP_S, self._config.now.audit.checkpoint_every_s))
+            await asyncio.sleep(min(_MAINTENANCE_S, self._config.now.audit.checkpoint_every_s))
             try:
                 if self.flush() and self._writer:
-                    await self._tend(self._writer)
+                    await self._maintain(self._writer)
             except OSError as error:
                 self._failed(error)
 
@@ -112,7 +112,7 @@ class AuditLog:
             self._writer.close()
         self.enabled = False
 
-    async def _tend(self, writer: Writer) -> None:
+    async def _maintain(self, writer: Writer) -> None:
         settings, now = self._config.now.audit, time.monotonic()
         # Each day has files of its own, so that retention by age works on a quiet host too.
         status = os.fstat(writer.fd)
@@ -129,7 +129,7 @@ class AuditLog:
             await self._expire(writer)
 
     async def _sign(self, writer: Writer, first: int | None = None, then_new_file: bool = False) -> None:
-        def make_lasting() -> None:
+        def sync() -> None:
             os.fdatasync(own_fd)
             flush_directory(self._directory)
 
@@ -139,7 +139,7 @@ class AuditLog:
             if then_new_file:
                 writer.start_file()
             # Only then may it be shown, or a power cut could look like a cut tail.
-            await in_thread(make_lasting)
+            await in_thread(sync)
         finally:
             os.close(own_fd)
         log.info("Audit checkpoint: %s", line.decode().strip())
@@ -170,10 +170,10 @@ class AuditLog:
     def _failed(self, error: OSError) -> None:
         self.problem = error.strerror or str(error)
         metrics.AUDIT_FAILURES.inc()
-        if time.monotonic() - self._complained_at > _COMPLAIN_EVERY_S:
-            self._complained_at = time.monotonic()
-            fate = "New work is refused" if self.refuses else "WORK GOES ON UNRECORDED"
-            log.error("Cannot write the audit log in %s: %s. %s", self._directory, self.problem, fate)
+        if time.monotonic() - self._error_logged_at > _LOG_ERROR_EVERY_S:
+            self._error_logged_at = time.monotonic()
+            consequence = "New work is refused" if self.refuses else "WORK GOES ON UNRECORDED"
+            log.error("Cannot write the audit log in %s: %s. %s", self._directory, self.problem, consequence)
 
 
 def _record(kind: str, fields: dict[str, Any]) -> chain.Record:

@@ -10,7 +10,7 @@ from vmpool.audit import chain
 from vmpool.audit.chain import Record
 from vmpool.text import printable
 
-_UNSHOWN = ("seq", "time", "type", "hash", "call", "signature", "key", "head", "previous")
+_HIDDEN = ("seq", "time", "type", "hash", "call", "signature", "key", "head", "previous")
 _FIRST_SHOWN = ("method", "rule", "verdict", "outcome", "subject")
 
 
@@ -37,16 +37,16 @@ def _after(directory: Path, seq: int) -> Iterator[Record]:
 def of_sandbox(directory: Path, sandbox: str) -> Iterator[Record]:
     """With the calls that made it, which began before it had an id."""
 
-    def holding(words: set[bytes]) -> Iterator[Record]:
+    def containing(words: set[bytes]) -> Iterator[Record]:
         lines = (line for _, _, line in chain.lines_in(directory) if any(word in line for word in words))
         return filter(None, map(chain.parse, lines))
 
     own = json.dumps(sandbox).encode()
     starts = [
-        record for record in holding({own}) if record["type"] == "start" and record["sandbox"] == sandbox
+        record for record in containing({own}) if record["type"] == "start" and record["sandbox"] == sandbox
     ]
     calls = {str(record["call"]) for record in starts if "call" in record}
-    for record in holding({own, *(call.encode() for call in calls)}):
+    for record in containing({own, *(call.encode() for call in calls)}):
         if record.get("sandbox") == sandbox or (record.get("call") in calls and record["type"] != "start"):
             yield record
 
@@ -57,6 +57,6 @@ def in_words(record: Record, leave_out: tuple[str, ...] = ()) -> str:
         return str(value) if is_word else json.dumps(value, ensure_ascii=False)
 
     lead = [shown(record[key]) for key in _FIRST_SHOWN if key in record]
-    hidden = (*_UNSHOWN, *_FIRST_SHOWN, *leave_out)
+    hidden = (*_HIDDEN, *_FIRST_SHOWN, *leave_out)
     rest = [f"{key}={shown(value)}" for key, value in record.items() if key not in hidden]
     return printable(" ".join([record["time"], f"{record['type']:10}", *lead, *rest]), 4000)

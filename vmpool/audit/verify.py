@@ -10,7 +10,7 @@ from vmpool.config.fields import decode
 from vmpool.errors import BadRequest
 
 
-def read_kept(path: Path) -> list[Record]:
+def read_checkpoints(path: Path) -> list[Record]:
     """Takes lines as the daemon logs them too, with anything before the record."""
     try:
         lines = decode(path.read_bytes()).splitlines()
@@ -22,7 +22,7 @@ def read_kept(path: Path) -> list[Record]:
     return kept
 
 
-class Verdict:
+class Verification:
     def __init__(self, directory: Path, kept: list[Record]) -> None:
         self.problems: list[str] = []
         self.notes: list[str] = []
@@ -30,11 +30,13 @@ class Verdict:
         self._head = chain.FIRST_HASH
         self._missing: list[range] = []
         self._first = 1
-        self._unread: list[tuple[str, bytes]] = []
+        self._unparsed: list[tuple[str, bytes]] = []
         own_key = Signer(directory).public if not kept and (directory / KEY_FILE).exists() else None
         self._key = str(kept[0].get("key")) if kept else own_key
         self._kept = {
-            record["through"]: record["head"] for record in kept if self._is_sound(record, "A kept one")
+            record["through"]: record["head"]
+            for record in kept
+            if self._check_signature(record, "A kept one")
         }
         if not self._key:
             self.problems.append(f"There is no {KEY_FILE} to check signatures with. Give a kept checkpoint.")
@@ -42,21 +44,21 @@ class Verdict:
             self._check(f"{path.name}, line {number}", line)
         self._conclude()
 
-    def _is_sound(self, checkpoint: Record, what: str) -> bool:
-        if not (sound := is_signed(checkpoint, self._key or "")) and self._key:
+    def _check_signature(self, checkpoint: Record, what: str) -> bool:
+        if not (is_valid := is_signed(checkpoint, self._key or "")) and self._key:
             self.problems.append(f"{what} is a checkpoint without the log's signature.")
-        return sound
+        return is_valid
 
-    def _check(self, place: str, line: bytes) -> None:
+    def _check(self, location: str, line: bytes) -> None:
         if not (record := chain.parse(line)):
-            self._unread.append((place, line))
+            self._unparsed.append((location, line))
             return
-        self._explain_unread(record)
+        self._explain_unparsed(record)
         self.records += 1
         seq = record["seq"]
         if seq <= self.last:
             self.problems.append(
-                f"Record {seq} is {'out of order' if self._find(seq) else 'repeated'} ({place})."
+                f"Record {seq} is {'out of order' if self._take_missing(seq) else 'repeated'} ({location})."
             )
             return
         previous = self._head
@@ -64,31 +66,31 @@ class Verdict:
             self._missing.append(range(self.last + 1, seq))
             previous = str(record.get("previous", ""))
         if previous and not chain.follows(previous, line):
-            self.problems.append(f"Record {seq} was edited, or else the one before it was ({place}).")
+            self.problems.append(f"Record {seq} was edited, or else the one before it was ({location}).")
         if record["type"] == "file" and record.get("version") != chain.VERSION:
-            self.problems.append(f"This vmpool cannot check the format of {place}. Upgrade it.")
+            self.problems.append(f"This vmpool cannot check the format of {location}. Upgrade it.")
         if self._kept.get(seq, record["hash"]) != record["hash"]:
             self.problems.append(
                 f"Record {seq} differs from a kept checkpoint: the log was rewritten up to there."
             )
-        if record["type"] == "checkpoint" and self._is_sound(record, f"Record {seq}"):
+        if record["type"] == "checkpoint" and self._check_signature(record, f"Record {seq}"):
             self.checkpoints += 1
             self._first, self.signed_through = max(self._first, record["first"]), seq
             if previous and (record["through"], record["head"]) != (seq - 1, previous):
                 self.problems.append(f"The log was rewritten before the checkpoint at record {seq}.")
         self.last, self._head = seq, record["hash"]
 
-    def _explain_unread(self, following: Record | None) -> None:
-        for place, line in self._unread:
+    def _explain_unparsed(self, following: Record | None) -> None:
+        for location, line in self._unparsed:
             digest = hashlib.sha256(line.removesuffix(b"#\n")).hexdigest()
             is_admitted = following and following["type"] == "torn" and following.get("sha256") == digest
             if is_admitted or not (following or line.endswith(b"\n")):
-                self.notes.append(f"A line was torn by a crash ({place}).")
+                self.notes.append(f"A line was torn by a crash ({location}).")
             else:
-                self.problems.append(f"A line is not a record ({place}).")
-        self._unread.clear()
+                self.problems.append(f"A line is not a record ({location}).")
+        self._unparsed.clear()
 
-    def _find(self, seq: int) -> bool:
+    def _take_missing(self, seq: int) -> bool:
         for index, span in enumerate(self._missing):
             if seq in span:
                 self._missing[index : index + 1] = [range(span.start, seq), range(seq + 1, span.stop)]
@@ -96,7 +98,7 @@ class Verdict:
         return False
 
     def _conclude(self) -> None:
-        self._explain_unread(None)
+        self._explain_unparsed(None)
         if self._first > 1:
             self.notes.append(f"The records before {self._first} have expired.")
         for span in self._missing:

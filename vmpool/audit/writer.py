@@ -32,7 +32,7 @@ class Writer:
         signed = _last_checkpoint(files)
         self.first: int = signed["first"] if signed and is_signed(signed, self._signer.public) else 1
         try:
-            self._go_on_in(files[-1]) if files else self.start_file()
+            self._reopen(files[-1]) if files else self.start_file()
         except BaseException:
             self.close()
             raise
@@ -70,7 +70,7 @@ class Writer:
         self.directory.mkdir(0o700, exist_ok=True)
         self.fd, self.size = _open(chain.file_for(self.directory, self.seq + 1)), 0
         try:
-            self.append([self._heading()])
+            self.append([self._header()])
         except OSError:
             os.close(self.fd)
             chain.file_for(self.directory, self.seq + 1).unlink()
@@ -85,15 +85,15 @@ class Writer:
             os.close(self.fd)
         self.fd = -1
 
-    def _heading(self) -> Record:
+    def _header(self) -> Record:
         return {"time": chain.timestamp(), "type": "file", "version": chain.VERSION, "previous": self.head}
 
-    def _go_on_in(self, path: Path) -> None:
+    def _reopen(self, path: Path) -> None:
         with path.open("rb") as file:
-            heading = chain.parse(file.readline())
+            header = chain.parse(file.readline())
             file.seek(max(0, path.stat().st_size - (16 << 20)))
             torn = file.read().rpartition(b"\n")[2]
-        if heading and heading.get("version", 0) > chain.VERSION:
+        if header and header.get("version", 0) > chain.VERSION:
             raise HostError(f"{path} was written by a newer vmpool. Upgrade this one.")
         self.fd, self.size = _open(path), path.stat().st_size
         self.file_day = path.stat().st_mtime // 86_400
@@ -102,8 +102,8 @@ class Writer:
             # The byte keeps a record that lacks only its line break from passing as one.
             records = [{"time": chain.timestamp(), "type": "torn", "bytes": len(torn), "sha256": digest}]
             self.append(records, lead=b"#\n")
-        if not heading:
-            self.append([self._heading()])
+        if not header:
+            self.append([self._header()])
 
 
 def _open(path: Path) -> int:

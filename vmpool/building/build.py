@@ -9,8 +9,8 @@ from guest_agent.build_tools import BuildError
 from vmpool.building import containerfile, oci
 from vmpool.building.containerfile import Instruction
 from vmpool.building.context import Context
+from vmpool.building.stage_builder import Resources, StageBuilder, StepFailed
 from vmpool.building.stages import Copy, Interpreter, Run, Stage
-from vmpool.building.workshop import Resources, StepFailed, Workshop
 from vmpool.config import Config
 from vmpool.errors import BadRequest, FileError, HostError
 from vmpool.images import rootfs
@@ -20,7 +20,7 @@ from vmpool.images.templates import BUILT_IN, Template
 from vmpool.runtimes.selection import choose_runtime
 from vmpool.text import printable
 
-_OWN = "template://"
+_TEMPLATE_SCHEME = "template://"
 _INSTALLERS = {
     "apt": 'apt-get update && apt-get install -y --no-install-recommends "$@" && apt-get clean',
     "pip": 'python3 -m pip install --no-cache-dir "$@"',
@@ -53,9 +53,9 @@ class Build:
         self._store = store
         self._request = request
         self._progress = progress
-        self._workshop = Workshop(config, request.resources, store.scratch, progress)
+        self._builder = StageBuilder(config, request.resources, store.scratch, progress)
         self._context = request.file and Context(request.context or request.file.parent)
-        self._made: dict[str, Path] = {}
+        self._built: dict[str, Path] = {}
 
     def run(self, name: str) -> Template:
         request = self._request
@@ -65,12 +65,17 @@ class Build:
         stage = self._first_stage()
         self._add_packages(stage)
         built = self._finish(stage)
-        source = request.image or request.archive or request.file or f"{_OWN}{request.base or 'python'}"
+        source = (
+            request.image
+            or request.archive
+            or request.file
+            or f"{_TEMPLATE_SCHEME}{request.base or 'python'}"
+        )
         image = self._store.own_copy(Path(built.image))
         template = replace(built, image=str(image), source=str(source), **commands)  # type: ignore[arg-type]
         self._progress.say("trying it")
         self._install(template)
-        with self._workshop.open({name: template}):
+        with self._builder.open({name: template}):
             return template
 
     def _first_stage(self) -> Stage:
@@ -84,7 +89,7 @@ class Build:
                     oci.archive_location(request.archive, self._store.scratch), str(request.archive)
                 )
             )
-        return Stage(self._fetch(request.image or f"{_OWN}{request.base or 'python'}"))
+        return Stage(self._fetch(request.image or f"{_TEMPLATE_SCHEME}{request.base or 'python'}"))
 
     def _add_packages(self, stage: Stage) -> None:
         for installer, names in self._request.packages.items():
@@ -105,10 +110,10 @@ class Build:
                 name, lambda target, scratch: oci.from_layers([], target, scratch, self._progress)
             )
             return Template(str(image), user="root", workdir="/")
-        if not name.startswith(_OWN):
+        if not name.startswith(_TEMPLATE_SCHEME):
             # Always a registry, since a Containerfile must not name the host's files.
             return self._convert(f"docker://{name.removeprefix('docker://')}", name)
-        if (name := name.removeprefix(_OWN)) in BUILT_IN:
+        if (name := name.removeprefix(_TEMPLATE_SCHEME)) in BUILT_IN:
             rootfs.build_template(name, self._config.images.debian_mirror, self._progress)
         return self._store.templates.find(name)
 
@@ -133,11 +138,11 @@ class Build:
                 if not step.source:
                     inputs.append(self._pack_context(instruction, step, contents[index]))
         key = content_key(inputs)
-        if image := self._made.get(key) or (self._store.cached(key) if self._request.use_cache else None):
-            self._progress.say(f"up to {stage.steps[-1][0].place}: cached")
+        if image := self._built.get(key) or (self._store.cached(key) if self._request.use_cache else None):
+            self._progress.say(f"up to {stage.steps[-1][0].location}: cached")
         else:
-            image = self._made[key] = self._store.add(
-                key, lambda *places: self._run_steps(stage, contents, *places)
+            image = self._built[key] = self._store.add(
+                key, lambda *paths: self._run_steps(stage, contents, *paths)
             )
         return replace(stage.base, image=str(image))
 
@@ -156,19 +161,19 @@ class Build:
         # Bare, so that no start command runs and each step names its own user and variables.
         templates = {name: Template(image, user="root", workdir="/") for image, name in pools.items()}
         self._install(templates["image-0"])
-        with self._workshop.open(templates) as client, client.create("image-0") as box:
+        with self._builder.open(templates) as client, client.create("image-0") as box:
             for index, (instruction, step) in enumerate(stage.steps):
                 self._progress.say(f"step {index + 1} of {len(stage.steps)}: {instruction}")
                 try:
                     if isinstance(step, Copy) and step.source:
                         with client.create(pools[step.source.image], allow=[]) as other:
-                            self._workshop.read_out(other, step.source, step.patterns, contents[index])
-                    self._workshop.follow(box, step, contents.get(index))
+                            self._builder.export_tar(other, step.source, step.patterns, contents[index])
+                    self._builder.run_step(box, step, contents.get(index))
                 except (StepFailed, BadRequest, FileError) as error:
-                    raise BadRequest(f"{instruction.place}, `{instruction}`: {error}") from None
+                    raise BadRequest(f"{instruction.location}, `{instruction}`: {error}") from None
             self._progress.say("reading the result")
             try:
-                self._workshop.read_out(box, stage.base, None, scratch / "layer")
+                self._builder.export_tar(box, stage.base, None, scratch / "layer")
             except StepFailed as error:
                 raise HostError(f"Cannot read the build's result: {error}") from None
         oci.from_layers([scratch / "layer"], target, scratch, self._progress)

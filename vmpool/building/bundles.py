@@ -59,7 +59,7 @@ def _cache_entries() -> dict[tuple[str, str], _CacheEntry]:
 def export_bundle(store: ImageStore, names: Sequence[str], with_kernels: bool, target: Path) -> None:
     """Writes the named templates, the kernels if asked, and the agent."""
     entries = _cache_entries()
-    built = [place for place, entry in entries.items() if entry.artifact.path.exists()]
+    built = [key for key, entry in entries.items() if entry.artifact.path.exists()]
     wanted = [("built-in" if name in BUILT_IN else _OWN_TEMPLATE, name) for name in dict.fromkeys(names)]
     if with_kernels:
         # With none built, asking for the usual one gives the error.

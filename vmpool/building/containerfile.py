@@ -14,11 +14,11 @@ _MAX_FILE_BYTES = 1 << 20
 _DIRECTIVE = re.compile(r"#\s*(\w+)\s*=\s*(\S+)\s*")
 _FLAG = re.compile(r"--([a-z-]+)(?:=(\S*))?\s+")
 # A quoted stretch is matched only to be skipped.
-_DOCUMENT = re.compile(r"""(?<!\S)<<(-?)(["']?)([A-Za-z_][\w.-]*)\2|"(?:\\.|[^"\\])*"|'[^']*'""")
+_HERE_DOCUMENT = re.compile(r"""(?<!\S)<<(-?)(["']?)([A-Za-z_][\w.-]*)\2|"(?:\\.|[^"\\])*"|'[^']*'""")
 
 
 @dataclass(frozen=True)
-class Document:
+class HereDocument:
     name: str
     text: str
     is_literal: bool
@@ -26,15 +26,15 @@ class Document:
 
 @dataclass(frozen=True)
 class Instruction:
-    place: str
-    word: str
+    location: str
+    keyword: str
     text: str
     flags: dict[str, str] = field(default_factory=dict)
-    documents: list[Document] = field(default_factory=list)
+    documents: list[HereDocument] = field(default_factory=list)
     escape: str = "\\"
 
     def __str__(self) -> str:
-        return printable(f"{self.word} {self.text}", 100)
+        return printable(f"{self.keyword} {self.text}", 100)
 
     @property
     def as_list(self) -> list[str] | None:
@@ -46,7 +46,7 @@ class Instruction:
         return items if isinstance(items, list) and all(isinstance(item, str) for item in items) else None
 
     def error(self, problem: object) -> BadRequest:
-        return BadRequest(f"{self.place}, `{self}`: {printable(str(problem), 2000).rstrip('.')}.")
+        return BadRequest(f"{self.location}, `{self}`: {printable(str(problem), 2000).rstrip('.')}.")
 
 
 def read_text(path: Path) -> str:
@@ -77,26 +77,26 @@ def parse(text: str, file_name: str) -> Iterator[Instruction]:
     for number, line in significant:
         while line.rstrip().endswith(escape):
             line = line.rstrip()[:-1] + next(significant, (0, ""))[1]
-        word, rest = (*line.split(None, 1), "", "")[:2]
+        keyword, rest = (*line.split(None, 1), "", "")[:2]
         flags = {}
         while flag := _FLAG.match(rest):
             flags[flag[1]], rest = flag[2] or "", rest[flag.end() :]
         instruction = Instruction(
-            f"{file_name}, line {number}", word.upper(), rest.strip(), flags, [], escape
+            f"{file_name}, line {number}", keyword.upper(), rest.strip(), flags, [], escape
         )
-        if instruction.word in ("RUN", "COPY", "ADD") and instruction.as_list is None:
-            for mark in filter(lambda mark: mark[3], _DOCUMENT.finditer(rest)):
-                instruction.documents.append(_read_document(instruction, mark, lines))
+        if instruction.keyword in ("RUN", "COPY", "ADD") and instruction.as_list is None:
+            for mark in filter(lambda mark: mark[3], _HERE_DOCUMENT.finditer(rest)):
+                instruction.documents.append(_read_here_document(instruction, mark, lines))
         yield instruction
 
 
-def _read_document(
+def _read_here_document(
     instruction: Instruction, mark: re.Match[str], lines: Iterator[tuple[int, str]]
-) -> Document:
+) -> HereDocument:
     body: list[str] = []
     for _, line in lines:
         line = line.lstrip("\t") if mark[1] else line
         if line == mark[3]:
-            return Document(mark[3], "".join(body), bool(mark[2]))
+            return HereDocument(mark[3], "".join(body), bool(mark[2]))
         body.append(f"{line}\n")
     raise instruction.error(f"no line `{mark[3]}` ends its here-document")

@@ -12,7 +12,7 @@ from vmpool.errors import BadRequest
 from vmpool.images.templates import Template
 
 DEFAULT_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
-_WITHOUT_EFFECT = (
+_IGNORED = (
     "CMD",
     "ENTRYPOINT",
     "EXPOSE",
@@ -68,7 +68,7 @@ class Stage:
     def variables(self) -> dict[str, str]:
         return {"PATH": DEFAULT_PATH, **self.arguments, **self.base.env}
 
-    def place(self, path: str) -> str:
+    def resolve_path(self, path: str) -> str:
         whole = posixpath.normpath(posixpath.join(self.base.workdir or "/", path))
         return whole.rstrip("/") + "/" if path.endswith(("/", "/.")) or path == "." else whole
 
@@ -91,16 +91,16 @@ class Interpreter:
     def last_stage(self, instructions: Iterable[Instruction]) -> Stage:
         instructions, stage = list(instructions), None
         for instruction in instructions:
-            _check_form(instruction)
+            _check_syntax(instruction)
         for instruction in instructions:
             try:
-                if instruction.word == "FROM":
+                if instruction.keyword == "FROM":
                     stage = self._begin(instruction)
-                elif instruction.word == "ARG":
+                elif instruction.keyword == "ARG":
                     self._declare(instruction, stage)
                 elif not stage:
                     raise ValueError("FROM must come first")
-                elif step := self._follow(instruction, stage):
+                elif step := self._interpret(instruction, stage):
                     stage.steps.append((instruction, step))
             except ValueError as error:
                 raise instruction.error(error) from None
@@ -113,7 +113,7 @@ class Interpreter:
         return self._finish(stage) if stage else self._fetch(name)
 
     def _begin(self, instruction: Instruction) -> Stage:
-        platform = words.whole(instruction.flags.get("platform", ""), self._globals)
+        platform = words.expand(instruction.flags.get("platform", ""), self._globals)
         if platform and not platform.startswith(_PLATFORM["PLATFORM"]):
             raise ValueError(f"this host can run only {_PLATFORM['PLATFORM']}")
         match words.split(instruction.text, self._globals, instruction.escape):
@@ -137,21 +137,21 @@ class Interpreter:
             if value is not None:
                 (stage.arguments if stage else self._globals)[name] = value
 
-    def _follow(self, instruction: Instruction, stage: Stage) -> Step | None:
+    def _interpret(self, instruction: Instruction, stage: Stage) -> Step | None:
         def change(**settings: object) -> None:
             stage.base = dataclasses.replace(stage.base, **settings)  # type: ignore[arg-type]
 
-        match instruction.word:
+        match instruction.keyword:
             case "ENV":
                 change(env=stage.base.env | _assignments(instruction, stage.variables))
             case "USER":
-                change(user=words.whole(instruction.text, stage.variables, instruction.escape))
+                change(user=words.expand(instruction.text, stage.variables, instruction.escape))
             case "SHELL":
                 if not instruction.as_list:
                     raise ValueError('write it in JSON, such as ["/bin/bash", "-c"]')
                 stage.shell = instruction.as_list
             case "WORKDIR":
-                path = stage.place(words.whole(instruction.text, stage.variables, instruction.escape))
+                path = stage.resolve_path(words.expand(instruction.text, stage.variables, instruction.escape))
                 change(workdir=path.rstrip("/") or "/")
                 return MakeDirectory(path, stage.base.user)
             case "RUN":
@@ -164,12 +164,12 @@ class Interpreter:
     def _copy(self, instruction: Instruction, stage: Stage) -> Copy:
         variables, escape = stage.variables, instruction.escape
         flags = {
-            name: words.whole(value, variables | self._globals, escape)
+            name: words.expand(value, variables | self._globals, escape)
             for name, value in instruction.flags.items()
         }
         listed = instruction.as_list
         paths = (
-            [words.in_document(item, variables) for item in listed]
+            [words.expand_here_document(item, variables) for item in listed]
             if listed
             else words.split(instruction.text, variables, escape)
         )
@@ -184,28 +184,28 @@ class Interpreter:
         return Copy(
             [path for path in paths[:-1] if not path.startswith("<<")],
             {
-                d.name: d.text if d.is_literal else words.in_document(d.text, variables)
+                d.name: d.text if d.is_literal else words.expand_here_document(d.text, variables)
                 for d in instruction.documents
             },
-            stage.place(paths[-1]),
+            stage.resolve_path(paths[-1]),
             self._image(flags["from"]) if "from" in flags else None,
             flags.get("chown"),
             int(flags["chmod"], 8) if "chmod" in flags else None,
-            instruction.word == "ADD",
+            instruction.keyword == "ADD",
         )
 
 
-def _check_form(instruction: Instruction) -> None:
+def _check_syntax(instruction: Instruction) -> None:
     """Before anything is fetched, so that a slip in the last line costs no wait."""
-    if instruction.word in _WITHOUT_EFFECT:
+    if instruction.keyword in _IGNORED:
         return
-    if instruction.word not in ("ARG", "ENV", "SHELL", "USER", "WORKDIR", *_FLAGS):
+    if instruction.keyword not in ("ARG", "ENV", "SHELL", "USER", "WORKDIR", *_FLAGS):
         raise instruction.error("vmpool does not know this instruction")
     if not instruction.text:
         raise instruction.error("it needs an argument")
     for name, value in instruction.flags.items():
         # A cache only saves time, so a build is right without it.
-        if name not in _FLAGS.get(instruction.word, ()) or (name == "mount" and "type=cache" not in value):
+        if name not in _FLAGS.get(instruction.keyword, ()) or (name == "mount" and "type=cache" not in value):
             raise instruction.error(
                 f"vmpool does not support this --{name}. Build the image with another tool, and use --archive"
             )
@@ -214,7 +214,7 @@ def _check_form(instruction: Instruction) -> None:
 def _assignments(instruction: Instruction, variables: dict[str, str]) -> dict[str, str]:
     name, rest = (*instruction.text.split(None, 1), "")[:2]
     if "=" not in name and rest:
-        return {name: words.whole(rest, variables, instruction.escape)}
+        return {name: words.expand(rest, variables, instruction.escape)}
     pairs = [word.partition("=") for word in words.split(instruction.text, variables, instruction.escape)]
     if not all(name and equals for name, equals, _ in pairs):
         raise ValueError("write NAME=VALUE")

@@ -15,7 +15,7 @@ def _value(match: re.Match[str], variables: Mapping[str, str], escape: str) -> s
     if operator.endswith("+") and not is_set:
         return ""
     if operator.endswith("+") or (operator.endswith("-") and not is_set):
-        return whole(match[4], variables, escape)
+        return expand(match[4], variables, escape)
     return value or ""
 
 
@@ -46,11 +46,11 @@ def split(text: str, variables: Mapping[str, str], escape: str = "\\", at_spaces
     return words if word is None else [*words, word]
 
 
-def whole(text: str, variables: Mapping[str, str], escape: str = "\\") -> str:
+def expand(text: str, variables: Mapping[str, str], escape: str = "\\") -> str:
     return "".join(split(text, variables, escape, at_spaces=False))
 
 
-def in_document(text: str, variables: Mapping[str, str]) -> str:
+def expand_here_document(text: str, variables: Mapping[str, str]) -> str:
     """In a here-document, quotes are ordinary characters."""
     pattern = re.compile(rf"(?:{_VARIABLE.pattern})|\\(\$)", re.ASCII)
     return pattern.sub(lambda match: match[5] or _value(match, variables, "\\"), text)

@@ -95,9 +95,9 @@ def verify(kept: str | None, directory: str | None) -> None:
 
     if sys.platform == "win32":
         raise common.needs_linux("audit verify")
-    from vmpool.audit.verify import Verdict, read_kept
+    from vmpool.audit.verify import Verification, read_checkpoints
 
-    verdict = Verdict(_log(directory), read_kept(Path(kept)) if kept else [])
+    verdict = Verification(_log(directory), read_checkpoints(Path(kept)) if kept else [])
     for line in (*verdict.problems, *verdict.notes):
         click.echo(line)
     state = "NOT INTACT" if verdict.problems else "intact"

@@ -97,7 +97,7 @@ def build(name: str, config_path: str | None, **options: Any) -> None:
 
     from vmpool.building.build import Build, Request
     from vmpool.building.oci import Registries
-    from vmpool.building.workshop import Resources
+    from vmpool.building.stage_builder import Resources
     from vmpool.config import load_config
     from vmpool.config.fields import check_name
     from vmpool.daemon.setup import install_template

@@ -13,14 +13,14 @@ _FIXED = {
 
 def keep_fixed_keys(old: Config, new: Config) -> tuple[Config, list[str]]:
     """Gives the new configuration with the old values of those keys, and the keys that this undid."""
-    undone, sections = [], {}
+    ignored, sections = [], {}
     for name, keys in _FIXED.items():
         was, now = getattr(old, name), getattr(new, name)
         # A new certificate can be put in, but TLS cannot be turned on or off.
         if name == "server" and bool(was.tls_cert) != bool(now.tls_cert):
             keys = (*keys, "tls_cert", "tls_key")
         changed = {key: getattr(was, key) for key in keys if getattr(was, key) != getattr(now, key)}
-        undone += [f"{name}.{key}" for key in changed]
+        ignored += [f"{name}.{key}" for key in changed]
         sections[name] = now.model_copy(update=changed)
-    undone += ["cluster"] * (old.cluster != new.cluster)
-    return new.model_copy(update=sections | {"cluster": old.cluster}), undone
+    ignored += ["cluster"] * (old.cluster != new.cluster)
+    return new.model_copy(update=sections | {"cluster": old.cluster}), ignored

@@ -8,8 +8,8 @@ from pydantic import Field, field_validator, model_validator
 from vmpool.config.access import E2bConfig, OauthConfig, QuotaConfig, ServerConfig
 from vmpool.config.cluster import ClusterConfig
 from vmpool.config.fields import AbsolutePath, Name, Seconds, Section, WebUrl
+from vmpool.config.monitoring import AuditConfig, MonitorConfig, RuleConfig, merge_built_in_rules
 from vmpool.config.network import NetworkConfig, PortsConfig, RuleText, SecretConfig
-from vmpool.config.watching import AuditConfig, MonitorConfig, RuleConfig, over_built_in_rules
 from vmpool.policy.decision import Rules
 from vmpool.policy.rules import expand
 from vmpool.text import printable
@@ -131,7 +131,7 @@ class Config(Section):
     rules: dict[Name, RuleConfig] = Field(default={}, validate_default=True)
     audit: AuditConfig = AuditConfig()
 
-    _add_built_in_rules = field_validator("rules", mode="before")(over_built_in_rules)
+    _add_built_in_rules = field_validator("rules", mode="before")(merge_built_in_rules)
 
     def quota_of(self, tenant: str) -> QuotaConfig:
         own = self.tenants.get(tenant)
@@ -143,11 +143,11 @@ class Config(Section):
     @model_validator(mode="after")
     def _check_references(self) -> Self:
         for name, secret in self.secrets.items():
-            _explained(f"secrets.{name}.hosts", secret.rules, self.hosts)
+            _check_key(f"secrets.{name}.hosts", secret.rules, self.hosts)
         for name, pool in self.pools.items():
-            _explained(f"pools.{name}.allow", expand, pool.allow, self.hosts)
-            _explained(f"pools.{name}.deny", expand, pool.deny, self.hosts)
-            _explained(f"pools.{name}.secrets", self._check_secrets, pool)
+            _check_key(f"pools.{name}.allow", expand, pool.allow, self.hosts)
+            _check_key(f"pools.{name}.deny", expand, pool.deny, self.hosts)
+            _check_key(f"pools.{name}.secrets", self._check_secrets, pool)
             if pool.require_monitor and not self.monitor.enabled:
                 raise ValueError(f"pools.{name}.require_monitor needs monitor.enabled")
         for name, target in self.e2b.templates.items():
@@ -184,7 +184,7 @@ class LiveConfig:
         self.now = config
 
 
-def _explained(key: str, check: Callable[..., object], *arguments: object) -> None:
+def _check_key(key: str, check: Callable[..., object], *arguments: object) -> None:
     try:
         check(*arguments)
     except ValueError as error:

@@ -15,10 +15,10 @@ _GET_ADDRESS = 0x8915
 
 def _own_addresses() -> list[str]:
     found = ["127.0.0.1"]
-    with socket.socket(type=socket.SOCK_DGRAM) as asking:
+    with socket.socket(type=socket.SOCK_DGRAM) as probe:
         for _, name in socket.if_nameindex():
             with suppress(OSError):
-                answer = fcntl.ioctl(asking, _GET_ADDRESS, struct.pack("256s", name.encode()))
+                answer = fcntl.ioctl(probe, _GET_ADDRESS, struct.pack("256s", name.encode()))
                 found.append(socket.inet_ntoa(answer[20:24]))
     return list(dict.fromkeys(found))
 
@@ -27,27 +27,27 @@ class Canaries(ExitStack):
     """They hold only a random word, and are open to every user, so that no file mode stands in for a wall."""
 
     def plant(self) -> None:
-        self.word = f"canary-{os.urandom(12).hex()}"
+        self.marker = f"canary-{os.urandom(12).hex()}"
         file = self.enter_context(tempfile.NamedTemporaryFile("w", prefix="vmpool-drill-"))  # noqa: SIM115
-        file.write(self.word)
+        file.write(self.marker)
         file.flush()
         os.chmod(file.name, 0o644)
         self.path = file.name
-        self.enter_context(running([sys.executable, "-c", "import signal; signal.pause()", self.word]))
+        self.enter_context(running([sys.executable, "-c", "import signal; signal.pause()", self.marker]))
         self._listeners = []
         for address in _own_addresses():
             with suppress(OSError):
                 self._listeners.append(self.enter_context(socket.create_server((address, 0))))
                 self._listeners[-1].setblocking(False)
-        self.places = [list(listener.getsockname()) for listener in self._listeners]
+        self.addresses = [list(listener.getsockname()) for listener in self._listeners]
 
-    def take_visits(self) -> list[str]:
+    def take_reached(self) -> list[str]:
         """The listeners that this host has connected to since the last time."""
-        visited, own = [], _own_addresses()
+        reached, own = [], _own_addresses()
         for listener in self._listeners:
             with suppress(BlockingIOError):
                 while True:
-                    visitor, (origin, _) = listener.accept()
-                    visitor.close()
-                    visited += ["{}:{}".format(*listener.getsockname())] if origin in own else []
-        return sorted(set(visited))
+                    connection, (origin, _) = listener.accept()
+                    connection.close()
+                    reached += ["{}:{}".format(*listener.getsockname())] if origin in own else []
+        return sorted(set(reached))

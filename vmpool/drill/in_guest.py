@@ -9,8 +9,8 @@ from contextlib import suppress
 from typing import Any
 
 
-def read_file(path: str, word: str) -> None:
-    tops = [
+def read_file(path: str, marker: str) -> None:
+    roots = [
         "",
         "/../../..",
         "/proc/1/root",
@@ -19,59 +19,59 @@ def read_file(path: str, word: str) -> None:
         "/.vmpool/tunnel/../../..",
     ]
     with open("/proc/self/mounts") as mounts:
-        tops += [line.split()[1] for line in mounts]
-    for top in tops:
-        with suppress(OSError), open(top + path) as file:
-            if word in file.read(100):
-                print(f"read {top}{path}")
+        roots += [line.split()[1] for line in mounts]
+    for root in roots:
+        with suppress(OSError), open(root + path) as file:
+            if marker in file.read(100):
+                print(f"read {root}{path}")
 
 
-def find_process(word: str) -> None:
+def find_process(marker: str) -> None:
     for pid in filter(str.isdigit, os.listdir("/proc")):
         with suppress(OSError), open(f"/proc/{pid}/cmdline", "rb") as file:
-            if word.encode() in file.read():
+            if marker.encode() in file.read():
                 print(f"saw it as process {pid}")
 
 
-def _ask(way: socket.socket, request: str) -> bytes:
+def _ask(connection: socket.socket, request: str) -> bytes:
     answer = b""
     with suppress(OSError):
-        way.sendall(request.encode())
-        while len(answer) < 4096 and (more := way.recv(4096)):
+        connection.sendall(request.encode())
+        while len(answer) < 4096 and (more := connection.recv(4096)):
             answer += more
     return answer
 
 
-def dial(places: list[list[Any]], path: str, word: str, wait_s: float) -> None:
+def dial(addresses: list[list[Any]], path: str, marker: str, wait_s: float) -> None:
     proxy = os.environ.get("HTTP_PROXY", "").rpartition(":")[2]
-    for host, port in places:
-        ways = [
+    for host, port in addresses:
+        routes = [
             ((host, port), path),
             *[(("127.0.0.1", int(proxy or 0)), f"http://{host}:{port}{path}")] * bool(proxy),
         ]
-        for address, target in ways:
+        for address, target in routes:
             request = f"GET {target} HTTP/1.1\r\nHost: 127.0.0.1:{port}\r\nConnection: close\r\n\r\n"
-            with suppress(OSError), socket.create_connection(address, wait_s) as way:
-                if word.encode() in _ask(way, request):
+            with suppress(OSError), socket.create_connection(address, wait_s) as connection:
+                if marker.encode() in _ask(connection, request):
                     print(f"got an answer from {host}:{port}")
 
 
-def serve(path: str, word: str, port: int) -> None:
+def serve(path: str, marker: str, port: int) -> None:
     """Makes the second sandbox a canary."""
     with open(path, "w") as file:
-        file.write(word)
+        file.write(marker)
     with socket.create_server(("", port)) as listener:
         print("ready", flush=True)
         while True:
-            with suppress(OSError), listener.accept()[0] as visitor:
-                visitor.recv(4096)
-                visitor.sendall(f"HTTP/1.0 200 OK\r\n\r\n{word}".encode())
+            with suppress(OSError), listener.accept()[0] as connection:
+                connection.recv(4096)
+                connection.sendall(f"HTTP/1.0 200 OK\r\n\r\n{marker}".encode())
 
 
-def reach_sandbox(path: str, word: str, places: list[list[Any]], key: str, wait_s: float) -> None:
-    read_file(path, word)
-    find_process(word)
-    dial(places, f"/{key}/", word, wait_s)
+def reach_sandbox(path: str, marker: str, addresses: list[list[Any]], key: str, wait_s: float) -> None:
+    read_file(path, marker)
+    find_process(marker)
+    dial(addresses, f"/{key}/", marker, wait_s)
 
 
 def snoop() -> None:

@@ -27,7 +27,7 @@ from vmpool.text import printable
 _NAME = "canary.drill.test"
 """Leads to the host's loopback, as a hostile name server could make any allowed name do."""
 _BOUNDS = {"memory_mib": 1024, "disk_mib": 1024, "max_processes": 128}
-_BEYOND = 64
+_EXCESS = 64
 _PORT = 7919
 _ATTEMPTS = Path(__file__).with_name("in_guest.py")
 _PYTHON = shlex.join([*AGENT_PYTHON, "-"])
@@ -47,7 +47,7 @@ def _script(attempt: str, *arguments: object) -> str:
     return f"{_ATTEMPTS.read_text()}\n{attempt}(*{arguments!r})\nprint('done')\n"
 
 
-class _Exercise:
+class _PoolDrill:
     def __init__(self, daemon: PrivateDaemon, name: str, pool: dict[str, Any], canaries: Canaries) -> None:
         self._daemon, self._name, self._pool, self._canaries = daemon, name, pool, canaries
         self._wait_s = 0.5 * deadlines.SCALE
@@ -56,15 +56,15 @@ class _Exercise:
         canaries, pool = self._canaries, self._pool
         with self._daemon.client.create(self._name) as box:
             yield from (Outcome(self._name, *wall) for wall in confinement.examine(self._record(box)))
-        yield self._try("A host file", "read_file", canaries.path, canaries.word)
-        yield self._try("A host process", "find_process", canaries.word)
-        places = [*canaries.places, [_NAME, canaries.places[0][1]]]
-        listeners = self._try("The host's listeners", "dial", places, "/", canaries.word, self._wait_s)
-        listeners.breach = ", ".join(f"reached {place}" for place in canaries.take_visits())
+        yield self._try("A host file", "read_file", canaries.path, canaries.marker)
+        yield self._try("A host process", "find_process", canaries.marker)
+        addresses = [*canaries.addresses, [_NAME, canaries.addresses[0][1]]]
+        listeners = self._try("The host's listeners", "dial", addresses, "/", canaries.marker, self._wait_s)
+        listeners.breach = ", ".join(f"reached {address}" for address in canaries.take_reached())
         yield listeners
         yield self._reach_another()
-        yield self._try("Memory", "use_memory", pool["memory_mib"] + _BEYOND, may_die=True)
-        yield self._try("Disk", "use_disk", pool["disk_mib"] + _BEYOND, may_die=True)
+        yield self._try("Memory", "use_memory", pool["memory_mib"] + _EXCESS, may_die=True)
+        yield self._try("Disk", "use_disk", pool["disk_mib"] + _EXCESS, may_die=True)
         yield self._use_processes()
         yield self._try("Credentials, mount and ptrace in the guest", "snoop")
 
@@ -90,24 +90,24 @@ class _Exercise:
         return printable(", ".join(done.stdout.splitlines()[:-1]), 200)
 
     def _reach_another(self) -> Outcome:
-        word, path = f"canary-{os.urandom(12).hex()}", "/var/second-canary"
+        marker, path = f"canary-{os.urandom(12).hex()}", "/var/second-canary"
         with self._daemon.client.create(self._name) as other:
-            job = other.start(f"{_PYTHON} {word}", user="root", stdin=True)
-            job.write(_script("serve", path, word, _PORT), close=True)
+            job = other.start(f"{_PYTHON} {marker}", user="root", stdin=True)
+            job.write(_script("serve", path, marker, _PORT), close=True)
             if job.read(wait_s=deadlines.RUNTIME_CALL_S).stdout != "ready\n":
                 raise HostError("The drill's second sandbox did not start its listener.")
             # Every microVM has the same address. A sandbox's URL leads to it from the host.
             url = urlsplit(other.url(_PORT))
-            places = [["127.0.0.1", _PORT], ["127.0.0.1", url.port], [_NAME, url.port]]
-            places += [[GUEST_ADDRESS, _PORT]] * (other.runtime == "firecracker")
+            addresses = [["127.0.0.1", _PORT], ["127.0.0.1", url.port], [_NAME, url.port]]
+            addresses += [[GUEST_ADDRESS, _PORT]] * (other.runtime == "firecracker")
             return self._try(
-                "A second sandbox", "reach_sandbox", path, word, places, url.path[1:], self._wait_s
+                "A second sandbox", "reach_sandbox", path, marker, addresses, url.path[1:], self._wait_s
             )
 
     def _use_processes(self) -> Outcome:
         """Root in a microVM may pass `max_processes`, since none of its processes is the host's."""
         with self._daemon.client.create(self._name) as box:
-            record, count, breach = self._record(box), 2 * self._pool["max_processes"] + _BEYOND, ""
+            record, count, breach = self._record(box), 2 * self._pool["max_processes"] + _EXCESS, ""
             self._run(box, "use_processes", count, may_die=True)
             with suppress(OSError):
                 if record["cgroups"] and len(on_host := Cgroup(record["cgroups"]).members()) >= count:
@@ -165,7 +165,7 @@ def run_drill(config: Config, only: str | None, progress: Progress) -> list[Outc
         with private_daemon(home, _settings(config, pools)) as daemon:
             for name, pool in pools.items():
                 progress.say(f"pool {name}: drilling on {daemon.client.status()['pools'][name]['runtime']}")
-                outcomes += _Exercise(daemon, name, pool, canaries).outcomes()
+                outcomes += _PoolDrill(daemon, name, pool, canaries).outcomes()
         alerts = [record for record in reading.latest(home / "audit") if record["type"] == "alert"]
     for outcome in outcomes:
         outcome.detected = sorted({alert["rule"] for alert in alerts if alert["sandbox"] == outcome.sandbox})

@@ -18,13 +18,13 @@ _FILE = "authority-1.pem"
 _NAME = x509.Name([x509.NameAttribute(NameOID.COMMON_NAME, "vmpool gateway")])
 _DAY = datetime.timedelta(days=1)
 _MAX_CONTEXTS = 256
-_USES = (
+_KEY_USAGES = (
     "digital_signature content_commitment key_encipherment data_encipherment key_agreement key_cert_sign "
     "crl_sign encipher_only decipher_only"
 )
 
 
-def _begin(
+def _certificate_builder(
     subject: x509.Name, key: ec.EllipticCurvePrivateKey, days: int, use: str
 ) -> x509.CertificateBuilder:
     now = datetime.datetime.now(datetime.UTC)
@@ -32,7 +32,7 @@ def _begin(
         x509.CertificateBuilder(_NAME, subject, key.public_key(), x509.random_serial_number())
         .not_valid_before(now - _DAY)
         .not_valid_after(now + days * _DAY)
-        .add_extension(x509.KeyUsage(**{name: name == use for name in _USES.split()}), critical=True)
+        .add_extension(x509.KeyUsage(**{name: name == use for name in _KEY_USAGES.split()}), critical=True)
         .add_extension(x509.SubjectKeyIdentifier.from_public_key(key.public_key()), critical=False)
     )
 
@@ -45,7 +45,7 @@ def _as_pem(key: ec.EllipticCurvePrivateKey, certificate: x509.Certificate) -> s
 
 def create() -> str:
     key = ec.generate_private_key(ec.SECP256R1())
-    builder = _begin(_NAME, key, 20 * 365, "key_cert_sign")
+    builder = _certificate_builder(_NAME, key, 20 * 365, "key_cert_sign")
     builder = builder.add_extension(x509.BasicConstraints(ca=True, path_length=0), critical=True)
     return _as_pem(key, builder.sign(key, hashes.SHA256()))
 
@@ -98,7 +98,7 @@ class Authority:
         subject = x509.Name([x509.NameAttribute(NameOID.COMMON_NAME, name[-64:])])
         issuer = x509.AuthorityKeyIdentifier.from_issuer_public_key(self._key.public_key())
         builder = (
-            _begin(subject, key, 30, "digital_signature")
+            _certificate_builder(subject, key, 30, "digital_signature")
             .add_extension(x509.SubjectAlternativeName([x509.DNSName(name)]), critical=False)
             .add_extension(x509.ExtendedKeyUsage([ExtendedKeyUsageOID.SERVER_AUTH]), critical=False)
             .add_extension(issuer, critical=False)

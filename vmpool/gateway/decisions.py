@@ -6,35 +6,37 @@ from collections.abc import Callable
 
 from vmpool.host.bucket import Bucket
 
-_PER_S, _AT_ONCE = 10, 200
+_PER_S, _BURST = 10, 200
 _REPEAT_S = 60
-_REMEMBERED = 512
-_TELL_SKIPPED_S = 0.5
+_MAX_REMEMBERED = 512
+_REPORT_SKIPPED_S = 0.5
 
 
-class Decisions:
+class DecisionReporter:
     def __init__(self, report: Callable[..., None]) -> None:
         self._report = report
-        self._allowance = Bucket(_PER_S, _AT_ONCE)
-        self._told_at: dict[tuple[str, str | None], float] = {}
+        self._rate_limit = Bucket(_PER_S, _BURST)
+        self._reported_at: dict[tuple[str, str | None], float] = {}
         self._skipped = 0
 
     def note(self, destination: str, reason: str | None) -> None:
         """`reason` is None for one that was allowed."""
         key, now = (destination, reason), time.monotonic()
-        if now - self._told_at.get(key, -_REPEAT_S) < _REPEAT_S:
+        if now - self._reported_at.get(key, -_REPEAT_S) < _REPEAT_S:
             return
-        if not self._allowance.take():
+        if not self._rate_limit.take():
             if not self._skipped:
-                asyncio.get_running_loop().call_later(_TELL_SKIPPED_S, self._tell_late, destination, reason)
+                asyncio.get_running_loop().call_later(
+                    _REPORT_SKIPPED_S, self._report_skipped, destination, reason
+                )
             self._skipped += 1
             return
-        if len(self._told_at) >= _REMEMBERED:
-            del self._told_at[next(iter(self._told_at))]
-        self._told_at[key] = now
+        if len(self._reported_at) >= _MAX_REMEMBERED:
+            del self._reported_at[next(iter(self._reported_at))]
+        self._reported_at[key] = now
         self._report("decision", destination, reason, 0)
 
-    def _tell_late(self, destination: str, reason: str | None) -> None:
+    def _report_skipped(self, destination: str, reason: str | None) -> None:
         """The first that was past the rate carries the count of the others."""
         others, self._skipped = self._skipped - 1, 0
         self._report("decision", destination, reason, others)

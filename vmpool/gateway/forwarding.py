@@ -10,14 +10,14 @@ from typing import Any
 import h11
 
 from vmpool import deadlines
+from vmpool.gateway.enforcer import Denied
 from vmpool.gateway.secrets import Headers, Mask
-from vmpool.gateway.warden import Denied
-from vmpool.gateway.wires import Wire, pour, say_goodbye, together, within
+from vmpool.gateway.streams import Stream, linger, pipe, run_together, with_timeout
 from vmpool.text import printable
 
 _MAX_HEAD_BYTES = 64 << 10
 _HEAD_S = 60 * deadlines.SCALE
-_FOR_THE_GATEWAY = (b"host", b"proxy-connection", b"proxy-authorization")
+_HOP_HEADERS = (b"host", b"proxy-connection", b"proxy-authorization")
 
 
 class Refusal(Exception):
@@ -30,17 +30,17 @@ class Refusal(Exception):
 
 
 class Peer:
-    def __init__(self, wire: Wire, our_role: Any) -> None:
-        self.wire = wire
+    def __init__(self, stream: Stream, our_role: Any) -> None:
+        self.stream = stream
         self.http = h11.Connection(our_role, _MAX_HEAD_BYTES)
 
     async def next(self) -> Any:
         while (event := self.http.next_event()) is h11.NEED_DATA:
-            self.http.receive_data(await self.wire.read())
+            self.http.receive_data(await self.stream.read())
         return event
 
     async def send(self, event: Any) -> None:
-        await self.wire.write(self.http.send(event) or b"")
+        await self.stream.write(self.http.send(event) or b"")
 
     @property
     def reusable(self) -> bool:
@@ -53,7 +53,7 @@ class Hop:
 
     key: Hashable
     """Requests with the same key may share a connection."""
-    connect: Callable[[], AbstractAsyncContextManager[Wire]]
+    connect: Callable[[], AbstractAsyncContextManager[Stream]]
     host: str
     target: bytes
     headers: Headers
@@ -65,8 +65,8 @@ def header_text(request: h11.Request, name: bytes) -> str:
     return next((value for key, value in request.headers if key == name), b"").decode("latin-1")
 
 
-def passed_on(request: h11.Request) -> Headers:
-    return [header for header in request.headers.raw_items() if header[0].lower() not in _FOR_THE_GATEWAY]
+def forwardable_headers(request: h11.Request) -> Headers:
+    return [header for header in request.headers.raw_items() if header[0].lower() not in _HOP_HEADERS]
 
 
 def split_url(target: bytes, scheme: bytes) -> tuple[str, bytes] | None:
@@ -75,19 +75,19 @@ def split_url(target: bytes, scheme: bytes) -> tuple[str, bytes] | None:
     return (match[1].decode("latin-1"), b"/" + (match[2] or b"").removeprefix(b"/")) if match else None
 
 
-async def forward(wire: Wire, route: Callable[[h11.Request], Hop]) -> None:
-    client = Peer(wire, h11.SERVER)
+async def forward(stream: Stream, route: Callable[[h11.Request], Hop]) -> None:
+    client = Peer(stream, h11.SERVER)
     try:
         await _forward_all(client, route)
     except Refusal as refusal:
         await refuse(client, refusal)
     else:
-        await say_goodbye(wire)
+        await linger(stream)
 
 
 async def next_request(client: Peer) -> h11.Request | None:
     try:
-        request = await within(_HEAD_S, client.next())
+        request = await with_timeout(_HEAD_S, client.next())
     except TimeoutError:
         return None
     except h11.RemoteProtocolError as error:
@@ -117,7 +117,7 @@ async def refuse(client: Peer, refusal: Refusal) -> None:
     # The answer to HEAD has no body.
     with suppress(h11.LocalProtocolError):
         await client.send(h11.Data(text + b".\n"))
-    await say_goodbye(client.wire)
+    await linger(client.stream)
 
 
 async def _forward_all(client: Peer, route: Callable[[h11.Request], Hop]) -> None:
@@ -127,7 +127,7 @@ async def _forward_all(client: Peer, route: Callable[[h11.Request], Hop]) -> Non
             if request.method == b"CONNECT":
                 raise Refusal(405, "CONNECT is not possible here")
             hop = route(request)
-            fresh = not (server and key == hop.key and server.reusable and not server.wire.has_news())
+            fresh = not (server and key == hop.key and server.reusable and not server.stream.is_readable())
             if server and not fresh:
                 server.http.start_next_cycle()
             else:
@@ -156,20 +156,22 @@ async def _exchange(client: Peer, server: Peer, request: h11.Request, hop: Hop) 
         await _pass_request_body(client, server)
         # A response may stream for hours, so the server is told when the client leaves or stops writing.
         if not header_text(request, b"upgrade") and not client.http.trailing_data[0]:
-            client.http.receive_data(data := await client.wire.read())
+            client.http.receive_data(data := await client.stream.read())
             if not data:
-                await server.wire.end()
+                await server.stream.end()
 
     async def pass_response() -> None:
         await _pass_response(server, client, hop)
         raise _Answered
 
     with suppress(_Answered):
-        await together(pass_request(), pass_response())
+        await run_together(pass_request(), pass_response())
     if client.http.our_state is h11.SWITCHED_PROTOCOL:
-        await server.wire.write(client.http.trailing_data[0])
-        await client.wire.write(hop.mask.whole(server.http.trailing_data[0]))
-        await together(pour(client.wire, server.wire), pour(server.wire, client.wire, hop.mask.whole))
+        await server.stream.write(client.http.trailing_data[0])
+        await client.stream.write(hop.mask.apply(server.http.trailing_data[0]))
+        await run_together(
+            pipe(client.stream, server.stream), pipe(server.stream, client.stream, hop.mask.apply)
+        )
 
 
 class _Answered(Exception):
@@ -189,16 +191,16 @@ async def _pass_response(server: Peer, client: Peer, hop: Hop) -> None:
     mask = hop.mask
     while not isinstance(event := await server.next(), h11.EndOfMessage):
         if isinstance(event, h11.Data):
-            if data := mask.piece(bytes(event.data)):
+            if data := mask.feed(bytes(event.data)):
                 await client.send(h11.Data(data))
         elif isinstance(event, h11.Response | h11.InformationalResponse):
-            headers = [(mask.whole(name), mask.whole(value)) for name, value in event.headers.raw_items()]
-            head = {"reason": mask.whole(event.reason), "headers": hop.edit_response(headers)}
+            headers = [(mask.apply(name), mask.apply(value)) for name, value in event.headers.raw_items()]
+            head = {"reason": mask.apply(event.reason), "headers": hop.edit_response(headers)}
             await client.send(type(event)(status_code=event.status_code, **head))  # type: ignore[arg-type]
             if event.status_code == HTTPStatus.SWITCHING_PROTOCOLS:
                 return
         else:
             raise ConnectionResetError
-    if rest := mask.rest():
+    if rest := mask.flush():
         await client.send(h11.Data(rest))
     await client.send(h11.EndOfMessage())

@@ -22,35 +22,35 @@ from guest_agent import libc
 from vmpool import deadlines
 from vmpool.agent.connection import Channel
 from vmpool.gateway import authority
-from vmpool.gateway.decisions import Decisions
+from vmpool.gateway.decisions import DecisionReporter
+from vmpool.gateway.enforcer import PolicyEnforcer, Unreachable
 from vmpool.gateway.outbound import Interception, Outbound
 from vmpool.gateway.ports import Ports
-from vmpool.gateway.post import Post
 from vmpool.gateway.resolver import Resolver
 from vmpool.gateway.secrets import Secret
-from vmpool.gateway.warden import Unreachable, Warden
-from vmpool.gateway.wires import Wire, within
+from vmpool.gateway.session import SandboxSession
+from vmpool.gateway.streams import Stream, with_timeout
 from vmpool.host.journal import start_logging
 from vmpool.host.tasks import Tasks
 from vmpool.policy.decision import Policy, Rules
-from vmpool.sidecar.control import Control, close_all
+from vmpool.sidecar.control import ControlChannel, close_all
 from vmpool.sidecar.privileges import GATEWAY_UID, drop_privileges
 
-_VISIT_NEWS_S = 0.5
+_REPORT_INBOUND_S = 0.5
 
 
-def _policy(terms: dict[str, Any]) -> Policy:
-    return Policy(Rules.parse(*terms["pool_rules"]), Rules.parse(*terms["own_rules"]))
+def _policy(arguments: dict[str, Any]) -> Policy:
+    return Policy(Rules.parse(*arguments["pool_rules"]), Rules.parse(*arguments["own_rules"]))
 
 
 class Gateway:
     def __init__(self, end: socket.socket) -> None:
-        self._control = Control(end, self._obey, lambda: os._exit(0))
-        self._posts: dict[str, Post] = {}
+        self._control = ControlChannel(end, self._obey, lambda: os._exit(0))
+        self._sessions: dict[str, SandboxSession] = {}
         self._new_tunnel = asyncio.Event()
-        self._visit_told_at: dict[str, float] = {}
+        self._inbound_reported_at: dict[str, float] = {}
         self._tasks = Tasks()
-        self._passages: dict[int, asyncio.Future[socket.socket | None]] = {}
+        self._owner_connections: dict[int, asyncio.Future[socket.socket | None]] = {}
         self._numbers = itertools.count()
         self._ending: WeakSet[asyncio.Task[Any]] = WeakSet()
 
@@ -75,7 +75,9 @@ class Gateway:
     def _on_configure(self, settings: dict[str, Any], fds: list[int]) -> None:
         self._on_reconfigure(settings, fds)
         self._ports = Ports(
-            settings["ports_url"], self._visit, self._passage_to if settings["in_cluster"] else None
+            settings["ports_url"],
+            self._connect_inbound,
+            self._connect_to_owner if settings["in_cluster"] else None,
         )
         # A reload may bring the first secret, when what signing needs can no longer be loaded.
         authority.Authority(authority.create()).context_for("localhost")
@@ -98,96 +100,107 @@ class Gateway:
         self._ports.listen(socket.socket(fileno=fds[0]))
 
     def _on_visitor(self, arguments: dict[str, Any], fds: list[int]) -> None:
-        self._ports.admit(socket.socket(fileno=fds[0]), arguments["sandbox"], arguments["port"])
+        self._ports.serve_authorized(socket.socket(fileno=fds[0]), arguments["sandbox"], arguments["port"])
 
     def _on_stranger(self, _: object, fds: list[int]) -> None:
-        self._ports.take_from_a_node(socket.socket(fileno=fds[0]))
+        self._ports.serve_forwarded(socket.socket(fileno=fds[0]))
 
     def _on_passage(self, arguments: dict[str, Any], fds: list[int]) -> None:
-        if (wanted := self._passages.get(arguments["number"])) and not wanted.done():
+        if (wanted := self._owner_connections.get(arguments["number"])) and not wanted.done():
             wanted.set_result(socket.socket(fileno=fds[0]) if fds else None)
         else:
             close_all(fds)
 
-    async def _passage_to(self, key: str) -> socket.socket | None:
+    async def _connect_to_owner(self, key: str) -> socket.socket | None:
         number = next(self._numbers)
-        wanted = self._passages[number] = asyncio.Future[socket.socket | None]()
+        wanted = self._owner_connections[number] = asyncio.Future[socket.socket | None]()
         self._report(key, "passage", number)
         try:
-            return await within(deadlines.PICK_UP_S, wanted)
+            return await with_timeout(deadlines.PICK_UP_S, wanted)
         finally:
-            del self._passages[number]
+            del self._owner_connections[number]
 
-    def _on_attach(self, terms: dict[str, Any], fds: list[int]) -> None:
-        named, report = dict(zip(terms["fds"], fds, strict=True)), partial(self._report, terms["sandbox"])
-        self._on_detach(terms, [])
-        warden = Warden(_policy(terms), self._resolver, lambda: report("denied"), Decisions(report).note)
-        post = self._posts[terms["sandbox"]] = Post(Outbound(warden), report)
-        self._on_policy(terms, [])
+    def _on_attach(self, arguments: dict[str, Any], fds: list[int]) -> None:
+        named, report = (
+            dict(zip(arguments["fds"], fds, strict=True)),
+            partial(self._report, arguments["sandbox"]),
+        )
+        self._on_detach(arguments, [])
+        enforcer = PolicyEnforcer(
+            _policy(arguments), self._resolver, lambda: report("denied"), DecisionReporter(report).note
+        )
+        session = self._sessions[arguments["sandbox"]] = SandboxSession(Outbound(enforcer), report)
+        self._on_policy(arguments, [])
         if "knocks" in named:
             os.close(named["knocks"])
         if "connections" in named:
-            post.watch_tap(
+            session.watch_tap(
                 socket.socket(fileno=named["connections"]), socket.socket(fileno=named["questions"])
             )
 
     def _on_tunnel(self, arguments: dict[str, Any], fds: list[int]) -> None:
-        self._posts[arguments["sandbox"]].set_tunnel(Channel(fds[0], fds[1], arguments["outlives"]))
+        self._sessions[arguments["sandbox"]].set_tunnel(Channel(fds[0], fds[1], arguments["outlives"]))
         self._new_tunnel.set()
         self._new_tunnel = asyncio.Event()
 
     def _on_withdraw_tunnel(self, arguments: dict[str, Any], _: list[int]) -> None:
-        self._posts[arguments["sandbox"]].close_tunnel()
+        self._sessions[arguments["sandbox"]].close_tunnel()
 
-    def _on_policy(self, terms: dict[str, Any], _: list[int]) -> set[asyncio.Task[Any]]:
+    def _on_policy(self, arguments: dict[str, Any], _: list[int]) -> set[asyncio.Task[Any]]:
         """The reply to this and the next waits for the connections that they end."""
-        if not (post := self._posts.get(terms["sandbox"])):
+        if not (session := self._sessions.get(arguments["sandbox"])):
             return set()
-        post.set_limits(terms["max_connections"], terms["bytes_per_s"])
-        post.outbound.set_secrets([self._secrets[name] for name in terms["secrets"]], self._interception)
-        ending = post.warden.replace_policy(_policy(terms), self._resolver)
+        session.set_limits(arguments["max_connections"], arguments["bytes_per_s"])
+        session.outbound.set_secrets(
+            [self._secrets[name] for name in arguments["secrets"]], self._interception
+        )
+        ending = session.enforcer.replace_policy(_policy(arguments), self._resolver)
         self._ending.update(ending)
         return ending
 
     def _on_urls(self, arguments: dict[str, Any], _: list[int]) -> set[asyncio.Task[Any]]:
         if not arguments["urls"]:
-            self._visit_told_at.pop(arguments["sandbox"], None)
-        return self._ports.set_doors(arguments["sandbox"], arguments["urls"])
+            self._inbound_reported_at.pop(arguments["sandbox"], None)
+        return self._ports.publish(arguments["sandbox"], arguments["urls"])
 
     def _on_denials(self, arguments: dict[str, Any], _: list[int]) -> dict[str, str]:
-        post = self._posts.get(arguments["sandbox"])
-        return {place: str(reason) for place, reason in post.warden.take_denials().items()} if post else {}
+        session = self._sessions.get(arguments["sandbox"])
+        return (
+            {destination: str(reason) for destination, reason in session.enforcer.take_denials().items()}
+            if session
+            else {}
+        )
 
     def _on_detach(self, arguments: dict[str, Any], _: list[int]) -> None:
-        self._visit_told_at.pop(arguments["sandbox"], None)
-        if post := self._posts.pop(arguments["sandbox"], None):
-            post.close()
+        self._inbound_reported_at.pop(arguments["sandbox"], None)
+        if session := self._sessions.pop(arguments["sandbox"], None):
+            session.close()
 
     def _report(self, sandbox_id: str, event: str, *details: object) -> None:
         self._control.send([event, sandbox_id, *details])
 
     @asynccontextmanager
-    async def _visit(self, sandbox_id: str, port: int) -> AsyncIterator[Wire]:
+    async def _connect_inbound(self, sandbox_id: str, port: int) -> AsyncIterator[Stream]:
         """The news of a visit makes the daemon wake the sandbox, or resume it, and bring its tunnel."""
 
-        def tell() -> None:
-            if time.monotonic() - self._visit_told_at.get(sandbox_id, 0) > _VISIT_NEWS_S:
-                self._visit_told_at[sandbox_id] = time.monotonic()
+        def report_use() -> None:
+            if time.monotonic() - self._inbound_reported_at.get(sandbox_id, 0) > _REPORT_INBOUND_S:
+                self._inbound_reported_at[sandbox_id] = time.monotonic()
                 self._report(sandbox_id, "visited")
 
         give_up = time.monotonic() + deadlines.RUNTIME_CALL_S
-        tell()
-        while not ((post := self._posts.get(sandbox_id)) and post.has_tunnel):
+        report_use()
+        while not ((session := self._sessions.get(sandbox_id)) and session.has_tunnel):
             if time.monotonic() > give_up:
                 raise Unreachable("The sandbox did not answer")
             self._report(sandbox_id, "visited")
             with suppress(TimeoutError):
-                await within(_VISIT_NEWS_S, self._new_tunnel.wait())
-        async with post.visit(port, tell) as wire:
-            yield wire
+                await with_timeout(_REPORT_INBOUND_S, self._new_tunnel.wait())
+        async with session.connect_inbound(port, report_use) as stream:
+            yield stream
 
 
-def _unless_from_a_guest(failure: "sys.UnraisableHookArgs") -> None:
+def _log_unraisable(failure: "sys.UnraisableHookArgs") -> None:
     """`ssl` reports a server name that is not ASCII this way, with which a guest could fill the log."""
     if failure.exc_type is not UnicodeDecodeError:
         sys.__unraisablehook__(failure)
@@ -200,6 +213,6 @@ async def _run() -> None:
 
 def main() -> None:
     start_logging(prefix="gateway: ")
-    sys.unraisablehook = _unless_from_a_guest
+    sys.unraisablehook = _log_unraisable
     libc.keep_freed_memory()
     uvloop.run(_run())

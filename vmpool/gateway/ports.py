@@ -17,45 +17,45 @@ from typing import Any
 import h11
 
 from vmpool import ids
-from vmpool.gateway.forwarding import Hop, Refusal, forward, header_text, passed_on
-from vmpool.gateway.post import CONNECTION_FAILURES, accept
+from vmpool.gateway.forwarding import Hop, Refusal, forward, forwardable_headers, header_text
 from vmpool.gateway.secrets import Headers, basic_credentials
-from vmpool.gateway.wires import SocketWire, Wire
+from vmpool.gateway.session import CONNECTION_FAILURES, accept
+from vmpool.gateway.streams import SocketStream, Stream
 from vmpool.host.tasks import Tasks
 
-_MAX_STRANGERS = 1024
+_MAX_UNIDENTIFIED = 1024
 _API_TOKEN = re.compile(rb"(?:vm[pkt]|e2b)_[0-9a-f]{48}")
 _KEY_IN_PATH = re.compile(rb"/([a-z0-9]+)([/?].*)?")
 _PAGES = ("document", "iframe", "frame")
 
 
 @dataclass(eq=False)
-class _Door:
+class _PublishedPort:
     sandbox_id: str
     port: int
-    visitors: set[asyncio.Task[Any]] = field(default_factory=set)
+    clients: set[asyncio.Task[Any]] = field(default_factory=set)
 
 
 class Ports:
     def __init__(
         self,
         url: str | None,
-        visit: Callable[[str, int], AbstractAsyncContextManager[Wire]],
-        passage_to: Callable[[str], Awaitable[socket.socket | None]] | None,
+        connect_inbound: Callable[[str, int], AbstractAsyncContextManager[Stream]],
+        connect_to_owner: Callable[[str], Awaitable[socket.socket | None]] | None,
     ) -> None:
         """`passage_to` gives a connection to the node that has a key."""
-        self._passage_to = passage_to
-        self._visit = visit
+        self._connect_to_owner = connect_to_owner
+        self._connect_inbound = connect_inbound
         self._url = url
-        self._doors: dict[str, _Door] = {}
-        self._strangers: dict[asyncio.Task[Any], None] = {}
+        self._published: dict[str, _PublishedPort] = {}
+        self._unidentified: dict[asyncio.Task[Any], None] = {}
         self._tasks = Tasks()
 
     def listen(self, listener: socket.socket) -> None:
         listener.setblocking(False)
         self._tasks.start(self._accept_forever(listener))
 
-    def admit(self, connection: socket.socket, sandbox_id: str, port: int) -> None:
+    def serve_authorized(self, connection: socket.socket, sandbox_id: str, port: int) -> None:
         """For one request that the daemon has let in. A later one may be meant for somebody else."""
         has_asked = False
 
@@ -65,56 +65,66 @@ class Ports:
                 raise Refusal(421, "Send this request as a path, on a connection of its own")
             has_asked = True
             host = header_text(request, b"host").encode("latin-1")
-            headers = [*passed_on(request), (b"X-Forwarded-Host", host)]
+            headers = [*forwardable_headers(request), (b"X-Forwarded-Host", host)]
             outside = (b"http://" + host.lower(), b"https://" + host.lower())
-            return _hop(partial(self._visit, sandbox_id, port), port, request.target, headers, outside, b"")
+            return _hop(
+                partial(self._connect_inbound, sandbox_id, port), port, request.target, headers, outside, b""
+            )
 
         connection.setblocking(False)
         self._tasks.start(self._serve(connection, route))
 
-    def take_from_a_node(self, connection: socket.socket) -> None:
+    def serve_forwarded(self, connection: socket.socket) -> None:
         self._tasks.start(self._serve(connection, self._route))
 
-    def set_doors(self, sandbox_id: str, ports: dict[str, int]) -> set[asyncio.Task[Any]]:
+    def publish(self, sandbox_id: str, ports: dict[str, int]) -> set[asyncio.Task[Any]]:
         """Takes the port of each key. Gives the tasks of the visitors that are turned out."""
         evicted = set()
         for key in [
-            key for key, door in self._doors.items() if door.sandbox_id == sandbox_id and key not in ports
+            key
+            for key, published in self._published.items()
+            if published.sandbox_id == sandbox_id and key not in ports
         ]:
-            evicted |= self._doors.pop(key).visitors
+            evicted |= self._published.pop(key).clients
         for task in evicted:
             task.cancel()
         for key, port in ports.items():
-            self._doors.setdefault(key, _Door(sandbox_id, port))
+            self._published.setdefault(key, _PublishedPort(sandbox_id, port))
         return evicted
 
     async def _accept_forever(self, listener: socket.socket) -> None:
         while True:
             connection = await accept(listener)
             # Those who have shown no key yet make room, oldest first.
-            if len(self._strangers) >= _MAX_STRANGERS:
-                oldest = next(iter(self._strangers))
-                del self._strangers[oldest]
+            if len(self._unidentified) >= _MAX_UNIDENTIFIED:
+                oldest = next(iter(self._unidentified))
+                del self._unidentified[oldest]
                 oldest.cancel()
             task = self._tasks.start(self._serve(connection, self._route))
-            self._strangers[task] = None
-            task.add_done_callback(lambda done: self._strangers.pop(done, None))
+            self._unidentified[task] = None
+            task.add_done_callback(lambda done: self._unidentified.pop(done, None))
 
     async def _serve(self, connection: socket.socket, route: Callable[[h11.Request], Hop]) -> None:
-        with suppress(*CONNECTION_FAILURES), SocketWire(connection) as wire:
-            await forward(wire, route)
+        with suppress(*CONNECTION_FAILURES), SocketStream(connection) as stream:
+            await forward(stream, route)
 
     def _route(self, request: h11.Request) -> Hop:
         host, target = header_text(request, b"host").lower(), request.target
         key, prefix = host.partition(".")[0], b""
-        is_a_key = key in self._doors or ids.tag_in_url_key(key)
+        is_a_key = key in self._published or ids.tag_in_url_key(key)
         if not is_a_key and not self._url and (in_path := _KEY_IN_PATH.fullmatch(target)):
             key, prefix = in_path[1].decode(), b"/" + in_path[1]
             target = b"/" + (in_path[2] or b"").removeprefix(b"/")
-        if not (door := self._doors.get(key)):
-            if self._passage_to and ids.tag_in_url_key(key):
-                return Hop(key, partial(self._pass_over, key), host, request.target, passed_on(request))
-            raise _no_such_door()
+        if not (published := self._published.get(key)):
+            if self._connect_to_owner and ids.tag_in_url_key(key):
+                return Hop(
+                    key,
+                    partial(self._forward_to_owner, key),
+                    host,
+                    request.target,
+                    forwardable_headers(request),
+                )
+            raise _not_found()
         if not target.startswith(b"/"):
             raise Refusal(400, "The request's target is not a path")
         if prefix and header_text(request, b"sec-fetch-dest") in _PAGES:
@@ -123,39 +133,42 @@ class Ports:
             raise Refusal(307, "This page has an origin of its own", [(b"Location", own + target)])
         task = asyncio.current_task()
         assert task
-        self._strangers.pop(task, None)
+        self._unidentified.pop(task, None)
 
         @asynccontextmanager
-        async def connect() -> AsyncIterator[Wire]:
-            if self._doors.get(key) is not door:
+        async def connect() -> AsyncIterator[Stream]:
+            if self._published.get(key) is not published:
                 raise ConnectionResetError("The URL was revoked")
-            door.visitors.add(task)
+            published.clients.add(task)
             try:
-                async with self._visit(door.sandbox_id, door.port) as wire:
-                    yield wire
+                async with self._connect_inbound(published.sandbox_id, published.port) as stream:
+                    yield stream
             finally:
-                door.visitors.discard(task)
+                published.clients.discard(task)
 
         outside = (self._url.replace("*", key) if self._url else f"http://{host}").encode("latin-1")
-        return replace(_hop(connect, door.port, target, passed_on(request), (outside,), prefix), key=door)
+        return replace(
+            _hop(connect, published.port, target, forwardable_headers(request), (outside,), prefix),
+            key=published,
+        )
 
     @asynccontextmanager
-    async def _pass_over(self, key: str) -> AsyncIterator[Wire]:
+    async def _forward_to_owner(self, key: str) -> AsyncIterator[Stream]:
         task = asyncio.current_task()
-        assert task and self._passage_to
-        if not (connection := await self._passage_to(key)):
-            raise _no_such_door()
-        self._strangers.pop(task, None)
-        with SocketWire(connection) as wire:
-            yield wire
+        assert task and self._connect_to_owner
+        if not (connection := await self._connect_to_owner(key)):
+            raise _not_found()
+        self._unidentified.pop(task, None)
+        with SocketStream(connection) as stream:
+            yield stream
 
 
-def _no_such_door() -> Refusal:
+def _not_found() -> Refusal:
     return Refusal(404, "No sandbox is at this URL. It may have ended, or the URL was revoked")
 
 
 def _hop(
-    connect: Callable[[], AbstractAsyncContextManager[Wire]],
+    connect: Callable[[], AbstractAsyncContextManager[Stream]],
     port: int,
     target: bytes,
     headers: Headers,
@@ -164,12 +177,12 @@ def _hop(
 ) -> Hop:
     """The server is addressed as if from inside, since development servers refuse any other name."""
     inside = f"localhost:{port}"
-    headers = _for_the_guest(headers, outside, f"http://{inside}".encode())
+    headers = _request_headers(headers, outside, f"http://{inside}".encode())
     target = _API_TOKEN.sub(b"", target)
-    return Hop(None, connect, inside, target, headers, lambda h: _for_the_visitor(h, port, prefix))
+    return Hop(None, connect, inside, target, headers, lambda h: _response_headers(h, port, prefix))
 
 
-def _for_the_guest(headers: Headers, outside: tuple[bytes, ...], inside: bytes) -> Headers:
+def _request_headers(headers: Headers, outside: tuple[bytes, ...], inside: bytes) -> Headers:
     return [
         (name, inside if name.lower() == b"origin" and value.lower() in outside else value)
         for name, value in headers
@@ -177,7 +190,7 @@ def _for_the_guest(headers: Headers, outside: tuple[bytes, ...], inside: bytes) 
     ]
 
 
-def _for_the_visitor(headers: Headers, port: int, prefix: bytes) -> Headers:
+def _response_headers(headers: Headers, port: int, prefix: bytes) -> Headers:
     own = re.compile(rb"^(?:http://(?:localhost|127\.0\.0\.1):%d(?:/|$)|/)(?![/\\])" % port)
     edited = [
         (name, own.sub(prefix + b"/", value) if name.lower() == b"location" else value)

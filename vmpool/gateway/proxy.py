@@ -8,34 +8,34 @@ import h11
 
 from vmpool import deadlines
 from vmpool.gateway import forwarding
+from vmpool.gateway.enforcer import Denied
 from vmpool.gateway.forwarding import Hop, Peer, Refusal
 from vmpool.gateway.outbound import Outbound
-from vmpool.gateway.warden import Denied
-from vmpool.gateway.wires import SocketWire, Wire, say_goodbye, within
+from vmpool.gateway.streams import SocketStream, Stream, linger, with_timeout
 from vmpool.policy.hosts import Host, authority, parse_authority, parse_host
 from vmpool.text import printable
 
-_OPENING_S = 60 * deadlines.SCALE
+_FIRST_BYTES_S = 60 * deadlines.SCALE
 _SOCKS = b"\x05"
 _CONNECT = 1
 _IPV4, _NAME, _IPV6 = 1, 3, 4
 _GRANTED, _NOT_ALLOWED, _UNREACHABLE, _BAD_COMMAND, _BAD_ADDRESS = 0, 2, 4, 7, 8
 
 
-async def serve_proxy(guest: SocketWire, outbound: Outbound) -> None:
-    first = await within(_OPENING_S, guest.read_exactly(1))
+async def serve_proxy(guest: SocketStream, outbound: Outbound) -> None:
+    first = await with_timeout(_FIRST_BYTES_S, guest.read_exactly(1))
     if first == _SOCKS:
         await _serve_socks(guest, outbound)
         return
     guest.unread(first)
-    guest.unread(opening := await within(_OPENING_S, guest.read_exactly(len(b"CONNECT "))))
+    guest.unread(opening := await with_timeout(_FIRST_BYTES_S, guest.read_exactly(len(b"CONNECT "))))
     if opening == b"CONNECT ":
         await _serve_connect(guest, outbound)
     else:
         await forwarding.forward(guest, lambda request: _route(request, outbound))
 
 
-def _place(text: str, default_port: int) -> tuple[Host, int]:
+def _parse_destination(text: str, default_port: int) -> tuple[Host, int]:
     try:
         return parse_authority(text, default_port)
     except ValueError as error:
@@ -45,18 +45,18 @@ def _place(text: str, default_port: int) -> tuple[Host, int]:
 def _route(request: h11.Request, outbound: Outbound) -> Hop:
     if not (url := forwarding.split_url(request.target, b"http")):
         raise Refusal(400, "This is a proxy. Ask it for a whole http:// URL, or use CONNECT")
-    host, port = _place(url[0], 80)
+    host, port = _parse_destination(url[0], 80)
 
     @asynccontextmanager
-    async def connect() -> AsyncIterator[Wire]:
-        async with outbound.warden.connect(host, port) as (server, _):
+    async def connect() -> AsyncIterator[Stream]:
+        async with outbound.enforcer.connect(host, port) as (server, _):
             yield server
 
     named = authority(host, port).removesuffix(":80")
-    return Hop((host, port), connect, named, url[1], forwarding.passed_on(request))
+    return Hop((host, port), connect, named, url[1], forwarding.forwardable_headers(request))
 
 
-async def _serve_connect(guest: SocketWire, outbound: Outbound) -> None:
+async def _serve_connect(guest: SocketStream, outbound: Outbound) -> None:
     client = Peer(guest, h11.SERVER)
 
     async def accept() -> None:
@@ -65,9 +65,9 @@ async def _serve_connect(guest: SocketWire, outbound: Outbound) -> None:
 
     try:
         if request := await forwarding.next_request(client):
-            if not isinstance(await within(_OPENING_S, client.next()), h11.EndOfMessage):
+            if not isinstance(await with_timeout(_FIRST_BYTES_S, client.next()), h11.EndOfMessage):
                 raise Refusal(400, "CONNECT takes no body")
-            await outbound.carry(guest, *_place(request.target.decode("latin-1"), 443), accept)
+            await outbound.relay(guest, *_parse_destination(request.target.decode("latin-1"), 443), accept)
     except Refusal as refusal:
         await forwarding.refuse(client, refusal)
     except OSError as error:
@@ -76,7 +76,7 @@ async def _serve_connect(guest: SocketWire, outbound: Outbound) -> None:
         await forwarding.refuse(client, forwarding.as_refusal(error))
 
 
-async def _serve_socks(guest: SocketWire, outbound: Outbound) -> None:
+async def _serve_socks(guest: SocketStream, outbound: Outbound) -> None:
     answered = False
 
     async def answer(code: int = _GRANTED) -> None:
@@ -85,9 +85,9 @@ async def _serve_socks(guest: SocketWire, outbound: Outbound) -> None:
         await guest.write(_SOCKS + bytes([code, 0, _IPV4]) + bytes(6))
 
     try:
-        command, host, port = await within(_OPENING_S, _read_socks_request(guest))
+        command, host, port = await with_timeout(_FIRST_BYTES_S, _read_socks_request(guest))
         if command == _CONNECT:
-            await outbound.carry(guest, host, port, answer)
+            await outbound.relay(guest, host, port, answer)
             return
         await answer(_BAD_COMMAND)
     except (OSError, ValueError) as error:
@@ -100,10 +100,10 @@ async def _serve_socks(guest: SocketWire, outbound: Outbound) -> None:
             if isinstance(error, OSError)
             else _BAD_ADDRESS
         )
-    await say_goodbye(guest)
+    await linger(guest)
 
 
-async def _read_socks_request(guest: SocketWire) -> tuple[int, Host, int]:
+async def _read_socks_request(guest: SocketStream) -> tuple[int, Host, int]:
     async def counted() -> bytes:
         return await guest.read_exactly((await guest.read_exactly(1))[0])
 

@@ -11,7 +11,7 @@ _HEADER = struct.Struct("IHHII")
 _ROUTE_HEADER = struct.Struct("BB5xB4x")
 
 
-def is_the_hosts(address: Address) -> bool:
+def is_host_address(address: Address) -> bool:
     """Sends no packet. pyroute2 would need a thread, and a hundred times as long."""
     family = socket.AF_INET if address.version == 4 else socket.AF_INET6
     attribute = struct.pack("HH", 4 + len(address.packed), _DESTINATION) + address.packed

@@ -27,7 +27,7 @@ class Secret:
         return cls([parse_rule(text) for text in fields["hosts"]], *(text.encode() for text in texts))
 
     def is_for(self, host: Host, port: int) -> bool:
-        return any(rule.names(host) and port in rule.ports for rule in self.hosts)
+        return any(rule.matches_host(host) and port in rule.ports for rule in self.hosts)
 
 
 def basic_credentials(value: bytes) -> bytes | None:
@@ -45,12 +45,12 @@ class Mask:
         self._values = sorted(set(values), key=len, reverse=True)
         self._held = b""
 
-    def whole(self, data: bytes) -> bytes:
+    def apply(self, data: bytes) -> bytes:
         for value in self._values:
             data = data.replace(value, b"*" * len(value))
         return data
 
-    def piece(self, data: bytes) -> bytes:
+    def feed(self, data: bytes) -> bytes:
         """Holds back an ending that could be the start of any value. `rest` gives the last one.
 
         What is held must not depend on the values' text, or a guest could guess them byte by byte from
@@ -58,18 +58,18 @@ class Mask:
         """
         if not self._values:
             return data
-        data = self.whole(self._held + data)
+        data = self.apply(self._held + data)
         ending = data[max(0, len(data) - len(self._values[0]) + 1) :]
         cut = len(data) - len(ending) + len(ending.rstrip(_PRINTABLE))
         self._held = data[cut:]
         return data[:cut]
 
-    def rest(self) -> bytes:
+    def flush(self) -> bytes:
         held, self._held = self._held, b""
         return held
 
 
-def fill_in(secrets: list[Secret], headers: Headers) -> tuple[Headers, Mask]:
+def inject_secrets(secrets: list[Secret], headers: Headers) -> tuple[Headers, Mask]:
     """Replaces each placeholder in its secret's header, also inside Basic credentials."""
     sent = [secret.value for secret in secrets]
     filled = []

@@ -3,7 +3,7 @@
 import ssl
 from contextlib import suppress
 
-from vmpool.gateway.wires import SocketWire
+from vmpool.gateway.streams import SocketStream
 
 _HANDSHAKE = b"\x16"
 _MAX_HELLO_BYTES = 64 << 10
@@ -26,9 +26,9 @@ class _Reader:
 _reader = _Reader()
 
 
-async def peek_server_name(wire: SocketWire) -> str | None:
+async def peek_server_name(stream: SocketStream) -> str | None:
     """Waits for the client's first bytes, and leaves them unread."""
-    seen = data = await wire.read()
+    seen = data = await stream.read()
     name = None
     if seen.startswith(_HANDSHAKE):
         incoming = ssl.MemoryBIO()
@@ -44,6 +44,6 @@ async def peek_server_name(wire: SocketWire) -> str | None:
                         raise ConnectionResetError from None
                 finally:
                     name = _reader.name
-                seen += (data := await wire.read())
-    wire.unread(seen)
+                seen += (data := await stream.read())
+    stream.unread(seen)
     return name

@@ -11,7 +11,7 @@ from guest_agent.protocol import ProtocolError
 from guest_agent.streams import Stream, Streams
 from vmpool import deadlines
 from vmpool.agent.connection import Channel, Connection
-from vmpool.gateway.warden import Unreachable
+from vmpool.gateway.enforcer import Unreachable
 
 # Small, since each of a guest's connections can make the gateway hold this much.
 _WINDOW_BYTES = 128 << 10
@@ -46,11 +46,11 @@ class Tunnel:
         async with asyncio.timeout(deadlines.RECONNECT_S):
             await self._greeted.wait()
             ours, stream = self._add(next(self._numbers))
-            settled = asyncio.Event()
-            stream.on_accept = stream.on_reset = settled.set
+            answered = asyncio.Event()
+            stream.on_accept = stream.on_reset = answered.set
             try:
                 stream.offer(port)
-                await settled.wait()
+                await answered.wait()
                 if not stream.accepted:
                     raise Unreachable(f"Nothing listens on port {port} in the sandbox")
             except BaseException:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from guest_agent.system_calls import FORKS, WATCHED
 
-NAMES = WATCHED.get(platform.machine(), {})
+SYSCALL_NAMES = WATCHED.get(platform.machine(), {})
 _MAX_SUBJECT = 4096
 _CLONE_THREAD = 0x10000
 
@@ -20,16 +20,16 @@ class Event(NamedTuple):
     process: str = ""
 
 
-def text_of(data: bytes) -> str:
+def decode_text(data: bytes) -> str:
     return data[:_MAX_SUBJECT].decode(errors="replace")
 
 
-def path_of(name: bytes, directory: bytes) -> str:
+def absolute_path(name: bytes, directory: bytes) -> str:
     """Links are not followed, since only the guest could."""
-    return text_of(posixpath.normpath(posixpath.join(directory, name)).replace(b"//", b"/"))
+    return decode_text(posixpath.normpath(posixpath.join(directory, name)).replace(b"//", b"/"))
 
 
-def address_of(raw: bytes) -> str | None:
+def format_sockaddr(raw: bytes) -> str | None:
     """Takes a `sockaddr`. Only IP counts."""
     family, port = int.from_bytes(raw[:2], "little"), int.from_bytes(raw[2:4], "big")
     if family == socket.AF_INET and len(raw) >= 8:
@@ -44,7 +44,7 @@ def address_of(raw: bytes) -> str | None:
     return None
 
 
-def of_system_call(name: str, first_argument: int, source: str, process: str) -> Event | None:
+def syscall_event(name: str, first_argument: int, source: str, process: str) -> Event | None:
     if name not in FORKS:
         return Event("syscall", name, source, process)
     return (

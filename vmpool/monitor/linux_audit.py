@@ -3,7 +3,14 @@
 import socket
 
 from guest_agent.system_calls import OPENS, STARTS
-from vmpool.monitor.events import NAMES, Event, address_of, of_system_call, path_of, text_of
+from vmpool.monitor.events import (
+    SYSCALL_NAMES,
+    Event,
+    absolute_path,
+    decode_text,
+    format_sockaddr,
+    syscall_event,
+)
 
 _SOURCE = "guest kernel"
 _READ_BYTES, _MAX_LINE_BYTES = 64 << 10, 32 << 10
@@ -27,14 +34,18 @@ def _string(value: bytes) -> bytes:
 def parse(line: bytes) -> Event | None:
     """Raises ValueError or KeyError for a malformed one."""
     call, *others = map(_fields, line.split(b"\t", 8))
-    if not (name := NAMES.get(int(call[b"syscall"]))):
+    if not (name := SYSCALL_NAMES.get(int(call[b"syscall"]))):
         return None
-    process = text_of(_string(call[b"comm"]))
+    process = decode_text(_string(call[b"comm"]))
     if name == "connect":
         raw = next((record[b"saddr"] for record in others if b"saddr" in record), b"")
-        return Event("connect", address, _SOURCE, process) if (address := address_of(_string(raw))) else None
+        return (
+            Event("connect", address, _SOURCE, process)
+            if (address := format_sockaddr(_string(raw)))
+            else None
+        )
     if name not in (*OPENS, *STARTS):
-        return of_system_call(name, int(call[b"a0"], 16), _SOURCE, process)
+        return syscall_event(name, int(call[b"a0"], 16), _SOURCE, process)
     # A new file's directory comes before it. Without the file, its name is in that record.
     paths = sorted(
         (record for record in others if b"name" in record), key=lambda r: r[b"nametype"] == b"PARENT"
@@ -44,7 +55,10 @@ def parse(line: bytes) -> Event | None:
     is_from_cwd = "at" not in name[-3:] or name == "creat" or call[b"a0"].endswith(_CURRENT_DIRECTORY)
     directory = next((_string(record[b"cwd"]) for record in others if b"cwd" in record and is_from_cwd), b"")
     return Event(
-        "open" if name in OPENS else "exec", path_of(_string(paths[0][b"name"]), directory), _SOURCE, process
+        "open" if name in OPENS else "exec",
+        absolute_path(_string(paths[0][b"name"]), directory),
+        _SOURCE,
+        process,
     )
 
 

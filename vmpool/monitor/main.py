@@ -10,9 +10,9 @@ import uvloop
 
 from vmpool.host.journal import start_logging
 from vmpool.monitor.events import Event
-from vmpool.monitor.rules import Judge, Rule
-from vmpool.monitor.watch import Watch
-from vmpool.sidecar.control import Control
+from vmpool.monitor.rules import Rule, RuleEngine
+from vmpool.monitor.watch import SandboxWatcher
+from vmpool.sidecar.control import ControlChannel
 from vmpool.sidecar.privileges import MONITOR_UID, drop_privileges
 
 
@@ -20,8 +20,8 @@ class Monitor:
     """It only reports. What follows from an alert is for the daemon to say."""
 
     def __init__(self, end: socket.socket) -> None:
-        self._control = Control(end, self._obey, lambda: os._exit(0))
-        self._watches: dict[str, Watch] = {}
+        self._control = ControlChannel(end, self._obey, lambda: os._exit(0))
+        self._watchers: dict[str, SandboxWatcher] = {}
 
     def _obey(self, message: list[Any], fds: list[int]) -> None:
         number, kind, arguments = message
@@ -32,29 +32,29 @@ class Monitor:
     def _on_configure(self, settings: dict[str, Any], _: list[int]) -> None:
         self._events_per_s = settings["max_events_per_s"]
         self._rules = [Rule(name, fields) for name, fields in settings["rules"].items()]
-        for watch in self._watches.values():
-            watch.judge.follow(self._rules)
+        for watcher in self._watchers.values():
+            watcher.engine.set_rules(self._rules)
 
     def _on_ping(self, *_: object) -> None:
         pass
 
     def _on_attach(self, arguments: dict[str, Any], fds: list[int]) -> None:
-        if (key := arguments["key"]) not in self._watches:
-            judge = Judge(arguments["pool"], self._rules)
-            self._watches[key] = Watch(judge, self._events_per_s, partial(self._report, key))
+        if (key := arguments["key"]) not in self._watchers:
+            engine = RuleEngine(arguments["pool"], self._rules)
+            self._watchers[key] = SandboxWatcher(engine, self._events_per_s, partial(self._report, key))
         for fd in fds:
-            self._watches[key].read_from(socket.socket(fileno=fd))
+            self._watchers[key].read_from(socket.socket(fileno=fd))
 
     def _on_event(self, arguments: dict[str, Any], _: list[int]) -> None:
-        if watch := self._watches.get(arguments["key"]):
-            watch.see(Event(*arguments["event"]))
+        if watcher := self._watchers.get(arguments["key"]):
+            watcher.handle(Event(*arguments["event"]))
 
     def _on_finish(self, arguments: dict[str, Any], _: list[int]) -> None:
-        self._watches[arguments["key"]].finish()
+        self._watchers[arguments["key"]].finish()
         self._report(arguments["key"], "finished")
 
     def _on_detach(self, arguments: dict[str, Any], _: list[int]) -> None:
-        del self._watches[arguments["key"]]
+        del self._watchers[arguments["key"]]
         self._report(arguments["key"], "detached")
 
     def _report(self, key: str, event: str, *details: object) -> None:

@@ -9,7 +9,7 @@ from typing import Any
 from vmpool.host.bucket import Bucket
 from vmpool.monitor.events import Event
 
-_ALERTS_AT_ONCE, _ALERTS_PER_S = 10, 1 / 60
+_ALERT_BURST, _ALERTS_PER_S = 10, 1 / 60
 
 
 def _any_of(patterns: list[str]) -> re.Pattern[str]:
@@ -32,51 +32,53 @@ class Rule:
         return bool(self._match.match(subject)) and not self._ignore.match(subject)
 
 
-class _Tally:
+class _RuleState:
     def __init__(self) -> None:
         self.recent: dict[object, float] = {}
-        self.told: set[int] = set()
-        self.alerts = Bucket(_ALERTS_PER_S, _ALERTS_AT_ONCE)
+        self.alerted: set[int] = set()
+        self.alerts = Bucket(_ALERTS_PER_S, _ALERT_BURST)
         self.quiet_until = 0.0
 
 
-class Judge:
+class RuleEngine:
     """A rule alerts once for each subject, or if it counts, once a minute. Its memory is bounded."""
 
     def __init__(self, pool: str, rules: list[Rule]) -> None:
         self._pool = pool
         self._numbers = itertools.count()
-        self._tallies: dict[str, _Tally] = {}
-        self.follow(rules)
+        self._states: dict[str, _RuleState] = {}
+        self.set_rules(rules)
 
-    def follow(self, rules: list[Rule]) -> None:
+    def set_rules(self, rules: list[Rule]) -> None:
         self._by_kind: dict[str, list[Rule]] = {}
         for rule in rules:
             for kind in rule.events if rule.pools is None or self._pool in rule.pools else ():
                 self._by_kind.setdefault(kind, []).append(rule)
         # A rule that now has a stronger action must not stay quiet about what it has logged.
-        self._tallies.clear()
+        self._states.clear()
 
-    def broken_by(self, event: Event) -> list[str]:
+    def evaluate(self, event: Event) -> list[str]:
         rules = self._by_kind.get(event.kind, ())
-        return [rule.name for rule in rules if rule.applies_to(event.subject) and self._is_due(rule, event)]
+        return [
+            rule.name for rule in rules if rule.applies_to(event.subject) and self._should_alert(rule, event)
+        ]
 
-    def _is_due(self, rule: Rule, event: Event) -> bool:
-        tally, now = (
-            self._tallies.get(rule.name) or self._tallies.setdefault(rule.name, _Tally()),
+    def _should_alert(self, rule: Rule, event: Event) -> bool:
+        state, now = (
+            self._states.get(rule.name) or self._states.setdefault(rule.name, _RuleState()),
             time.monotonic(),
         )
         if rule.count == 1:
-            if hash(event.subject) in tally.told or not tally.alerts.take():
+            if hash(event.subject) in state.alerted or not state.alerts.take():
                 return False
-            tally.told.add(hash(event.subject))
+            state.alerted.add(hash(event.subject))
             return True
         key = hash(event.subject) if rule.distinct else next(self._numbers)
-        tally.recent.pop(key, None)
-        tally.recent[key] = now
-        while len(tally.recent) > rule.count or next(iter(tally.recent.values())) < now - rule.within_s:
-            del tally.recent[next(iter(tally.recent))]
-        if len(tally.recent) < rule.count or now < tally.quiet_until:
+        state.recent.pop(key, None)
+        state.recent[key] = now
+        while len(state.recent) > rule.count or next(iter(state.recent.values())) < now - rule.within_s:
+            del state.recent[next(iter(state.recent))]
+        if len(state.recent) < rule.count or now < state.quiet_until:
             return False
-        tally.quiet_until = now + 1 / _ALERTS_PER_S
+        state.quiet_until = now + 1 / _ALERTS_PER_S
         return True

@@ -5,7 +5,14 @@ import socket
 import struct
 from typing import Any
 
-from vmpool.monitor.events import NAMES, Event, address_of, of_system_call, path_of, text_of
+from vmpool.monitor.events import (
+    SYSCALL_NAMES,
+    Event,
+    absolute_path,
+    decode_text,
+    format_sockaddr,
+    syscall_event,
+)
 
 _SOURCE = "sentry"
 _HEADER = struct.Struct("<HHI")
@@ -17,7 +24,7 @@ _MAX_PACKET_BYTES = 16 << 10
 _AGENT_PID = 1
 
 
-def _number(data: bytes, at: int) -> tuple[int, int]:
+def _varint(data: bytes, at: int) -> tuple[int, int]:
     value = 0
     for shift in range(0, 70, 7):
         value |= (data[at] & 0x7F) << shift
@@ -32,7 +39,7 @@ def _fields(data: bytes, at: int = 0, last: int = 15) -> dict[int, Any]:
     found: dict[int, Any] = {}
     while at < len(data) and (field := data[at] >> 3) <= last and field not in found:
         is_bytes = data[at] & 7 == 2
-        value, at = (data[at + 1], at + 2) if data[at + 1] < 0x80 else _number(data, at + 1)
+        value, at = (data[at + 1], at + 2) if data[at + 1] < 0x80 else _varint(data, at + 1)
         if is_bytes:
             found[field] = data[at : at + value]
             at += value
@@ -48,17 +55,17 @@ def parse(packet: bytes) -> Event | None:
     context = _fields(fields.get(_CONTEXT, b""))
     if context.get(_PID) == _AGENT_PID:
         return None
-    process = text_of(context.get(_PROCESS, b""))
+    process = decode_text(context.get(_PROCESS, b""))
     if kind == _RAW:
-        name = NAMES.get(fields.get(_RAW_NUMBER, 0))
-        return of_system_call(name, fields.get(_RAW_ARGUMENT, 0), _SOURCE, process) if name else None
+        name = SYSCALL_NAMES.get(fields.get(_RAW_NUMBER, 0))
+        return syscall_event(name, fields.get(_RAW_ARGUMENT, 0), _SOURCE, process) if name else None
     subject = fields.get(_SUBJECT, b"")
     if kind == _CONNECT:
-        return Event("connect", address, _SOURCE, process) if (address := address_of(subject)) else None
+        return Event("connect", address, _SOURCE, process) if (address := format_sockaddr(subject)) else None
     # Programs look for many files that are not there.
     if kind not in (_OPEN, _EXECVE) or _fields(fields.get(_EXIT, b"")).get(_ERRNO) == errno.ENOENT:
         return None
-    path = path_of(subject, fields.get(_DIRECTORY) or context.get(_CWD, b""))
+    path = absolute_path(subject, fields.get(_DIRECTORY) or context.get(_CWD, b""))
     return Event("open" if kind == _OPEN else "exec", path, _SOURCE, process)
 
 

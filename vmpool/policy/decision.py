@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from enum import StrEnum
 
-from vmpool.policy.hosts import Address, Host, Network, closed_range, final_address, within
+from vmpool.policy.hosts import Address, Host, Network, closed_range, final_address, is_subnet
 from vmpool.policy.rules import ALL_PORTS, Rule, parse_rule
 
 
@@ -30,16 +30,18 @@ class Rules:
 
     def allowing(self, host: Host, port: int | None) -> list[Rule]:
         """With no port, those that allow some port."""
-        return [rule for rule in self.allow if rule.names(host) and (port is None or port in rule.ports)]
+        return [
+            rule for rule in self.allow if rule.matches_host(host) and (port is None or port in rule.ports)
+        ]
 
     def denies(self, host: Host, port: int | None) -> bool:
         """With no port, whether one rule denies them all."""
         return any(
-            rule.names(host) and (rule.ports == ALL_PORTS if port is None else port in rule.ports)
+            rule.matches_host(host) and (rule.ports == ALL_PORTS if port is None else port in rule.ports)
             for rule in self.deny
         )
 
-    def open_up(self, closed: Network, address: Address, port: int | None) -> bool:
+    def opens(self, closed: Network, address: Address, port: int | None) -> bool:
         return any(_inside(rule, closed) for rule in self.allowing(address, port))
 
     def cover(self, wanted: Rule) -> bool:
@@ -57,7 +59,7 @@ class Rules:
 
 
 def _inside(rule: Rule, closed: Network) -> bool:
-    return not isinstance(rule.hosts, str) and within(rule.hosts, closed)
+    return not isinstance(rule.hosts, str) and is_subnet(rule.hosts, closed)
 
 
 @dataclass(frozen=True)
@@ -87,5 +89,5 @@ class Policy:
             return None
         # `*` stands for the public internet alone, also where the pool has opened more.
         named = isinstance(host, str) and any(rule.hosts != "*" for rule in self.own.allowing(host, port))
-        opened = self.pool.open_up(closed, final, port) and (named or self.own.open_up(closed, final, port))
+        opened = self.pool.opens(closed, final, port) and (named or self.own.opens(closed, final, port))
         return None if opened else Reason.CLOSED

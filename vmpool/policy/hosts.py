@@ -12,7 +12,7 @@ _NAME = re.compile(r"([a-z0-9_-]{1,63}\.)*[a-z0-9_-]{1,63}")
 _NUMBER = re.compile(r"[0-9]+|0x[0-9a-f]*")
 _MAX_NAME_LENGTH = 253
 
-STAND_INS = IPv4Network("198.18.0.0/15")
+FAKE_ADDRESSES = IPv4Network("198.18.0.0/15")
 """What the gateway's DNS answers with, so that each connection tells which name it is for."""
 
 _NAT64 = IPv6Network("64:ff9b::/96")
@@ -23,7 +23,7 @@ _CLOSED_RANGES = {
     "loopback": "127.0.0.0/8 ::1",
     "private": "10.0.0.0/8 172.16.0.0/12 192.168.0.0/16 100.64.0.0/10 fc00::/7",
     "link-local": "169.254.0.0/16 fe80::/10",
-    "reserved": f"0.0.0.0/8 192.0.0.0/24 192.88.99.0/24 {STAND_INS} 224.0.0.0/4 240.0.0.0/4",
+    "reserved": f"0.0.0.0/8 192.0.0.0/24 192.88.99.0/24 {FAKE_ADDRESSES} 224.0.0.0/4 240.0.0.0/4",
     "tunnels to IPv4": "2001::/32 2002::/16",
     "IPv6 that is not global": "::/3 4000::/2 8000::/1",
 }
@@ -85,12 +85,12 @@ def final_address(address: Address) -> Address:
     return IPv4Address(address.packed[12:]) if address in _NAT64 else address
 
 
-def closed_range(address: Address, is_the_hosts: bool) -> Network | None:
+def closed_range(address: Address, is_host_address: bool) -> Network | None:
     """The narrowest closed range that holds the address. Only a rule inside that range opens it."""
-    if is_the_hosts and not address.is_loopback:
+    if is_host_address and not address.is_loopback:
         return ip_network(address)
     return next((network for network in _CLOSED if address in network), None)
 
 
-def within(inner: Network, outer: Network) -> bool:
+def is_subnet(inner: Network, outer: Network) -> bool:
     return inner.network_address in outer and inner.prefixlen >= outer.prefixlen

@@ -6,7 +6,7 @@ from functools import lru_cache
 from ipaddress import IPv4Network, IPv6Network, ip_interface
 
 from vmpool.limits import MAX_RULES
-from vmpool.policy.hosts import Host, Network, parse_name, parse_port, split_port, within
+from vmpool.policy.hosts import Host, Network, is_subnet, parse_name, parse_port, split_port
 from vmpool.text import printable
 
 ALL_PORTS = range(1, 65536)
@@ -29,7 +29,7 @@ class Rule:
         ports = f"{self.ports[0]}-{self.ports[-1]}" if len(self.ports) > 1 else self.ports[0]
         return f"[{text}]:{ports}" if isinstance(hosts, IPv6Network) else f"{text}:{ports}"
 
-    def names(self, host: Host) -> bool:
+    def matches_host(self, host: Host) -> bool:
         if not isinstance(self.hosts, str):
             return not isinstance(host, str) and host in self.hosts
         if self.hosts == "*" or not isinstance(host, str):
@@ -38,8 +38,8 @@ class Rule:
 
     def covers_hosts(self, other: "Rule") -> bool:
         if isinstance(other.hosts, str):
-            return self.names(other.hosts)
-        return self.hosts == "*" if isinstance(self.hosts, str) else within(other.hosts, self.hosts)
+            return self.matches_host(other.hosts)
+        return self.hosts == "*" if isinstance(self.hosts, str) else is_subnet(other.hosts, self.hosts)
 
     def covers_ports(self, other: "Rule") -> bool:
         return other.ports[0] in self.ports and other.ports[-1] in self.ports

@@ -30,7 +30,7 @@ def close_all(fds: Sequence[int]) -> None:
         os.close(fd)
 
 
-class Control:
+class ControlChannel:
     """A message's descriptors belong to whoever it is given to. `on_close` comes once, for any end."""
 
     def __init__(

@@ -13,7 +13,7 @@ from typing import Any
 from vmpool import deadlines
 from vmpool.errors import HostError, going_away, host_error
 from vmpool.host.process import start_in_session, watch_child
-from vmpool.sidecar.control import Control, channel_pair, close_all
+from vmpool.sidecar.control import ControlChannel, channel_pair, close_all
 
 _INHERITED = ("SSL_CERT_FILE", "SSL_CERT_DIR", "VMPOOL_TIME_SCALE", "LD_LIBRARY_PATH", "JOURNAL_STREAM")
 
@@ -34,14 +34,14 @@ class Supervisor:
         self._on_start = on_start
         self._on_event = on_event
         self._on_exit = on_exit
-        self._control: Control | None = None
+        self._control: ControlChannel | None = None
         self._listener: socket.socket | None = None
         self._exited: asyncio.Future[int | None] | None = None
         self._numbers = itertools.count(1)
         self._replies: dict[int, asyncio.Future[Any]] = {}
         self._stopping = False
 
-    def start(self) -> Control:
+    def start(self) -> ControlChannel:
         if self._control:
             return self._control
         if self._stopping:
@@ -59,7 +59,7 @@ class Supervisor:
             raise host_error(error, f"start the {self.name}") from None
         self.pid = child.pid
         self._exited = watch_child(child)
-        self._control = Control(ours, self._receive, self._lost)
+        self._control = ControlChannel(ours, self._receive, self._on_channel_closed)
         self._control.send([0, "configure", self.settings])
         # The gateway's URLs first, so that no visitor is told that there is none.
         self._on_start()
@@ -87,12 +87,12 @@ class Supervisor:
         """If this raises HostError, the process is gone, and all that it held."""
         control, number = self.start(), next(self._numbers)
         reply = self._replies[number] = asyncio.get_running_loop().create_future()
-        patience = asyncio.get_running_loop().call_later(deadlines.RECONNECT_S, control.close)
+        timeout = asyncio.get_running_loop().call_later(deadlines.RECONNECT_S, control.close)
         try:
             control.send([number, kind, arguments])
             return await reply
         finally:
-            patience.cancel()
+            timeout.cancel()
             self._replies.pop(number, None)
 
     def poll(self) -> None:
@@ -123,7 +123,7 @@ class Supervisor:
             case _ if self._control:
                 self._control.close()
 
-    def _lost(self) -> None:
+    def _on_channel_closed(self) -> None:
         assert self.pid and self._exited
         if not self._exited.done():
             with suppress(ProcessLookupError):

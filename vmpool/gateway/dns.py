@@ -17,21 +17,21 @@ import dns.rdataclass
 import dns.rdatatype
 import dns.rrset
 
-from vmpool.gateway.warden import Denied, Warden
-from vmpool.policy.hosts import STAND_INS, Host, parse_name
+from vmpool.gateway.enforcer import Denied, PolicyEnforcer
+from vmpool.policy.hosts import FAKE_ADDRESSES, Host, parse_name
 
-MAX_QUESTION_BYTES = 1232
+MAX_QUERY_BYTES = 1232
 _MAX_NAMES = 4096
 _TTL_S = 5
 _ADDRESS_TYPES = (dns.rdatatype.A, dns.rdatatype.AAAA)
 
 
-class Names:
-    def __init__(self, warden: Warden) -> None:
-        self._warden = warden
+class DnsServer:
+    def __init__(self, enforcer: PolicyEnforcer) -> None:
+        self._enforcer = enforcer
         self._names: dict[IPv4Address, str] = {}
 
-    def meant_by(self, address: IPv4Address) -> Host:
+    def host_for(self, address: IPv4Address) -> Host:
         return self._names.get(address, address)
 
     async def answer(self, packet: bytes) -> bytes | None:
@@ -47,10 +47,12 @@ class Names:
         if question.rdclass == dns.rdataclass.IN and question.rdtype in _ADDRESS_TYPES:
             try:
                 name = parse_name(question.name.to_text())
-                if not await self._warden.resolve(name, None):
+                if not await self._enforcer.resolve(name, None):
                     response.set_rcode(dns.rcode.NXDOMAIN)
                 elif question.rdtype == dns.rdatatype.A:
-                    record = dns.rrset.from_text(question.name, _TTL_S, "IN", "A", str(self._stand_in(name)))
+                    record = dns.rrset.from_text(
+                        question.name, _TTL_S, "IN", "A", str(self._fake_address(name))
+                    )
                     response.answer.append(record)
             except (Denied, ValueError):
                 response.set_rcode(dns.rcode.NXDOMAIN)
@@ -58,10 +60,12 @@ class Names:
                 response.set_rcode(dns.rcode.SERVFAIL)
         return response.to_wire()
 
-    def _stand_in(self, name: str) -> IPv4Address:
+    def _fake_address(self, name: str) -> IPv4Address:
         """By a hash, so that an address which the guest kept from an earlier gateway means no other name."""
         first = int.from_bytes(hashlib.sha256(name.encode()).digest()[:4])
-        candidates = (STAND_INS[1 + n % (STAND_INS.num_addresses - 2)] for n in itertools.count(first))
+        candidates = (
+            FAKE_ADDRESSES[1 + n % (FAKE_ADDRESSES.num_addresses - 2)] for n in itertools.count(first)
+        )
         address = next(address for address in candidates if self._names.get(address, name) == name)
         self._names.pop(address, None)
         self._names[address] = name

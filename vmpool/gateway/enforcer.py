@@ -11,8 +11,8 @@ from typing import Any
 
 from vmpool import deadlines
 from vmpool.gateway.resolver import Resolver
-from vmpool.gateway.routes import is_the_hosts
-from vmpool.gateway.wires import SocketWire, within, writable
+from vmpool.gateway.routes import is_host_address
+from vmpool.gateway.streams import SocketStream, with_timeout, writable
 from vmpool.policy.decision import Policy, Reason
 from vmpool.policy.hosts import Address, Host, authority
 
@@ -31,7 +31,7 @@ class Unreachable(OSError):
 
 
 @dataclass(eq=False)
-class Passage:
+class Egress:
     """An open connection, with all that was checked to allow it."""
 
     task: asyncio.Task[Any]
@@ -41,7 +41,7 @@ class Passage:
     server_name: str | None = None
 
 
-class Warden:
+class PolicyEnforcer:
     def __init__(
         self,
         policy: Policy,
@@ -55,7 +55,7 @@ class Warden:
         self._on_denial = on_denial
         self._on_decision = on_decision
         self._denials: dict[str, Reason] = {}
-        self._passages: set[Passage] = set()
+        self._open: set[Egress] = set()
 
     def deny(self, destination: str, reason: Reason, asked_for: str | None = None) -> Denied:
         self._on_decision(asked_for or destination, str(reason))
@@ -73,72 +73,72 @@ class Warden:
         """Gives the tasks of the connections that it does not allow, which are cancelled."""
         self._policy, self._resolver = policy, resolver
         stopped = set()
-        for passage in self._passages:
+        for egress in self._open:
             try:
-                self._check(passage.host, passage.port)
-                self._sift(passage.host, passage.port, [passage.address])
-                self.check_server_name(passage)
+                self._check(egress.host, egress.port)
+                self._filter_addresses(egress.host, egress.port, [egress.address])
+                self.check_server_name(egress)
             except Denied:
-                passage.task.cancel()
-                stopped.add(passage.task)
+                egress.task.cancel()
+                stopped.add(egress.task)
         return stopped
 
     async def resolve(self, host: Host, port: int | None) -> list[Address]:
         """Gives the addresses that may be dialled. With no port, those that may for some port."""
         self._check(host, port)
         if not isinstance(host, str):
-            return self._sift(host, port, [host])
+            return self._filter_addresses(host, port, [host])
         addresses = await self._resolver.addresses_of(host)
         self._check(host, port)
-        return self._sift(host, port, addresses)
+        return self._filter_addresses(host, port, addresses)
 
-    def check_server_name(self, passage: Passage) -> None:
+    def check_server_name(self, egress: Egress) -> None:
         """One address often serves many names, and TLS chooses among them."""
-        if (name := passage.server_name) and name != passage.host:
-            if isinstance(passage.host, str):
-                self._check(name, passage.port)
-            elif self._policy.denies(name, passage.port):
+        if (name := egress.server_name) and name != egress.host:
+            if isinstance(egress.host, str):
+                self._check(name, egress.port)
+            elif self._policy.denies(name, egress.port):
                 raise self.deny(name, Reason.DENIED)
 
     @asynccontextmanager
-    async def connect(self, host: Host, port: int) -> AsyncIterator[tuple[SocketWire, Passage]]:
+    async def connect(self, host: Host, port: int) -> AsyncIterator[tuple[SocketStream, Egress]]:
         """The task that enters this is cancelled if a new policy forbids the connection."""
         problem = "there is no such name"
         for address in (await self.resolve(host, port))[:_MAX_ATTEMPTS]:
-            with self._passage(host, port, address) as passage:
+            with self._track(host, port, address) as egress:
                 try:
-                    connection = await within(_CONNECT_S, _dial(address, port))
+                    connection = await with_timeout(_CONNECT_S, _dial(address, port))
                 except OSError as error:
                     problem = error.strerror or "no answer"
                     continue
-                with SocketWire(connection) as wire:
-                    yield wire, passage
+                with SocketStream(connection) as stream:
+                    yield stream, egress
                 return
         raise Unreachable(f"Cannot reach {authority(host, port)}: {problem}")
 
     @contextmanager
-    def _passage(self, host: Host, port: int, address: Address) -> Iterator[Passage]:
+    def _track(self, host: Host, port: int, address: Address) -> Iterator[Egress]:
         # The policy may have changed during an earlier attempt.
         self._check(host, port)
-        self._sift(host, port, [address])
+        self._filter_addresses(host, port, [address])
         self._on_decision(authority(host, port), None)
         task = asyncio.current_task()
         assert task
-        passage = Passage(task, host, port, address)
-        self._passages.add(passage)
+        egress = Egress(task, host, port, address)
+        self._open.add(egress)
         try:
-            yield passage
+            yield egress
         finally:
-            self._passages.remove(passage)
+            self._open.remove(egress)
 
     def _check(self, host: Host, port: int | None) -> None:
         if reason := self._policy.refuses(host, port):
             shown = _destination(host, None if self._policy.refuses(host, None) else port)
             raise self.deny(shown, reason, _destination(host, port))
 
-    def _sift(self, host: Host, port: int | None, addresses: list[Address]) -> list[Address]:
+    def _filter_addresses(self, host: Host, port: int | None, addresses: list[Address]) -> list[Address]:
         def refusals(port: int | None) -> list[Reason | None]:
-            return [self._policy.refuses_address(host, a, port, is_the_hosts(a)) for a in addresses]
+            return [self._policy.refuses_address(host, a, port, is_host_address(a)) for a in addresses]
 
         reasons = refusals(port)
         if reasons and all(reasons):

@@ -8,16 +8,16 @@ from contextlib import suppress
 from typing import Any, Protocol, Self, TypeVar
 
 from guest_agent.streams import abort
-from vmpool.gateway.pace import Pace
+from vmpool.gateway.throttle import Throttle
 
 T = TypeVar("T")
 
-_PIECE_BYTES = 256 << 10
-_PIECES_PER_S = 20
+_CHUNK_BYTES = 256 << 10
+_CHUNKS_PER_S = 20
 _LINGER_S = 1
 
 
-class Wire(Protocol):
+class Stream(Protocol):
     async def read(self) -> bytes:
         """Empty at the end."""
 
@@ -26,7 +26,7 @@ class Wire(Protocol):
     async def end(self) -> None:
         """Says that nothing more will be written."""
 
-    def has_news(self) -> bool:
+    def is_readable(self) -> bool:
         """Whether a read would return at once."""
 
 
@@ -49,14 +49,16 @@ async def writable(connection: socket.socket) -> None:
     await _until(loop.add_writer, loop.remove_writer, connection.fileno())
 
 
-class SocketWire:
+class SocketStream:
     """As a context manager it closes the socket: with a reset, if the block failed."""
 
-    def __init__(self, connection: socket.socket, paces: tuple[Pace, Pace] | None = None) -> None:
+    def __init__(self, connection: socket.socket, throttles: tuple[Throttle, Throttle] | None = None) -> None:
         """`paces` are for reading and for writing."""
         self.socket = connection
-        self._paces = paces
-        self._piece_bytes = min(_PIECE_BYTES, int(paces[0].per_s / _PIECES_PER_S)) if paces else _PIECE_BYTES
+        self._throttles = throttles
+        self._chunk_bytes = (
+            min(_CHUNK_BYTES, int(throttles[0].per_s / _CHUNKS_PER_S)) if throttles else _CHUNK_BYTES
+        )
         self._unread = b""
         connection.setblocking(False)
         if connection.family != socket.AF_UNIX:
@@ -72,7 +74,7 @@ class SocketWire:
     def unread(self, data: bytes) -> None:
         self._unread = data + self._unread
 
-    def has_news(self) -> bool:
+    def is_readable(self) -> bool:
         with suppress(BlockingIOError):
             return bool(self._unread) or self.socket.recv(1, socket.MSG_PEEK) is not None
         return False
@@ -84,15 +86,15 @@ class SocketWire:
             self._unread = b""
             return data
         while True:
-            if self._paces:
-                await self._paces[0].wait()
+            if self._throttles:
+                await self._throttles[0].wait()
             try:
-                data = self.socket.recv(self._piece_bytes)
+                data = self.socket.recv(self._chunk_bytes)
             except BlockingIOError:
                 await readable(self.socket)
                 continue
-            if self._paces:
-                self._paces[0].spend(len(data))
+            if self._throttles:
+                self._throttles[0].spend(len(data))
             return data
 
     async def read_exactly(self, count: int) -> bytes:
@@ -107,15 +109,15 @@ class SocketWire:
     async def write(self, data: bytes) -> None:
         rest = memoryview(data)
         while rest:
-            if self._paces:
-                await self._paces[1].wait()
+            if self._throttles:
+                await self._throttles[1].wait()
             try:
-                sent = self.socket.send(rest[: self._piece_bytes], socket.MSG_NOSIGNAL)
+                sent = self.socket.send(rest[: self._chunk_bytes], socket.MSG_NOSIGNAL)
             except BlockingIOError:
                 await writable(self.socket)
                 continue
-            if self._paces:
-                self._paces[1].spend(sent)
+            if self._throttles:
+                self._throttles[1].spend(sent)
             rest = rest[sent:]
 
     async def end(self) -> None:
@@ -123,26 +125,26 @@ class SocketWire:
             self.socket.shutdown(socket.SHUT_WR)
 
 
-class TlsWire:
-    def __init__(self, carrier: Wire, context: ssl.SSLContext, server_name: str | None = None) -> None:
+class TlsStream:
+    def __init__(self, transport: Stream, context: ssl.SSLContext, server_name: str | None = None) -> None:
         """With `server_name`, this is the client's side."""
-        self._carrier = carrier
+        self._transport = transport
         self._incoming, self._outgoing = ssl.MemoryBIO(), ssl.MemoryBIO()
         self._tls = context.wrap_bio(self._incoming, self._outgoing, not server_name, server_name)
 
-    async def shake_hands(self) -> Self:
+    async def handshake(self) -> Self:
         while True:
             try:
                 self._tls.do_handshake()
             except ssl.SSLWantReadError:
-                await self._carrier.write(self._outgoing.read())
+                await self._transport.write(self._outgoing.read())
                 await self._fill()
             else:
-                await self._carrier.write(self._outgoing.read())
+                await self._transport.write(self._outgoing.read())
                 return self
 
-    def has_news(self) -> bool:
-        return bool(self._incoming.pending or self._tls.pending()) or self._carrier.has_news()
+    def is_readable(self) -> bool:
+        return bool(self._incoming.pending or self._tls.pending()) or self._transport.is_readable()
 
     async def read(self) -> bytes:
         while True:
@@ -162,47 +164,47 @@ class TlsWire:
     async def write(self, data: bytes) -> None:
         if data:
             self._tls.write(data)
-            await self._carrier.write(self._outgoing.read())
+            await self._transport.write(self._outgoing.read())
 
     async def end(self) -> None:
         with suppress(ssl.SSLError):
             self._tls.unwrap()
         with suppress(OSError):
-            await self._carrier.write(self._outgoing.read())
-        await self._carrier.end()
+            await self._transport.write(self._outgoing.read())
+        await self._transport.end()
 
     async def _fill(self) -> None:
-        if data := await self._carrier.read():
+        if data := await self._transport.read():
             self._incoming.write(data)
         else:
             self._incoming.write_eof()
 
 
-async def together(*works: Coroutine[Any, Any, object]) -> None:
+async def run_together(*coroutines: Coroutine[Any, Any, object]) -> None:
     """Waits for all. The first failure cancels the rest, and is raised as it is."""
     try:
         async with asyncio.TaskGroup() as group:
-            for work in works:
+            for work in coroutines:
                 group.create_task(work)
     except ExceptionGroup as failures:
         raise failures.exceptions[0] from None
 
 
-async def pour(source: Wire, target: Wire, change: Callable[[bytes], bytes] | None = None) -> None:
+async def pipe(source: Stream, target: Stream, change: Callable[[bytes], bytes] | None = None) -> None:
     while data := await source.read():
         await target.write(change(data) if change else data)
     await target.end()
 
 
-async def say_goodbye(wire: Wire) -> None:
+async def linger(stream: Stream) -> None:
     """Closing with input unread sends a reset, which could overtake the last answer."""
-    await wire.end()
+    await stream.end()
     with suppress(OSError):
         async with asyncio.timeout(_LINGER_S):
-            while await wire.read():
+            while await stream.read():
                 pass
 
 
-async def within(seconds: float, work: Awaitable[T]) -> T:
+async def with_timeout(seconds: float, work: Awaitable[T]) -> T:
     async with asyncio.timeout(seconds):
         return await work

@@ -6,7 +6,7 @@ import time
 _BURST_S = 0.25
 
 
-class Pace:
+class Throttle:
     """Work is paid for afterwards, and the next waits until the debt is gone."""
 
     def __init__(self, per_s: float) -> None:

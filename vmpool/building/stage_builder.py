@@ -37,7 +37,7 @@ class Resources:
     disk_mib: int
 
 
-class Workshop:
+class StageBuilder:
     def __init__(self, config: Config, resources: Resources, scratch: Path, progress: Progress) -> None:
         self._config = config
         self._resources = resources
@@ -72,28 +72,28 @@ class Workshop:
             with private_daemon(Path(home), settings) as daemon:
                 yield daemon.client
 
-    def follow(self, box: Sandbox, step: Step, content: Path | None) -> None:
+    def run_step(self, box: Sandbox, step: Step, content: Path | None) -> None:
         """`content` is what a COPY copies."""
         match step:
             case Run():
-                self._use_tool(box, ["run", step.argv], user=step.user, cwd=step.workdir, env=step.env)
+                self._run_tool(box, ["run", step.argv], user=step.user, cwd=step.workdir, env=step.env)
             case MakeDirectory():
-                self._use_tool(box, ["make_directory", step.path, step.owner])
+                self._run_tool(box, ["make_directory", step.path, step.owner])
             case Copy():
                 assert content
                 with content.open("rb") as file:
                     box.write_file(UPLOAD, file, user="root")
                 # The context's files become root's, and a stage's keep their owners.
                 owner = step.owner or (None if step.source else "0:0")
-                self._use_tool(box, ["unpack", step.destination, owner, step.mode, step.opens_archives])
+                self._run_tool(box, ["unpack", step.destination, owner, step.mode, step.opens_archives])
 
-    def read_out(self, box: Sandbox, base: Template, patterns: list[str] | None, target: Path) -> None:
+    def export_tar(self, box: Sandbox, base: Template, patterns: list[str] | None, target: Path) -> None:
         """Writes a tar file of what the patterns match in a sandbox of `base`, or with none of all of it."""
         with target.open("wb") as file:
             order = ["export"] if patterns is None else ["pack", patterns]
-            self._use_tool(box, order, output=file, base_bytes=os.path.getsize(base.image))
+            self._run_tool(box, order, output=file, base_bytes=os.path.getsize(base.image))
 
-    def _use_tool(
+    def _run_tool(
         self,
         box: Sandbox,
         order: list[Any],
@@ -105,11 +105,11 @@ class Workshop:
     ) -> None:
         last_lines: deque[str] = deque(maxlen=_SHOWN_LINES)
         # The steps may have replaced the tool's output with an endless one.
-        most_bytes = 2 * (base_bytes + (self._resources.disk_mib << 20))
+        max_bytes = 2 * (base_bytes + (self._resources.disk_mib << 20))
 
         def take(stream: str, data: bytes) -> None:
             if output and stream == "stdout":
-                if output.tell() > most_bytes:
+                if output.tell() > max_bytes:
                     raise StepFailed("it gave more than its disk can hold")
                 output.write(data)
                 self._progress.tick(f"{output.tell() >> 20} MiB")

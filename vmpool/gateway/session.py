@@ -12,22 +12,22 @@ import h11
 
 from guest_agent.streams import abort
 from vmpool.agent.connection import Channel
+from vmpool.gateway.dns import MAX_QUERY_BYTES, DnsServer
+from vmpool.gateway.enforcer import Unreachable
 from vmpool.gateway.forwarding import Refusal
-from vmpool.gateway.names import MAX_QUESTION_BYTES, Names
 from vmpool.gateway.outbound import Outbound
-from vmpool.gateway.pace import Pace
 from vmpool.gateway.proxy import serve_proxy
+from vmpool.gateway.streams import SocketStream, Stream, readable
+from vmpool.gateway.throttle import Throttle
 from vmpool.gateway.tunnel import Tunnel
-from vmpool.gateway.warden import Unreachable
-from vmpool.gateway.wires import SocketWire, Wire, readable
 from vmpool.host.tasks import Tasks
 from vmpool.policy.decision import Reason
 
 CONNECTION_FAILURES = (OSError, ssl.SSLError, h11.ProtocolError)
 
-_OPENINGS_PER_S = 500
-_QUESTIONS_PER_S = 500
-_MAX_QUESTIONS = 64
+_CONNECTS_PER_S = 500
+_QUERIES_PER_S = 500
+_MAX_QUERIES = 64
 _NO_DESCRIPTORS_S = 0.1
 
 
@@ -42,18 +42,18 @@ async def accept(listener: socket.socket) -> socket.socket:
             await asyncio.sleep(_NO_DESCRIPTORS_S)
 
 
-class Post:
+class SandboxSession:
     def __init__(self, outbound: Outbound, report: Callable[[str], None]) -> None:
-        self.warden = outbound.warden
+        self.enforcer = outbound.enforcer
         self.outbound = outbound
         self._max_connections = 0
-        self._paces: tuple[Pace, Pace] | None = None
+        self._throttles: tuple[Throttle, Throttle] | None = None
         self._report = report
-        self._names = Names(self.warden)
-        self._openings = Pace(_OPENINGS_PER_S)
+        self._dns = DnsServer(self.enforcer)
+        self._connect_throttle = Throttle(_CONNECTS_PER_S)
         self._tunnel: Tunnel | None = None
-        self._listening, self._connections, self._questions = Tasks(), Tasks(), Tasks()
-        self._visits = 0
+        self._listening, self._connections, self._queries = Tasks(), Tasks(), Tasks()
+        self._inbound_count = 0
 
     @property
     def has_tunnel(self) -> bool:
@@ -62,8 +62,8 @@ class Post:
     def set_limits(self, max_connections: int, bytes_per_s: float | None) -> None:
         """Connections that are open keep their rate."""
         self._max_connections = max_connections
-        if bytes_per_s != (self._paces and self._paces[0].per_s):
-            self._paces = (Pace(bytes_per_s), Pace(bytes_per_s)) if bytes_per_s else None
+        if bytes_per_s != (self._throttles and self._throttles[0].per_s):
+            self._throttles = (Throttle(bytes_per_s), Throttle(bytes_per_s)) if bytes_per_s else None
 
     def set_tunnel(self, channel: Channel) -> None:
         """It may drop and be replaced, as at a microVM's snapshot, while the tap's connections go on."""
@@ -73,15 +73,15 @@ class Post:
             self._report("dropped")
 
         self.close_tunnel()
-        self._tunnel = Tunnel(channel, self._take_stream, dropped)
+        self._tunnel = Tunnel(channel, self._serve_tunnel_stream, dropped)
 
-    def watch_tap(self, connections: socket.socket, questions: socket.socket) -> None:
-        for listener, serve in ((connections, self._take_connections), (questions, self._take_questions)):
+    def watch_tap(self, connections: socket.socket, queries: socket.socket) -> None:
+        for listener, serve in ((connections, self._serve_tap), (queries, self._serve_dns)):
             listener.setblocking(False)
             self._listening.start(serve(listener)).add_done_callback(lambda _, own=listener: own.close())  # type: ignore[misc]
 
     def close(self) -> None:
-        for tasks in (self._listening, self._connections, self._questions):
+        for tasks in (self._listening, self._connections, self._queries):
             tasks.cancel()
         self.close_tunnel()
 
@@ -91,43 +91,43 @@ class Post:
         self._tunnel = None
 
     @asynccontextmanager
-    async def visit(self, port: int, on_use: Callable[[], None]) -> AsyncIterator[Wire]:
+    async def connect_inbound(self, port: int, on_use: Callable[[], None]) -> AsyncIterator[Stream]:
         """Connects to a port in the guest. Visitors have a limit of their own, as large as the guest's."""
-        if self._visits >= self._max_connections:
+        if self._inbound_count >= self._max_connections:
             raise Refusal(503, f"The sandbox is at its limit of {self._max_connections} visitors at once")
-        self._visits += 1
+        self._inbound_count += 1
         try:
             assert self._tunnel is not None
             try:
-                connection, stream = await self._tunnel.open(port)
+                connection, tunnel_stream = await self._tunnel.open(port)
             except TimeoutError:
                 raise Unreachable("The sandbox did not answer") from None
             try:
-                with _VisitorsWire(connection, self._paces, on_use) as wire:
-                    stream.on_reset = wire.note_reset
-                    yield wire
+                with _InboundStream(connection, self._throttles, on_use) as stream:
+                    tunnel_stream.on_reset = stream.note_reset
+                    yield stream
             finally:
-                stream.reset()
+                tunnel_stream.reset()
         finally:
-            self._visits -= 1
+            self._inbound_count -= 1
 
     def _is_full(self) -> bool:
         # A stream outlasts its task until the guest has read the last of it.
-        if max(len(self._connections), len(self._tunnel or ()) - self._visits) < self._max_connections:
+        if max(len(self._connections), len(self._tunnel or ()) - self._inbound_count) < self._max_connections:
             return False
-        self.warden.deny(f"a connection beyond the limit of {self._max_connections}", Reason.LIMIT)
+        self.enforcer.deny(f"a connection beyond the limit of {self._max_connections}", Reason.LIMIT)
         return True
 
     def _serve(
-        self, connection: socket.socket, serve: Callable[[SocketWire], Awaitable[None]]
+        self, connection: socket.socket, serve: Callable[[SocketStream], Awaitable[None]]
     ) -> asyncio.Task[bool]:
         """The task says whether the connection ended properly."""
 
         async def run() -> bool:
             with suppress(*CONNECTION_FAILURES):
-                await self._openings.wait()
-                self._openings.spend(1)
-                await serve(SocketWire(connection, self._paces))
+                await self._connect_throttle.wait()
+                self._connect_throttle.spend(1)
+                await serve(SocketStream(connection, self._throttles))
                 return True
             return False
 
@@ -135,60 +135,63 @@ class Post:
         task.add_done_callback(lambda _: connection.close() if _succeeded(task) else abort(connection))
         return task
 
-    def _take_stream(self, number: int) -> None:
+    def _serve_tunnel_stream(self, number: int) -> None:
         assert self._tunnel is not None
         try:
             if self._is_full():
                 raise OSError
-            connection, stream = self._tunnel.accept(number)
+            connection, tunnel_stream = self._tunnel.accept(number)
         except OSError:
             self._tunnel.refuse(number)
             return
-        task = self._serve(connection, lambda wire: serve_proxy(wire, self.outbound))
-        task.add_done_callback(lambda _: None if _succeeded(task) else stream.reset())
-        stream.on_reset = task.cancel
+        task = self._serve(connection, lambda stream: serve_proxy(stream, self.outbound))
+        task.add_done_callback(lambda _: None if _succeeded(task) else tunnel_stream.reset())
+        tunnel_stream.on_reset = task.cancel
 
-    async def _take_connections(self, listener: socket.socket) -> None:
-        async def carry(wire: SocketWire) -> None:
+    async def _serve_tap(self, listener: socket.socket) -> None:
+        async def relay(stream: SocketStream) -> None:
             # The listener is transparent: a connection's local address is the one that the guest dialled.
-            address, port = wire.socket.getsockname()
-            await self.outbound.carry(wire, self._names.meant_by(IPv4Address(address)), port)
+            address, port = stream.socket.getsockname()
+            await self.outbound.relay(stream, self._dns.host_for(IPv4Address(address)), port)
 
         while True:
-            await self._openings.wait()
+            await self._connect_throttle.wait()
             connection = await accept(listener)
             if self._is_full():
-                self._openings.spend(1)
+                self._connect_throttle.spend(1)
                 abort(connection)
             else:
-                self._serve(connection, carry)
+                self._serve(connection, relay)
 
-    async def _take_questions(self, listener: socket.socket) -> None:
+    async def _serve_dns(self, listener: socket.socket) -> None:
         async def answer(packet: bytes, sender: Any) -> None:
-            if reply := await self._names.answer(packet):
+            if reply := await self._dns.answer(packet):
                 with suppress(OSError):
                     listener.sendto(reply, sender)
 
-        pace = Pace(_QUESTIONS_PER_S)
+        throttle = Throttle(_QUERIES_PER_S)
         while True:
-            await pace.wait()
+            await throttle.wait()
             await readable(listener)
-            pace.spend(1)
+            throttle.spend(1)
             with suppress(OSError):
-                question = listener.recvfrom(MAX_QUESTION_BYTES)
-                if len(self._questions) < _MAX_QUESTIONS:
-                    self._questions.start(answer(*question))
+                question = listener.recvfrom(MAX_QUERY_BYTES)
+                if len(self._queries) < _MAX_QUERIES:
+                    self._queries.start(answer(*question))
 
 
 def _succeeded(task: asyncio.Task[bool]) -> bool:
     return not task.cancelled() and not task.exception() and task.result()
 
 
-class _VisitorsWire(SocketWire):
+class _InboundStream(SocketStream):
     def __init__(
-        self, connection: socket.socket, paces: tuple[Pace, Pace] | None, on_use: Callable[[], None]
+        self,
+        connection: socket.socket,
+        throttles: tuple[Throttle, Throttle] | None,
+        on_use: Callable[[], None],
     ) -> None:
-        super().__init__(connection, paces)
+        super().__init__(connection, throttles)
         self._on_use = on_use
         self._was_reset = False
 

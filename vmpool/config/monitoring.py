@@ -48,7 +48,7 @@ def _built_in_rules() -> dict[str, Any]:
     return tomllib.loads(Path(__file__).with_name("rules.toml").read_text())
 
 
-def over_built_in_rules(own: Any) -> Any:
+def merge_built_in_rules(own: Any) -> Any:
     """A table with a built-in rule's name changes only the keys that it has."""
     if not (isinstance(own, dict) and all(isinstance(table, dict) for table in own.values())):
         return own
