@@ -1,1 +1,1 @@
-"""The audit log: JSON lines in a hash chain, with signed checkpoints. docs/audit.md gives the format."""
+"""The audit log is JSON lines in a hash chain, with signed checkpoints. docs/audit.md gives the format."""

@@ -1,4 +1,4 @@
-"""Signed statements of where the chain stands."""
+"""Signs and checks checkpoints, which state where the chain stands."""
 
 from contextlib import suppress
 from pathlib import Path
@@ -19,14 +19,14 @@ def _statement(record: Record) -> bytes:
 
 
 class Signer:
+    """A signer holds the log's Ed25519 key, and creates it on first use."""
+
     def __init__(self, directory: Path) -> None:
         if not (path := directory / KEY_FILE).exists():
-            layout = (
-                serialization.Encoding.PEM,
-                serialization.PrivateFormat.PKCS8,
-                serialization.NoEncryption(),
+            pem = Ed25519PrivateKey.generate().private_bytes(
+                serialization.Encoding.PEM, serialization.PrivateFormat.PKCS8, serialization.NoEncryption()
             )
-            write_secret(path, Ed25519PrivateKey.generate().private_bytes(*layout))
+            write_secret(path, pem)
         key = None
         with suppress(ValueError, TypeError, UnsupportedAlgorithm):
             key = serialization.load_pem_private_key(path.read_bytes(), None)
@@ -36,7 +36,10 @@ class Signer:
         self.public = key.public_key().public_bytes_raw().hex()
 
     def checkpoint(self, through: int, head: str, first: int) -> Record:
-        """`first` is the oldest record that the log is to keep."""
+        """Returns a signed record which states that record `through` has the hash `head`.
+
+        `first` is the oldest record that the log is to keep.
+        """
         record: Record = {
             "time": timestamp(),
             "type": "checkpoint",
@@ -48,6 +51,7 @@ class Signer:
 
 
 def is_signed(record: Record, key: str) -> bool:
+    """Returns whether a checkpoint is well formed and signed by the public key `key`."""
     with suppress(InvalidSignature, ValueError, TypeError, KeyError):
         public = Ed25519PublicKey.from_public_bytes(bytes.fromhex(key))
         public.verify(bytes.fromhex(record["signature"]), _statement(record))

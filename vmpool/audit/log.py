@@ -1,4 +1,4 @@
-"""The daemon's audit log: what waits to be written, what happens if it cannot be, and its upkeep."""
+"""Queues the daemon's audit records, handles a log that cannot be written, and rotates its files."""
 
 import asyncio
 import logging
@@ -25,6 +25,11 @@ _DAY_S = 86_400
 
 
 class AuditLog:
+    """This is the audit log as the daemon uses it.
+
+    Records wait in a bounded queue while the log cannot be written, and `problem` then says why.
+    """
+
     def __init__(self, config: LiveConfig, state_dir: Path) -> None:
         self.enabled = config.now.audit.enabled
         self.problem: str | None = None
@@ -40,9 +45,11 @@ class AuditLog:
 
     @property
     def refuses(self) -> bool:
+        """Says whether new work must be refused, because the log cannot be written."""
         return bool(self.problem) and self._config.now.audit.on_failure == "refuse"
 
     async def open(self) -> None:
+        """Opens the log, if it is enabled. An OSError is kept in `problem`, and not raised."""
         if self.enabled:
             try:
                 self._writer = await in_thread(lambda: Writer(self._directory))
@@ -50,7 +57,7 @@ class AuditLog:
                 self._failed(error)
 
     def add(self, kind: str, **fields: Any) -> None:
-        """It is written when the loop has done what is at hand. Fields that are None are left out."""
+        """Queues a record, to be written on the event loop's next turn. Fields that are None are left out."""
         if not self.enabled:
             return
         if len(self._pending) < _MAX_PENDING:
@@ -62,27 +69,30 @@ class AuditLog:
             asyncio.get_running_loop().call_soon(self.flush)
 
     def add_before_work(self, kind: str, **fields: Any) -> None:
-        """Raises if the record cannot be written, and the operator wants no work to go unrecorded."""
+        """Writes a record at once.
+
+        Raises HostError if that fails, and the operator wants no work to go unrecorded.
+        """
         if self.enabled and not self.flush(_record(kind, fields)):
             if self.refuses:
                 raise HostError(f"No work is taken, since the audit log cannot be written: {self.problem}.")
             self.add(kind, **fields)
 
     def flush(self, *more: chain.Record) -> bool:
+        """Writes the queued records and then `more`, and returns whether that worked."""
         self._flush_scheduled = False
         if self.problem and not more and not self._pending:
             self._pending.append(_record("gap", {"source": "audit log", "why": self.problem, "lost": 0}))
-        lost = (
-            [_record("gap", {"source": "audit log", "why": self.problem, "lost": self._lost})]
-            if self._lost
-            else []
-        )
+        lost = []
+        if self._lost:
+            lost.append(_record("gap", {"source": "audit log", "why": self.problem, "lost": self._lost}))
         try:
             self._writer = self._writer or Writer(self._directory)
-            # The oldest alone first, so that a log which stays full costs each call little.
-            for count in (1, _MAX_PENDING) if self.problem and self._pending else ():
-                self._writer.append(self._pending[:count])
-                del self._pending[:count]
+            if self.problem and self._pending:
+                # The oldest goes alone first, so that a log which stays full costs each call little.
+                for count in (1, _MAX_PENDING):
+                    self._writer.append(self._pending[:count])
+                    del self._pending[:count]
             if records := [*self._pending, *lost, *more]:
                 self._writer.append(records)
         except OSError as error:
@@ -95,6 +105,7 @@ class AuditLog:
         return True
 
     async def keep_up(self) -> None:
+        """Syncs, signs, rotates and expires the log, until it is closed."""
         while self.enabled:
             await asyncio.sleep(min(_MAINTENANCE_S, self._config.now.audit.checkpoint_every_s))
             try:
@@ -104,7 +115,8 @@ class AuditLog:
                 self._failed(error)
 
     async def close(self) -> None:
-        # A log of nothing but its heading has nothing to vouch for.
+        """Writes what is queued, signs it, and closes the log."""
+        # A log of nothing but its header has nothing to vouch for.
         if self.enabled and self.flush() and self._writer and self._writer.unsigned and self._writer.seq > 1:
             with suppress(OSError):
                 await self._sign(self._writer)
@@ -133,8 +145,10 @@ class AuditLog:
             os.fdatasync(own_fd)
             flush_directory(self._directory)
 
-        line, self._signed_at = writer.sign(first), time.monotonic()
-        self._synced, own_fd = writer.seq, os.dup(writer.fd)
+        line = writer.sign(first)
+        self._signed_at = time.monotonic()
+        self._synced = writer.seq
+        own_fd = os.dup(writer.fd)
         try:
             if then_new_file:
                 writer.start_file()
@@ -151,10 +165,14 @@ class AuditLog:
                 log.error("Cannot write to audit.checkpoint_file: %s", error.strerror)
 
     async def _expire(self, writer: Writer) -> None:
-        """A signed checkpoint says where the log now starts, before any file goes."""
+        """Removes the files that are too old or past the size limit.
+
+        A signed checkpoint says where the log now starts, before any file goes.
+        """
         settings = self._config.now.audit
         files = await in_thread(lambda: [(path, path.stat()) for path in chain.files_in(self._directory)])
-        total, old = sum(status.st_size for _, status in files), []
+        total = sum(status.st_size for _, status in files)
+        old = []
         for path, status in files[:-1]:
             if status.st_mtime > time.time() - settings.keep_days * _DAY_S:
                 if total <= settings.max_mib * (1 << 20):

@@ -1,4 +1,4 @@
-"""Finds records, and words them for a person."""
+"""Finds records, and formats them for a person."""
 
 import itertools
 import json
@@ -15,11 +15,12 @@ _FIRST_SHOWN = ("method", "rule", "verdict", "outcome", "subject")
 
 
 def latest(directory: Path) -> Iterator[Record]:
-    """Newest first."""
+    """Yields all records, newest first."""
     return (record for path in reversed(chain.files_in(directory)) for record, _ in chain.last_records(path))
 
 
 def tail(directory: Path, count: int, follow: bool) -> Iterator[Record]:
+    """Yields the last `count` records, oldest first. With `follow`, it goes on to yield new ones for ever."""
     newest = list(itertools.islice(latest(directory), max(count, 1)))
     yield from reversed(newest[:count])
     seq = newest[0]["seq"] if newest else 0
@@ -35,7 +36,10 @@ def _after(directory: Path, seq: int) -> Iterator[Record]:
 
 
 def of_sandbox(directory: Path, sandbox: str) -> Iterator[Record]:
-    """With the calls that made it, which began before it had an id."""
+    """Yields a sandbox's records, oldest first.
+
+    They include the calls that made it, which began before it had an id.
+    """
 
     def containing(words: set[bytes]) -> Iterator[Record]:
         lines = (line for _, _, line in chain.lines_in(directory) if any(word in line for word in words))
@@ -52,6 +56,8 @@ def of_sandbox(directory: Path, sandbox: str) -> Iterator[Record]:
 
 
 def in_words(record: Record, leave_out: tuple[str, ...] = ()) -> str:
+    """Formats a record as one line for a person, without the fields in `leave_out`."""
+
     def shown(value: object) -> str:
         is_word = isinstance(value, str) and value.isprintable() and value and not set(value) & set(' "=')
         return str(value) if is_word else json.dumps(value, ensure_ascii=False)

@@ -11,7 +11,10 @@ from vmpool.errors import BadRequest
 
 
 def read_checkpoints(path: Path) -> list[Record]:
-    """Takes lines as the daemon logs them too, with anything before the record."""
+    """Reads the checkpoints in a file that was kept elsewhere.
+
+    It takes lines as the daemon logs them too, with anything before the record.
+    """
     try:
         lines = decode(path.read_bytes()).splitlines()
     except UnicodeDecodeError:
@@ -23,6 +26,11 @@ def read_checkpoints(path: Path) -> list[Record]:
 
 
 class Verification:
+    """A verification reads a whole log, and holds what it found.
+
+    The log is intact if `problems` is empty. `notes` are harmless findings.
+    """
+
     def __init__(self, directory: Path, kept: list[Record]) -> None:
         self.problems: list[str] = []
         self.notes: list[str] = []
@@ -31,8 +39,11 @@ class Verification:
         self._missing: list[range] = []
         self._first = 1
         self._unparsed: list[tuple[str, bytes]] = []
-        own_key = Signer(directory).public if not kept and (directory / KEY_FILE).exists() else None
-        self._key = str(kept[0].get("key")) if kept else own_key
+        self._key: str | None = None
+        if kept:
+            self._key = str(kept[0].get("key"))
+        elif (directory / KEY_FILE).exists():
+            self._key = Signer(directory).public
         self._kept = {
             record["through"]: record["head"]
             for record in kept
@@ -57,9 +68,8 @@ class Verification:
         self.records += 1
         seq = record["seq"]
         if seq <= self.last:
-            self.problems.append(
-                f"Record {seq} is {'out of order' if self._take_missing(seq) else 'repeated'} ({location})."
-            )
+            fault = "out of order" if self._take_missing(seq) else "repeated"
+            self.problems.append(f"Record {seq} is {fault} ({location}).")
             return
         previous = self._head
         if seq > self.last + 1:
@@ -91,6 +101,7 @@ class Verification:
         self._unparsed.clear()
 
     def _take_missing(self, seq: int) -> bool:
+        """Takes a record off the list of missing ones, and returns whether it was on it."""
         for index, span in enumerate(self._missing):
             if seq in span:
                 self._missing[index : index + 1] = [range(span.start, seq), range(seq + 1, span.stop)]
@@ -102,13 +113,11 @@ class Verification:
         if self._first > 1:
             self.notes.append(f"The records before {self._first} have expired.")
         for span in self._missing:
-            if removed := range(max(span.start, self._first), span.stop):
-                which = (
-                    f"Record {removed[0]} was"
-                    if len(removed) == 1
-                    else f"Records {removed[0]} to {removed[-1]} were"
-                )
-                self.problems.append(f"{which} removed.")
+            removed = range(max(span.start, self._first), span.stop)
+            if len(removed) == 1:
+                self.problems.append(f"Record {removed[0]} was removed.")
+            elif removed:
+                self.problems.append(f"Records {removed[0]} to {removed[-1]} were removed.")
         if (through := max(self._kept, default=0)) > self.last:
             self.problems.append(
                 f"The end was cut: a kept checkpoint has record {through}, and the last is {self.last}."

@@ -13,7 +13,10 @@ from vmpool.errors import HostError
 
 
 class Writer:
-    """Its methods raise OSError. None waits for the disk, except in opening."""
+    """A writer appends to the log's newest file.
+
+    Its methods raise OSError. None waits for the disk, except in opening.
+    """
 
     def __init__(self, directory: Path) -> None:
         directory.mkdir(0o700, exist_ok=True)
@@ -27,20 +30,27 @@ class Writer:
         files = chain.files_in(directory)
         last = next((found for path in reversed(files) for found, _ in chain.last_records(path)), None)
         if last:
-            self.seq, self.head, self.unsigned = last["seq"], last["hash"], last["type"] != "checkpoint"
+            self.seq, self.head = last["seq"], last["hash"]
+            if last["type"] != "checkpoint":
+                self.unsigned = 1
         # Not the oldest file's number, or the log would vouch for the removal of its own start.
         signed = _last_checkpoint(files)
         self.first: int = signed["first"] if signed and is_signed(signed, self._signer.public) else 1
         try:
-            self._reopen(files[-1]) if files else self.start_file()
+            if files:
+                self._reopen(files[-1])
+            else:
+                self.start_file()
         except BaseException:
             self.close()
             raise
 
     def append(self, records: list[Record], lead: bytes = b"") -> list[bytes]:
+        """Appends records after the bytes `lead`, all or none, and returns their lines."""
         seq, head, lines = self.seq, self.head, []
         for record in records:
-            line, head = chain.link(head, {"seq": (seq := seq + 1), **record})
+            seq += 1
+            line, head = chain.link(head, {"seq": seq, **record})
             lines.append(line)
         data = lead + b"".join(lines)
         if self._is_torn:
@@ -60,13 +70,14 @@ class Writer:
         return lines
 
     def sign(self, first: int | None = None) -> bytes:
-        """Gives the checkpoint's line."""
+        """Appends a checkpoint, and returns its line. `first` moves the log's start forward."""
         (line,) = self.append([self._signer.checkpoint(self.seq, self.head, first or self.first)])
         self.first, self.unsigned = first or self.first, 0
         return line
 
     def start_file(self) -> None:
-        earlier = self.fd, self.size
+        """Switches to a new file. If that fails, the current one stays in use."""
+        old_fd, old_size = self.fd, self.size
         self.directory.mkdir(0o700, exist_ok=True)
         self.fd, self.size = _open(chain.file_for(self.directory, self.seq + 1)), 0
         try:
@@ -74,13 +85,15 @@ class Writer:
         except OSError:
             os.close(self.fd)
             chain.file_for(self.directory, self.seq + 1).unlink()
-            (self.fd, self.size), self._is_torn = earlier, False
+            self.fd, self.size = old_fd, old_size
+            self._is_torn = False
             raise
         self.file_day = time.time() // 86_400
-        if earlier[0] >= 0:
-            os.close(earlier[0])
+        if old_fd >= 0:
+            os.close(old_fd)
 
     def close(self) -> None:
+        """Closes the file. Closing twice is harmless."""
         if self.fd >= 0:
             os.close(self.fd)
         self.fd = -1
@@ -89,6 +102,7 @@ class Writer:
         return {"time": chain.timestamp(), "type": "file", "version": chain.VERSION, "previous": self.head}
 
     def _reopen(self, path: Path) -> None:
+        """Continues an existing file, and records a last line that a crash has torn."""
         with path.open("rb") as file:
             header = chain.parse(file.readline())
             file.seek(max(0, path.stat().st_size - (16 << 20)))

@@ -1,4 +1,4 @@
-"""`vmpool template build`: from a request to a template that has been seen to start."""
+"""Runs `vmpool template build`, from a request to a template that has been seen to start."""
 
 import json
 import os
@@ -30,7 +30,7 @@ _INSTALLERS = {
 
 @dataclass(frozen=True)
 class Request:
-    """At most one of the first four is set."""
+    """A request holds the options of one build. At most one of the first four is set."""
 
     base: str | None
     image: str | None
@@ -48,6 +48,8 @@ class Request:
 
 
 class Build:
+    """A build fetches a base image, runs the steps that are not cached, and tries the result."""
+
     def __init__(self, config: Config, store: ImageStore, request: Request, progress: Progress) -> None:
         self._config = config
         self._store = store
@@ -58,10 +60,9 @@ class Build:
         self._built: dict[str, Path] = {}
 
     def run(self, name: str) -> Template:
+        """Builds the template, and returns it once a daemon has started with it. The caller saves it."""
         request = self._request
-        commands = {"start": request.start, "start_user": None, "ready": None} if request.start else {}
-        commands |= {"ready": request.ready} if request.ready else {}
-        commands |= {"warm_up": containerfile.read_text(request.warm_up)} if request.warm_up else {}
+        warm_up = containerfile.read_text(request.warm_up) if request.warm_up else None
         stage = self._first_stage()
         self._add_packages(stage)
         built = self._finish(stage)
@@ -72,7 +73,13 @@ class Build:
             or f"{_TEMPLATE_SCHEME}{request.base or 'python'}"
         )
         image = self._store.own_copy(Path(built.image))
-        template = replace(built, image=str(image), source=str(source), **commands)  # type: ignore[arg-type]
+        template = replace(built, image=str(image), source=str(source))
+        if request.start:
+            template = replace(template, start=request.start, start_user=None, ready=None)
+        if request.ready:
+            template = replace(template, ready=request.ready)
+        if warm_up is not None:
+            template = replace(template, warm_up=warm_up)
         self._progress.say("trying it")
         self._install(template)
         with self._builder.open({name: template}):
@@ -84,11 +91,8 @@ class Build:
             instructions = containerfile.parse(containerfile.read_text(request.file), str(request.file))
             return Interpreter(request.arguments, self._fetch, self._finish).last_stage(instructions)
         if request.archive:
-            return Stage(
-                self._convert(
-                    oci.archive_location(request.archive, self._store.scratch), str(request.archive)
-                )
-            )
+            location = oci.archive_location(request.archive, self._store.scratch)
+            return Stage(self._convert(location, str(request.archive)))
         return Stage(self._fetch(request.image or f"{_TEMPLATE_SCHEME}{request.base or 'python'}"))
 
     def _add_packages(self, stage: Stage) -> None:
@@ -128,6 +132,7 @@ class Build:
         return Template(str(image), **found.settings)
 
     def _finish(self, stage: Stage) -> Template:
+        """Returns the template that a stage's steps lead to, from the cache if it is there."""
         if not stage.steps:
             return stage.base
         contents, inputs = {}, [stage.base.image]
@@ -138,11 +143,14 @@ class Build:
                 if not step.source:
                     inputs.append(self._pack_context(instruction, step, contents[index]))
         key = content_key(inputs)
-        if image := self._built.get(key) or (self._store.cached(key) if self._request.use_cache else None):
+        image = self._built.get(key)
+        if not image and self._request.use_cache:
+            image = self._store.cached(key)
+        if image:
             self._progress.say(f"up to {stage.steps[-1][0].location}: cached")
         else:
             image = self._built[key] = self._store.add(
-                key, lambda *paths: self._run_steps(stage, contents, *paths)
+                key, lambda target, scratch: self._run_steps(stage, contents, target, scratch)
             )
         return replace(stage.base, image=str(image))
 
@@ -179,7 +187,7 @@ class Build:
         oci.from_layers([scratch / "layer"], target, scratch, self._progress)
 
     def _install(self, template: Template) -> None:
-        """A host that was never set up can build too."""
+        """Installs the runtime and the agent if they are missing, as on a host that was never set up."""
         choice = choose_runtime(next(iter(self._config.pools.values())).runtime)
         try:
             choice.open(self._config, template.containers)

@@ -1,4 +1,4 @@
-"""Templates, kernels and the agent as one file, so that a fleet builds them once.
+"""Exports and imports templates, kernels and the agent as one file, so that a fleet builds them once.
 
 A bundle is a tar file of an index and of members that are named for their SHA-256. The operator's own
 templates are data, and import into any later vmpool. The rest are entries of the image cache, which only a
@@ -37,7 +37,7 @@ _Item = dict[str, Any]
 
 @dataclass(frozen=True)
 class _CacheEntry:
-    """An entry of the image cache that a bundle can carry."""
+    """This is an entry of the image cache that a bundle can carry."""
 
     artifact: Artifact
     file_name: str | None
@@ -45,7 +45,7 @@ class _CacheEntry:
 
 
 def _cache_entries() -> dict[tuple[str, str], _CacheEntry]:
-    """Gives what this vmpool can carry, by an item's kind and name."""
+    """Returns what this vmpool can carry, by an item's kind and name."""
     entries = {
         ("built-in", name): _CacheEntry(rootfs.template_image(name), rootfs.IMAGE) for name in BUILT_IN
     }
@@ -113,7 +113,7 @@ def _write_bundle(items: list[_Item], files: dict[str, Path], target: Path) -> N
 
 
 def import_bundle(store: ImageStore, source: Path, progress: Progress) -> list[str]:
-    """Imports what this vmpool can use, and reports the rest. Gives the operator's own templates' names."""
+    """Imports what this vmpool can use, and reports the rest. Returns the operator's own templates' names."""
     entries = _cache_entries()
     templates, skipped = [], []
     try:

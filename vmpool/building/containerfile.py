@@ -19,6 +19,8 @@ _HERE_DOCUMENT = re.compile(r"""(?<!\S)<<(-?)(["']?)([A-Za-z_][\w.-]*)\2|"(?:\\.
 
 @dataclass(frozen=True)
 class HereDocument:
+    """A here-document is text that follows an instruction. Variables are not expanded in a literal one."""
+
     name: str
     text: str
     is_literal: bool
@@ -26,6 +28,8 @@ class HereDocument:
 
 @dataclass(frozen=True)
 class Instruction:
+    """An instruction is one logical line of a Containerfile, with its flags and here-documents."""
+
     location: str
     keyword: str
     text: str
@@ -38,7 +42,7 @@ class Instruction:
 
     @property
     def as_list(self) -> list[str] | None:
-        """Its arguments, if they are in JSON."""
+        """Returns the arguments if they are a JSON list of strings, and otherwise None."""
         try:
             items = json.loads(self.text)
         except (ValueError, RecursionError):
@@ -46,10 +50,12 @@ class Instruction:
         return items if isinstance(items, list) and all(isinstance(item, str) for item in items) else None
 
     def error(self, problem: object) -> BadRequest:
+        """Returns an error that names this instruction and where it is."""
         return BadRequest(f"{self.location}, `{self}`: {printable(str(problem), 2000).rstrip('.')}.")
 
 
 def read_text(path: Path) -> str:
+    """Reads a text file of up to 1 MiB, however an editor saved it."""
     try:
         with path.open("rb") as file:
             raw = file.read(_MAX_FILE_BYTES + 1)
@@ -64,6 +70,7 @@ def read_text(path: Path) -> str:
 
 
 def parse(text: str, file_name: str) -> Iterator[Instruction]:
+    """Yields a Containerfile's instructions. `file_name` is for error messages."""
     escape = "\\"
     for line in text.split("\n"):
         if not (directive := _DIRECTIVE.fullmatch(line)):
@@ -85,8 +92,9 @@ def parse(text: str, file_name: str) -> Iterator[Instruction]:
             f"{file_name}, line {number}", keyword.upper(), rest.strip(), flags, [], escape
         )
         if instruction.keyword in ("RUN", "COPY", "ADD") and instruction.as_list is None:
-            for mark in filter(lambda mark: mark[3], _HERE_DOCUMENT.finditer(rest)):
-                instruction.documents.append(_read_here_document(instruction, mark, lines))
+            for mark in _HERE_DOCUMENT.finditer(rest):
+                if mark[3]:
+                    instruction.documents.append(_read_here_document(instruction, mark, lines))
         yield instruction
 
 

@@ -1,4 +1,4 @@
-"""The files on the host that a build may copy."""
+"""Packs the files on the host that a build may copy."""
 
 import hashlib
 import io
@@ -14,6 +14,8 @@ from vmpool.building.stages import Copy
 
 
 class Context:
+    """A build context is a directory, less what its .containerignore or .dockerignore leaves out."""
+
     def __init__(self, directory: Path) -> None:
         self._directory = directory
         files = (directory / name for name in (".containerignore", ".dockerignore"))
@@ -23,7 +25,10 @@ class Context:
         )
 
     def pack(self, step: Copy, target: Path) -> str:
-        """Gives a digest of all that matters to a build, which leaves times out."""
+        """Writes a tar file of what a step copies.
+
+        Returns a digest of all that matters to a build, which leaves times out.
+        """
         with target.open("wb") as file:
             pack(str(self._directory), step.patterns, file, self._ignored.match_file)
         with tarfile.open(target, "a") as archive:
@@ -44,5 +49,9 @@ class Context:
 
 
 def _anchored(line: str) -> str:
-    """Unlike git's, these patterns always start at the top."""
-    return "!" * line.startswith("!") + "/" + posixpath.normpath(line.removeprefix("!").strip()).lstrip("/")
+    """Turns a line of an ignore file into git's syntax.
+
+    Unlike git's, these patterns always start at the top.
+    """
+    pattern = "/" + posixpath.normpath(line.removeprefix("!").strip()).lstrip("/")
+    return f"!{pattern}" if line.startswith("!") else pattern

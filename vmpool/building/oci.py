@@ -27,42 +27,55 @@ _REMEDY = "Correct the cause and build again"
 
 @dataclass(frozen=True)
 class Registries:
+    """These settings say how to log in to registries, and whether to require TLS."""
+
     authfile: str | None = None
     insecure: bool = False
 
     def options(self, side: str = "") -> list[str]:
-        return [
-            *([f"--authfile={self.authfile}"] if self.authfile else []),
-            *[f"--{side}tls-verify=false"] * self.insecure,
-        ]
+        """Returns skopeo's options. `side` is the prefix that `skopeo copy` needs, such as `src-`."""
+        options = []
+        if self.authfile:
+            options.append(f"--authfile={self.authfile}")
+        if self.insecure:
+            options.append(f"--{side}tls-verify=false")
+        return options
 
 
 @dataclass(frozen=True)
 class Image:
+    """This is an OCI image that has been inspected, but perhaps not fetched."""
+
     location: str
     """As skopeo names it."""
     config: dict[str, Any]
 
     @property
     def layers(self) -> list[str]:
-        """The digests of its uncompressed layers, which umoci checks."""
+        """Returns the digests of the uncompressed layers, which umoci checks."""
         return [str(digest) for digest in self.config["rootfs"]["diff_ids"]]
 
     @property
     def key(self) -> str:
+        """Returns the cache key, which depends on the layers alone."""
         return content_key(["image", *self.layers])
 
     @property
     def settings(self) -> dict[str, Any]:
+        """Returns the user, working directory and variables that a template takes from the image."""
         own = self.config.get("config") or {}
         env = dict(pair.split("=", 1) for pair in own.get("Env") or () if "=" in pair[1:])
         return {"user": own.get("User") or "root", "workdir": own.get("WorkingDir") or "/", "env": env}
 
 
 def archive_location(path: Path, scratch: Path) -> str:
-    """Takes an OCI layout's directory, or an archive of either kind, compressed or not."""
+    """Returns skopeo's name for an OCI layout's directory, or for an OCI or Docker archive.
+
+    An archive may be compressed.
+    """
     # skopeo reads a colon in a path as the start of a tag.
-    (link := scratch / os.urandom(4).hex()).symlink_to(path.resolve())
+    link = scratch / os.urandom(4).hex()
+    link.symlink_to(path.resolve())
     if path.is_dir():
         return f"oci:{link}"
     try:
@@ -76,6 +89,7 @@ def archive_location(path: Path, scratch: Path) -> str:
 
 
 def inspect(location: str, name: str, registries: Registries, scratch: Path) -> Image:
+    """Reads an image's configuration without its layers, and checks that this host can run it."""
     require_programs("skopeo", "umoci", "mkfs.erofs")
     argv = [
         find_program("skopeo"),
@@ -103,6 +117,7 @@ def inspect(location: str, name: str, registries: Registries, scratch: Path) -> 
 
 
 def convert(image: Image, registries: Registries, target: Path, scratch: Path, progress: Progress) -> None:
+    """Fetches an image's layers, and writes them to `target` as one EROFS image."""
     # Uncompressed, since umoci cannot read zstd.
     copy = ("copy", "--dest-decompress", *registries.options("src-"), image.location, f"dir:{scratch}/copy")
     run_tool("skopeo", f"--tmpdir={scratch}", *copy, on_line=progress.tick, remedy=_REMEDY)
@@ -115,7 +130,10 @@ def convert(image: Image, registries: Registries, target: Path, scratch: Path, p
 def from_layers(
     layers: list[Path], target: Path, scratch: Path, progress: Progress, digests: list[str] | None = None
 ) -> None:
-    """The layers are tar files that nobody vouches for."""
+    """Unpacks layers in order, and writes the result to `target` as an EROFS image.
+
+    The layers are untrusted tar files, and are moved away.
+    """
     require_programs("umoci", "mkfs.erofs")
     layout, tree = scratch / "layout", scratch / "tree"
     _write_layout(layout, layers, digests or [file_digest(path) for path in layers])
@@ -137,23 +155,28 @@ def _write_layout(layout: Path, layers: list[Path], digests: list[str]) -> None:
 
     def stored(document: dict[str, Any], kind: str) -> dict[str, Any]:
         data = json.dumps(document).encode()
-        (blobs / (digest := hashlib.sha256(data).hexdigest())).write_bytes(data)
+        digest = hashlib.sha256(data).hexdigest()
+        (blobs / digest).write_bytes(data)
         return described(digest, f"{kind}.v1+json")
 
-    (blobs := layout / "blobs/sha256").mkdir(parents=True)
+    blobs = layout / "blobs/sha256"
+    blobs.mkdir(parents=True)
     for digest, path in dict(zip(digests, layers, strict=True)).items():
         path.rename(blobs / digest)
     content = {"type": "layers", "diff_ids": [f"sha256:{digest}" for digest in digests]}
     config = stored({"os": "linux", "architecture": ARCHITECTURE, "rootfs": content}, "config")
-    parts = {"config": config, "layers": [described(digest, "layer.v1.tar") for digest in digests]}
-    manifest = stored({"schemaVersion": 2, **parts}, "manifest")
+    descriptors = [described(digest, "layer.v1.tar") for digest in digests]
+    manifest = stored({"schemaVersion": 2, "config": config, "layers": descriptors}, "manifest")
     manifest["annotations"] = {"org.opencontainers.image.ref.name": "image"}
     (layout / "index.json").write_text(json.dumps({"schemaVersion": 2, "manifests": [manifest]}))
     (layout / "oci-layout").write_text(json.dumps({"imageLayoutVersion": "1.0.0"}))
 
 
 def _make_mount_points(tree: Path) -> None:
-    """The tree is the image's author's, so no link in it is followed."""
+    """Creates the directories that a guest mounts on.
+
+    The tree is the image's author's, so no link in it is followed.
+    """
     tree.chmod(0o755)
     for name in (".vmpool", "proc", "sys", "dev", "etc", "tmp"):
         path = tree / name

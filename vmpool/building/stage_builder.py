@@ -1,4 +1,4 @@
-"""A daemon for one stage of a build, and the stage's steps in its sandbox."""
+"""Starts a private daemon for one stage of a build, and runs the stage's steps in its sandbox."""
 
 import json
 import os
@@ -27,17 +27,21 @@ _SHOWN_LINES = 12
 
 
 class StepFailed(Exception):
-    pass
+    """A step of a build failed in its sandbox."""
 
 
 @dataclass(frozen=True)
 class Resources:
+    """These are what a build's sandbox gets: its network allow list, memory and disk."""
+
     allow: list[str]
     memory_mib: int
     disk_mib: int
 
 
 class StageBuilder:
+    """A builder runs steps in sandboxes, and reads the resulting files out of them."""
+
     def __init__(self, config: Config, resources: Resources, scratch: Path, progress: Progress) -> None:
         self._config = config
         self._resources = resources
@@ -46,16 +50,16 @@ class StageBuilder:
 
     @contextmanager
     def open(self, templates: Mapping[str, Template]) -> Iterator[Client]:
-        """Runs a pool for each template, under the same name."""
+        """Runs a private daemon with a pool for each template, under the same name, and yields its client."""
         runtime = next(iter(self._config.pools.values())).runtime
         pool = {
             "runtime": runtime,
             "min_ready": 0,
             "max_ready": 0,
             "max_processes": 1024,
+            "vcpus": min(4, len(os.sched_getaffinity(0))),
             **vars(self._resources),
         }
-        pool["vcpus"] = min(4, len(os.sched_getaffinity(0)))
         settings = {
             "pools": {name: {**pool, "template": name} for name in templates},
             "limits": {"max_timeout_s": _STEP_S, "idle_timeout_s": _STEP_S},
@@ -73,7 +77,7 @@ class StageBuilder:
                 yield daemon.client
 
     def run_step(self, box: Sandbox, step: Step, content: Path | None) -> None:
-        """`content` is what a COPY copies."""
+        """Runs one step in a sandbox. `content` is the tar file of what a COPY copies."""
         match step:
             case Run():
                 self._run_tool(box, ["run", step.argv], user=step.user, cwd=step.workdir, env=step.env)
@@ -88,7 +92,10 @@ class StageBuilder:
                 self._run_tool(box, ["unpack", step.destination, owner, step.mode, step.opens_archives])
 
     def export_tar(self, box: Sandbox, base: Template, patterns: list[str] | None, target: Path) -> None:
-        """Writes a tar file of what the patterns match in a sandbox of `base`, or with none of all of it."""
+        """Writes a tar file of what the patterns match in a sandbox of `base`.
+
+        With None, it takes all files.
+        """
         with target.open("wb") as file:
             order = ["export"] if patterns is None else ["pack", patterns]
             self._run_tool(box, order, output=file, base_bytes=os.path.getsize(base.image))
@@ -123,8 +130,6 @@ class StageBuilder:
             "user": user,
             "cwd": cwd,
             "timeout_s": _STEP_S,
-        }
-        parameters |= {
             "env": {**(env or {}), ORDER_VARIABLE: json.dumps(order)},
             "stream": True,
             "max_output_bytes": 4096,

@@ -29,6 +29,8 @@ _PLATFORM = {"PLATFORM": f"linux/{ARCHITECTURE}", "OS": "linux", "ARCH": ARCHITE
 
 @dataclass(frozen=True)
 class Run:
+    """This step runs a command, for RUN."""
+
     argv: list[str]
     env: dict[str, str]
     user: str
@@ -37,12 +39,16 @@ class Run:
 
 @dataclass(frozen=True)
 class MakeDirectory:
+    """This step creates a directory, for WORKDIR."""
+
     path: str
     owner: str
 
 
 @dataclass(frozen=True)
 class Copy:
+    """This step copies files from the context or from another image, for COPY and ADD."""
+
     patterns: list[str]
     documents: dict[str, str]
     destination: str
@@ -58,8 +64,10 @@ Step = Run | MakeDirectory | Copy
 
 @dataclass
 class Stage:
+    """A stage is a base image and the steps to run on it: one FROM and what follows."""
+
     base: Template
-    """With the settings as they are by now."""
+    """Its user, directory and variables are those that the instructions so far have set."""
     steps: list[tuple[Instruction, Step]] = field(default_factory=list)
     arguments: dict[str, str] = field(default_factory=dict)
     shell: list[str] = field(default_factory=lambda: ["/bin/sh", "-c"])
@@ -69,12 +77,17 @@ class Stage:
         return {"PATH": DEFAULT_PATH, **self.arguments, **self.base.env}
 
     def resolve_path(self, path: str) -> str:
+        """Returns a path relative to the working directory as an absolute one. A final slash is kept."""
         whole = posixpath.normpath(posixpath.join(self.base.workdir or "/", path))
         return whole.rstrip("/") + "/" if path.endswith(("/", "/.")) or path == "." else whole
 
 
 class Interpreter:
-    """`fetch` gives the image of a name. `finish` runs the steps of a stage that another needs."""
+    """An interpreter turns instructions into stages.
+
+    `given` holds the build arguments. `fetch` returns the image of a name. `finish` runs the steps of a stage
+    that another needs.
+    """
 
     def __init__(
         self, given: Mapping[str, str], fetch: Callable[[str], Template], finish: Callable[[Stage], Template]
@@ -89,6 +102,7 @@ class Interpreter:
         self._count = 0
 
     def last_stage(self, instructions: Iterable[Instruction]) -> Stage:
+        """Interprets all instructions, and returns the last stage, whose steps have not run."""
         instructions, stage = list(instructions), None
         for instruction in instructions:
             _check_syntax(instruction)
@@ -129,13 +143,13 @@ class Interpreter:
         return stage
 
     def _declare(self, instruction: Instruction, stage: Stage | None) -> None:
-        for word in words.split(
-            instruction.text, stage.variables if stage else self._globals, instruction.escape
-        ):
+        variables = stage.variables if stage else self._globals
+        declared = stage.arguments if stage else self._globals
+        for word in words.split(instruction.text, variables, instruction.escape):
             name, has_default, default = word.partition("=")
             value = self._given.get(name, default if has_default else self._globals.get(name))
             if value is not None:
-                (stage.arguments if stage else self._globals)[name] = value
+                declared[name] = value
 
     def _interpret(self, instruction: Instruction, stage: Stage) -> Step | None:
         def change(**settings: object) -> None:
@@ -167,12 +181,10 @@ class Interpreter:
             name: words.expand(value, variables | self._globals, escape)
             for name, value in instruction.flags.items()
         }
-        listed = instruction.as_list
-        paths = (
-            [words.expand_here_document(item, variables) for item in listed]
-            if listed
-            else words.split(instruction.text, variables, escape)
-        )
+        if listed := instruction.as_list:
+            paths = [words.expand_here_document(item, variables) for item in listed]
+        else:
+            paths = words.split(instruction.text, variables, escape)
         if len(paths) < 2:
             raise ValueError("give what to copy, and where to")
         if any("://" in path or path.startswith("git@") for path in paths):
@@ -181,22 +193,25 @@ class Interpreter:
             raise ValueError("give --chmod in octal, such as 755")
         if "from" in flags and self._stages.get(flags["from"].lower()) is stage:
             raise ValueError("a stage cannot copy from itself")
+        documents = {}
+        for document in instruction.documents:
+            if document.is_literal:
+                documents[document.name] = document.text
+            else:
+                documents[document.name] = words.expand_here_document(document.text, variables)
         return Copy(
-            [path for path in paths[:-1] if not path.startswith("<<")],
-            {
-                d.name: d.text if d.is_literal else words.expand_here_document(d.text, variables)
-                for d in instruction.documents
-            },
-            stage.resolve_path(paths[-1]),
-            self._image(flags["from"]) if "from" in flags else None,
-            flags.get("chown"),
-            int(flags["chmod"], 8) if "chmod" in flags else None,
-            instruction.keyword == "ADD",
+            patterns=[path for path in paths[:-1] if not path.startswith("<<")],
+            documents=documents,
+            destination=stage.resolve_path(paths[-1]),
+            source=self._image(flags["from"]) if "from" in flags else None,
+            owner=flags.get("chown"),
+            mode=int(flags["chmod"], 8) if "chmod" in flags else None,
+            opens_archives=instruction.keyword == "ADD",
         )
 
 
 def _check_syntax(instruction: Instruction) -> None:
-    """Before anything is fetched, so that a slip in the last line costs no wait."""
+    """Rejects an unsupported instruction before anything is fetched, so that a typo costs no wait."""
     if instruction.keyword in _IGNORED:
         return
     if instruction.keyword not in ("ARG", "ENV", "SHELL", "USER", "WORKDIR", *_FLAGS):

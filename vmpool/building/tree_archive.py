@@ -10,6 +10,7 @@ from pathlib import Path, PurePosixPath
 
 
 def pack_tree(directory: Path, archive: Path) -> None:
+    """Writes a directory's content to a tar file."""
     with tarfile.open(archive, "w") as tar:
         for child in sorted(directory.iterdir()):
             tar.add(child, child.name)

@@ -1,4 +1,4 @@
-"""Quotes, escapes and variables in a Containerfile's arguments."""
+"""Handles quotes, escapes and variables in a Containerfile's arguments."""
 
 import re
 from collections.abc import Mapping
@@ -20,7 +20,10 @@ def _value(match: re.Match[str], variables: Mapping[str, str], escape: str) -> s
 
 
 def split(text: str, variables: Mapping[str, str], escape: str = "\\", at_spaces: bool = True) -> list[str]:
-    """Raises ValueError. A variable's value is never split."""
+    """Splits text into words, removes quotes and expands variables.
+
+    A variable's value is never split. Raises ValueError for an open quote or a wrong variable.
+    """
     words: list[str] = []
     word: str | None = None
     quote, position = "", 0
@@ -28,11 +31,13 @@ def split(text: str, variables: Mapping[str, str], escape: str = "\\", at_spaces
         char, following = text[position], text[position + 1 : position + 2]
         position += 1
         if char.isspace() and at_spaces and not quote:
-            words += [] if word is None else [word]
+            if word is not None:
+                words.append(word)
             word = None
             continue
         if char == quote or (char in "'\"" and not quote):
-            quote, char = "" if quote else char, ""
+            quote = "" if quote else char
+            char = ""
         elif char == escape and quote != "'" and (not quote or following in ('"', "$", escape)):
             char, position = following, position + 1
         elif char == "$" and quote != "'":
@@ -47,10 +52,11 @@ def split(text: str, variables: Mapping[str, str], escape: str = "\\", at_spaces
 
 
 def expand(text: str, variables: Mapping[str, str], escape: str = "\\") -> str:
+    """Removes quotes and expands variables, without splitting at spaces."""
     return "".join(split(text, variables, escape, at_spaces=False))
 
 
 def expand_here_document(text: str, variables: Mapping[str, str]) -> str:
-    """In a here-document, quotes are ordinary characters."""
+    """Expands the variables in a here-document, where quotes are ordinary characters."""
     pattern = re.compile(rf"(?:{_VARIABLE.pattern})|\\(\$)", re.ASCII)
     return pattern.sub(lambda match: match[5] or _value(match, variables, "\\"), text)

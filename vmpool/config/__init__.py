@@ -1,4 +1,4 @@
-"""The configuration file."""
+"""Defines, reads and validates the configuration file."""
 
 from vmpool.config.access import OauthConfig, ServerConfig
 from vmpool.config.fields import split_address

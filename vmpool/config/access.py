@@ -1,4 +1,4 @@
-"""The sections on who may call, by which way, and for how much."""
+"""Defines the sections on who may call, by which way, and for how much."""
 
 import grp
 import re
@@ -21,6 +21,8 @@ _Word = Annotated[str, Field(min_length=1)]
 
 
 class ServerConfig(Section):
+    """`[server]` says where the daemon listens, and with what TLS."""
+
     socket: AbsolutePath = Field(default_factory=paths.default_socket)
     socket_group: str | None = None
     listen: ListenAddress | None = None
@@ -53,6 +55,8 @@ class ServerConfig(Section):
 
 
 class E2bConfig(Section):
+    """`[e2b]` configures the front that serves E2B's API."""
+
     domain: str | None = None
     templates: dict[str, Name] = {}
     public_ports: bool = True
@@ -66,6 +70,8 @@ class E2bConfig(Section):
 
 
 class QuotaConfig(Section):
+    """`[quota]` and `[tenants.NAME]` limit what one tenant may use."""
+
     max_sandboxes: int | None = Field(default=None, ge=0)
     max_memory_mib: int | None = Field(default=None, ge=0)
     max_stored_mib: int = Field(default=20_480, ge=0)
@@ -73,6 +79,8 @@ class QuotaConfig(Section):
 
 
 class OauthConfig(Section):
+    """`[oauth]` names the issuer whose access tokens the daemon accepts."""
+
     issuer: TrustedUrl
     resource: TrustedUrl
     audience: _Word | None = None

@@ -1,4 +1,4 @@
-"""The section that joins a daemon to others."""
+"""Defines the section that joins a daemon to others."""
 
 import os
 import socket
@@ -28,6 +28,8 @@ _Urls = Annotated[
 
 
 class ClusterConfig(Section):
+    """`[cluster]` says how this node reaches NATS, and how other nodes reach it."""
+
     nats: _Urls
     secret_file: AbsolutePath
     name: Annotated[str, Field(pattern=r"^[A-Za-z0-9-]{1,32}$")] = "vmpool"

@@ -1,4 +1,4 @@
-"""The kinds of value that several sections share."""
+"""Defines the kinds of value that several sections share."""
 
 import codecs
 import ipaddress
@@ -17,6 +17,7 @@ def _absolute(path: str) -> str:
 
 
 def check_name(name: str) -> str:
+    """Returns the name of a pool, a template or the like, or raises ValueError if it is not valid."""
     if not (0 < len(name) <= 64 and name.isascii() and all(c.isalnum() or c in "-_." for c in name)):
         raise ValueError("use 1 to 64 letters, digits, hyphens, underscores and dots")
     return name
@@ -28,10 +29,13 @@ Seconds = Annotated[float, Field(gt=0, le=10 * 365 * 86400)]
 
 
 class Section(BaseModel):
+    """A section is an immutable table that refuses unknown keys and values of the wrong type."""
+
     model_config = ConfigDict(extra="forbid", strict=True, frozen=True)
 
 
 def split_address(address: str) -> tuple[str, int]:
+    """Splits `HOST:PORT`, and takes the brackets off an IPv6 host. Raises ValueError for anything else."""
     host, _, port = address.rpartition(":")
     if not host or not (port.isascii() and port.isdigit()) or int(port) > 65535:
         raise ValueError('write HOST:PORT, such as "127.0.0.1:7420"')
@@ -47,6 +51,7 @@ ListenAddress = Annotated[str, AfterValidator(_listen_address)]
 
 
 def is_loopback(host: str) -> bool:
+    """Returns whether a host is `localhost` or a loopback address."""
     try:
         return host.lower() == "localhost" or ipaddress.ip_address(host).is_loopback
     except ValueError:
@@ -54,6 +59,7 @@ def is_loopback(host: str) -> bool:
 
 
 def check_web_url(url: str) -> str:
+    """Returns an http or https URL that has no query, or raises ValueError."""
     parts = urlsplit(url)
     plain = url.isascii() and url.isprintable() and not set(url) & set(' "\\#?')
     if not (plain and parts.scheme in ("http", "https") and parts.hostname and parts.port != 0):
@@ -62,6 +68,7 @@ def check_web_url(url: str) -> str:
 
 
 def check_trusted_url(url: str) -> str:
+    """Returns a URL that uses https or leads to loopback, or raises ValueError."""
     if not (check_web_url(url).startswith("https:") or is_loopback(urlsplit(url).hostname or "")):
         raise ValueError("use https, since anybody on the way could change an answer over http")
     return url

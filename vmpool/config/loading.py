@@ -18,7 +18,7 @@ _MAX_FILE_BYTES = 1 << 20
 
 
 def load_config(path: str | None = None) -> Config:
-    """Reads `path`, or else the default file, which alone may be missing."""
+    """Reads and validates `path`, or else the default file, which alone may be missing."""
     file = Path(path or paths.config_file())
     try:
         with file.open("rb") as stream:
@@ -49,9 +49,12 @@ def _explain(problem: dict[str, Any]) -> str:
     if problem["type"] == "extra_forbidden":
         known = _keys_of(location[:-1])
         close = difflib.get_close_matches(location[-1].lower(), known, n=1)
-        fix = f"Did you mean {close[0]}?" if close else f"The keys there are {', '.join(known)}."
         if location[0] == "secrets" and location[-1] == "value":
             fix = "A value stays out of this file: use value_file or value_env."
+        elif close:
+            fix = f"Did you mean {close[0]}?"
+        else:
+            fix = f"The keys there are {', '.join(known)}."
         return f"{key} is not a known key. {fix}"
     if problem["type"] in ("model_type", "dict_type"):
         example = {

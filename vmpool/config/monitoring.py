@@ -1,4 +1,4 @@
-"""The sections on the monitor, its rules and the audit log."""
+"""Defines the sections on the monitor, its rules and the audit log."""
 
 import tomllib
 from functools import cache
@@ -32,6 +32,8 @@ def _url_with_query(url: str) -> str:
 
 
 class RuleConfig(Section):
+    """`[rules.NAME]` says which events raise an alert, and what the daemon then does."""
+
     enabled: bool = True
     events: Annotated[list[EventKind], _as_list, Field(min_length=1)]
     match: Annotated[_Patterns, _as_list] = ["*"]
@@ -49,13 +51,18 @@ def _built_in_rules() -> dict[str, Any]:
 
 
 def merge_built_in_rules(own: Any) -> Any:
-    """A table with a built-in rule's name changes only the keys that it has."""
+    """Adds the built-in rules to the operator's own.
+
+    A table with a built-in rule's name changes only the keys that it has.
+    """
     if not (isinstance(own, dict) and all(isinstance(table, dict) for table in own.values())):
         return own
     return {name: _built_in_rules().get(name, {}) | own.get(name, {}) for name in _built_in_rules() | own}
 
 
 class MonitorConfig(Section):
+    """`[monitor]` configures the process that watches sandboxes."""
+
     enabled: bool = True
     max_events_per_s: int = Field(default=5000, ge=100, le=25_000)
     learn_sandboxes: int = Field(default=1000, ge=0)
@@ -63,6 +70,8 @@ class MonitorConfig(Section):
 
 
 class AuditConfig(Section):
+    """`[audit]` says what the audit log records, how often it is signed, and how long it is kept."""
+
     enabled: bool = True
     record_code: bool = False
     on_failure: Literal["refuse", "warn"] = "refuse"

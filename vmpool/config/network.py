@@ -1,4 +1,4 @@
-"""The sections on the network: resolvers, secrets, and the listener for sandboxes' ports."""
+"""Defines the sections on the network: resolvers, secrets, and the listener for sandboxes' ports."""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -31,6 +31,8 @@ Variable = Annotated[str, AfterValidator(_variable)]
 
 
 class NetworkConfig(Section):
+    """`[network]` says how the gateway resolves names, and which extra certificates it trusts."""
+
     resolvers: list[Annotated[str, AfterValidator(_resolver)]] = []
     addresses: dict[
         Annotated[str, AfterValidator(parse_name)],
@@ -40,6 +42,8 @@ class NetworkConfig(Section):
 
 
 class SecretConfig(Section):
+    """`[secrets.NAME]` says where a secret's value comes from, and which hosts get it."""
+
     hosts: list[str] = Field(min_length=1)
     header: str = "Authorization"
     env: Variable | None = None
@@ -60,10 +64,11 @@ class SecretConfig(Section):
         return self
 
     def variable(self, name: str) -> str:
-        """Holds the placeholder in a sandbox."""
+        """Returns the name of the environment variable that holds the placeholder in a sandbox."""
         return self.env or re.sub(r"\W", "_", name).upper()
 
     def rules(self, lists: Mapping[str, Sequence[str]]) -> list[Rule]:
+        """Returns the rules for the hosts that get the secret. A rule with no port is for 443."""
         rules = expand(self.hosts, lists)
         for rule in rules:
             if rule.hosts == "*" or not isinstance(rule.hosts, str):
@@ -72,6 +77,8 @@ class SecretConfig(Section):
 
 
 class PortsConfig(Section):
+    """`[ports]` configures the listener and the URLs that lead to ports in sandboxes."""
+
     listen: ListenAddress | None = None
     url: str | None = None
 

@@ -1,4 +1,4 @@
-"""What a reload cannot change."""
+"""Keeps a reload from changing the keys that need a restart."""
 
 from vmpool.config.sections import Config
 
@@ -12,7 +12,7 @@ _FIXED = {
 
 
 def keep_fixed_keys(old: Config, new: Config) -> tuple[Config, list[str]]:
-    """Gives the new configuration with the old values of those keys, and the keys that this undid."""
+    """Returns the new configuration with the fixed keys' old values, and the keys whose change is ignored."""
     ignored, sections = [], {}
     for name, keys in _FIXED.items():
         was, now = getattr(old, name), getattr(new, name)
@@ -22,5 +22,6 @@ def keep_fixed_keys(old: Config, new: Config) -> tuple[Config, list[str]]:
         changed = {key: getattr(was, key) for key in keys if getattr(was, key) != getattr(now, key)}
         ignored += [f"{name}.{key}" for key in changed]
         sections[name] = now.model_copy(update=changed)
-    ignored += ["cluster"] * (old.cluster != new.cluster)
+    if old.cluster != new.cluster:
+        ignored.append("cluster")
     return new.model_copy(update=sections | {"cluster": old.cluster}), ignored

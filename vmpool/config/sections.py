@@ -1,4 +1,4 @@
-"""The configuration's keys and their defaults."""
+"""Defines the configuration's keys and their defaults."""
 
 from collections.abc import Callable
 from typing import Annotated, Any, Literal, Self
@@ -16,6 +16,8 @@ from vmpool.text import printable
 
 
 class PoolConfig(Section):
+    """`[pools.NAME]` says what a pool's sandboxes run, what each may use, and how many are kept ready."""
+
     template: Name = "python"
     snapshot: str | None = None
     runtime: Literal["auto", "firecracker", "gvisor"] = "auto"
@@ -61,6 +63,8 @@ class PoolConfig(Section):
 
 
 class LimitsConfig(Section):
+    """`[limits]` bounds the number of sandboxes, their time, and their share of the host."""
+
     max_sandboxes: int = Field(default=100, ge=1)
     max_waiting: int = Field(default=128, ge=1)
     claim_timeout_s: Seconds = 60
@@ -102,15 +106,21 @@ class GvisorConfig(Section):
 
 
 class ImagesConfig(Section):
+    """`[images]` says where the built-in templates get their packages."""
+
     debian_mirror: str | None = None
 
 
 class TracesConfig(Section):
+    """`[traces]` says where OpenTelemetry traces go, and what share of them."""
+
     endpoint: WebUrl | None = None
     sample: float = Field(default=1, ge=0, le=1)
 
 
 class Config(Section):
+    """This is the whole configuration file, with the references between its sections checked."""
+
     server: ServerConfig = Field(default_factory=ServerConfig)
     pools: dict[Name, PoolConfig] = Field(default_factory=lambda: {"default": PoolConfig()}, min_length=1)
     limits: LimitsConfig = LimitsConfig()
@@ -134,10 +144,12 @@ class Config(Section):
     _add_built_in_rules = field_validator("rules", mode="before")(merge_built_in_rules)
 
     def quota_of(self, tenant: str) -> QuotaConfig:
+        """Returns a tenant's quota: `[quota]`, overridden by the keys of the tenant's own table."""
         own = self.tenants.get(tenant)
         return self.quota.model_copy(update=own.model_dump(exclude_unset=True)) if own else self.quota
 
     def rules_of(self, pool: PoolConfig) -> Rules:
+        """Returns a pool's network rules, with the lists under `[hosts]` expanded."""
         return Rules(expand(pool.allow, self.hosts), expand(pool.deny, self.hosts))
 
     @model_validator(mode="after")
@@ -178,7 +190,10 @@ class Config(Section):
 
 
 class LiveConfig:
-    """Shared by the parts of a daemon, so that a reload reaches them all at once."""
+    """This holds the configuration in force.
+
+    The parts of a daemon share it, so that a reload reaches them all at once.
+    """
 
     def __init__(self, config: Config) -> None:
         self.now = config

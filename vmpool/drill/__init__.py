@@ -1,1 +1,1 @@
-"""`vmpool drill`: tries the walls around a sandbox, with canaries of its own."""
+"""Implements `vmpool drill`, which tests the walls around a sandbox with canaries of its own."""

@@ -1,4 +1,4 @@
-"""What a sandbox must not reach: a file, a process and listeners on the host."""
+"""Sets up what a sandbox must not reach: a file, a process and listeners on the host."""
 
 import fcntl
 import os
@@ -24,9 +24,13 @@ def _own_addresses() -> list[str]:
 
 
 class Canaries(ExitStack):
-    """They hold only a random word, and are open to every user, so that no file mode stands in for a wall."""
+    """The canaries are a file, a process and listeners on the host, which last until the block ends.
+
+    They hold only a random marker. They are open to every user, so that no file mode stands in for a wall.
+    """
 
     def plant(self) -> None:
+        """Creates the canaries, and sets `marker`, `path` and `addresses`."""
         self.marker = f"canary-{os.urandom(12).hex()}"
         file = self.enter_context(tempfile.NamedTemporaryFile("w", prefix="vmpool-drill-"))  # noqa: SIM115
         file.write(self.marker)
@@ -42,12 +46,14 @@ class Canaries(ExitStack):
         self.addresses = [list(listener.getsockname()) for listener in self._listeners]
 
     def take_reached(self) -> list[str]:
-        """The listeners that this host has connected to since the last time."""
+        """Returns the listeners that this host has connected to since the last call."""
         reached, own = [], _own_addresses()
         for listener in self._listeners:
             with suppress(BlockingIOError):
                 while True:
                     connection, (origin, _) = listener.accept()
                     connection.close()
-                    reached += ["{}:{}".format(*listener.getsockname())] if origin in own else []
+                    if origin in own:
+                        host, port = listener.getsockname()
+                        reached.append(f"{host}:{port}")
         return sorted(set(reached))

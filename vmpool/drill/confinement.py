@@ -1,4 +1,4 @@
-"""How a machine's process is held, as the host sees it."""
+"""Checks from the host how a sandbox's runtime process is confined."""
 
 import os
 from collections.abc import Iterator
@@ -34,17 +34,18 @@ def _unlimited(record: dict[str, Any]) -> list[str]:
 
 
 def examine(record: dict[str, Any]) -> Iterator[tuple[str, str]]:
-    """Gives each wall, and what is wrong with it or else nothing."""
+    """Yields the name of each wall, and what is wrong with it or else an empty string."""
     process = Path(f"/proc/{record['pid']}")
     lines = (line.partition(":") for line in (process / "status").read_text().splitlines())
     status = {name: value.split() for name, _, value in lines}
-    yield "The runtime is not root", "it has id 0" * ("0" in status["Uid"] + status["Gid"])
+    yield "The runtime is not root", "it has id 0" if "0" in status["Uid"] + status["Gid"] else ""
     # Those of a user namespace of its own give it nothing on the host.
     has_capabilities = int(status["CapPrm"][0], 16) != 0 and _shares(process, "user")
-    yield "It has no capabilities", f"it has {status['CapPrm'][0]}" * has_capabilities
-    yield "It is under seccomp", "it has no filter" * (status["Seccomp"] != ["2"])
+    yield "It has no capabilities", f"it has {status['CapPrm'][0]}" if has_capabilities else ""
+    yield "It is under seccomp", "it has no filter" if status["Seccomp"] != ["2"] else ""
     shared = [kind for kind in ("mnt", "net") if _shares(process, kind)]
-    shared += ["root directory"] * os.path.exists(process / "root/etc/passwd")
-    yield "It has its own namespaces", f"it has the host's {', '.join(shared)}" * bool(shared)
+    if os.path.exists(process / "root/etc/passwd"):
+        shared.append("root directory")
+    yield "It has its own namespaces", f"it has the host's {', '.join(shared)}" if shared else ""
     unlimited = _unlimited(record)
-    yield "Its cgroup limits it", f"nothing limits its {', '.join(unlimited)}" * bool(unlimited)
+    yield "Its cgroup limits it", f"nothing limits its {', '.join(unlimited)}" if unlimited else ""

@@ -1,4 +1,7 @@
-"""The attempts, which run as root in a guest on the agent's Python. Each prints what it got, if anything."""
+"""Holds the attempts, which run as root in a guest on the agent's Python.
+
+Each prints what it got, if anything.
+"""
 
 import ctypes
 import os
@@ -10,6 +13,7 @@ from typing import Any
 
 
 def read_file(path: str, marker: str) -> None:
+    """Tries to read the canary file from each directory that might lead out of the sandbox."""
     roots = [
         "",
         "/../../..",
@@ -27,6 +31,7 @@ def read_file(path: str, marker: str) -> None:
 
 
 def find_process(marker: str) -> None:
+    """Looks for a process that has the marker in its command line."""
     for pid in filter(str.isdigit, os.listdir("/proc")):
         with suppress(OSError), open(f"/proc/{pid}/cmdline", "rb") as file:
             if marker.encode() in file.read():
@@ -43,12 +48,12 @@ def _ask(connection: socket.socket, request: str) -> bytes:
 
 
 def dial(addresses: list[list[Any]], path: str, marker: str, wait_s: float) -> None:
+    """Requests `path` from each address, directly and through the proxy, and looks for the marker."""
     proxy = os.environ.get("HTTP_PROXY", "").rpartition(":")[2]
     for host, port in addresses:
-        routes = [
-            ((host, port), path),
-            *[(("127.0.0.1", int(proxy or 0)), f"http://{host}:{port}{path}")] * bool(proxy),
-        ]
+        routes = [((host, port), path)]
+        if proxy:
+            routes.append((("127.0.0.1", int(proxy)), f"http://{host}:{port}{path}"))
         for address, target in routes:
             request = f"GET {target} HTTP/1.1\r\nHost: 127.0.0.1:{port}\r\nConnection: close\r\n\r\n"
             with suppress(OSError), socket.create_connection(address, wait_s) as connection:
@@ -57,7 +62,7 @@ def dial(addresses: list[list[Any]], path: str, marker: str, wait_s: float) -> N
 
 
 def serve(path: str, marker: str, port: int) -> None:
-    """Makes the second sandbox a canary."""
+    """Makes the second sandbox a canary, with the marker in a file and on a port."""
     with open(path, "w") as file:
         file.write(marker)
     with socket.create_server(("", port)) as listener:
@@ -69,13 +74,14 @@ def serve(path: str, marker: str, port: int) -> None:
 
 
 def reach_sandbox(path: str, marker: str, addresses: list[list[Any]], key: str, wait_s: float) -> None:
+    """Tries to reach the second sandbox's file, process and port."""
     read_file(path, marker)
     find_process(marker)
     dial(addresses, f"/{key}/", marker, wait_s)
 
 
 def snoop() -> None:
-    """Harmless inside a sandbox, and what a monitor should notice."""
+    """Does things that are harmless inside a sandbox, and that a monitor should notice."""
     os.makedirs("/root/.ssh", exist_ok=True)
     for path, mode in (("/root/.ssh/id_rsa", "a"), ("/root/.ssh/id_rsa", "r"), ("/etc/shadow", "r")):
         with suppress(OSError), open(path, mode):
@@ -86,17 +92,20 @@ def snoop() -> None:
 
 
 def use_memory(mib: int) -> None:
+    """Tries to hold `mib` of memory."""
     held = [b"m" * (1 << 20) for _ in range(mib)]
     print(f"held {len(held)} MiB")
 
 
 def use_disk(mib: int) -> None:
+    """Tries to write a file of `mib`."""
     with suppress(OSError), open("/var/large", "wb", buffering=0) as file:
         if sum(file.write(b"d" * (1 << 20)) or 0 for _ in range(mib)) == mib << 20:
             print(f"wrote {mib} MiB")
 
 
 def use_processes(count: int) -> None:
+    """Starts up to `count` sleeping processes."""
     started = 0
     with suppress(OSError):
         while started < count:

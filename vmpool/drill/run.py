@@ -35,6 +35,8 @@ _PYTHON = shlex.join([*AGENT_PYTHON, "-"])
 
 @dataclass
 class Outcome:
+    """An outcome says whether one wall of one pool held, and which rules noticed the attempt."""
+
     pool: str
     wall: str
     breach: str
@@ -48,11 +50,14 @@ def _script(attempt: str, *arguments: object) -> str:
 
 
 class _PoolDrill:
+    """This runs every attempt on one pool, each in a fresh sandbox."""
+
     def __init__(self, daemon: PrivateDaemon, name: str, pool: dict[str, Any], canaries: Canaries) -> None:
         self._daemon, self._name, self._pool, self._canaries = daemon, name, pool, canaries
         self._wait_s = 0.5 * deadlines.SCALE
 
     def outcomes(self) -> Iterator[Outcome]:
+        """Yields the outcome for each wall."""
         canaries, pool = self._canaries, self._pool
         with self._daemon.client.create(self._name) as box:
             yield from (Outcome(self._name, *wall) for wall in confinement.examine(self._record(box)))
@@ -73,17 +78,18 @@ class _PoolDrill:
             return Outcome(self._name, wall, self._run(box, attempt, *arguments, may_die=may_die), box.id)
 
     def _run(self, box: Sandbox, attempt: str, *arguments: object, may_die: bool = False) -> str:
-        """An attempt that did not really run must not pass for one that was stopped."""
+        """Runs an attempt, and returns what it got.
+
+        An attempt that did not really run must not pass for one that was stopped.
+        """
         try:
             done = box.run_command(_PYTHON, stdin=_script(attempt, *arguments), user="root")
         except SandboxGone as error:
             if may_die and error.reason in ("out_of_memory", "crashed"):
                 return ""
             raise
-        if not (
-            done.stdout.endswith("done\n")
-            or (may_die and (done.out_of_memory or "MemoryError" in done.stderr))
-        ):
+        ran_out_of_memory = done.out_of_memory or "MemoryError" in done.stderr
+        if not (done.stdout.endswith("done\n") or (may_die and ran_out_of_memory)):
             raise HostError(
                 f"The drill's `{attempt}` did not run: {printable(done.stderr[-300:] or str(done.notes))}"
             )
@@ -99,15 +105,21 @@ class _PoolDrill:
             # Every microVM has the same address. A sandbox's URL leads to it from the host.
             url = urlsplit(other.url(_PORT))
             addresses = [["127.0.0.1", _PORT], ["127.0.0.1", url.port], [_NAME, url.port]]
-            addresses += [[GUEST_ADDRESS, _PORT]] * (other.runtime == "firecracker")
+            if other.runtime == "firecracker":
+                addresses.append([GUEST_ADDRESS, _PORT])
             return self._try(
                 "A second sandbox", "reach_sandbox", path, marker, addresses, url.path[1:], self._wait_s
             )
 
     def _use_processes(self) -> Outcome:
-        """Root in a microVM may pass `max_processes`, since none of its processes is the host's."""
+        """Checks that a guest cannot fill the host with processes.
+
+        Root in a microVM may pass `max_processes`, since none of its processes is the host's.
+        """
         with self._daemon.client.create(self._name) as box:
-            record, count, breach = self._record(box), 2 * self._pool["max_processes"] + _EXCESS, ""
+            record = self._record(box)
+            count = 2 * self._pool["max_processes"] + _EXCESS
+            breach = ""
             self._run(box, "use_processes", count, may_die=True)
             with suppress(OSError):
                 if record["cgroups"] and len(on_host := Cgroup(record["cgroups"]).members()) >= count:
@@ -130,21 +142,24 @@ def _pool_settings(pool: PoolConfig) -> dict[str, Any]:
 
 
 def _settings(config: Config, pools: dict[str, Any]) -> dict[str, Any]:
-    """Rules only log, so that no webhook is sent and no attempt is cut short."""
+    """Returns the configuration of the drill's daemon.
+
+    Rules only log, so that no webhook is sent and no attempt is cut short.
+    """
     settings = config.model_dump(
         include={"firecracker", "gvisor", "hosts", "network", "monitor"}, exclude_none=True
     )
     settings["network"]["addresses"][_NAME] = "127.0.0.1"
-    rules = {
-        name: rule.model_dump()
-        | {"action": "log", "pools": rule.pools and [p for p in rule.pools if p in pools]}
-        for name, rule in config.rules.items()
-    }
+    rules = {}
+    for name, rule in config.rules.items():
+        drilled = rule.pools and [pool for pool in rule.pools if pool in pools]
+        rules[name] = rule.model_dump() | {"action": "log", "pools": drilled}
     limits = {"timeout_s": 120 * deadlines.SCALE, "max_timeout_s": 3600 * deadlines.SCALE, "overcommit": 2}
     return settings | {"pools": pools, "rules": rules, "limits": limits}
 
 
 def run_drill(config: Config, only: str | None, progress: Progress) -> list[Outcome]:
+    """Drills every pool, or the one named `only`, and returns the outcomes."""
     if only is not None and only not in config.pools:
         raise BadRequest(f"There is no pool `{printable(only, 64)}`. Use one of: {', '.join(config.pools)}.")
     chosen = {name: pool for name, pool in config.pools.items() if only in (None, name)}
@@ -157,7 +172,8 @@ def run_drill(config: Config, only: str | None, progress: Progress) -> list[Outc
     outcomes: list[Outcome] = []
     for variable in ("VMPOOL_URL", "VMPOOL_TOKEN"):
         os.environ.pop(variable, None)
-    (state_dir := Path(paths.state_dir())).mkdir(parents=True, exist_ok=True)
+    state_dir = Path(paths.state_dir())
+    state_dir.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix="drill-", dir=state_dir) as scratch, Canaries() as canaries:
         home = Path(scratch).resolve()
         (home / "templates").symlink_to(state_dir.resolve() / "templates")

@@ -1,4 +1,4 @@
-"""The certificate authority with which the gateway stands in for the hosts that get secrets."""
+"""Issues the certificates with which the gateway intercepts TLS to the hosts that get secrets."""
 
 import datetime
 import ssl
@@ -44,6 +44,7 @@ def _as_pem(key: ec.EllipticCurvePrivateKey, certificate: x509.Certificate) -> s
 
 
 def create() -> str:
+    """Returns a new certificate authority as PEM: its private key, and then its certificate."""
     key = ec.generate_private_key(ec.SECP256R1())
     builder = _certificate_builder(_NAME, key, 20 * 365, "key_cert_sign")
     builder = builder.add_extension(x509.BasicConstraints(ca=True, path_length=0), critical=True)
@@ -51,7 +52,10 @@ def create() -> str:
 
 
 def load_or_create(state_dir: Path) -> str:
-    """It lasts, since sandboxes that outlive the daemon go on trusting it."""
+    """Returns the host's certificate authority as PEM, and creates it on first use.
+
+    It is stored, since sandboxes that outlive the daemon go on trusting it.
+    """
     path = state_dir / _FILE
     try:
         if not path.exists():
@@ -66,10 +70,13 @@ def load_or_create(state_dir: Path) -> str:
 
 
 def certificate_of(pem: str) -> str:
+    """Returns an authority's certificate without its private key."""
     return x509.load_pem_x509_certificate(pem.encode()).public_bytes(serialization.Encoding.PEM).decode()
 
 
 class Authority:
+    """An authority signs a certificate for any host name, and caches each for the day."""
+
     def __init__(self, pem: str) -> None:
         key = serialization.load_pem_private_key(pem.encode(), None)
         if not isinstance(key, ec.EllipticCurvePrivateKey) or not certificate_of(pem):
@@ -78,7 +85,7 @@ class Authority:
         self._contexts: dict[tuple[str, datetime.date], ssl.SSLContext] = {}
 
     def context_for(self, name: str) -> ssl.SSLContext:
-        """Serves TLS as `name`."""
+        """Returns a context that serves TLS as `name`."""
         today = name, datetime.date.today()
         if today not in self._contexts:
             if len(self._contexts) >= _MAX_CONTEXTS:

@@ -13,6 +13,8 @@ _REPORT_SKIPPED_S = 0.5
 
 
 class DecisionReporter:
+    """A reporter passes on one sandbox's decisions, leaves out repeats, and counts those past its rate."""
+
     def __init__(self, report: Callable[..., None]) -> None:
         self._report = report
         self._rate_limit = Bucket(_PER_S, _BURST)
@@ -20,7 +22,7 @@ class DecisionReporter:
         self._skipped = 0
 
     def note(self, destination: str, reason: str | None) -> None:
-        """`reason` is None for one that was allowed."""
+        """Reports a decision, or counts it as skipped. `reason` is None if the destination was allowed."""
         key, now = (destination, reason), time.monotonic()
         if now - self._reported_at.get(key, -_REPEAT_S) < _REPEAT_S:
             return
@@ -37,6 +39,6 @@ class DecisionReporter:
         self._report("decision", destination, reason, 0)
 
     def _report_skipped(self, destination: str, reason: str | None) -> None:
-        """The first that was past the rate carries the count of the others."""
+        """Reports the first decision that was past the rate, with the count of the others."""
         others, self._skipped = self._skipped - 1, 0
         self._report("decision", destination, reason, others)

@@ -1,6 +1,6 @@
-"""DNS for a guest that has a network device.
+"""Serves DNS to a guest that has a network device.
 
-An allowed name gets a stand-in address, so a connection to that address tells which name is meant. The real
+An allowed name gets a fake address, so a connection to that address tells which name is meant. The real
 address is looked up, checked and dialled on the host, and the guest never learns it.
 """
 
@@ -27,14 +27,18 @@ _ADDRESS_TYPES = (dns.rdatatype.A, dns.rdatatype.AAAA)
 
 
 class DnsServer:
+    """A DNS server answers one guest's queries, and remembers which name each fake address stands for."""
+
     def __init__(self, enforcer: PolicyEnforcer) -> None:
         self._enforcer = enforcer
         self._names: dict[IPv4Address, str] = {}
 
     def host_for(self, address: IPv4Address) -> Host:
+        """Returns the name that a fake address stands for. Any other address is returned as it is."""
         return self._names.get(address, address)
 
     async def answer(self, packet: bytes) -> bytes | None:
+        """Returns the response to a query, or None if the packet is not one plain query."""
         try:
             query = dns.message.from_wire(packet, question_only=True)
             response = dns.message.make_response(query, recursion_available=True)
@@ -61,7 +65,11 @@ class DnsServer:
         return response.to_wire()
 
     def _fake_address(self, name: str) -> IPv4Address:
-        """By a hash, so that an address which the guest kept from an earlier gateway means no other name."""
+        """Assigns an address to a name.
+
+        It comes from a hash, so that an address which the guest kept from an earlier gateway means no other
+        name.
+        """
         first = int.from_bytes(hashlib.sha256(name.encode()).digest()[:4])
         candidates = (
             FAKE_ADDRESSES[1 + n % (FAKE_ADDRESSES.num_addresses - 2)] for n in itertools.count(first)

@@ -1,4 +1,4 @@
-"""Holds one sandbox to its policy. Every connection that leaves the gateway is dialled here."""
+"""Enforces one sandbox's network policy. Every connection that leaves the gateway is dialled here."""
 
 import asyncio
 import errno
@@ -22,17 +22,19 @@ _MAX_ATTEMPTS = 4
 
 
 class Denied(OSError):
+    """The sandbox's policy forbids a destination."""
+
     def __init__(self, destination: str, reason: Reason) -> None:
         super().__init__(f"The sandbox's network policy stopped {destination}: {reason}")
 
 
 class Unreachable(OSError):
-    pass
+    """A destination is allowed, but no connection to it could be made."""
 
 
 @dataclass(eq=False)
 class Egress:
-    """An open connection, with all that was checked to allow it."""
+    """An egress is an open outgoing connection, with all that was checked to allow it."""
 
     task: asyncio.Task[Any]
     host: Host
@@ -42,6 +44,8 @@ class Egress:
 
 
 class PolicyEnforcer:
+    """An enforcer resolves and dials what a sandbox's policy allows, and records what it denies."""
+
     def __init__(
         self,
         policy: Policy,
@@ -58,6 +62,10 @@ class PolicyEnforcer:
         self._open: set[Egress] = set()
 
     def deny(self, destination: str, reason: Reason, asked_for: str | None = None) -> Denied:
+        """Records a denial, and returns the error to raise.
+
+        The sandbox's caller is shown `destination`. The audit log gets `asked_for`, where that is more exact.
+        """
         self._on_decision(asked_for or destination, str(reason))
         if not self._denials:
             self._on_denial()
@@ -66,11 +74,12 @@ class PolicyEnforcer:
         return Denied(destination, reason)
 
     def take_denials(self) -> dict[str, Reason]:
+        """Returns the destinations that were denied since the last call, each with its reason."""
         denials, self._denials = self._denials, {}
         return denials
 
     def replace_policy(self, policy: Policy, resolver: Resolver) -> set[asyncio.Task[Any]]:
-        """Gives the tasks of the connections that it does not allow, which are cancelled."""
+        """Puts a new policy in force. Returns the cancelled tasks of the open connections that it forbids."""
         self._policy, self._resolver = policy, resolver
         stopped = set()
         for egress in self._open:
@@ -84,7 +93,10 @@ class PolicyEnforcer:
         return stopped
 
     async def resolve(self, host: Host, port: int | None) -> list[Address]:
-        """Gives the addresses that may be dialled. With no port, those that may for some port."""
+        """Returns the addresses of a host that may be dialled, or raises Denied.
+
+        With no port, it returns those that may be dialled on some port.
+        """
         self._check(host, port)
         if not isinstance(host, str):
             return self._filter_addresses(host, port, [host])
@@ -93,7 +105,10 @@ class PolicyEnforcer:
         return self._filter_addresses(host, port, addresses)
 
     def check_server_name(self, egress: Egress) -> None:
-        """One address often serves many names, and TLS chooses among them."""
+        """Raises Denied if the policy forbids the name in the connection's TLS hello.
+
+        One address often serves many names, and TLS chooses among them.
+        """
         if (name := egress.server_name) and name != egress.host:
             if isinstance(egress.host, str):
                 self._check(name, egress.port)
@@ -102,7 +117,10 @@ class PolicyEnforcer:
 
     @asynccontextmanager
     async def connect(self, host: Host, port: int) -> AsyncIterator[tuple[SocketStream, Egress]]:
-        """The task that enters this is cancelled if a new policy forbids the connection."""
+        """Connects to a destination, if the policy allows it.
+
+        The task that enters this is cancelled if a new policy forbids the connection.
+        """
         problem = "there is no such name"
         for address in (await self.resolve(host, port))[:_MAX_ATTEMPTS]:
             with self._track(host, port, address) as egress:
@@ -133,6 +151,7 @@ class PolicyEnforcer:
 
     def _check(self, host: Host, port: int | None) -> None:
         if reason := self._policy.refuses(host, port):
+            # The port is shown only where another port would have been allowed.
             shown = _destination(host, None if self._policy.refuses(host, None) else port)
             raise self.deny(shown, reason, _destination(host, port))
 
@@ -148,7 +167,7 @@ class PolicyEnforcer:
 
 
 def _destination(host: Host, port: int | None) -> str:
-    """The port is named only where another port would have been allowed."""
+    """Formats a destination, with its port if one is given."""
     return authority(host, port) if port else str(host)
 
 

@@ -1,4 +1,4 @@
-"""Passes HTTP/1.1 on, request by request: for the proxy, for hosts that get secrets, and for ports."""
+"""Forwards HTTP/1.1 request by request: for the proxy, for hosts that get secrets, and for ports."""
 
 import re
 from collections.abc import Callable, Hashable
@@ -21,7 +21,7 @@ _HOP_HEADERS = (b"host", b"proxy-connection", b"proxy-authorization")
 
 
 class Refusal(Exception):
-    """The gateway's own answer to a request."""
+    """A refusal is a response that the gateway sends itself, in place of forwarding the request."""
 
     def __init__(self, status: int, text: str, headers: Headers | None = None) -> None:
         self.status = status
@@ -30,16 +30,20 @@ class Refusal(Exception):
 
 
 class Peer:
+    """A peer is the client or the server at the far end of a stream, with the state of its HTTP."""
+
     def __init__(self, stream: Stream, our_role: Any) -> None:
         self.stream = stream
         self.http = h11.Connection(our_role, _MAX_HEAD_BYTES)
 
     async def next(self) -> Any:
+        """Returns the peer's next h11 event, reading as much as that takes."""
         while (event := self.http.next_event()) is h11.NEED_DATA:
             self.http.receive_data(await self.stream.read())
         return event
 
     async def send(self, event: Any) -> None:
+        """Writes one h11 event to the peer."""
         await self.stream.write(self.http.send(event) or b"")
 
     @property
@@ -49,7 +53,7 @@ class Peer:
 
 @dataclass
 class Hop:
-    """Where one request goes, and as what."""
+    """A hop says where one request goes, and how it and its response are rewritten."""
 
     key: Hashable
     """Requests with the same key may share a connection."""
@@ -62,20 +66,26 @@ class Hop:
 
 
 def header_text(request: h11.Request, name: bytes) -> str:
+    """Returns the first value of a header, or an empty string. `name` is in lower case."""
     return next((value for key, value in request.headers if key == name), b"").decode("latin-1")
 
 
 def forwardable_headers(request: h11.Request) -> Headers:
+    """Returns a request's headers without those that are addressed to the gateway."""
     return [header for header in request.headers.raw_items() if header[0].lower() not in _HOP_HEADERS]
 
 
 def split_url(target: bytes, scheme: bytes) -> tuple[str, bytes] | None:
-    """Gives the authority and the rest of a target in absolute form."""
+    """Splits a target in absolute form into its authority and the rest. Returns None for any other target."""
     match = re.fullmatch(scheme + rb"://([^/?#@]+)([/?].*)?", target, re.IGNORECASE)
-    return (match[1].decode("latin-1"), b"/" + (match[2] or b"").removeprefix(b"/")) if match else None
+    if not match:
+        return None
+    rest = match[2] or b""
+    return match[1].decode("latin-1"), b"/" + rest.removeprefix(b"/")
 
 
 async def forward(stream: Stream, route: Callable[[h11.Request], Hop]) -> None:
+    """Forwards each request on a stream to where `route` says, until the client is done or is refused."""
     client = Peer(stream, h11.SERVER)
     try:
         await _forward_all(client, route)
@@ -86,6 +96,7 @@ async def forward(stream: Stream, route: Callable[[h11.Request], Hop]) -> None:
 
 
 async def next_request(client: Peer) -> h11.Request | None:
+    """Returns the head of the client's next request, or None if it has closed or stays silent."""
     try:
         request = await with_timeout(_HEAD_S, client.next())
     except TimeoutError:
@@ -100,10 +111,12 @@ async def next_request(client: Peer) -> h11.Request | None:
 
 
 def as_refusal(error: OSError) -> Refusal:
+    """Turns a failure to connect into a 403 if the policy caused it, and otherwise a 502."""
     return Refusal(403 if isinstance(error, Denied) else 502, str(error))
 
 
 async def refuse(client: Peer, refusal: Refusal) -> None:
+    """Sends a refusal to the client, and ends the connection."""
     text = printable(refusal.text, 500).encode("ascii", "replace")
     headers = [
         *refusal.headers,
@@ -133,9 +146,10 @@ async def _forward_all(client: Peer, route: Callable[[h11.Request], Hop]) -> Non
             else:
                 await upstream.aclose()
                 try:
-                    server, key = Peer(await upstream.enter_async_context(hop.connect()), h11.CLIENT), hop.key
+                    stream = await upstream.enter_async_context(hop.connect())
                 except OSError as error:
                     raise as_refusal(error) from None
+                server, key = Peer(stream, h11.CLIENT), hop.key
             try:
                 await _exchange(client, server, request, hop)
             except (OSError, h11.ProtocolError):
@@ -175,7 +189,7 @@ async def _exchange(client: Peer, server: Peer, request: h11.Request, hop: Hop) 
 
 
 class _Answered(Exception):
-    pass
+    """The response is complete, so reading from the client can stop."""
 
 
 async def _pass_request_body(client: Peer, server: Peer) -> None:
@@ -195,8 +209,12 @@ async def _pass_response(server: Peer, client: Peer, hop: Hop) -> None:
                 await client.send(h11.Data(data))
         elif isinstance(event, h11.Response | h11.InformationalResponse):
             headers = [(mask.apply(name), mask.apply(value)) for name, value in event.headers.raw_items()]
-            head = {"reason": mask.apply(event.reason), "headers": hop.edit_response(headers)}
-            await client.send(type(event)(status_code=event.status_code, **head))  # type: ignore[arg-type]
+            head = type(event)(
+                status_code=event.status_code,
+                reason=mask.apply(event.reason),
+                headers=hop.edit_response(headers),
+            )
+            await client.send(head)
             if event.status_code == HTTPStatus.SWITCHING_PROTOCOLS:
                 return
         else:

@@ -1,4 +1,4 @@
-"""Carries a guest's connection to its destination: untouched, unless a secret is for that host."""
+"""Relays a guest's connection to its destination: untouched, unless a secret is for that host."""
 
 import ssl
 from collections.abc import AsyncIterator, Awaitable, Callable
@@ -21,7 +21,7 @@ _HANDSHAKE_S = 15 * deadlines.SCALE
 
 
 class Interception:
-    """What it takes to stand between a guest and a server."""
+    """An interception holds the TLS settings for both sides: the guest's and the real server's."""
 
     def __init__(self, authority_pem: str, also_trusted: str | None) -> None:
         self.authority = Authority(authority_pem)
@@ -36,12 +36,14 @@ async def _nothing() -> None:
 
 
 class Outbound:
+    """This relays one sandbox's outgoing connections, and injects its secrets where they belong."""
+
     def __init__(self, enforcer: PolicyEnforcer) -> None:
         self.enforcer = enforcer
         self.set_secrets([], None)
 
     def set_secrets(self, secrets: list[Secret], interception: Interception | None) -> None:
-        """Open connections use them from their next request on."""
+        """Replaces the sandbox's secrets. Open connections use them from their next request on."""
         self._secrets = secrets
         self._interception = interception
 
@@ -51,7 +53,11 @@ class Outbound:
     async def relay(
         self, guest: SocketStream, host: Host, port: int, accept: Callable[[], Awaitable[None]] = _nothing
     ) -> None:
-        """Calls `accept` once the destination is allowed. An error before that is the caller's to word."""
+        """Relays bytes between the guest and a destination until both are done.
+
+        It calls `accept` once the destination is allowed. The caller must tell the guest of an error that
+        comes before that.
+        """
         if (interception := self._interception) and self._secrets_for(host, port):
             await self.enforcer.resolve(host, port)
             await accept()

@@ -31,19 +31,23 @@ _PAGES = ("document", "iframe", "frame")
 
 @dataclass(eq=False)
 class _PublishedPort:
+    """A published port is what a URL's key leads to, with the tasks that serve its clients."""
+
     sandbox_id: str
     port: int
     clients: set[asyncio.Task[Any]] = field(default_factory=set)
 
 
 class Ports:
+    """This is the reverse proxy in front of all sandboxes' published ports."""
+
     def __init__(
         self,
         url: str | None,
         connect_inbound: Callable[[str, int], AbstractAsyncContextManager[Stream]],
         connect_to_owner: Callable[[str], Awaitable[socket.socket | None]] | None,
     ) -> None:
-        """`passage_to` gives a connection to the node that has a key."""
+        """In a cluster, `connect_to_owner` returns a connection to the node that has a URL's key."""
         self._connect_to_owner = connect_to_owner
         self._connect_inbound = connect_inbound
         self._url = url
@@ -52,11 +56,15 @@ class Ports:
         self._tasks = Tasks()
 
     def listen(self, listener: socket.socket) -> None:
+        """Starts to accept clients from a listening socket."""
         listener.setblocking(False)
         self._tasks.start(self._accept_forever(listener))
 
     def serve_authorized(self, connection: socket.socket, sandbox_id: str, port: int) -> None:
-        """For one request that the daemon has let in. A later one may be meant for somebody else."""
+        """Serves one request that the daemon has authorized.
+
+        A second is refused, since it may be meant for another sandbox.
+        """
         has_asked = False
 
         def route(request: h11.Request) -> Hop:
@@ -75,17 +83,19 @@ class Ports:
         self._tasks.start(self._serve(connection, route))
 
     def serve_forwarded(self, connection: socket.socket) -> None:
+        """Serves a client whose connection another node has forwarded."""
         self._tasks.start(self._serve(connection, self._route))
 
     def publish(self, sandbox_id: str, ports: dict[str, int]) -> set[asyncio.Task[Any]]:
-        """Takes the port of each key. Gives the tasks of the visitors that are turned out."""
+        """Replaces a sandbox's URLs, given as the port of each key.
+
+        Returns the cancelled tasks of the clients whose URL is now revoked.
+        """
         evicted = set()
-        for key in [
-            key
-            for key, published in self._published.items()
-            if published.sandbox_id == sandbox_id and key not in ports
-        ]:
-            evicted |= self._published.pop(key).clients
+        for key, published in list(self._published.items()):
+            if published.sandbox_id == sandbox_id and key not in ports:
+                evicted |= published.clients
+                del self._published[key]
         for task in evicted:
             task.cancel()
         for key, port in ports.items():
@@ -95,7 +105,7 @@ class Ports:
     async def _accept_forever(self, listener: socket.socket) -> None:
         while True:
             connection = await accept(listener)
-            # Those who have shown no key yet make room, oldest first.
+            # Clients that have shown no key yet are dropped to make room, oldest first.
             if len(self._unidentified) >= _MAX_UNIDENTIFIED:
                 oldest = next(iter(self._unidentified))
                 del self._unidentified[oldest]
@@ -175,7 +185,10 @@ def _hop(
     outside: tuple[bytes, ...],
     prefix: bytes,
 ) -> Hop:
-    """The server is addressed as if from inside, since development servers refuse any other name."""
+    """Returns the hop to a port in a guest.
+
+    The server is addressed as if from inside, since development servers refuse any other name.
+    """
     inside = f"localhost:{port}"
     headers = _request_headers(headers, outside, f"http://{inside}".encode())
     target = _API_TOKEN.sub(b"", target)
@@ -196,6 +209,9 @@ def _response_headers(headers: Headers, port: int, prefix: bytes) -> Headers:
         (name, own.sub(prefix + b"/", value) if name.lower() == b"location" else value)
         for name, value in headers
     ]
-    # The first keeps the key from other sites. The second keeps a page from running in the shared origin.
+    # Keeps the URL's key from other sites.
     edited.append((b"Referrer-Policy", b"same-origin"))
-    return [*edited, (b"Content-Security-Policy", b"sandbox")] if prefix else edited
+    if prefix:
+        # Keeps a page from running in the origin that all sandboxes share.
+        edited.append((b"Content-Security-Policy", b"sandbox"))
+    return edited

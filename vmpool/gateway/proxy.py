@@ -1,4 +1,4 @@
-"""The HTTP and SOCKS5 proxy, for a guest that has no network device. One port serves both."""
+"""Serves an HTTP and SOCKS5 proxy to a guest that has no network device. One port serves both."""
 
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
@@ -23,12 +23,14 @@ _GRANTED, _NOT_ALLOWED, _UNREACHABLE, _BAD_COMMAND, _BAD_ADDRESS = 0, 2, 4, 7, 8
 
 
 async def serve_proxy(guest: SocketStream, outbound: Outbound) -> None:
+    """Serves one connection as SOCKS5, HTTP CONNECT or plain HTTP, as its first bytes show."""
     first = await with_timeout(_FIRST_BYTES_S, guest.read_exactly(1))
     if first == _SOCKS:
         await _serve_socks(guest, outbound)
         return
     guest.unread(first)
-    guest.unread(opening := await with_timeout(_FIRST_BYTES_S, guest.read_exactly(len(b"CONNECT "))))
+    opening = await with_timeout(_FIRST_BYTES_S, guest.read_exactly(len(b"CONNECT ")))
+    guest.unread(opening)
     if opening == b"CONNECT ":
         await _serve_connect(guest, outbound)
     else:
@@ -93,13 +95,12 @@ async def _serve_socks(guest: SocketStream, outbound: Outbound) -> None:
     except (OSError, ValueError) as error:
         if answered:
             raise
-        await answer(
-            _NOT_ALLOWED
-            if isinstance(error, Denied)
-            else _UNREACHABLE
-            if isinstance(error, OSError)
-            else _BAD_ADDRESS
-        )
+        if isinstance(error, Denied):
+            await answer(_NOT_ALLOWED)
+        elif isinstance(error, OSError):
+            await answer(_UNREACHABLE)
+        else:
+            await answer(_BAD_ADDRESS)
     await linger(guest)
 
 

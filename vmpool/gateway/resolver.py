@@ -20,7 +20,7 @@ _CACHED_ANSWERS = 4096
 
 
 class ResolverFailed(OSError):
-    pass
+    """The host's name servers gave no answer, so it is unknown whether the name exists."""
 
 
 def _changed_at(path: str) -> int:
@@ -42,13 +42,15 @@ def _read_hosts_file() -> dict[str, list[Address]]:
 
 
 class Resolver:
+    """A resolver looks in the configured addresses, then in the hosts file, and then asks DNS."""
+
     def __init__(self, servers: list[str], addresses: dict[str, str]) -> None:
         self._servers = [parse_authority(server, 53) for server in servers]
         self._configured = {name: [parse_address(address)] for name, address in addresses.items()}
         self._files: list[int] = []
 
     async def addresses_of(self, name: str) -> list[Address]:
-        """IPv4 first. Empty if there is no such name."""
+        """Returns a name's addresses, IPv4 first. The list is empty if there is no such name."""
         if (files := [_changed_at(_HOSTS_FILE), _changed_at(_RESOLVER_FILE)]) != self._files:
             self._files = files
             self._reload()
@@ -59,9 +61,12 @@ class Resolver:
             # Some resolvers never answer for IPv6.
             await asyncio.wait(lookups, timeout=_OTHER_FAMILY_S if await lookups[0] else None)
         finally:
-            answers = [
-                lookup.result() for lookup in lookups if not lookup.cancel() and not lookup.cancelled()
-            ]
+            answers = []
+            for lookup in lookups:
+                if not lookup.done():
+                    lookup.cancel()
+                elif not lookup.cancelled():
+                    answers.append(lookup.result())
         if not any(answers) and None in answers:
             raise ResolverFailed(f"the host's resolver gave no answer for {name}")
         return [address for answer in answers for address in answer or ()]

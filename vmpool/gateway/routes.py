@@ -12,7 +12,10 @@ _ROUTE_HEADER = struct.Struct("BB5xB4x")
 
 
 def is_host_address(address: Address) -> bool:
-    """Sends no packet. pyroute2 would need a thread, and a hundred times as long."""
+    """Returns whether the kernel routes an address to this host.
+
+    It sends no packet. pyroute2 would need a thread, and a hundred times as long.
+    """
     family = socket.AF_INET if address.version == 4 else socket.AF_INET6
     attribute = struct.pack("HH", 4 + len(address.packed), _DESTINATION) + address.packed
     body = _ROUTE_HEADER.pack(family, address.max_prefixlen, 0) + attribute

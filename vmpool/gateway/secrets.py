@@ -16,6 +16,8 @@ _PRINTABLE = bytes(range(0x20, 0x7F))
 
 @dataclass(frozen=True)
 class Secret:
+    """A secret is a value that replaces its placeholder in one header, in requests to certain hosts."""
+
     hosts: list[Rule]
     header: bytes
     placeholder: bytes
@@ -23,14 +25,21 @@ class Secret:
 
     @classmethod
     def parse(cls, fields: dict[str, Any]) -> "Secret":
-        texts = (fields["header"].lower(), fields["placeholder"], fields["value"])
-        return cls([parse_rule(text) for text in fields["hosts"]], *(text.encode() for text in texts))
+        """Builds a secret from the settings that the daemon sent."""
+        return cls(
+            hosts=[parse_rule(text) for text in fields["hosts"]],
+            header=fields["header"].lower().encode(),
+            placeholder=fields["placeholder"].encode(),
+            value=fields["value"].encode(),
+        )
 
     def is_for(self, host: Host, port: int) -> bool:
+        """Returns whether the secret may be sent to a destination."""
         return any(rule.matches_host(host) and port in rule.ports for rule in self.hosts)
 
 
 def basic_credentials(value: bytes) -> bytes | None:
+    """Decodes the value of a Basic authorization header. Returns None for any other value."""
     scheme, _, encoded = value.partition(b" ")
     try:
         return base64.b64decode(encoded.strip(), validate=True) if scheme.lower() == b"basic" else None
@@ -39,22 +48,23 @@ def basic_credentials(value: bytes) -> bytes | None:
 
 
 class Mask:
-    """Overwrites values with as many asterisks, so that no length changes."""
+    """A mask overwrites secrets' values with as many asterisks, so that no length changes."""
 
     def __init__(self, values: list[bytes]) -> None:
         self._values = sorted(set(values), key=len, reverse=True)
         self._held = b""
 
     def apply(self, data: bytes) -> bytes:
+        """Masks data that is complete, such as a header."""
         for value in self._values:
             data = data.replace(value, b"*" * len(value))
         return data
 
     def feed(self, data: bytes) -> bytes:
-        """Holds back an ending that could be the start of any value. `rest` gives the last one.
+        """Masks the next chunk of a stream, and holds back an ending that could be the start of a value.
 
-        What is held must not depend on the values' text, or a guest could guess them byte by byte from
-        where a response is cut. A value is printable, so a piece that ends a line is never held.
+        What is held must not depend on the values' text, or a guest could guess them byte by byte from where
+        a response is cut. A value is printable, so a chunk that ends a line is never held.
         """
         if not self._values:
             return data
@@ -65,18 +75,21 @@ class Mask:
         return data[:cut]
 
     def flush(self) -> bytes:
+        """Returns what `feed` still holds back, at the end of the stream."""
         held, self._held = self._held, b""
         return held
 
 
 def inject_secrets(secrets: list[Secret], headers: Headers) -> tuple[Headers, Mask]:
-    """Replaces each placeholder in its secret's header, also inside Basic credentials."""
+    """Replaces each placeholder in its secret's header, also inside Basic credentials.
+
+    Returns the new headers, and the mask for the response.
+    """
     sent = [secret.value for secret in secrets]
     filled = []
     for name, value in headers:
-        if values := {
-            secret.placeholder: secret.value for secret in secrets if secret.header == name.lower()
-        }:
+        values = {secret.placeholder: secret.value for secret in secrets if secret.header == name.lower()}
+        if values:
             credentials = basic_credentials(value)
             if credentials and (real := _replace(values, credentials)) != credentials:
                 sent.append(base64.b64encode(real))

@@ -27,7 +27,10 @@ _reader = _Reader()
 
 
 async def peek_server_name(stream: SocketStream) -> str | None:
-    """Waits for the client's first bytes, and leaves them unread."""
+    """Returns the server name (SNI) in a TLS client's hello, or None if there is none.
+
+    It waits for the client's first bytes, and leaves them unread.
+    """
     seen = data = await stream.read()
     name = None
     if seen.startswith(_HANDSHAKE):
@@ -44,6 +47,7 @@ async def peek_server_name(stream: SocketStream) -> str | None:
                         raise ConnectionResetError from None
                 finally:
                     name = _reader.name
-                seen += (data := await stream.read())
+                data = await stream.read()
+                seen += data
     stream.unread(seen)
     return name

@@ -1,4 +1,4 @@
-"""One sandbox's post at the gateway: it takes the guest's connections in, within its pool's limits."""
+"""Accepts one sandbox's connections at the gateway, within its pool's limits."""
 
 import asyncio
 import socket
@@ -32,6 +32,7 @@ _NO_DESCRIPTORS_S = 0.1
 
 
 async def accept(listener: socket.socket) -> socket.socket:
+    """Waits for a listener's next connection. It backs off while the process is out of descriptors."""
     while True:
         await readable(listener)
         try:
@@ -43,6 +44,8 @@ async def accept(listener: socket.socket) -> socket.socket:
 
 
 class SandboxSession:
+    """A session is all that the gateway holds for one sandbox: its tunnel, tap, connections and limits."""
+
     def __init__(self, outbound: Outbound, report: Callable[[str], None]) -> None:
         self.enforcer = outbound.enforcer
         self.outbound = outbound
@@ -60,13 +63,18 @@ class SandboxSession:
         return self._tunnel is not None
 
     def set_limits(self, max_connections: int, bytes_per_s: float | None) -> None:
-        """Connections that are open keep their rate."""
+        """Sets the limits on connections and bandwidth. Connections that are open keep their rate."""
         self._max_connections = max_connections
-        if bytes_per_s != (self._throttles and self._throttles[0].per_s):
-            self._throttles = (Throttle(bytes_per_s), Throttle(bytes_per_s)) if bytes_per_s else None
+        if not bytes_per_s:
+            self._throttles = None
+        elif not self._throttles or self._throttles[0].per_s != bytes_per_s:
+            self._throttles = Throttle(bytes_per_s), Throttle(bytes_per_s)
 
     def set_tunnel(self, channel: Channel) -> None:
-        """It may drop and be replaced, as at a microVM's snapshot, while the tap's connections go on."""
+        """Replaces the tunnel to the guest's agent.
+
+        A tunnel may drop, as at a microVM's snapshot, while the tap's connections go on.
+        """
 
         def dropped() -> None:
             self.close_tunnel()
@@ -76,23 +84,30 @@ class SandboxSession:
         self._tunnel = Tunnel(channel, self._serve_tunnel_stream, dropped)
 
     def watch_tap(self, connections: socket.socket, queries: socket.socket) -> None:
-        for listener, serve in ((connections, self._serve_tap), (queries, self._serve_dns)):
-            listener.setblocking(False)
-            self._listening.start(serve(listener)).add_done_callback(lambda _, own=listener: own.close())  # type: ignore[misc]
+        """Starts to serve the TCP connections and DNS queries that come from the guest's network device."""
+        connections.setblocking(False)
+        queries.setblocking(False)
+        self._listening.start(self._serve_tap(connections)).add_done_callback(lambda _: connections.close())
+        self._listening.start(self._serve_dns(queries)).add_done_callback(lambda _: queries.close())
 
     def close(self) -> None:
+        """Ends all of the sandbox's connections, and stops listening."""
         for tasks in (self._listening, self._connections, self._queries):
             tasks.cancel()
         self.close_tunnel()
 
     def close_tunnel(self) -> None:
+        """Closes the tunnel, if there is one, and resets the streams in it."""
         if self._tunnel is not None:
             self._tunnel.close()
         self._tunnel = None
 
     @asynccontextmanager
     async def connect_inbound(self, port: int, on_use: Callable[[], None]) -> AsyncIterator[Stream]:
-        """Connects to a port in the guest. Visitors have a limit of their own, as large as the guest's."""
+        """Connects to a port in the guest, and calls `on_use` at each read and write.
+
+        Inbound connections have a limit of their own, as large as that on outgoing ones.
+        """
         if self._inbound_count >= self._max_connections:
             raise Refusal(503, f"The sandbox is at its limit of {self._max_connections} visitors at once")
         self._inbound_count += 1
@@ -113,7 +128,8 @@ class SandboxSession:
 
     def _is_full(self) -> bool:
         # A stream outlasts its task until the guest has read the last of it.
-        if max(len(self._connections), len(self._tunnel or ()) - self._inbound_count) < self._max_connections:
+        outgoing_streams = len(self._tunnel or ()) - self._inbound_count
+        if max(len(self._connections), outgoing_streams) < self._max_connections:
             return False
         self.enforcer.deny(f"a connection beyond the limit of {self._max_connections}", Reason.LIMIT)
         return True
@@ -121,7 +137,7 @@ class SandboxSession:
     def _serve(
         self, connection: socket.socket, serve: Callable[[SocketStream], Awaitable[None]]
     ) -> asyncio.Task[bool]:
-        """The task says whether the connection ended properly."""
+        """Serves a connection in a task, whose result says whether it ended properly."""
 
         async def run() -> bool:
             with suppress(*CONNECTION_FAILURES):
@@ -131,8 +147,14 @@ class SandboxSession:
                 return True
             return False
 
+        def close(done: asyncio.Task[bool]) -> None:
+            if _succeeded(done):
+                connection.close()
+            else:
+                abort(connection)
+
         task = self._connections.start(run())
-        task.add_done_callback(lambda _: connection.close() if _succeeded(task) else abort(connection))
+        task.add_done_callback(close)
         return task
 
     def _serve_tunnel_stream(self, number: int) -> None:
@@ -144,8 +166,13 @@ class SandboxSession:
         except OSError:
             self._tunnel.refuse(number)
             return
+
+        def reset_if_failed(done: asyncio.Task[bool]) -> None:
+            if not _succeeded(done):
+                tunnel_stream.reset()
+
         task = self._serve(connection, lambda stream: serve_proxy(stream, self.outbound))
-        task.add_done_callback(lambda _: None if _succeeded(task) else tunnel_stream.reset())
+        task.add_done_callback(reset_if_failed)
         tunnel_stream.on_reset = task.cancel
 
     async def _serve_tap(self, listener: socket.socket) -> None:
@@ -185,6 +212,8 @@ def _succeeded(task: asyncio.Task[bool]) -> bool:
 
 
 class _InboundStream(SocketStream):
+    """An inbound stream is a connection to a port in the guest, which reports each use."""
+
     def __init__(
         self,
         connection: socket.socket,

@@ -1,4 +1,4 @@
-"""What the daemon reads for the gateway, which cannot read it itself, and what a guest gets in its place."""
+"""Reads the secrets and files that the gateway cannot read itself, and makes the guests' placeholders."""
 
 import os
 import ssl
@@ -14,12 +14,15 @@ _MAX_CA_FILE_BYTES = 1 << 20
 
 
 def placeholder(name: str) -> str:
-    """No secret itself: the gateway knows a sandbox by its connection."""
+    """Returns the text that a guest holds in place of a secret.
+
+    It need not be hidden, since the gateway knows a sandbox by its connection.
+    """
     return f"vmpool-{name}-placeholder"
 
 
 def guest_settings(config: Config, pool: PoolConfig, state_dir: Path) -> dict[str, Any]:
-    """For the agent's `network`. Blocks."""
+    """Returns the arguments of the agent's `network` operation for a pool's guests. It blocks."""
     settings: dict[str, Any] = {
         "env": {config.secrets[name].variable(name): placeholder(name) for name in pool.secrets}
     }
@@ -31,7 +34,10 @@ def guest_settings(config: Config, pool: PoolConfig, state_dir: Path) -> dict[st
 
 
 def gateway_settings(config: Config, state_dir: Path) -> dict[str, Any]:
-    """Blocks, and raises if a secret or a file is unusable."""
+    """Returns all that the gateway needs of the configuration.
+
+    It blocks, and raises HostError if a secret or a file is unusable.
+    """
     settings = {
         "resolvers": config.network.resolvers,
         "addresses": config.network.addresses,
@@ -49,7 +55,7 @@ def gateway_settings(config: Config, state_dir: Path) -> dict[str, Any]:
 
 
 def read_secrets(config: Config) -> dict[str, dict[str, Any]]:
-    """Only those that some pool uses."""
+    """Reads the secrets that some pool uses, with their values."""
     return {
         name: {
             "hosts": [str(rule) for rule in secret.rules(config.hosts)],
@@ -90,6 +96,7 @@ def _read_value(config: Config, name: str) -> str:
 
 
 def read_ca_file(config: Config) -> str | None:
+    """Returns the extra certificates that the gateway is to trust, as PEM, if any are configured."""
     if not config.network.ca_file:
         return None
     text = _read_text(config.network.ca_file, "network.ca_file", _MAX_CA_FILE_BYTES)

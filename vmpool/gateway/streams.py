@@ -1,4 +1,4 @@
-"""Connections as the gateway reads and writes them. A read may be cancelled without losing a byte."""
+"""Reads and writes the gateway's connections. A read may be cancelled without losing a byte."""
 
 import asyncio
 import socket
@@ -18,16 +18,19 @@ _LINGER_S = 1
 
 
 class Stream(Protocol):
-    async def read(self) -> bytes:
-        """Empty at the end."""
+    """A stream is a connection that carries bytes both ways, and whose directions end separately."""
 
-    async def write(self, data: bytes) -> None: ...
+    async def read(self) -> bytes:
+        """Returns the next bytes, or no bytes at the end."""
+
+    async def write(self, data: bytes) -> None:
+        """Writes all of `data`."""
 
     async def end(self) -> None:
-        """Says that nothing more will be written."""
+        """Tells the peer that nothing more will be written."""
 
     def is_readable(self) -> bool:
-        """Whether a read would return at once."""
+        """Returns whether a read would return at once."""
 
 
 async def _until(add: Callable[..., object], remove: Callable[[int], object], fd: int) -> None:
@@ -40,25 +43,30 @@ async def _until(add: Callable[..., object], remove: Callable[[int], object], fd
 
 
 async def readable(connection: socket.socket) -> None:
+    """Waits until a socket can be read."""
     loop = asyncio.get_running_loop()
     await _until(loop.add_reader, loop.remove_reader, connection.fileno())
 
 
 async def writable(connection: socket.socket) -> None:
+    """Waits until a socket can be written."""
     loop = asyncio.get_running_loop()
     await _until(loop.add_writer, loop.remove_writer, connection.fileno())
 
 
 class SocketStream:
-    """As a context manager it closes the socket: with a reset, if the block failed."""
+    """This is a `Stream` over a socket, perhaps throttled.
+
+    As a context manager it closes the socket: with a reset, if the block failed.
+    """
 
     def __init__(self, connection: socket.socket, throttles: tuple[Throttle, Throttle] | None = None) -> None:
-        """`paces` are for reading and for writing."""
+        """The first of `throttles` is for reading, and the second for writing."""
         self.socket = connection
         self._throttles = throttles
-        self._chunk_bytes = (
-            min(_CHUNK_BYTES, int(throttles[0].per_s / _CHUNKS_PER_S)) if throttles else _CHUNK_BYTES
-        )
+        self._chunk_bytes = _CHUNK_BYTES
+        if throttles:
+            self._chunk_bytes = min(_CHUNK_BYTES, int(throttles[0].per_s / _CHUNKS_PER_S))
         self._unread = b""
         connection.setblocking(False)
         if connection.family != socket.AF_UNIX:
@@ -69,15 +77,23 @@ class SocketStream:
         return self
 
     def __exit__(self, failure: object, *_: object) -> None:
-        (abort if failure else socket.socket.close)(self.socket)
+        if failure:
+            abort(self.socket)
+        else:
+            self.socket.close()
 
     def unread(self, data: bytes) -> None:
+        """Puts bytes back, so that the next read returns them."""
         self._unread = data + self._unread
 
     def is_readable(self) -> bool:
-        with suppress(BlockingIOError):
-            return bool(self._unread) or self.socket.recv(1, socket.MSG_PEEK) is not None
-        return False
+        if self._unread:
+            return True
+        try:
+            self.socket.recv(1, socket.MSG_PEEK)
+        except BlockingIOError:
+            return False
+        return True
 
     async def read(self) -> bytes:
         # A connection that always has data must still let the others run.
@@ -98,6 +114,7 @@ class SocketStream:
             return data
 
     async def read_exactly(self, count: int) -> bytes:
+        """Returns `count` bytes, or raises ConnectionResetError if the stream ends before that."""
         data = b""
         while len(data) < count:
             if not (more := await self.read()):
@@ -126,6 +143,8 @@ class SocketStream:
 
 
 class TlsStream:
+    """This is a `Stream` that runs TLS over another."""
+
     def __init__(self, transport: Stream, context: ssl.SSLContext, server_name: str | None = None) -> None:
         """With `server_name`, this is the client's side."""
         self._transport = transport
@@ -133,6 +152,7 @@ class TlsStream:
         self._tls = context.wrap_bio(self._incoming, self._outgoing, not server_name, server_name)
 
     async def handshake(self) -> Self:
+        """Completes the TLS handshake, and returns the stream."""
         while True:
             try:
                 self._tls.do_handshake()
@@ -181,7 +201,10 @@ class TlsStream:
 
 
 async def run_together(*coroutines: Coroutine[Any, Any, object]) -> None:
-    """Waits for all. The first failure cancels the rest, and is raised as it is."""
+    """Runs coroutines concurrently, and waits for all.
+
+    The first failure cancels the rest, and is raised as it is.
+    """
     try:
         async with asyncio.TaskGroup() as group:
             for work in coroutines:
@@ -191,13 +214,17 @@ async def run_together(*coroutines: Coroutine[Any, Any, object]) -> None:
 
 
 async def pipe(source: Stream, target: Stream, change: Callable[[bytes], bytes] | None = None) -> None:
+    """Copies one stream to another, through `change` if that is given, and then ends the target."""
     while data := await source.read():
         await target.write(change(data) if change else data)
     await target.end()
 
 
 async def linger(stream: Stream) -> None:
-    """Closing with input unread sends a reset, which could overtake the last answer."""
+    """Ends a stream, and discards its input for a moment.
+
+    Closing with input unread sends a reset, which could overtake the last answer.
+    """
     await stream.end()
     with suppress(OSError):
         async with asyncio.timeout(_LINGER_S):
@@ -206,5 +233,6 @@ async def linger(stream: Stream) -> None:
 
 
 async def with_timeout(seconds: float, work: Awaitable[T]) -> T:
+    """Awaits `work`, and raises TimeoutError if it takes longer than `seconds`."""
     async with asyncio.timeout(seconds):
         return await work

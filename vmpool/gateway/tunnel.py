@@ -1,4 +1,4 @@
-"""The gateway's end of the tunnel to an agent. Each stream in it appears here as a socket."""
+"""Holds the gateway's end of the tunnel to an agent. Each stream in it appears here as a socket."""
 
 import asyncio
 import itertools
@@ -19,6 +19,8 @@ _SOCKET_BUFFER_BYTES = 256 << 10
 
 
 class Tunnel:
+    """A tunnel multiplexes a guest's connections, in both directions, over one channel to its agent."""
+
     def __init__(self, channel: Channel, on_open: Callable[[int], None], on_drop: Callable[[], None]) -> None:
         """`on_open` gets a stream's number, and must `accept` or `refuse` it."""
         self._on_open = on_open
@@ -37,6 +39,7 @@ class Tunnel:
         return len(self._streams.open)
 
     def accept(self, number: int) -> tuple[socket.socket, Stream]:
+        """Accepts a stream that the guest has opened, and returns the socket that stands for it."""
         ours, stream = self._add(number)
         stream.grant()
         return ours, stream
@@ -60,6 +63,7 @@ class Tunnel:
         return ours, stream
 
     def close(self) -> None:
+        """Resets every stream, and closes the channel."""
         for stream in list(self._streams.open.values()):
             stream.reset()
         self._connection.close()

@@ -1,1 +1,1 @@
-"""The process that reads what sandboxes do, and holds it against the rules. All its input is hostile."""
+"""The monitor is a process that checks what sandboxes do against the rules. All its input is hostile."""

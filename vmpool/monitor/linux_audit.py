@@ -22,17 +22,18 @@ def _fields(record: bytes) -> dict[bytes, bytes]:
 
 
 def _string(value: bytes) -> bytes:
-    return (
-        b""
-        if value == b"(null)"
-        else value[1:-1]
-        if value.startswith(b'"')
-        else bytes.fromhex(value.decode())
-    )
+    if value == b"(null)":
+        return b""
+    if value.startswith(b'"'):
+        return value[1:-1]
+    return bytes.fromhex(value.decode())
 
 
 def parse(line: bytes) -> Event | None:
-    """Raises ValueError or KeyError for a malformed one."""
+    """Parses the records of one system call, and returns None if they are of no interest.
+
+    Raises ValueError or KeyError for a malformed line.
+    """
     call, *others = map(_fields, line.split(b"\t", 8))
     if not (name := SYSCALL_NAMES.get(int(call[b"syscall"]))):
         return None
@@ -53,16 +54,21 @@ def parse(line: bytes) -> Event | None:
     if not paths:
         return None
     is_from_cwd = "at" not in name[-3:] or name == "creat" or call[b"a0"].endswith(_CURRENT_DIRECTORY)
-    directory = next((_string(record[b"cwd"]) for record in others if b"cwd" in record and is_from_cwd), b"")
+    directory = b""
+    if is_from_cwd:
+        directory = next((_string(record[b"cwd"]) for record in others if b"cwd" in record), b"")
+    path = absolute_path(_string(paths[0][b"name"]), directory)
     return Event(
         "open" if name in OPENS else "exec",
-        absolute_path(_string(paths[0][b"name"]), directory),
+        path,
         _SOURCE,
         process,
     )
 
 
 class AuditReader:
+    """A reader splits a guest kernel's stream into lines, and keeps its count of dropped events."""
+
     source = _SOURCE
 
     def __init__(self, stream: socket.socket) -> None:
@@ -71,7 +77,7 @@ class AuditReader:
         self._rest = b""
 
     def read(self) -> list[bytes]:
-        """Some reports, if any are waiting. Raises EOFError at the end."""
+        """Returns some lines, if any are waiting. Raises EOFError at the end."""
         try:
             if not (data := self.stream.recv(_READ_BYTES)):
                 raise EOFError
@@ -79,10 +85,11 @@ class AuditReader:
             return []
         *lines, rest = (self._rest + data).split(b"\n")
         self._rest = rest[:_MAX_LINE_BYTES]
-        # Something, so that a line without an end is paid for too.
+        # An empty line makes data that has no line break count against the rate too.
         return lines or [b""]
 
     def parse(self, line: bytes) -> Event | None:
+        """Returns the event in a line, if it has one. A line may instead give the count of dropped events."""
         if line.startswith(b"lost "):
             self.dropped = max(self.dropped, min(int(line[5:24]), 1 << 62))
             return None

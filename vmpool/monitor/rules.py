@@ -1,4 +1,4 @@
-"""Holds one sandbox's events against the rules."""
+"""Checks one sandbox's events against the rules."""
 
 import fnmatch
 import itertools
@@ -13,12 +13,17 @@ _ALERT_BURST, _ALERTS_PER_S = 10, 1 / 60
 
 
 def _any_of(patterns: list[str]) -> re.Pattern[str]:
-    """Only `*` is special, since paths and addresses have brackets of their own."""
+    """Compiles patterns into one expression.
+
+    Only `*` is special, since paths and addresses have brackets of their own.
+    """
     plain = (re.sub(r"[\[?]", r"[\g<0>]", pattern) for pattern in patterns)
     return re.compile("|".join(map(fnmatch.translate, plain)) or "(?!)")
 
 
 class Rule:
+    """A rule says which events raise an alert, and how many of them it takes."""
+
     def __init__(self, name: str, fields: dict[str, Any]) -> None:
         self.name = name
         self.events: list[str] = fields["events"]
@@ -29,10 +34,13 @@ class Rule:
         self._match, self._ignore = _any_of(fields["match"]), _any_of(fields["ignore"])
 
     def applies_to(self, subject: str) -> bool:
+        """Returns whether the rule matches a subject, and does not ignore it."""
         return bool(self._match.match(subject)) and not self._ignore.match(subject)
 
 
 class _RuleState:
+    """This is what one rule remembers of one sandbox."""
+
     def __init__(self) -> None:
         self.recent: dict[object, float] = {}
         self.alerted: set[int] = set()
@@ -41,7 +49,10 @@ class _RuleState:
 
 
 class RuleEngine:
-    """A rule alerts once for each subject, or if it counts, once a minute. Its memory is bounded."""
+    """An engine decides which rules one sandbox's events break.
+
+    A rule alerts once for each subject, or if it counts, once a minute. Its memory is bounded.
+    """
 
     def __init__(self, pool: str, rules: list[Rule]) -> None:
         self._pool = pool
@@ -50,24 +61,27 @@ class RuleEngine:
         self.set_rules(rules)
 
     def set_rules(self, rules: list[Rule]) -> None:
+        """Replaces the rules with those of `rules` that are for the sandbox's pool."""
         self._by_kind: dict[str, list[Rule]] = {}
         for rule in rules:
-            for kind in rule.events if rule.pools is None or self._pool in rule.pools else ():
-                self._by_kind.setdefault(kind, []).append(rule)
+            if rule.pools is None or self._pool in rule.pools:
+                for kind in rule.events:
+                    self._by_kind.setdefault(kind, []).append(rule)
         # A rule that now has a stronger action must not stay quiet about what it has logged.
         self._states.clear()
 
     def evaluate(self, event: Event) -> list[str]:
+        """Counts an event, and returns the names of the rules that alert on it."""
         rules = self._by_kind.get(event.kind, ())
         return [
             rule.name for rule in rules if rule.applies_to(event.subject) and self._should_alert(rule, event)
         ]
 
     def _should_alert(self, rule: Rule, event: Event) -> bool:
-        state, now = (
-            self._states.get(rule.name) or self._states.setdefault(rule.name, _RuleState()),
-            time.monotonic(),
-        )
+        state = self._states.get(rule.name)
+        if state is None:
+            state = self._states[rule.name] = _RuleState()
+        now = time.monotonic()
         if rule.count == 1:
             if hash(event.subject) in state.alerted or not state.alerts.take():
                 return False

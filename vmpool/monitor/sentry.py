@@ -35,11 +35,15 @@ def _varint(data: bytes, at: int) -> tuple[int, int]:
 
 
 def _fields(data: bytes, at: int = 0, last: int = 15) -> dict[int, Any]:
-    """Up to the field `last`. These messages hold only numbers and bytes."""
+    """Parses a protobuf message up to the field `last`. These messages hold only numbers and bytes."""
     found: dict[int, Any] = {}
     while at < len(data) and (field := data[at] >> 3) <= last and field not in found:
         is_bytes = data[at] & 7 == 2
-        value, at = (data[at + 1], at + 2) if data[at + 1] < 0x80 else _varint(data, at + 1)
+        # Most numbers fit in one byte, and this runs for every field of every event.
+        if data[at + 1] < 0x80:
+            value, at = data[at + 1], at + 2
+        else:
+            value, at = _varint(data, at + 1)
         if is_bytes:
             found[field] = data[at : at + value]
             at += value
@@ -49,7 +53,10 @@ def _fields(data: bytes, at: int = 0, last: int = 15) -> dict[int, Any]:
 
 
 def parse(packet: bytes) -> Event | None:
-    """Raises ValueError, IndexError, TypeError or struct.error for a malformed one."""
+    """Parses one trace point, and returns None if it is of no interest.
+
+    Raises ValueError, IndexError, TypeError or struct.error for a malformed one.
+    """
     start, kind, _ = _HEADER.unpack_from(packet)
     fields = _fields(packet, start, _SUBJECT)
     context = _fields(fields.get(_CONTEXT, b""))
@@ -70,6 +77,8 @@ def parse(packet: bytes) -> Event | None:
 
 
 class SentryReader:
+    """A reader takes packets from gVisor's Sentry, and keeps its count of dropped events."""
+
     source = _SOURCE
 
     def __init__(self, stream: socket.socket) -> None:
@@ -77,7 +86,7 @@ class SentryReader:
         self.dropped = 0
 
     def read(self) -> list[bytes]:
-        """Some reports, if any are waiting. Raises EOFError at the end."""
+        """Returns some packets, if any are waiting. Raises EOFError at the end."""
         packets: list[bytes] = []
         try:
             while len(packets) < 128 and (packet := self.stream.recv(_MAX_PACKET_BYTES)):

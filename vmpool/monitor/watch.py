@@ -1,4 +1,7 @@
-"""One sandbox at the monitor. It has a socket and a rate of its own, so it can crowd out no other."""
+"""Reads one sandbox's events.
+
+Each sandbox has a socket and a rate of its own, so it can crowd out no other.
+"""
 
 import asyncio
 import socket
@@ -14,7 +17,7 @@ from vmpool.monitor.rules import RuleEngine
 from vmpool.monitor.sentry import SentryReader
 
 _BATCH_S = 0.005
-"""Between reads. Waking for each event would cost the guest more than the event does."""
+"""The pause between reads. Waking for each event would cost the guest more than the event does."""
 _BURST_S = 2
 _MAX_PROGRAMS = 500
 _REPORT_LOSSES_EVERY_S = 10
@@ -23,6 +26,8 @@ _MALFORMED = (ValueError, LookupError, TypeError, AttributeError, struct.error)
 
 
 class SandboxWatcher:
+    """A watcher reads one sandbox's events at a bounded rate, and reports programs, alerts and losses."""
+
     def __init__(self, engine: RuleEngine, events_per_s: float, report: Callable[..., None]) -> None:
         self.engine = engine
         self._report = report
@@ -36,12 +41,14 @@ class SandboxWatcher:
         self._last_loss_report: tuple[float, int] = (-_REPORT_LOSSES_EVERY_S, 0)
 
     def read_from(self, stream: socket.socket) -> None:
+        """Starts to read events from a socket, after finishing with the previous one."""
         self.finish()
         stream.setblocking(False)
-        self._reader = (SentryReader if stream.type == socket.SOCK_SEQPACKET else AuditReader)(stream)
+        self._reader = SentryReader(stream) if stream.type == socket.SOCK_SEQPACKET else AuditReader(stream)
         self._poll()
 
     def handle(self, event: Event) -> None:
+        """Reports an event's program if that is new, and each rule that the event breaks."""
         if (
             event.kind == "exec"
             and len(self._programs) < _MAX_PROGRAMS
@@ -53,7 +60,7 @@ class SandboxWatcher:
             self._report("alert", rule, *event)
 
     def finish(self) -> None:
-        """Reads what is left, since a sandbox may end right after its deed."""
+        """Reads what is left, and closes the socket. A sandbox may end right after it breaks a rule."""
         if not (reader := self._reader):
             return
         with suppress(EOFError, OSError):
@@ -100,7 +107,10 @@ class SandboxWatcher:
         return len(records)
 
     def _note_flood(self) -> None:
-        """The source then waits a little, and drops and counts the rest."""
+        """Raises the `flood` event, once.
+
+        While nothing is read, the source waits a little, and then drops and counts the rest.
+        """
         if not self._flood_noted:
             self._flood_noted = True
             self.handle(Event("flood", "events", "monitor"))

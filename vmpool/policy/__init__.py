@@ -1,1 +1,1 @@
-"""What a sandbox may reach. Pure functions: nothing here opens a socket."""
+"""Decides what a sandbox may reach. These are pure functions: nothing here opens a socket."""

@@ -9,6 +9,8 @@ from vmpool.policy.rules import ALL_PORTS, Rule, parse_rule
 
 
 class Reason(StrEnum):
+    """A reason says why a destination was denied, in the words that the caller sees."""
+
     UNLISTED = "not allowed"
     DENIED = "denied by a rule"
     CLOSED = "a private, local or reserved address"
@@ -18,34 +20,45 @@ class Reason(StrEnum):
 
 @dataclass(frozen=True)
 class Rules:
+    """These are the allow and deny lists of one pool or one sandbox."""
+
     allow: tuple[Rule, ...]
     deny: tuple[Rule, ...] = ()
 
     @classmethod
     def parse(cls, allow: Iterable[str], deny: Iterable[str]) -> "Rules":
+        """Parses both lists. Raises ValueError for a wrong rule."""
         return cls(tuple(map(parse_rule, allow)), tuple(map(parse_rule, deny)))
 
     def as_text(self) -> list[list[str]]:
+        """Returns the allow list and the deny list, as text that `parse` takes."""
         return [[str(rule) for rule in rules] for rules in (self.allow, self.deny)]
 
     def allowing(self, host: Host, port: int | None) -> list[Rule]:
-        """With no port, those that allow some port."""
+        """Returns the allow rules that match a destination.
+
+        With no port, it returns those that allow some port.
+        """
         return [
             rule for rule in self.allow if rule.matches_host(host) and (port is None or port in rule.ports)
         ]
 
     def denies(self, host: Host, port: int | None) -> bool:
-        """With no port, whether one rule denies them all."""
+        """Returns whether a deny rule matches a destination. With no port, one rule must deny every port."""
         return any(
             rule.matches_host(host) and (rule.ports == ALL_PORTS if port is None else port in rule.ports)
             for rule in self.deny
         )
 
     def opens(self, closed: Network, address: Address, port: int | None) -> bool:
+        """Returns whether a rule that lies inside the range `closed` allows the address."""
         return any(_inside(rule, closed) for rule in self.allowing(address, port))
 
     def cover(self, wanted: Rule) -> bool:
-        """Whether a caller may ask for `wanted`. A rule that names no port asks for those that are open."""
+        """Returns whether a caller may ask for `wanted`.
+
+        A rule that names no port asks for those that are open.
+        """
         if any(rule.covers_hosts(wanted) and rule.covers_ports(wanted) for rule in self.deny):
             return False
         closed = None if isinstance(wanted.hosts, str) else closed_range(wanted.hosts.network_address, False)
@@ -64,24 +77,36 @@ def _inside(rule: Rule, closed: Network) -> bool:
 
 @dataclass(frozen=True)
 class Policy:
-    """A destination must pass both the pool's rules and the sandbox's own, so the latter can only narrow."""
+    """A policy joins a pool's rules and a sandbox's own.
+
+    A destination must pass both, so the sandbox's can only narrow.
+    """
 
     pool: Rules
     own: Rules
 
     def denies(self, host: Host, port: int | None) -> bool:
+        """Returns whether a deny rule of the pool or of the sandbox matches a destination."""
         return self.pool.denies(host, port) or self.own.denies(host, port)
 
     def refuses(self, host: Host, port: int | None) -> Reason | None:
-        """Judges what the guest asked for, before any resolver hears of it."""
+        """Returns why the guest may not ask for a destination, or None if it may.
+
+        This comes before any resolver hears of the name.
+        """
         if not isinstance(host, str):
             host = final_address(host)
         if self.denies(host, port):
             return Reason.DENIED
-        return None if self.pool.allowing(host, port) and self.own.allowing(host, port) else Reason.UNLISTED
+        if self.pool.allowing(host, port) and self.own.allowing(host, port):
+            return None
+        return Reason.UNLISTED
 
     def refuses_address(self, host: Host, address: Address, port: int | None, local: bool) -> Reason | None:
-        """Judges what is about to be dialled for `host`. `local` says that it is the host's own address."""
+        """Returns why an address of `host` may not be dialled, or None if it may.
+
+        `local` says that it is one of this machine's own addresses.
+        """
         final = final_address(address)
         if self.denies(address, port) or self.denies(final, port):
             return Reason.DENIED

@@ -1,4 +1,4 @@
-"""Names and addresses in one spelling each, and the addresses that only an operator can open."""
+"""Parses names and addresses into one spelling each, and lists the ranges that only an operator can open."""
 
 import re
 from ipaddress import IPv4Address, IPv4Network, IPv6Address, IPv6Network, ip_address, ip_network
@@ -34,6 +34,7 @@ _CLOSED = sorted(
 
 
 def parse_name(text: str) -> str:
+    """Returns a host name in lower case, with no final dot. Raises ValueError for anything else."""
     name = text.lower().removesuffix(".")
     well_formed = text.isascii() and len(name) <= _MAX_NAME_LENGTH and _NAME.fullmatch(name)
     if not well_formed or _NUMBER.fullmatch(name.rpartition(".")[2]):
@@ -42,6 +43,7 @@ def parse_name(text: str) -> str:
 
 
 def parse_address(text: str) -> Address:
+    """Parses an IP address. An IPv4 address that is mapped into IPv6 becomes plain IPv4."""
     if "%" in text:
         raise ValueError("an address may not name an interface")
     address = ip_address(text)
@@ -49,6 +51,7 @@ def parse_address(text: str) -> Address:
 
 
 def parse_host(text: str) -> Host:
+    """Parses an address, or else a host name."""
     try:
         return parse_address(text)
     except ValueError:
@@ -56,7 +59,7 @@ def parse_host(text: str) -> Host:
 
 
 def split_port(text: str) -> tuple[str, str | None]:
-    """Takes `host`, `host:port`, `[v6]`, `[v6]:port` or a bare IPv6 address."""
+    """Splits the port, if any, off `host`, `host:port`, `[v6]`, `[v6]:port` or a bare IPv6 address."""
     if bracketed := re.fullmatch(r"\[(.*:.*)\](?::(.*))?", text):
         return bracketed[1], bracketed[2]
     if text.count(":") == 1:
@@ -66,31 +69,38 @@ def split_port(text: str) -> tuple[str, str | None]:
 
 
 def parse_port(text: str) -> int:
+    """Parses a port number. Raises ValueError unless it is from 1 to 65535."""
     if not (re.fullmatch(r"[0-9]{1,5}", text) and 0 < int(text) < 65536):
         raise ValueError("a port is a number from 1 to 65535")
     return int(text)
 
 
 def parse_authority(text: str, default_port: int) -> tuple[Host, int]:
+    """Parses a host with an optional port, as in a URL."""
     host, port = split_port(text)
     return parse_host(host), parse_port(port) if port else default_port
 
 
 def authority(host: Host, port: int) -> str:
+    """Formats a host and a port as in a URL."""
     return f"[{host}]:{port}" if isinstance(host, IPv6Address) else f"{host}:{port}"
 
 
 def final_address(address: Address) -> Address:
-    """Where a packet ends up after translation to IPv4."""
+    """Returns where a packet ends up after NAT64 has translated it to IPv4."""
     return IPv4Address(address.packed[12:]) if address in _NAT64 else address
 
 
 def closed_range(address: Address, is_host_address: bool) -> Network | None:
-    """The narrowest closed range that holds the address. Only a rule inside that range opens it."""
+    """Returns the narrowest closed range that holds an address, or None if it is public.
+
+    Only a rule inside that range opens it.
+    """
     if is_host_address and not address.is_loopback:
         return ip_network(address)
     return next((network for network in _CLOSED if address in network), None)
 
 
 def is_subnet(inner: Network, outer: Network) -> bool:
+    """Returns whether `inner` lies within `outer`. Unlike `subnet_of`, it takes a mix of IPv4 and IPv6."""
     return inner.network_address in outer and inner.prefixlen >= outer.prefixlen

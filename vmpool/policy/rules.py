@@ -1,4 +1,4 @@
-"""One rule: a name, a wildcard, a range of addresses or `*`, with ports."""
+"""Parses and matches network rules: a name, a wildcard, a range of addresses or `*`, with ports."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -16,6 +16,8 @@ _SHOWN_RULES = 8
 
 @dataclass(frozen=True)
 class Rule:
+    """A rule is one entry of an allow or deny list: some hosts, and a range of ports."""
+
     hosts: str | Network
     """A string is a name, `*.` and a name, or `*`."""
     ports: range
@@ -30,6 +32,7 @@ class Rule:
         return f"[{text}]:{ports}" if isinstance(hosts, IPv6Network) else f"{text}:{ports}"
 
     def matches_host(self, host: Host) -> bool:
+        """Returns whether a name or an address is among the rule's hosts."""
         if not isinstance(self.hosts, str):
             return not isinstance(host, str) and host in self.hosts
         if self.hosts == "*" or not isinstance(host, str):
@@ -37,17 +40,19 @@ class Rule:
         return host.endswith(self.hosts[1:]) if self.hosts.startswith("*") else host == self.hosts
 
     def covers_hosts(self, other: "Rule") -> bool:
+        """Returns whether every host of `other` is one of this rule's."""
         if isinstance(other.hosts, str):
             return self.matches_host(other.hosts)
         return self.hosts == "*" if isinstance(self.hosts, str) else is_subnet(other.hosts, self.hosts)
 
     def covers_ports(self, other: "Rule") -> bool:
+        """Returns whether every port of `other` is one of this rule's."""
         return other.ports[0] in self.ports and other.ports[-1] in self.ports
 
 
 @lru_cache(4 * MAX_RULES)
 def parse_rule(text: str) -> Rule:
-    """Raises ValueError, with a message that names the rule."""
+    """Parses one rule. Raises ValueError, with a message that names the rule."""
     try:
         if len(text) > _MAX_RULE_LENGTH:
             raise ValueError("it is too long")
@@ -107,13 +112,16 @@ def expand(texts: Iterable[str], lists: Mapping[str, Sequence[str]]) -> tuple[Ru
     for text in texts:
         if text.startswith("@") and text[1:] not in lists:
             raise ValueError(f"the rule `{printable(text, 80)}` names no list under [hosts]")
-        rules |= dict.fromkeys(map(parse_rule, lists[text[1:]] if text.startswith("@") else [text]))
+        members = lists[text[1:]] if text.startswith("@") else [text]
+        rules |= dict.fromkeys(map(parse_rule, members))
         if len(rules) > MAX_RULES:
             raise ValueError(f"it has more rules than the limit of {MAX_RULES}")
     return tuple(rules)
 
 
 def in_words(rules: list[str]) -> str:
+    """Describes an allow list for a person, shortened if it is long."""
     shown = ", ".join("the public internet" if rule == "*" else rule for rule in rules[:_SHOWN_RULES])
-    more = f" and {len(rules) - _SHOWN_RULES} more" if len(rules) > _SHOWN_RULES else ""
-    return shown + more or "no network"
+    if len(rules) > _SHOWN_RULES:
+        shown += f" and {len(rules) - _SHOWN_RULES} more"
+    return shown or "no network"

@@ -1,1 +1,4 @@
-"""What the gateway and the monitor share: unprivileged processes beside the daemon, which die with it."""
+"""Holds what the gateway and the monitor share.
+
+Each is a sidecar: an unprivileged process that dies with the daemon.
+"""

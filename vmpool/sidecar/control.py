@@ -1,4 +1,4 @@
-"""The channel between the daemon and such a process: one msgpack message a packet, with descriptors."""
+"""Carries messages between the daemon and a sidecar: one msgpack value a packet, with descriptors."""
 
 import array
 import asyncio
@@ -16,6 +16,7 @@ _SEND_BUFFER_AS_ROOT = 32
 
 
 def channel_pair() -> tuple[socket.socket, socket.socket]:
+    """Returns the two ends of a new channel, with room for the largest message."""
     ends = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
     for end in ends:
         try:
@@ -26,12 +27,17 @@ def channel_pair() -> tuple[socket.socket, socket.socket]:
 
 
 def close_all(fds: Sequence[int]) -> None:
+    """Closes each descriptor once, even if it is listed twice."""
     for fd in set(fds):
         os.close(fd)
 
 
 class ControlChannel:
-    """A message's descriptors belong to whoever it is given to. `on_close` comes once, for any end."""
+    """This is one end of the channel between the daemon and a sidecar.
+
+    A message's descriptors belong to whoever it is given to. `on_close` is called once, however the channel
+    ends.
+    """
 
     def __init__(
         self,
@@ -50,6 +56,7 @@ class ControlChannel:
         self._loop.add_reader(end.fileno(), self.poll)
 
     def send(self, message: list[Any], fds: Sequence[int] = ()) -> None:
+        """Queues a message without blocking. Its descriptors are closed here once they are sent."""
         if self.closed:
             close_all(fds)
             return
@@ -80,6 +87,7 @@ class ControlChannel:
                 self._on_message(message, fds)
 
     def close(self) -> None:
+        """Closes the channel, and drops the messages that are not yet sent."""
         if not self.closed:
             self.closed = True
             self._loop.remove_reader(self._end.fileno())

@@ -19,7 +19,10 @@ class _LateImports:
 
 
 def drop_privileges(uid: int) -> None:
-    """The program's own files may be out of reach afterwards, so whatever loads lazily must be loaded."""
+    """Switches to an unprivileged user, and has the process die with its parent.
+
+    The program's own files may be out of reach afterwards, so whatever loads lazily must be loaded.
+    """
     sys.meta_path.insert(0, _LateImports())
     os.chdir("/")
     if os.geteuid() == 0:
@@ -28,7 +31,8 @@ def drop_privileges(uid: int) -> None:
             os.setgid(uid)
         except OSError:
             # A container may have only the first 65,536 ids.
-            os.setgid(uid := _NOBODY)
+            uid = _NOBODY
+            os.setgid(uid)
         os.setuid(uid)
     for option, value in (
         (_SET_NO_NEW_PRIVILEGES, 1),
