@@ -13,6 +13,8 @@ from vmpool.config import Config
 from vmpool.gateway import decisions
 from vmpool.monitor import linux_audit, rules, sentry, watch
 from vmpool.monitor.events import SYSCALL_NAMES, Event
+from vmpool.monitor.messages import Alert, EventsLost, SourceClosed
+from vmpool.monitor.settings import monitor_settings
 
 NUMBERS = {name: number for number, name in SYSCALL_NAMES.items()}
 OPEN = (
@@ -26,7 +28,7 @@ PACKET = b"\x08\x00\x07\x00\0\0\0\0" + b"\x0a%c%s" % (len(CONTEXT), CONTEXT) + b
 def engine(**own):
     config = Config.model_validate({"rules": own})
     return rules.RuleEngine(
-        "default", [rules.Rule(name, rule.model_dump()) for name, rule in config.rules.items()]
+        "default", [rules.Rule(name, rule) for name, rule in monitor_settings(config).rules.items()]
     )
 
 
@@ -55,19 +57,16 @@ def test_damaged_input_is_an_event_or_counted_as_malformed(parse, sound, data):
 async def test_an_endless_line_is_bounded_and_paid_for():
     ours, theirs = socket.socketpair()
     reports = []
-    watching = watch.SandboxWatcher(engine(), 100, lambda *report: reports.append(report))
+    watching = watch.SandboxWatcher("key", engine(), 100, reports.append)
     watching.read_from(ours)
     theirs.setblocking(False)
     await asyncio.get_running_loop().sock_sendall(theirs, bytes(1 << 20) + b"\n" + OPEN + b"\nlost 7\n")
     theirs.close()
-    while ("closed",) not in reports:
+    while SourceClosed("key") not in reports:
         await asyncio.sleep(0.005)
-    assert [report[:2] for report in reports] == [
-        ("alert", "credentials"),
-        ("lost", "guest kernel"),
-        ("closed",),
-    ]
-    assert reports[1][2] == 8
+    assert [type(report) for report in reports] == [Alert, EventsLost, SourceClosed]
+    assert reports[0].rule == "credentials"
+    assert (reports[1].source, reports[1].lost) == ("guest kernel", 8)
 
 
 def test_a_rule_alerts_once_for_a_subject_and_only_so_often():
@@ -94,9 +93,9 @@ async def test_the_gateway_leaves_out_repeats_and_counts_what_is_past_its_rate(m
     monkeypatch.setattr(decisions, "_REPORT_SKIPPED_S", 0)
     monkeypatch.setattr(decisions, "_PER_S", 1e-9)
     reports = []
-    own = decisions.DecisionReporter(lambda *report: reports.append(report))
+    own = decisions.DecisionReporter("sandbox", reports.append)
     for number in range(1000):
         own.note(f"{number}.test", None)
         own.note("0.test", None)
     await asyncio.sleep(0.01)
-    assert (len(reports), reports[-1][-1]) == (201, 799)
+    assert (len(reports), reports[-1].skipped) == (201, 799)

@@ -4,6 +4,7 @@ import asyncio
 import time
 from collections.abc import Callable
 
+from vmpool.gateway.messages import Decision
 from vmpool.host.bucket import Bucket
 
 _PER_S, _BURST = 10, 200
@@ -15,7 +16,8 @@ _REPORT_SKIPPED_S = 0.5
 class DecisionReporter:
     """A reporter passes on one sandbox's decisions, leaves out repeats, and counts those past its rate."""
 
-    def __init__(self, report: Callable[..., None]) -> None:
+    def __init__(self, sandbox_id: str, report: Callable[[Decision], None]) -> None:
+        self._sandbox_id = sandbox_id
         self._report = report
         self._rate_limit = Bucket(_PER_S, _BURST)
         self._reported_at: dict[tuple[str, str | None], float] = {}
@@ -36,9 +38,9 @@ class DecisionReporter:
         if len(self._reported_at) >= _MAX_REMEMBERED:
             del self._reported_at[next(iter(self._reported_at))]
         self._reported_at[key] = now
-        self._report("decision", destination, reason, 0)
+        self._report(Decision(self._sandbox_id, destination, reason, skipped=0))
 
     def _report_skipped(self, destination: str, reason: str | None) -> None:
         """Reports the first decision that was past the rate, with the count of the others."""
         others, self._skipped = self._skipped - 1, 0
-        self._report("decision", destination, reason, others)
+        self._report(Decision(self._sandbox_id, destination, reason, skipped=others))

@@ -4,8 +4,8 @@ import base64
 import binascii
 import re
 from dataclasses import dataclass, field
-from typing import Any
 
+from vmpool.gateway.messages import SecretSettings
 from vmpool.policy.hosts import Host
 from vmpool.policy.rules import Rule, parse_rule
 
@@ -24,7 +24,7 @@ class Secret:
     value: bytes = field(repr=False)
 
     @classmethod
-    def parse(cls, fields: dict[str, Any]) -> "Secret":
+    def parse(cls, fields: SecretSettings) -> "Secret":
         """Builds a secret from the settings that the daemon sent."""
         return cls(
             hosts=[parse_rule(text) for text in fields["hosts"]],

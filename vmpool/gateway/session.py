@@ -46,12 +46,12 @@ async def accept(listener: socket.socket) -> socket.socket:
 class SandboxSession:
     """A session is all that the gateway holds for one sandbox: its tunnel, tap, connections and limits."""
 
-    def __init__(self, outbound: Outbound, report: Callable[[str], None]) -> None:
+    def __init__(self, outbound: Outbound, on_tunnel_drop: Callable[[], None]) -> None:
         self.enforcer = outbound.enforcer
         self.outbound = outbound
         self._max_connections = 0
         self._throttles: tuple[Throttle, Throttle] | None = None
-        self._report = report
+        self._on_tunnel_drop = on_tunnel_drop
         self._dns = DnsServer(self.enforcer)
         self._connect_throttle = Throttle(_CONNECTS_PER_S)
         self._tunnel: Tunnel | None = None
@@ -78,7 +78,7 @@ class SandboxSession:
 
         def dropped() -> None:
             self.close_tunnel()
-            self._report("dropped")
+            self._on_tunnel_drop()
 
         self.close_tunnel()
         self._tunnel = Tunnel(channel, self._serve_tunnel_stream, dropped)

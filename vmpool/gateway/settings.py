@@ -8,6 +8,7 @@ from typing import Any
 from vmpool.config import Config, PoolConfig
 from vmpool.config.fields import decode
 from vmpool.errors import HostError
+from vmpool.gateway.messages import Configure, SecretSettings
 
 _MIN_VALUE_LENGTH, _MAX_VALUE_LENGTH = 8, 8192
 _MAX_CA_FILE_BYTES = 1 << 20
@@ -33,36 +34,38 @@ def guest_settings(config: Config, pool: PoolConfig, state_dir: Path) -> dict[st
     return settings
 
 
-def gateway_settings(config: Config, state_dir: Path) -> dict[str, Any]:
+def gateway_settings(config: Config, state_dir: Path) -> Configure:
     """Returns all that the gateway needs of the configuration.
 
     It blocks, and raises HostError if a secret or a file is unusable.
     """
-    settings = {
-        "resolvers": config.network.resolvers,
-        "addresses": config.network.addresses,
-        "trusted": read_ca_file(config),
-        "ports_url": config.ports.url,
-        "in_cluster": bool(config.cluster),
-        "secrets": read_secrets(config),
-        "authority": None,
-    }
-    if settings["secrets"]:
+    trusted_pem = read_ca_file(config)
+    secrets = read_secrets(config)
+    authority_pem = None
+    if secrets:
         from vmpool.gateway import authority
 
-        settings["authority"] = authority.load_or_create(state_dir)
-    return settings
+        authority_pem = authority.load_or_create(state_dir)
+    return Configure(
+        resolvers=config.network.resolvers,
+        addresses=config.network.addresses,
+        trusted_pem=trusted_pem,
+        ports_url=config.ports.url,
+        in_cluster=bool(config.cluster),
+        secrets=secrets,
+        authority_pem=authority_pem,
+    )
 
 
-def read_secrets(config: Config) -> dict[str, dict[str, Any]]:
+def read_secrets(config: Config) -> dict[str, SecretSettings]:
     """Reads the secrets that some pool uses, with their values."""
     return {
-        name: {
-            "hosts": [str(rule) for rule in secret.rules(config.hosts)],
-            "header": secret.header,
-            "placeholder": placeholder(name),
-            "value": _read_value(config, name),
-        }
+        name: SecretSettings(
+            hosts=[str(rule) for rule in secret.rules(config.hosts)],
+            header=secret.header,
+            placeholder=placeholder(name),
+            value=_read_value(config, name),
+        )
         for name, secret in config.secrets.items()
         if any(name in pool.secrets for pool in config.pools.values())
     }

@@ -1,64 +1,65 @@
-"""The monitor's process: it gives up root, and then does as the daemon says until the daemon is gone."""
+"""Runs the monitor's process, which gives up root and then follows orders until the daemon is gone."""
 
 import asyncio
 import os
 import socket
-from functools import partial
-from typing import Any
+from typing import Any, assert_never
 
 import uvloop
 
 from vmpool.host.journal import start_logging
+from vmpool.monitor import messages
 from vmpool.monitor.events import Event
 from vmpool.monitor.rules import Rule, RuleEngine
 from vmpool.monitor.watch import SandboxWatcher
-from vmpool.sidecar.control import ControlChannel
+from vmpool.sidecar.link import DaemonLink
 from vmpool.sidecar.privileges import MONITOR_UID, drop_privileges
 
 
 class Monitor:
-    """It only reports. What follows from an alert is for the daemon to say."""
+    """The monitor follows the daemon's orders, and holds a watcher for each sandbox that is attached.
+
+    It only reports. What follows from an alert is for the daemon to say.
+    """
 
     def __init__(self, end: socket.socket) -> None:
-        self._control = ControlChannel(end, self._obey, lambda: os._exit(0))
+        self._daemon = DaemonLink[messages.Order, messages.Report](end, messages.Order, self._on_order)
         self._watchers: dict[str, SandboxWatcher] = {}
 
-    def _obey(self, message: list[Any], fds: list[int]) -> None:
-        number, kind, arguments = message
-        getattr(self, f"_on_{kind}")(arguments, fds)
+    def _on_order(self, order: messages.Order, fds: list[int], number: int) -> None:
+        match order:
+            case messages.Configure():
+                self._configure(order)
+            case messages.Ping():
+                pass
+            case messages.Attach(key, pool):
+                self._attach(key, pool, fds)
+            case messages.CheckEvent(key, kind, subject, source):
+                if watcher := self._watchers.get(key):
+                    watcher.handle(Event(kind, subject, source))
+            case messages.Finish(key):
+                self._watchers[key].finish()
+                self._daemon.report(messages.Finished(key))
+            case messages.Detach(key):
+                del self._watchers[key]
+                self._daemon.report(messages.Detached(key))
+            case _:
+                assert_never(order)
         if number:
-            self._control.send([number, None])
+            self._daemon.reply(number)
 
-    def _on_configure(self, settings: dict[str, Any], _: list[int]) -> None:
-        self._events_per_s = settings["max_events_per_s"]
-        self._rules = [Rule(name, fields) for name, fields in settings["rules"].items()]
+    def _configure(self, settings: messages.Configure) -> None:
+        self._events_per_s = settings.max_events_per_s
+        self._rules = [Rule(name, fields) for name, fields in settings.rules.items()]
         for watcher in self._watchers.values():
             watcher.engine.set_rules(self._rules)
 
-    def _on_ping(self, *_: object) -> None:
-        pass
-
-    def _on_attach(self, arguments: dict[str, Any], fds: list[int]) -> None:
-        if (key := arguments["key"]) not in self._watchers:
-            engine = RuleEngine(arguments["pool"], self._rules)
-            self._watchers[key] = SandboxWatcher(engine, self._events_per_s, partial(self._report, key))
+    def _attach(self, key: str, pool: str, fds: list[int]) -> None:
+        if key not in self._watchers:
+            engine = RuleEngine(pool, self._rules)
+            self._watchers[key] = SandboxWatcher(key, engine, self._events_per_s, self._daemon.report)
         for fd in fds:
             self._watchers[key].read_from(socket.socket(fileno=fd))
-
-    def _on_event(self, arguments: dict[str, Any], _: list[int]) -> None:
-        if watcher := self._watchers.get(arguments["key"]):
-            watcher.handle(Event(*arguments["event"]))
-
-    def _on_finish(self, arguments: dict[str, Any], _: list[int]) -> None:
-        self._watchers[arguments["key"]].finish()
-        self._report(arguments["key"], "finished")
-
-    def _on_detach(self, arguments: dict[str, Any], _: list[int]) -> None:
-        del self._watchers[arguments["key"]]
-        self._report(arguments["key"], "detached")
-
-    def _report(self, key: str, event: str, *details: object) -> None:
-        self._control.send([event, key, *details])
 
 
 async def _run() -> None:
@@ -74,5 +75,6 @@ async def _run() -> None:
 
 
 def main() -> None:
+    """Runs the monitor, whose standard input is its channel to the daemon."""
     start_logging(prefix="monitor: ")
     uvloop.run(_run())

@@ -4,10 +4,10 @@ import fnmatch
 import itertools
 import re
 import time
-from typing import Any
 
 from vmpool.host.bucket import Bucket
 from vmpool.monitor.events import Event
+from vmpool.monitor.messages import RuleSettings
 
 _ALERT_BURST, _ALERTS_PER_S = 10, 1 / 60
 
@@ -24,13 +24,13 @@ def _any_of(patterns: list[str]) -> re.Pattern[str]:
 class Rule:
     """A rule says which events raise an alert, and how many of them it takes."""
 
-    def __init__(self, name: str, fields: dict[str, Any]) -> None:
+    def __init__(self, name: str, fields: RuleSettings) -> None:
         self.name = name
-        self.events: list[str] = fields["events"]
-        self.pools: list[str] | None = fields["pools"]
-        self.count: int = fields["count"]
-        self.within_s: float = fields["within_s"]
-        self.distinct: bool = fields["distinct"]
+        self.events = fields["events"]
+        self.pools = fields["pools"]
+        self.count = fields["count"]
+        self.within_s = fields["within_s"]
+        self.distinct = fields["distinct"]
         self._match, self._ignore = _any_of(fields["match"]), _any_of(fields["ignore"])
 
     def applies_to(self, subject: str) -> bool:

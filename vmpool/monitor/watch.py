@@ -13,6 +13,7 @@ from contextlib import suppress
 from vmpool.host.bucket import Bucket
 from vmpool.monitor.events import Event
 from vmpool.monitor.linux_audit import AuditReader
+from vmpool.monitor.messages import Alert, EventsLost, ProgramStarted, Report, SourceClosed
 from vmpool.monitor.rules import RuleEngine
 from vmpool.monitor.sentry import SentryReader
 
@@ -28,7 +29,10 @@ _MALFORMED = (ValueError, LookupError, TypeError, AttributeError, struct.error)
 class SandboxWatcher:
     """A watcher reads one sandbox's events at a bounded rate, and reports programs, alerts and losses."""
 
-    def __init__(self, engine: RuleEngine, events_per_s: float, report: Callable[..., None]) -> None:
+    def __init__(
+        self, key: str, engine: RuleEngine, events_per_s: float, report: Callable[[Report], None]
+    ) -> None:
+        self._key = key
         self.engine = engine
         self._report = report
         self._loop = asyncio.get_running_loop()
@@ -55,9 +59,9 @@ class SandboxWatcher:
             and hash(event.subject) not in self._programs
         ):
             self._programs.add(hash(event.subject))
-            self._report("program", *event[1:])
+            self._report(ProgramStarted(self._key, event.subject, event.source))
         for rule in self.engine.evaluate(event):
-            self._report("alert", rule, *event)
+            self._report(Alert(self._key, rule, event.kind, event.subject, event.source, event.process))
 
     def finish(self) -> None:
         """Reads what is left, and closes the socket. A sandbox may end right after it breaks a rule."""
@@ -88,7 +92,7 @@ class SandboxWatcher:
                 return
         except (EOFError, OSError):
             self.finish()
-            self._report("closed")
+            self._report(SourceClosed(self._key))
             return
         self._report_losses(reader)
         self._timer = self._loop.call_later(_BATCH_S, self._poll)
@@ -120,4 +124,4 @@ class SandboxWatcher:
         lost = reader.dropped + self._malformed
         if lost > reported and (at_once or time.monotonic() > reported_at + _REPORT_LOSSES_EVERY_S):
             self._last_loss_report = time.monotonic(), lost
-            self._report("lost", reader.source, lost - reported, self._read_count)
+            self._report(EventsLost(self._key, reader.source, lost - reported, self._read_count))

@@ -12,17 +12,17 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 from vmpool.config import Config
 from vmpool.errors import HostError, going_away
+from vmpool.gateway import messages
 from vmpool.gateway.settings import gateway_settings
+from vmpool.gateway.supervisor import GatewaySupervisor
 from vmpool.host.tasks import Tasks, in_thread
 from vmpool.service.lease import Lease
 from vmpool.service.policies import Policies
 from vmpool.service.sandbox import Sandbox
 from vmpool.sidecar.control import close_all
-from vmpool.sidecar.supervisor import Supervisor
 from vmpool.text import printable
 
 log = logging.getLogger(__name__)
@@ -59,7 +59,7 @@ class Network:
         self.on_foreign_key: Callable[[str, Callable[[Sequence[int]], None]], None] = lambda *_: None
         """Gets a URL's key, and a function that takes the way to its node as one descriptor, or as none."""
         self.on_decision: Callable[[Sandbox, str, str | None, int], None] = lambda *_: None
-        self.gateway = Supervisor("gateway", self._on_gateway_start, self._on_event, self._on_gateway_exit)
+        self.gateway = GatewaySupervisor(self._on_gateway_start, self._on_event, self._on_gateway_exit)
 
     async def prepare(self, config: Config) -> Callable[[], None]:
         """Reads what the configuration names. The function then puts it in force."""
@@ -71,10 +71,10 @@ class Network:
         def commit() -> None:
             self.policies, self.gateway.settings = policies, settings
             if self.gateway.pid:
-                self.gateway.tell("reconfigure", settings)
+                self.gateway.tell(settings)
                 for attachment in self._attachments.values():
                     if attachment.attached:
-                        self.gateway.tell("policy", self._terms(attachment.sandbox))
+                        self.gateway.tell(self._terms(attachment.sandbox))
             elif any(pool.allow for pool in config.pools.values()) or config.ports.listen:
                 # If it cannot start now, the first traffic tries again.
                 with suppress(HostError):
@@ -86,7 +86,7 @@ class Network:
         """Returns once the gateway has followed every order so far."""
         if self.gateway.pid:
             with suppress(HostError):
-                await self.gateway.ask("settle", {})
+                await self.gateway.ask(messages.Sync())
 
     async def close(self) -> None:
         self._closed = True
@@ -118,7 +118,7 @@ class Network:
             raise going_away("stopping")
         ours, theirs = socket.socketpair()
         with ours:
-            self.gateway.tell("visitor", {"sandbox": sandbox.lease.id, "port": port}, [theirs.detach()])
+            self.gateway.tell(messages.ServeAuthorized(sandbox.lease.id, port), [theirs.detach()])
             attachment.visitors.add(ours)
             try:
                 yield ours
@@ -130,7 +130,7 @@ class Network:
         if not any(key in urls for urls in self._urls.values()):
             return None
         ours, theirs = socket.socketpair()
-        self.gateway.tell("stranger", {}, [theirs.detach()])
+        self.gateway.tell(messages.ServeForwarded(), [theirs.detach()])
         return ours
 
     def forget(self, sandbox: Sandbox) -> None:
@@ -139,7 +139,7 @@ class Network:
             assert attachment.task
             attachment.task.cancel()
             if attachment.attached:
-                self.gateway.tell("detach", {"sandbox": sandbox.lease.id})
+                self.gateway.tell(messages.Detach(sandbox.lease.id))
 
     async def enforce(self, lease: Lease) -> None:
         """Returns once nothing is open that the lease does not allow."""
@@ -148,7 +148,7 @@ class Network:
         # Otherwise nothing is open, and the lease is read when the sandbox is attached.
         if attachment and attachment.attached:
             with suppress(HostError):
-                await self.gateway.ask("policy", self._terms(attachment.sandbox))
+                await self.gateway.ask(self._terms(attachment.sandbox))
 
     def set_urls(self, sandbox_id: str, urls: dict[str, int]) -> None:
         """They stay while the sandbox is paused."""
@@ -156,7 +156,7 @@ class Network:
         if urls:
             self._urls[sandbox_id] = urls
         if self.gateway.pid:
-            self.gateway.tell("urls", {"sandbox": sandbox_id, "urls": urls})
+            self.gateway.tell(messages.SetUrls(sandbox_id, urls))
         elif urls:
             self.gateway.start()
 
@@ -166,7 +166,7 @@ class Network:
             self._urls[lease.id] = lease.urls
         elif not self._urls.pop(lease.id, None):
             return
-        await self.gateway.ask("urls", {"sandbox": lease.id, "urls": lease.urls})
+        await self.gateway.ask(messages.SetUrls(lease.id, lease.urls))
 
     async def take_denials(self, sandbox: Sandbox) -> dict[str, str]:
         """The destinations that were stopped since the last time, each with the reason."""
@@ -179,13 +179,13 @@ class Network:
         attachment.has_denials = False
         denials = None
         with suppress(HostError):
-            denials = await self.gateway.ask("denials", {"sandbox": sandbox.lease.id})
-        found = list(denials.items())[:_MAX_DENIALS] if isinstance(denials, dict) else []
-        return {printable(str(place), 300): printable(str(reason), 80) for place, reason in found}
+            denials = await self.gateway.ask(messages.TakeDenials(sandbox.lease.id))
+        found = list(denials.reasons.items())[:_MAX_DENIALS] if isinstance(denials, messages.Denials) else []
+        return {printable(place, 300): printable(reason, 80) for place, reason in found}
 
-    def _terms(self, sandbox: Sandbox) -> dict[str, Any]:
+    def _terms(self, sandbox: Sandbox) -> messages.SetPolicy:
         lease = sandbox.lease
-        return {"sandbox": lease.id, **self.policies.terms(lease)}
+        return messages.SetPolicy(lease.id, self.policies.terms(lease))
 
     async def _keep_attached(self, attachment: _Attachment) -> None:
         sandbox, pause_s = attachment.sandbox, _FIRST_PAUSE_S
@@ -212,16 +212,15 @@ class Network:
         if not attachment.attached:
             await guest.open_exits()
             fds = guest.exits.take()
-            self.gateway.tell("attach", self._terms(sandbox) | {"fds": list(fds)}, list(fds.values()))
+            order = messages.Attach(sandbox.lease.id, self.policies.terms(sandbox.lease), list(fds))
+            self.gateway.tell(order, list(fds.values()))
             attachment.attached = True
         tunnel = await guest.dial_tunnel()
         ends = [tunnel.read_fd, tunnel.write_fd]
         if not attachment.attached:
             close_all(ends)
             return
-        self.gateway.tell(
-            "tunnel", {"sandbox": sandbox.lease.id, "outlives": tunnel.outlives_connections}, ends
-        )
+        self.gateway.tell(messages.SetTunnel(sandbox.lease.id, tunnel.outlives_connections), ends)
         attachment.tunnel_dropped.clear()
         if not tunnel.outlives_connections:
             guest.on_standstill = lambda: self._withdraw_tunnel(attachment)
@@ -229,37 +228,34 @@ class Network:
     def _withdraw_tunnel(self, attachment: _Attachment) -> None:
         """The gateway would notice its end only by failing a visitor. Now visitors wait for the next."""
         if attachment.attached:
-            self.gateway.tell("withdraw_tunnel", {"sandbox": attachment.sandbox.lease.id})
+            self.gateway.tell(messages.CloseTunnel(attachment.sandbox.lease.id))
         attachment.tunnel_dropped.set()
 
-    def _on_event(self, report: list[Any]) -> None:
-        event, sandbox_id, *details = report
-        attachment = self._attachments.get(sandbox_id)
-        match details:
-            case [str(destination), str() | None as reason, int(skipped)] if (
-                event == "decision" and attachment
-            ):
-                self.on_decision(attachment.sandbox, destination, reason, skipped)
-            case [int(number)] if event == "passage":
-                self.on_foreign_key(sandbox_id, partial(self._open_passage, self.gateway.pid, number))
-        if event == "visited" and sandbox_id in self._urls:
-            self.on_visit(sandbox_id)
-        elif event == "visited" and attachment and attachment.visitors:
-            attachment.sandbox.note_visit()
-        elif event == "denied" and attachment:
-            attachment.has_denials = True
-        elif event == "dropped" and attachment:
-            attachment.tunnel_dropped.set()
+    def _on_event(self, report: messages.Report) -> None:
+        match report:
+            case messages.Decision() if attachment := self._attachments.get(report.sandbox_id):
+                self.on_decision(attachment.sandbox, report.destination, report.reason, report.skipped)
+            case messages.FindOwner(url_key, number):
+                self.on_foreign_key(url_key, partial(self._open_passage, self.gateway.pid, number))
+            case messages.InboundTraffic(sandbox_id):
+                if sandbox_id in self._urls:
+                    self.on_visit(sandbox_id)
+                elif (attachment := self._attachments.get(sandbox_id)) and attachment.visitors:
+                    attachment.sandbox.note_visit()
+            case messages.HasDenials(sandbox_id) if attachment := self._attachments.get(sandbox_id):
+                attachment.has_denials = True
+            case messages.TunnelDropped(sandbox_id) if attachment := self._attachments.get(sandbox_id):
+                attachment.tunnel_dropped.set()
 
     def _open_passage(self, asker: int | None, number: int, fds: Sequence[int]) -> None:
         if asker and self.gateway.pid == asker:
-            self.gateway.tell("passage", {"number": number}, fds)
+            self.gateway.tell(messages.OwnerConnection(number), fds)
         else:
             close_all(fds)
 
     def _on_gateway_start(self) -> None:
         for sandbox_id, urls in self._urls.items():
-            self.gateway.tell("urls", {"sandbox": sandbox_id, "urls": urls})
+            self.gateway.tell(messages.SetUrls(sandbox_id, urls))
 
     def _on_gateway_exit(self) -> None:
         if not self._closed:

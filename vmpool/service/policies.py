@@ -4,6 +4,7 @@ from typing import Any
 
 from vmpool.config import Config, PoolConfig
 from vmpool.errors import BadRequest, NotAllowed
+from vmpool.gateway.messages import SandboxPolicy
 from vmpool.policy.decision import Rules
 from vmpool.policy.rules import Rule, expand, in_words
 from vmpool.service.lease import Lease
@@ -34,16 +35,19 @@ class Policies:
             return []
         return self._pool_texts(lease.pool)[0] if lease.allow is None else lease.allow
 
-    def terms(self, lease: Lease) -> dict[str, Any]:
+    def terms(self, lease: Lease) -> SandboxPolicy:
         """For the gateway. A sandbox whose pool is no longer configured gets nothing."""
         pool = self._config.pools.get(lease.pool) or PoolConfig()
-        return {
-            "pool_rules": self._pool_texts(lease.pool),
-            "own_rules": [self.allowed(lease), lease.deny],
-            "secrets": pool.secrets,
-            "max_connections": pool.max_connections,
-            "bytes_per_s": pool.bandwidth_mib_s and pool.bandwidth_mib_s * (1 << 20),
-        }
+        pool_allow, pool_deny = self._pool_texts(lease.pool)
+        return SandboxPolicy(
+            pool_allow=pool_allow,
+            pool_deny=pool_deny,
+            allow=self.allowed(lease),
+            deny=lease.deny,
+            secrets=pool.secrets,
+            max_connections=pool.max_connections,
+            bytes_per_s=pool.bandwidth_mib_s and pool.bandwidth_mib_s * (1 << 20),
+        )
 
     def _pool_texts(self, pool: str) -> list[list[str]]:
         return self._texts.get(pool, [[], []])

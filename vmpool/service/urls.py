@@ -6,15 +6,15 @@ from typing import Any
 from vmpool import ids, limits
 from vmpool.config import Config, split_address
 from vmpool.errors import BadRequest, HostError
+from vmpool.gateway.supervisor import GatewaySupervisor
 from vmpool.host.listeners import tcp_listener
 from vmpool.service.lease import Lease
-from vmpool.sidecar.supervisor import Supervisor
 
 log = logging.getLogger(__name__)
 
 
 class Urls:
-    def __init__(self, config: Config, gateway: Supervisor, tag: str) -> None:
+    def __init__(self, config: Config, gateway: GatewaySupervisor, tag: str) -> None:
         self._tag = tag
         self._config = config.ports
         self._gateway = gateway

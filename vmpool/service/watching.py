@@ -17,6 +17,8 @@ from vmpool.audit.log import AuditLog
 from vmpool.config import LiveConfig
 from vmpool.errors import AtCapacity, HostError
 from vmpool.host.tasks import Tasks
+from vmpool.monitor import messages
+from vmpool.monitor.settings import monitor_settings
 from vmpool.service.baselines import Baselines
 from vmpool.service.lease import Lease
 from vmpool.service.sandbox import Sandbox
@@ -46,7 +48,9 @@ class Watching:
     def __init__(self, config: LiveConfig, audit: AuditLog, baselines: Baselines) -> None:
         self.enabled = config.now.monitor.enabled
         self.is_up = False
-        self.monitor = Supervisor("monitor", lambda: None, self._on_report, self._on_exit)
+        self.monitor = Supervisor[messages.Order, messages.Report](
+            "monitor", messages.Report, lambda: None, self._on_report, self._on_exit
+        )
         self.on_alert: Callable[[Lease, str, dict[str, str]], None] = lambda *_: None
         self.baselines = baselines
         self._config = config
@@ -69,11 +73,9 @@ class Watching:
                 await self._came_up.wait()
 
     def follow_config(self) -> None:
-        config = self._config.now
-        rules = {name: rule.model_dump() for name, rule in config.rules.items() if rule.enabled}
-        settings = {"rules": rules, "max_events_per_s": config.monitor.max_events_per_s}
+        settings = monitor_settings(self._config.now)
         if settings != self.monitor.settings and self.monitor.pid:
-            self.monitor.tell("configure", settings)
+            self.monitor.tell(settings)
         self.monitor.settings = settings
 
     async def close(self) -> None:
@@ -82,7 +84,7 @@ class Watching:
         # Twice, since what the last events lead to takes another turn.
         for _ in range(2):
             with suppress(HostError):
-                await self.monitor.ask("ping", {}) if self.is_up else None
+                await self.monitor.ask(messages.Ping()) if self.is_up else None
         self.enabled = False
         await self.monitor.close()
 
@@ -118,7 +120,7 @@ class Watching:
         self._stop_waiting(post)
         post.left = True
         if post.attached:
-            self.monitor.tell("finish", {"key": post.key})
+            self.monitor.tell(messages.Finish(post.key))
         else:
             del self._posts[post.key]
 
@@ -153,14 +155,14 @@ class Watching:
         if self.is_up:
             events = post.sandbox.guest.machine.events
             fds = [os.dup(events.fileno())] if events else []
-            self.monitor.tell("attach", {"key": post.key, "pool": post.sandbox.lease.pool}, fds)
+            self.monitor.tell(messages.Attach(post.key, post.sandbox.lease.pool), fds)
             post.attached, post.reading = True, bool(fds)
 
-    def _pass_on(self, post: _Post, *event: str) -> None:
+    def _pass_on(self, post: _Post, kind: str, subject: str, source: str) -> None:
         if not post.attached:
             self._hand_over(post)
         if post.attached:
-            self.monitor.tell("event", {"key": post.key, "event": event})
+            self.monitor.tell(messages.CheckEvent(post.key, kind, subject, source))
 
     def _is_unseen(self, post: _Post, kind: str, subject: str) -> bool:
         with suppress(HostError):
@@ -187,31 +189,29 @@ class Watching:
         metrics.MONITOR_GAPS.inc()
         self._audit.add("gap", **_of(post.sandbox.lease), **{"source": "monitor", **more}, why=why)
 
-    def _on_report(self, report: list[Any]) -> None:
+    def _on_report(self, report: messages.Report) -> None:
         match report:
-            case ["alert", key, str(rule), str(kind), str(subject), str(source), str(process)] if (
-                key in self._posts
-            ):
+            case messages.Alert(key, rule, kind, subject, source, process) if key in self._posts:
                 texts = {"event": kind, "subject": subject, "source": source, "process": process}
                 shown = {name: printable(text, _MAX_SUBJECT) for name, text in texts.items() if text}
                 self.on_alert(self._posts[key].sandbox.lease, rule, shown)
-            case ["program", key, str(path), str(source), str()] if post := self._posts.get(key):
+            case messages.ProgramStarted(key, path, source) if post := self._posts.get(key):
                 path, source = printable(path, _MAX_SUBJECT), printable(source, 20)
                 self._audit.add("program", **_of(post.sandbox.lease), subject=path, source=source)
                 if self._is_unseen(post, "program", path):
                     self._pass_on(post, "unseen_program", path, source)
-            case ["lost", key, str(source), int(lost), int(read)] if (
-                post := self._posts.get(key)
-            ) and lost > 0:
+            case messages.EventsLost(key, source, lost, read) if (post := self._posts.get(key)) and lost > 0:
                 metrics.EVENTS_LOST.inc(lost)
                 self._gap(post, "events were dropped", source=printable(source, 20), lost=lost, read=read)
-            case ["closed", key] if (post := self._posts.get(key)) and post.reading and not post.left:
+            case messages.SourceClosed(key) if (
+                (post := self._posts.get(key)) and post.reading and not post.left
+            ):
                 post.reading = False
                 post.sandbox.guest.machine.close_events()
                 self._wait_for_events(post)
-            case ["finished", key] if (post := self._posts.get(key)) and post.left:
-                self.monitor.tell("detach", {"key": key})
-            case ["detached", key] if (post := self._posts.get(key)) and post.left:
+            case messages.Finished(key) if (post := self._posts.get(key)) and post.left:
+                self.monitor.tell(messages.Detach(key))
+            case messages.Detached(key) if (post := self._posts.get(key)) and post.left:
                 del self._posts[key]
 
     def _on_exit(self) -> None:
@@ -235,7 +235,7 @@ class Watching:
         while True:
             self._went_down.clear()
             try:
-                await self.monitor.ask("ping", {})
+                await self.monitor.ask(messages.Ping())
             except HostError:
                 await asyncio.sleep(pause_s)
                 pause_s = min(2 * pause_s, _PING_EVERY_S)
