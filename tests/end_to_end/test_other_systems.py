@@ -62,7 +62,15 @@ def test_only_what_the_client_imports_is_installed(platform):
             if not each.marker or each.marker.evaluate({"sys_platform": name})
         }
 
-    assert installed_on(platform) == {"click", "idna", "mcp", "msgpack", "pydantic", "websockets"}
+    assert installed_on(platform) == {
+        "click",
+        "idna",
+        "mcp",
+        "msgpack",
+        "pydantic",
+        "webencodings",
+        "websockets",
+    }
     assert len(installed_on("linux")) == len(dependencies)
 
 

@@ -10,7 +10,8 @@ import socket
 import subprocess
 import sys
 import time
-from contextlib import nullcontext, suppress
+import tomllib
+from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
 
 from tests.support.assets import firecracker_settings, runsc
@@ -143,6 +144,13 @@ class Daemon:
         done = self.cli("token", "create", f"token-{next(_token_numbers)}", *options)
         assert done.returncode == 0, done.stderr
         return done.stdout.strip()
+
+    @contextmanager
+    def editing_config(self):
+        """Yields the settings in the file, and writes them back without a reload."""
+        settings = tomllib.loads(self.config.read_text())
+        yield settings
+        self.config.write_text(as_toml(settings))
 
     def reconfigure(self, settings):
         self.config.write_text(as_toml(settings))

@@ -24,7 +24,17 @@ _UNIX_ONLY = {
 }
 _UNIX_MODULES = {"fcntl", "grp", "pty", "pwd", "resource", "termios", "tty"}
 # The daemon's dependencies, but for those that `mcp` brings along.
-_NOT_INSTALLED = ("dns", "nats", "pathspec", "prometheus_client", "pyroute2", "requests", "uvloop", "xxhash")
+_NOT_INSTALLED = (
+    "dns",
+    "nats",
+    "pathspec",
+    "prometheus_client",
+    "pyroute2",
+    "requests",
+    "tomli_w",
+    "uvloop",
+    "xxhash",
+)
 
 
 def pretend(platform):

@@ -1,11 +1,11 @@
 """Defines the kinds of value that several sections share."""
 
-import codecs
 import ipaddress
 import os
 from typing import Annotated
 from urllib.parse import urlsplit
 
+import webencodings
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field
 
 
@@ -79,6 +79,9 @@ TrustedUrl = Annotated[str, AfterValidator(check_trusted_url)]
 
 
 def decode(raw: bytes) -> str:
-    """Reads a text file however an editor saved it."""
-    is_utf16 = raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    return raw.decode("utf-16" if is_utf16 else "utf-8-sig").replace("\r\n", "\n").replace("\r", "\n")
+    """Decodes a text file however an editor saved it, and makes its line ends plain.
+
+    It is UTF-8 unless a byte order mark says UTF-16. Raises UnicodeDecodeError otherwise.
+    """
+    text: str = webencodings.decode(raw, webencodings.UTF8, errors="strict")[0]
+    return text.replace("\r\n", "\n").replace("\r", "\n")

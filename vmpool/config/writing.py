@@ -1,18 +1,18 @@
 """Writes settings as a configuration file."""
 
-import json
 from typing import Any
 
-
-def _value(value: object) -> str:
-    if isinstance(value, dict):
-        return "{" + ", ".join(_pairs(value)) + "}"
-    return json.dumps(value, ensure_ascii=False)
+import tomli_w
 
 
-def _pairs(table: dict[str, Any]) -> list[str]:
-    return [f"{_value(key)} = {_value(value)}" for key, value in table.items() if value is not None]
+def as_toml(settings: dict[str, Any]) -> str:
+    """Returns settings as TOML. Keys whose value is None are left out, since TOML has no null."""
+    return tomli_w.dumps(_without_none(settings))
 
 
-def as_toml(settings: dict[str, dict[str, Any]]) -> str:
-    return "".join("\n".join([f"[{name}]", *_pairs(table), ""]) for name, table in settings.items())
+def _without_none(table: dict[str, Any]) -> dict[str, Any]:
+    return {
+        key: _without_none(value) if isinstance(value, dict) else value
+        for key, value in table.items()
+        if value is not None
+    }

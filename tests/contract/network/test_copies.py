@@ -57,8 +57,9 @@ def test_a_visitor_resumes_a_paused_sandbox_which_is_held_to_its_pool_as_it_now_
         box.set_network(deny=["other.test"])
         box.revoke_url(8001)
         daemon.stop()
-        changed = daemon.config.read_text().replace('"secrets" = ["api-token"]', 'deny = ["index.test"]')
-        daemon.config.write_text(changed)
+        with daemon.editing_config() as settings:
+            del settings["pools"]["default"]["secrets"]
+            settings["pools"]["default"]["deny"] = ["index.test"]
         daemon.start()
         assert (get(daemon, revoked).status, client.get(box.id).paused) == (404, True)
         assert json.load(get(daemon, f"{url}/page"))["path"] == "/page"

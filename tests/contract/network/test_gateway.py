@@ -75,9 +75,8 @@ def test_policy_secrets_and_urls_outlive_the_daemon_and_follow_the_pool(make_dae
         assert denied(offline, "http://allowed.test/") == ["allowed.test"]
         daemon.crash()
         wait_until(lambda: not Path(f"/proc/{pid}/fd/0").exists())
-        daemon.config.write_text(
-            daemon.config.read_text().replace('"allow" =', 'deny = ["index.test"], allow =')
-        )
+        with daemon.editing_config() as settings:
+            settings["pools"]["default"]["deny"] = ["index.test"]
         daemon.start()
         assert get(daemon, url).status == 200
         assert "Bearer ***" in output_of(

@@ -75,9 +75,8 @@ def test_a_pool_is_kept_warm_from_a_snapshot_which_then_cannot_be_removed(make_d
         daemon.stop()
         flip_a_bit(file := largest_file(directory_of(daemon, "damaged")))
         flip_a_bit(manifest := directory_of(daemon, "unreadable") / "manifest")
-        daemon.config.write_text(
-            daemon.config.read_text().replace("[pools]", '[pools]\nwarm = {snapshot = "warm"}')
-        )
+        with daemon.editing_config() as settings:
+            settings["pools"]["warm"] = {"snapshot": "warm"}
         daemon.start()
         with client.create("warm") as claimed:
             assert has_its_state(claimed)
