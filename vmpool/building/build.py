@@ -1,4 +1,4 @@
-"""`vmpool template build`: from a request to a template that has been seen to start."""
+"""Runs `vmpool template build`, from a request to a template that has been seen to start."""
 
 import json
 import os
@@ -9,8 +9,8 @@ from guest_agent.build_tools import BuildError
 from vmpool.building import containerfile, oci
 from vmpool.building.containerfile import Instruction
 from vmpool.building.context import Context
+from vmpool.building.stage_builder import Resources, StageBuilder, StepFailed
 from vmpool.building.stages import Copy, Interpreter, Run, Stage
-from vmpool.building.workshop import Resources, StepFailed, Workshop
 from vmpool.config import Config
 from vmpool.errors import BadRequest, FileError, HostError
 from vmpool.images import rootfs
@@ -20,7 +20,7 @@ from vmpool.images.templates import BUILT_IN, Template
 from vmpool.runtimes.selection import choose_runtime
 from vmpool.text import printable
 
-_OWN = "template://"
+_TEMPLATE_SCHEME = "template://"
 _INSTALLERS = {
     "apt": 'apt-get update && apt-get install -y --no-install-recommends "$@" && apt-get clean',
     "pip": 'python3 -m pip install --no-cache-dir "$@"',
@@ -30,7 +30,7 @@ _INSTALLERS = {
 
 @dataclass(frozen=True)
 class Request:
-    """At most one of the first four is set."""
+    """A request holds the options of one build. At most one of the first four is set."""
 
     base: str | None
     image: str | None
@@ -48,29 +48,41 @@ class Request:
 
 
 class Build:
+    """A build fetches a base image, runs the steps that are not cached, and tries the result."""
+
     def __init__(self, config: Config, store: ImageStore, request: Request, progress: Progress) -> None:
         self._config = config
         self._store = store
         self._request = request
         self._progress = progress
-        self._workshop = Workshop(config, request.resources, store.scratch, progress)
+        self._builder = StageBuilder(config, request.resources, store.scratch, progress)
         self._context = request.file and Context(request.context or request.file.parent)
-        self._made: dict[str, Path] = {}
+        self._built: dict[str, Path] = {}
 
     def run(self, name: str) -> Template:
+        """Builds the template, and returns it once a daemon has started with it. The caller saves it."""
         request = self._request
-        commands = {"start": request.start, "start_user": None, "ready": None} if request.start else {}
-        commands |= {"ready": request.ready} if request.ready else {}
-        commands |= {"warm_up": containerfile.read_text(request.warm_up)} if request.warm_up else {}
+        warm_up = containerfile.read_text(request.warm_up) if request.warm_up else None
         stage = self._first_stage()
         self._add_packages(stage)
         built = self._finish(stage)
-        source = request.image or request.archive or request.file or f"{_OWN}{request.base or 'python'}"
+        source = (
+            request.image
+            or request.archive
+            or request.file
+            or f"{_TEMPLATE_SCHEME}{request.base or 'python'}"
+        )
         image = self._store.own_copy(Path(built.image))
-        template = replace(built, image=str(image), source=str(source), **commands)  # type: ignore[arg-type]
+        template = replace(built, image=str(image), source=str(source))
+        if request.start:
+            template = replace(template, start=request.start, start_user=None, ready=None)
+        if request.ready:
+            template = replace(template, ready=request.ready)
+        if warm_up is not None:
+            template = replace(template, warm_up=warm_up)
         self._progress.say("trying it")
         self._install(template)
-        with self._workshop.open({name: template}):
+        with self._builder.open({name: template}):
             return template
 
     def _first_stage(self) -> Stage:
@@ -79,12 +91,9 @@ class Build:
             instructions = containerfile.parse(containerfile.read_text(request.file), str(request.file))
             return Interpreter(request.arguments, self._fetch, self._finish).last_stage(instructions)
         if request.archive:
-            return Stage(
-                self._convert(
-                    oci.archive_location(request.archive, self._store.scratch), str(request.archive)
-                )
-            )
-        return Stage(self._fetch(request.image or f"{_OWN}{request.base or 'python'}"))
+            location = oci.archive_location(request.archive, self._store.scratch)
+            return Stage(self._convert(location, str(request.archive)))
+        return Stage(self._fetch(request.image or f"{_TEMPLATE_SCHEME}{request.base or 'python'}"))
 
     def _add_packages(self, stage: Stage) -> None:
         for installer, names in self._request.packages.items():
@@ -105,10 +114,10 @@ class Build:
                 name, lambda target, scratch: oci.from_layers([], target, scratch, self._progress)
             )
             return Template(str(image), user="root", workdir="/")
-        if not name.startswith(_OWN):
+        if not name.startswith(_TEMPLATE_SCHEME):
             # Always a registry, since a Containerfile must not name the host's files.
             return self._convert(f"docker://{name.removeprefix('docker://')}", name)
-        if (name := name.removeprefix(_OWN)) in BUILT_IN:
+        if (name := name.removeprefix(_TEMPLATE_SCHEME)) in BUILT_IN:
             rootfs.build_template(name, self._config.images.debian_mirror, self._progress)
         return self._store.templates.find(name)
 
@@ -123,6 +132,7 @@ class Build:
         return Template(str(image), **found.settings)
 
     def _finish(self, stage: Stage) -> Template:
+        """Returns the template that a stage's steps lead to, from the cache if it is there."""
         if not stage.steps:
             return stage.base
         contents, inputs = {}, [stage.base.image]
@@ -133,11 +143,14 @@ class Build:
                 if not step.source:
                     inputs.append(self._pack_context(instruction, step, contents[index]))
         key = content_key(inputs)
-        if image := self._made.get(key) or (self._store.cached(key) if self._request.use_cache else None):
-            self._progress.say(f"up to {stage.steps[-1][0].place}: cached")
+        image = self._built.get(key)
+        if not image and self._request.use_cache:
+            image = self._store.cached(key)
+        if image:
+            self._progress.say(f"up to {stage.steps[-1][0].location}: cached")
         else:
-            image = self._made[key] = self._store.add(
-                key, lambda *places: self._run_steps(stage, contents, *places)
+            image = self._built[key] = self._store.add(
+                key, lambda target, scratch: self._run_steps(stage, contents, target, scratch)
             )
         return replace(stage.base, image=str(image))
 
@@ -156,25 +169,25 @@ class Build:
         # Bare, so that no start command runs and each step names its own user and variables.
         templates = {name: Template(image, user="root", workdir="/") for image, name in pools.items()}
         self._install(templates["image-0"])
-        with self._workshop.open(templates) as client, client.create("image-0") as box:
+        with self._builder.open(templates) as client, client.create("image-0") as box:
             for index, (instruction, step) in enumerate(stage.steps):
                 self._progress.say(f"step {index + 1} of {len(stage.steps)}: {instruction}")
                 try:
                     if isinstance(step, Copy) and step.source:
                         with client.create(pools[step.source.image], allow=[]) as other:
-                            self._workshop.read_out(other, step.source, step.patterns, contents[index])
-                    self._workshop.follow(box, step, contents.get(index))
+                            self._builder.export_tar(other, step.source, step.patterns, contents[index])
+                    self._builder.run_step(box, step, contents.get(index))
                 except (StepFailed, BadRequest, FileError) as error:
-                    raise BadRequest(f"{instruction.place}, `{instruction}`: {error}") from None
+                    raise BadRequest(f"{instruction.location}, `{instruction}`: {error}") from None
             self._progress.say("reading the result")
             try:
-                self._workshop.read_out(box, stage.base, None, scratch / "layer")
+                self._builder.export_tar(box, stage.base, None, scratch / "layer")
             except StepFailed as error:
                 raise HostError(f"Cannot read the build's result: {error}") from None
         oci.from_layers([scratch / "layer"], target, scratch, self._progress)
 
     def _install(self, template: Template) -> None:
-        """A host that was never set up can build too."""
+        """Installs the runtime and the agent if they are missing, as on a host that was never set up."""
         choice = choose_runtime(next(iter(self._config.pools.values())).runtime)
         try:
             choice.open(self._config, template.containers)

@@ -1,4 +1,4 @@
-"""The configuration's keys and their defaults."""
+"""Defines the configuration's keys and their defaults."""
 
 from collections.abc import Callable
 from typing import Annotated, Any, Literal, Self
@@ -8,14 +8,16 @@ from pydantic import Field, field_validator, model_validator
 from vmpool.config.access import E2bConfig, OauthConfig, QuotaConfig, ServerConfig
 from vmpool.config.cluster import ClusterConfig
 from vmpool.config.fields import AbsolutePath, Name, Seconds, Section, WebUrl
+from vmpool.config.monitoring import AuditConfig, MonitorConfig, RuleConfig, merge_built_in_rules
 from vmpool.config.network import NetworkConfig, PortsConfig, RuleText, SecretConfig
-from vmpool.config.watching import AuditConfig, MonitorConfig, RuleConfig, over_built_in_rules
 from vmpool.policy.decision import Rules
 from vmpool.policy.rules import expand
 from vmpool.text import printable
 
 
 class PoolConfig(Section):
+    """`[pools.NAME]` says what a pool's sandboxes run, what each may use, and how many are kept ready."""
+
     template: Name = "python"
     snapshot: str | None = None
     runtime: Name = "auto"
@@ -61,6 +63,8 @@ class PoolConfig(Section):
 
 
 class LimitsConfig(Section):
+    """`[limits]` bounds the number of sandboxes, their time, and their share of the host."""
+
     max_sandboxes: int = Field(default=100, ge=1)
     max_waiting: int = Field(default=128, ge=1)
     claim_timeout_s: Seconds = 60
@@ -102,15 +106,21 @@ class GvisorConfig(Section):
 
 
 class ImagesConfig(Section):
+    """`[images]` says where the built-in templates get their packages."""
+
     debian_mirror: str | None = None
 
 
 class TracesConfig(Section):
+    """`[traces]` says where OpenTelemetry traces go, and what share of them."""
+
     endpoint: WebUrl | None = None
     sample: float = Field(default=1, ge=0, le=1)
 
 
 class Config(Section):
+    """This is the whole configuration file, with the references between its sections checked."""
+
     server: ServerConfig = Field(default_factory=ServerConfig)
     pools: dict[Name, PoolConfig] = Field(default_factory=lambda: {"default": PoolConfig()}, min_length=1)
     limits: LimitsConfig = LimitsConfig()
@@ -131,23 +141,25 @@ class Config(Section):
     rules: dict[Name, RuleConfig] = Field(default={}, validate_default=True)
     audit: AuditConfig = AuditConfig()
 
-    _add_built_in_rules = field_validator("rules", mode="before")(over_built_in_rules)
+    _add_built_in_rules = field_validator("rules", mode="before")(merge_built_in_rules)
 
     def quota_of(self, tenant: str) -> QuotaConfig:
+        """Returns a tenant's quota: `[quota]`, overridden by the keys of the tenant's own table."""
         own = self.tenants.get(tenant)
         return self.quota.model_copy(update=own.model_dump(exclude_unset=True)) if own else self.quota
 
     def rules_of(self, pool: PoolConfig) -> Rules:
+        """Returns a pool's network rules, with the lists under `[hosts]` expanded."""
         return Rules(expand(pool.allow, self.hosts), expand(pool.deny, self.hosts))
 
     @model_validator(mode="after")
     def _check_references(self) -> Self:
         for name, secret in self.secrets.items():
-            _explained(f"secrets.{name}.hosts", secret.rules, self.hosts)
+            _check_key(f"secrets.{name}.hosts", secret.rules, self.hosts)
         for name, pool in self.pools.items():
-            _explained(f"pools.{name}.allow", expand, pool.allow, self.hosts)
-            _explained(f"pools.{name}.deny", expand, pool.deny, self.hosts)
-            _explained(f"pools.{name}.secrets", self._check_secrets, pool)
+            _check_key(f"pools.{name}.allow", expand, pool.allow, self.hosts)
+            _check_key(f"pools.{name}.deny", expand, pool.deny, self.hosts)
+            _check_key(f"pools.{name}.secrets", self._check_secrets, pool)
             if pool.require_monitor and not self.monitor.enabled:
                 raise ValueError(f"pools.{name}.require_monitor needs monitor.enabled")
         for name, target in self.e2b.templates.items():
@@ -178,13 +190,16 @@ class Config(Section):
 
 
 class LiveConfig:
-    """Shared by the parts of a daemon, so that a reload reaches them all at once."""
+    """This holds the configuration in force.
+
+    The parts of a daemon share it, so that a reload reaches them all at once.
+    """
 
     def __init__(self, config: Config) -> None:
         self.now = config
 
 
-def _explained(key: str, check: Callable[..., object], *arguments: object) -> None:
+def _check_key(key: str, check: Callable[..., object], *arguments: object) -> None:
     try:
         check(*arguments)
     except ValueError as error:

@@ -1,4 +1,4 @@
-"""The certificate authority with which the gateway stands in for the hosts that get secrets."""
+"""Issues the certificates with which the gateway intercepts TLS to the hosts that get secrets."""
 
 import datetime
 import ssl
@@ -18,13 +18,13 @@ _FILE = "authority-1.pem"
 _NAME = x509.Name([x509.NameAttribute(NameOID.COMMON_NAME, "vmpool gateway")])
 _DAY = datetime.timedelta(days=1)
 _MAX_CONTEXTS = 256
-_USES = (
+_KEY_USAGES = (
     "digital_signature content_commitment key_encipherment data_encipherment key_agreement key_cert_sign "
     "crl_sign encipher_only decipher_only"
 )
 
 
-def _begin(
+def _certificate_builder(
     subject: x509.Name, key: ec.EllipticCurvePrivateKey, days: int, use: str
 ) -> x509.CertificateBuilder:
     now = datetime.datetime.now(datetime.UTC)
@@ -32,7 +32,7 @@ def _begin(
         x509.CertificateBuilder(_NAME, subject, key.public_key(), x509.random_serial_number())
         .not_valid_before(now - _DAY)
         .not_valid_after(now + days * _DAY)
-        .add_extension(x509.KeyUsage(**{name: name == use for name in _USES.split()}), critical=True)
+        .add_extension(x509.KeyUsage(**{name: name == use for name in _KEY_USAGES.split()}), critical=True)
         .add_extension(x509.SubjectKeyIdentifier.from_public_key(key.public_key()), critical=False)
     )
 
@@ -44,14 +44,18 @@ def _as_pem(key: ec.EllipticCurvePrivateKey, certificate: x509.Certificate) -> s
 
 
 def create() -> str:
+    """Returns a new certificate authority as PEM: its private key, and then its certificate."""
     key = ec.generate_private_key(ec.SECP256R1())
-    builder = _begin(_NAME, key, 20 * 365, "key_cert_sign")
+    builder = _certificate_builder(_NAME, key, 20 * 365, "key_cert_sign")
     builder = builder.add_extension(x509.BasicConstraints(ca=True, path_length=0), critical=True)
     return _as_pem(key, builder.sign(key, hashes.SHA256()))
 
 
 def load_or_create(state_dir: Path) -> str:
-    """It lasts, since sandboxes that outlive the daemon go on trusting it."""
+    """Returns the host's certificate authority as PEM, and creates it on first use.
+
+    It is stored, since sandboxes that outlive the daemon go on trusting it.
+    """
     path = state_dir / _FILE
     try:
         if not path.exists():
@@ -66,10 +70,13 @@ def load_or_create(state_dir: Path) -> str:
 
 
 def certificate_of(pem: str) -> str:
+    """Returns an authority's certificate without its private key."""
     return x509.load_pem_x509_certificate(pem.encode()).public_bytes(serialization.Encoding.PEM).decode()
 
 
 class Authority:
+    """An authority signs a certificate for any host name, and caches each for the day."""
+
     def __init__(self, pem: str) -> None:
         key = serialization.load_pem_private_key(pem.encode(), None)
         if not isinstance(key, ec.EllipticCurvePrivateKey) or not certificate_of(pem):
@@ -78,7 +85,7 @@ class Authority:
         self._contexts: dict[tuple[str, datetime.date], ssl.SSLContext] = {}
 
     def context_for(self, name: str) -> ssl.SSLContext:
-        """Serves TLS as `name`."""
+        """Returns a context that serves TLS as `name`."""
         today = name, datetime.date.today()
         if today not in self._contexts:
             if len(self._contexts) >= _MAX_CONTEXTS:
@@ -98,7 +105,7 @@ class Authority:
         subject = x509.Name([x509.NameAttribute(NameOID.COMMON_NAME, name[-64:])])
         issuer = x509.AuthorityKeyIdentifier.from_issuer_public_key(self._key.public_key())
         builder = (
-            _begin(subject, key, 30, "digital_signature")
+            _certificate_builder(subject, key, 30, "digital_signature")
             .add_extension(x509.SubjectAlternativeName([x509.DNSName(name)]), critical=False)
             .add_extension(x509.ExtendedKeyUsage([ExtendedKeyUsageOID.SERVER_AUTH]), critical=False)
             .add_extension(issuer, critical=False)

@@ -3,7 +3,7 @@
 import ssl
 from contextlib import suppress
 
-from vmpool.gateway.wires import SocketWire
+from vmpool.gateway.streams import SocketStream
 
 _HANDSHAKE = b"\x16"
 _MAX_HELLO_BYTES = 64 << 10
@@ -26,9 +26,12 @@ class _Reader:
 _reader = _Reader()
 
 
-async def peek_server_name(wire: SocketWire) -> str | None:
-    """Waits for the client's first bytes, and leaves them unread."""
-    seen = data = await wire.read()
+async def peek_server_name(stream: SocketStream) -> str | None:
+    """Returns the server name (SNI) in a TLS client's hello, or None if there is none.
+
+    It waits for the client's first bytes, and leaves them unread.
+    """
+    seen = data = await stream.read()
     name = None
     if seen.startswith(_HANDSHAKE):
         incoming = ssl.MemoryBIO()
@@ -44,6 +47,7 @@ async def peek_server_name(wire: SocketWire) -> str | None:
                         raise ConnectionResetError from None
                 finally:
                     name = _reader.name
-                seen += (data := await wire.read())
-    wire.unread(seen)
+                data = await stream.read()
+                seen += data
+    stream.unread(seen)
     return name

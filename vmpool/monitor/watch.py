@@ -1,4 +1,7 @@
-"""One sandbox at the monitor. It has a socket and a rate of its own, so it can crowd out no other."""
+"""Reads one sandbox's events.
+
+Each sandbox has a socket and a rate of its own, so it can crowd out no other.
+"""
 
 import asyncio
 import socket
@@ -10,104 +13,115 @@ from contextlib import suppress
 from vmpool.host.bucket import Bucket
 from vmpool.monitor.events import Event
 from vmpool.monitor.linux_audit import AuditReader
-from vmpool.monitor.rules import Judge
+from vmpool.monitor.messages import Alert, EventsLost, ProgramStarted, Report, SourceClosed
+from vmpool.monitor.rules import RuleEngine
 from vmpool.monitor.sentry import SentryReader
 
-_GATHER_S = 0.005
-"""Between reads. Waking for each event would cost the guest more than the event does."""
+_BATCH_S = 0.005
+"""The pause between reads. Waking for each event would cost the guest more than the event does."""
 _BURST_S = 2
 _MAX_PROGRAMS = 500
-_TELL_COUNTS_EVERY_S = 10
+_REPORT_LOSSES_EVERY_S = 10
 _LAST_READS = 64
 _MALFORMED = (ValueError, LookupError, TypeError, AttributeError, struct.error)
 
 
-class Watch:
-    def __init__(self, judge: Judge, events_per_s: float, report: Callable[..., None]) -> None:
-        self.judge = judge
+class SandboxWatcher:
+    """A watcher reads one sandbox's events at a bounded rate, and reports programs, alerts and losses."""
+
+    def __init__(
+        self, key: str, engine: RuleEngine, events_per_s: float, report: Callable[[Report], None]
+    ) -> None:
+        self._key = key
+        self.engine = engine
         self._report = report
         self._loop = asyncio.get_running_loop()
         self._reader: SentryReader | AuditReader | None = None
         self._timer: asyncio.TimerHandle | None = None
-        self._allowance = Bucket(events_per_s, _BURST_S * events_per_s)
+        self._rate_limit = Bucket(events_per_s, _BURST_S * events_per_s)
         self._programs: set[int] = set()
-        self._read = self._malformed = 0
-        self._held_back = False
-        self._told: tuple[float, int] = (-_TELL_COUNTS_EVERY_S, 0)
+        self._read_count = self._malformed = 0
+        self._flood_noted = False
+        self._last_loss_report: tuple[float, int] = (-_REPORT_LOSSES_EVERY_S, 0)
 
     def read_from(self, stream: socket.socket) -> None:
+        """Starts to read events from a socket, after finishing with the previous one."""
         self.finish()
         stream.setblocking(False)
-        self._reader = (SentryReader if stream.type == socket.SOCK_SEQPACKET else AuditReader)(stream)
-        self._take_some()
+        self._reader = SentryReader(stream) if stream.type == socket.SOCK_SEQPACKET else AuditReader(stream)
+        self._poll()
 
-    def see(self, event: Event) -> None:
+    def handle(self, event: Event) -> None:
+        """Reports an event's program if that is new, and each rule that the event breaks."""
         if (
             event.kind == "exec"
             and len(self._programs) < _MAX_PROGRAMS
             and hash(event.subject) not in self._programs
         ):
             self._programs.add(hash(event.subject))
-            self._report("program", *event[1:])
-        for rule in self.judge.broken_by(event):
-            self._report("alert", rule, *event)
+            self._report(ProgramStarted(self._key, event.subject, event.source))
+        for rule in self.engine.evaluate(event):
+            self._report(Alert(self._key, rule, event.kind, event.subject, event.source, event.process))
 
     def finish(self) -> None:
-        """Reads what is left, since a sandbox may end right after its deed."""
+        """Reads what is left, and closes the socket. A sandbox may end right after it breaks a rule."""
         if not (reader := self._reader):
             return
         with suppress(EOFError, OSError):
             for _ in range(_LAST_READS):
                 if not self._read_once(reader):
                     break
-        self._tell_counts(reader, at_once=True)
+        self._report_losses(reader, at_once=True)
         if self._timer:
             self._timer.cancel()
         self._loop.remove_reader(reader.stream.fileno())
         reader.stream.close()
         self._reader = None
 
-    def _take_some(self) -> None:
+    def _poll(self) -> None:
         reader = self._reader
         assert reader
         self._loop.remove_reader(reader.stream.fileno())
         try:
-            if not self._allowance.take(0):
-                self._hold_back()
+            if not self._rate_limit.take(0):
+                self._note_flood()
             elif count := self._read_once(reader):
-                self._allowance.take(count)
+                self._rate_limit.take(count)
             else:
-                self._loop.add_reader(reader.stream.fileno(), self._take_some)
+                self._loop.add_reader(reader.stream.fileno(), self._poll)
                 return
         except (EOFError, OSError):
             self.finish()
-            self._report("closed")
+            self._report(SourceClosed(self._key))
             return
-        self._tell_counts(reader)
-        self._timer = self._loop.call_later(_GATHER_S, self._take_some)
+        self._report_losses(reader)
+        self._timer = self._loop.call_later(_BATCH_S, self._poll)
 
     def _read_once(self, reader: SentryReader | AuditReader) -> int:
-        reports = reader.read()
-        self._read += len(reports)
-        for raw in reports:
+        records = reader.read()
+        self._read_count += len(records)
+        for raw in records:
             try:
                 event = reader.parse(raw)
             except _MALFORMED:
                 self._malformed += 1
                 continue
             if event:
-                self.see(event)
-        return len(reports)
+                self.handle(event)
+        return len(records)
 
-    def _hold_back(self) -> None:
-        """The source then waits a little, and drops and counts the rest."""
-        if not self._held_back:
-            self._held_back = True
-            self.see(Event("flood", "events", "monitor"))
+    def _note_flood(self) -> None:
+        """Raises the `flood` event, once.
 
-    def _tell_counts(self, reader: SentryReader | AuditReader, at_once: bool = False) -> None:
-        told_at, told = self._told
+        While nothing is read, the source waits a little, and then drops and counts the rest.
+        """
+        if not self._flood_noted:
+            self._flood_noted = True
+            self.handle(Event("flood", "events", "monitor"))
+
+    def _report_losses(self, reader: SentryReader | AuditReader, at_once: bool = False) -> None:
+        reported_at, reported = self._last_loss_report
         lost = reader.dropped + self._malformed
-        if lost > told and (at_once or time.monotonic() > told_at + _TELL_COUNTS_EVERY_S):
-            self._told = time.monotonic(), lost
-            self._report("lost", reader.source, lost - told, self._read)
+        if lost > reported and (at_once or time.monotonic() > reported_at + _REPORT_LOSSES_EVERY_S):
+            self._last_loss_report = time.monotonic(), lost
+            self._report(EventsLost(self._key, reader.source, lost - reported, self._read_count))

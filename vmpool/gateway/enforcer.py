@@ -1,4 +1,4 @@
-"""Holds one sandbox to its policy. Every connection that leaves the gateway is dialled here."""
+"""Enforces one sandbox's network policy. Every connection that leaves the gateway is dialled here."""
 
 import asyncio
 import errno
@@ -11,8 +11,8 @@ from typing import Any
 
 from vmpool import deadlines
 from vmpool.gateway.resolver import Resolver
-from vmpool.gateway.routes import is_the_hosts
-from vmpool.gateway.wires import SocketWire, within, writable
+from vmpool.gateway.routes import is_host_address
+from vmpool.gateway.streams import SocketStream, with_timeout, writable
 from vmpool.policy.decision import Policy, Reason
 from vmpool.policy.hosts import Address, Host, authority
 
@@ -22,17 +22,19 @@ _MAX_ATTEMPTS = 4
 
 
 class Denied(OSError):
+    """The sandbox's policy forbids a destination."""
+
     def __init__(self, destination: str, reason: Reason) -> None:
         super().__init__(f"The sandbox's network policy stopped {destination}: {reason}")
 
 
 class Unreachable(OSError):
-    pass
+    """A destination is allowed, but no connection to it could be made."""
 
 
 @dataclass(eq=False)
-class Passage:
-    """An open connection, with all that was checked to allow it."""
+class Egress:
+    """An egress is an open outgoing connection, with all that was checked to allow it."""
 
     task: asyncio.Task[Any]
     host: Host
@@ -41,7 +43,9 @@ class Passage:
     server_name: str | None = None
 
 
-class Warden:
+class PolicyEnforcer:
+    """An enforcer resolves and dials what a sandbox's policy allows, and records what it denies."""
+
     def __init__(
         self,
         policy: Policy,
@@ -55,9 +59,13 @@ class Warden:
         self._on_denial = on_denial
         self._on_decision = on_decision
         self._denials: dict[str, Reason] = {}
-        self._passages: set[Passage] = set()
+        self._open: set[Egress] = set()
 
     def deny(self, destination: str, reason: Reason, asked_for: str | None = None) -> Denied:
+        """Records a denial, and returns the error to raise.
+
+        The sandbox's caller is shown `destination`. The audit log gets `asked_for`, where that is more exact.
+        """
         self._on_decision(asked_for or destination, str(reason))
         if not self._denials:
             self._on_denial()
@@ -66,79 +74,90 @@ class Warden:
         return Denied(destination, reason)
 
     def take_denials(self) -> dict[str, Reason]:
+        """Returns the destinations that were denied since the last call, each with its reason."""
         denials, self._denials = self._denials, {}
         return denials
 
     def replace_policy(self, policy: Policy, resolver: Resolver) -> set[asyncio.Task[Any]]:
-        """Gives the tasks of the connections that it does not allow, which are cancelled."""
+        """Puts a new policy in force. Returns the cancelled tasks of the open connections that it forbids."""
         self._policy, self._resolver = policy, resolver
         stopped = set()
-        for passage in self._passages:
+        for egress in self._open:
             try:
-                self._check(passage.host, passage.port)
-                self._sift(passage.host, passage.port, [passage.address])
-                self.check_server_name(passage)
+                self._check(egress.host, egress.port)
+                self._filter_addresses(egress.host, egress.port, [egress.address])
+                self.check_server_name(egress)
             except Denied:
-                passage.task.cancel()
-                stopped.add(passage.task)
+                egress.task.cancel()
+                stopped.add(egress.task)
         return stopped
 
     async def resolve(self, host: Host, port: int | None) -> list[Address]:
-        """Gives the addresses that may be dialled. With no port, those that may for some port."""
+        """Returns the addresses of a host that may be dialled, or raises Denied.
+
+        With no port, it returns those that may be dialled on some port.
+        """
         self._check(host, port)
         if not isinstance(host, str):
-            return self._sift(host, port, [host])
+            return self._filter_addresses(host, port, [host])
         addresses = await self._resolver.addresses_of(host)
         self._check(host, port)
-        return self._sift(host, port, addresses)
+        return self._filter_addresses(host, port, addresses)
 
-    def check_server_name(self, passage: Passage) -> None:
-        """One address often serves many names, and TLS chooses among them."""
-        if (name := passage.server_name) and name != passage.host:
-            if isinstance(passage.host, str):
-                self._check(name, passage.port)
-            elif self._policy.denies(name, passage.port):
+    def check_server_name(self, egress: Egress) -> None:
+        """Raises Denied if the policy forbids the name in the connection's TLS hello.
+
+        One address often serves many names, and TLS chooses among them.
+        """
+        if (name := egress.server_name) and name != egress.host:
+            if isinstance(egress.host, str):
+                self._check(name, egress.port)
+            elif self._policy.denies(name, egress.port):
                 raise self.deny(name, Reason.DENIED)
 
     @asynccontextmanager
-    async def connect(self, host: Host, port: int) -> AsyncIterator[tuple[SocketWire, Passage]]:
-        """The task that enters this is cancelled if a new policy forbids the connection."""
+    async def connect(self, host: Host, port: int) -> AsyncIterator[tuple[SocketStream, Egress]]:
+        """Connects to a destination, if the policy allows it.
+
+        The task that enters this is cancelled if a new policy forbids the connection.
+        """
         problem = "there is no such name"
         for address in (await self.resolve(host, port))[:_MAX_ATTEMPTS]:
-            with self._passage(host, port, address) as passage:
+            with self._track(host, port, address) as egress:
                 try:
-                    connection = await within(_CONNECT_S, _dial(address, port))
+                    connection = await with_timeout(_CONNECT_S, _dial(address, port))
                 except OSError as error:
                     problem = error.strerror or "no answer"
                     continue
-                with SocketWire(connection) as wire:
-                    yield wire, passage
+                with SocketStream(connection) as stream:
+                    yield stream, egress
                 return
         raise Unreachable(f"Cannot reach {authority(host, port)}: {problem}")
 
     @contextmanager
-    def _passage(self, host: Host, port: int, address: Address) -> Iterator[Passage]:
+    def _track(self, host: Host, port: int, address: Address) -> Iterator[Egress]:
         # The policy may have changed during an earlier attempt.
         self._check(host, port)
-        self._sift(host, port, [address])
+        self._filter_addresses(host, port, [address])
         self._on_decision(authority(host, port), None)
         task = asyncio.current_task()
         assert task
-        passage = Passage(task, host, port, address)
-        self._passages.add(passage)
+        egress = Egress(task, host, port, address)
+        self._open.add(egress)
         try:
-            yield passage
+            yield egress
         finally:
-            self._passages.remove(passage)
+            self._open.remove(egress)
 
     def _check(self, host: Host, port: int | None) -> None:
         if reason := self._policy.refuses(host, port):
+            # The port is shown only where another port would have been allowed.
             shown = _destination(host, None if self._policy.refuses(host, None) else port)
             raise self.deny(shown, reason, _destination(host, port))
 
-    def _sift(self, host: Host, port: int | None, addresses: list[Address]) -> list[Address]:
+    def _filter_addresses(self, host: Host, port: int | None, addresses: list[Address]) -> list[Address]:
         def refusals(port: int | None) -> list[Reason | None]:
-            return [self._policy.refuses_address(host, a, port, is_the_hosts(a)) for a in addresses]
+            return [self._policy.refuses_address(host, a, port, is_host_address(a)) for a in addresses]
 
         reasons = refusals(port)
         if reasons and all(reasons):
@@ -148,7 +167,7 @@ class Warden:
 
 
 def _destination(host: Host, port: int | None) -> str:
-    """The port is named only where another port would have been allowed."""
+    """Formats a destination, with its port if one is given."""
     return authority(host, port) if port else str(host)
 
 
