@@ -6,14 +6,14 @@ import inspect
 import socket
 from collections.abc import Callable, Coroutine
 from contextlib import suppress
-from functools import wraps
 from typing import Any, Concatenate, ParamSpec, Protocol, Self, TypeVar
 
 from vmpool.client import calls, file_calls, job_calls, wire
-from vmpool.client.call import Call, outcome, raw
+from vmpool.client.call import Call, outcome
 from vmpool.client.connections import SILENCE_S, Connections, Stream, UnixStream, fell_silent
 from vmpool.client.locate import connect, locate
-from vmpool.client.tries import Interrupted, Tries
+from vmpool.client.methods import document, name_methods
+from vmpool.client.retry import Interrupted, RetryState
 from vmpool.errors import DaemonUnavailable, NotAllowed, SandboxGone
 
 P = ParamSpec("P")
@@ -22,7 +22,7 @@ H = TypeVar("H")
 
 
 async def deliver(call: Call[Any], stream: str, data: Any) -> None:
-    """Passes an event on. The callback may be a coroutine function."""
+    """Passes an event to the call's callback, which may be a coroutine function."""
     if call.on_event and inspect.isawaitable(pending := call.on_event(stream, data)):
         await pending
 
@@ -53,6 +53,8 @@ class _Socket(UnixStream):
 
 
 class AsyncTransport:
+    """Sends calls to a daemon, and retries them across broken connections."""
+
     def __init__(
         self,
         url: str | None = None,
@@ -66,6 +68,7 @@ class AsyncTransport:
         self._opening = asyncio.Lock()
 
     async def open(self) -> None:
+        """Finds the daemon and opens the first connection, unless that has been done."""
         connections = self._connections
         async with self._opening:
             if connections.was_reached:
@@ -73,36 +76,40 @@ class AsyncTransport:
             if connections.is_remote:
                 connections.add_first(await self._open())
                 return
-            place = (connections.url, self._may_start, connections.reconnect_s)
-            connections.path, first = await asyncio.to_thread(locate, *place)
+            connections.path, first = await asyncio.to_thread(
+                locate, connections.url, self._may_start, connections.reconnect_s
+            )
             connections.add_first(_Socket(first, 0))
 
     async def send(self, call: Call[T]) -> T:
-        connections, reply = self._connections, None
+        """Sends a call and returns its result, or raises the daemon's error."""
+        connections = self._connections
         if not connections.was_reached:
             await self.open()
-        tries = Tries(call, connections.token, connections.reconnect_s)
+        retry = RetryState(call, connections.token, connections.reconnect_s)
+        reply = None
         while reply is None:
             try:
                 stream = connections.take_idle() or await self._open()
             except (DaemonUnavailable, NotAllowed) as problem:
-                await asyncio.sleep(tries.pause_after(problem, connections.daemon_may_return()))
+                await asyncio.sleep(retry.pause_after(problem, connections.daemon_may_return()))
                 continue
             try:
-                reply = await self._try(stream, call, tries)
+                reply = await self._try(stream, call, retry)
             except Interrupted as problem:
-                await asyncio.sleep(tries.pause_after(problem, connections.daemon_may_return()))
+                await asyncio.sleep(retry.pause_after(problem, connections.daemon_may_return()))
         for event in call.closing_events:
             await deliver(call, *event)
         return call.parse(outcome(reply))
 
-    async def _try(self, stream: _Stream, call: Call[Any], tries: Tries) -> list[Any]:
+    async def _try(self, stream: _Stream, call: Call[Any], retry: RetryState) -> list[Any]:
         try:
-            if await _patiently(stream.write(tries.request())):
+            if await _unless_silent(stream.write(retry.request())):
                 for frame in call.upload_frames():
-                    if not await _patiently(stream.write(frame)):
+                    if not await _unless_silent(stream.write(frame)):
                         break
-            tries.check(reply := await _read_reply(stream, call, tries))
+            reply = await _read_reply(stream, call, retry)
+            retry.check(reply)
         except BaseException:
             stream.close()
             raise
@@ -118,7 +125,8 @@ class AsyncTransport:
         return await AsyncWebSocketStream.open(connections.url or "", connections.token)
 
 
-async def _patiently(step: Coroutine[Any, Any, T]) -> T:
+async def _unless_silent(step: Coroutine[Any, Any, T]) -> T:
+    """Awaits one read or write, and raises `CallLost` if the daemon stays silent for too long."""
     try:
         async with asyncio.timeout(SILENCE_S):
             return await step
@@ -126,36 +134,46 @@ async def _patiently(step: Coroutine[Any, Any, T]) -> T:
         raise fell_silent() from None
 
 
-async def _read_reply(stream: _Stream, call: Call[Any], tries: Tries) -> list[Any]:
+async def _read_reply(stream: _Stream, call: Call[Any], retry: RetryState) -> list[Any]:
     buffer = bytearray()
     while True:
         while (body := wire.take_frame(buffer)) is None:
-            if not (data := await _patiently(stream.read())):
+            if not (data := await _unless_silent(stream.read())):
                 raise Interrupted
             buffer += data
         message: list[Any] = wire.unpack(body)
         if message[0] in (wire.RESULT, wire.ERROR):
             return message
         if message[0] == wire.EVENT:
-            await deliver(call, *tries.event(message))
+            await deliver(call, *retry.event(message))
 
 
 def _method(
     describe: Callable[Concatenate[Any, P], Call[T]],
 ) -> Callable[Concatenate[Any, P], Coroutine[Any, Any, T]]:
-    return _giving(lambda _, result: result, describe)
+    """Makes a method that sends the call which `describe` builds, and returns its result."""
 
+    async def method(self: Any, /, *arguments: P.args, **options: P.kwargs) -> T:
+        result: T = await self._transport.send(describe(self, *arguments, **options))
+        return result
 
-def _giving(
-    wrap: Callable[[Any, T], H], describe: Callable[Concatenate[Any, P], Call[T]]
-) -> Callable[Concatenate[Any, P], Coroutine[Any, Any, H]]:
-    @wraps(describe)
-    async def method(self: Any, /, *arguments: P.args, **options: P.kwargs) -> H:
-        return wrap(self, await self._transport.send(describe(self, *arguments, **options)))
-
+    document(method, describe)
     return method
 
 
+def _handle_method(
+    handle: Callable[[Any, T], H], describe: Callable[Concatenate[Any, P], Call[T]]
+) -> Callable[Concatenate[Any, P], Coroutine[Any, Any, H]]:
+    """Makes a method like `_method`'s, which wraps the result in a `handle` such as a sandbox or a job."""
+
+    async def method(self: Any, /, *arguments: P.args, **options: P.kwargs) -> H:
+        return handle(self, await self._transport.send(describe(self, *arguments, **options)))
+
+    document(method, describe, returns=handle)
+    return method
+
+
+@name_methods
 class _AsyncJobHandle(calls.JobState):
     def __init__(self, box: "AsyncSandbox", info: calls.Info) -> None:
         super().__init__(box.id, info)
@@ -164,8 +182,9 @@ class _AsyncJobHandle(calls.JobState):
     stop = _method(job_calls.stop_job)
 
 
+@name_methods
 class AsyncJob(_AsyncJobHandle):
-    """`Job`, with `await`."""
+    """This is the asyncio form of `Job`: a command or a cell that runs in the background."""
 
     read = _method(job_calls.read_job)
     wait = _method(job_calls.wait_for_job)
@@ -174,8 +193,9 @@ class AsyncJob(_AsyncJobHandle):
     resize = _method(job_calls.resize_job)
 
 
+@name_methods
 class AsyncWatch(_AsyncJobHandle):
-    """`Watch`, with `await`."""
+    """This is the asyncio form of `Watch`. Leaving an `async with` block stops it."""
 
     read = _method(job_calls.read_events)
 
@@ -187,8 +207,9 @@ class AsyncWatch(_AsyncJobHandle):
             await self.stop()
 
 
+@name_methods
 class AsyncSandbox(calls.SandboxState):
-    """`Sandbox`, with `await`."""
+    """This is the asyncio form of `Sandbox`. Leaving an `async with` block kills the sandbox."""
 
     def __init__(self, owner: "AsyncClient | AsyncSandbox", info: calls.Info) -> None:
         super().__init__(info)
@@ -196,8 +217,8 @@ class AsyncSandbox(calls.SandboxState):
 
     run_code = _method(calls.run_code)
     run_command = _method(calls.run_command)
-    start = _giving(AsyncJob, calls.start)
-    start_code = _giving(AsyncJob, calls.start_code)
+    start = _handle_method(AsyncJob, calls.start)
+    start_code = _handle_method(AsyncJob, calls.start_code)
     close_context = _method(calls.close_context)
     read_file = _method(file_calls.read_file)
     download = _method(file_calls.download)
@@ -208,7 +229,7 @@ class AsyncSandbox(calls.SandboxState):
     make_symlink = _method(file_calls.make_symlink)
     move = _method(file_calls.move)
     remove = _method(file_calls.remove)
-    watch = _giving(AsyncWatch, file_calls.watch)
+    watch = _handle_method(AsyncWatch, file_calls.watch)
     set_network = _method(calls.set_network)
     url = _method(calls.url)
     revoke_url = _method(calls.revoke_url)
@@ -219,15 +240,17 @@ class AsyncSandbox(calls.SandboxState):
     kill = _method(calls.kill)
 
     async def fork(self, count: int = 1) -> "list[AsyncSandbox]":
-        """Gives independent copies, with this one's variables, files and processes: all of them or none."""
-        return [
-            AsyncSandbox(self, info)
-            for info in await self._transport.send(raw("fork", sandbox=self.id, count=count))
-        ]
+        """Makes `count` independent copies of the sandbox, with its variables, files and processes.
+
+        If one copy cannot start, the call fails and none is left.
+        """
+        copies = await self._transport.send(calls.fork(self, count))
+        return [AsyncSandbox(self, info) for info in copies]
 
     async def jobs(self) -> list[AsyncJob]:
-        found = await self._transport.send(raw("job.list", sandbox=self.id))
-        return [AsyncJob(self, info) for info in found if info["kind"] != "watch"]
+        """Lists the background commands and cells that are running, and the latest that have ended."""
+        found = await self._transport.send(calls.list_jobs(self))
+        return [AsyncJob(self, info) for info in found]
 
     async def __aenter__(self) -> Self:
         return self
@@ -237,18 +260,23 @@ class AsyncSandbox(calls.SandboxState):
             await self.kill()
 
 
+@name_methods
 class AsyncClient:
-    """`Client`, with `await`. It connects on entry or at its first call."""
+    """This is the asyncio form of `Client`, and it takes the same arguments.
+
+    It connects when an `async with` block begins, or at its first call. Cancelling a call stops its work in
+    the sandbox. An `on_output` callback may be a coroutine function.
+    """
 
     def __init__(
         self, url: str | None = None, token: str | None = None, *, reconnect_s: float | None = None
     ) -> None:
-        self._transport = AsyncTransport(url, token, True, reconnect_s)
+        self._transport = AsyncTransport(url, token, may_start=True, reconnect_s=reconnect_s)
 
     status = _method(calls.status)
     run_code = _method(calls.run_once)
-    create = _giving(AsyncSandbox, calls.create)
-    get = _giving(AsyncSandbox, calls.get)
+    create = _handle_method(AsyncSandbox, calls.create)
+    get = _handle_method(AsyncSandbox, calls.get)
     list_snapshots = _method(calls.list_snapshots)
     get_snapshot = _method(calls.get_snapshot)
     remove_snapshot = _method(calls.remove_snapshot)
@@ -258,10 +286,12 @@ class AsyncClient:
     async def list(
         self, *, tenant: str | None = None, labels: dict[str, str] | None = None
     ) -> builtins.list[AsyncSandbox]:
-        found = await self._transport.send(raw("list", tenant=tenant, labels=labels))
+        """Lists the caller's sandboxes, or only those that have this tenant and all of these labels."""
+        found = await self._transport.send(calls.list_sandboxes(tenant, labels))
         return [AsyncSandbox(self, info) for info in found]
 
     async def close(self) -> None:
+        """Closes the client's connections. Its sandboxes stay until they are killed or expire."""
         self._transport.close()
 
     async def __aenter__(self) -> Self:

@@ -5,14 +5,14 @@ import socket
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from functools import wraps
 from typing import Any, Concatenate, ParamSpec, Protocol, Self, TypeVar
 
 from vmpool.client import calls, file_calls, job_calls, wire
-from vmpool.client.call import Call, outcome, raw
+from vmpool.client.call import Call, outcome
 from vmpool.client.connections import SILENCE_S, Connections, Stream, UnixStream, fell_silent
 from vmpool.client.locate import connect, locate
-from vmpool.client.tries import Interrupted, Tries
+from vmpool.client.methods import document, name_methods
+from vmpool.client.retry import Interrupted, RetryState
 from vmpool.errors import DaemonUnavailable, NotAllowed, SandboxGone
 
 P = ParamSpec("P")
@@ -24,10 +24,13 @@ _NO_SIGPIPE: int = getattr(socket, "MSG_NOSIGNAL", 0)
 
 class _Stream(Stream, Protocol):
     def write(self, data: bytes) -> bool:
-        """False if the daemon hung up, as it does to refuse an upload. Its reason may be there to read."""
+        """Sends bytes. Returns False if the daemon hung up, as it does to refuse an upload.
+
+        The daemon's reason may still be there to read.
+        """
 
     def read(self) -> bytes:
-        """Empty at the end."""
+        """Returns the next bytes, or none once the connection has ended."""
 
 
 class _Socket(UnixStream):
@@ -50,6 +53,8 @@ class _Socket(UnixStream):
 
 
 class Transport:
+    """Sends calls to a daemon, and retries them across broken connections."""
+
     def __init__(
         self,
         url: str | None = None,
@@ -57,7 +62,8 @@ class Transport:
         may_start: bool = False,
         reconnect_s: float | None = None,
     ) -> None:
-        self._connections = connections = Connections[_Stream](url, token, reconnect_s)
+        connections = Connections[_Stream](url, token, reconnect_s)
+        self._connections = connections
         self.close = connections.close
         self.has_lost_a_tie = connections.has_lost_a_tie
         self.is_remote = connections.is_remote
@@ -68,28 +74,33 @@ class Transport:
             connections.add_first(_Socket(first, SILENCE_S))
 
     def send(self, call: Call[T]) -> T:
-        connections, reply = self._connections, None
-        tries = Tries(call, connections.token, connections.reconnect_s)
+        """Sends a call and returns its result, or raises the daemon's error."""
+        connections = self._connections
+        retry = RetryState(call, connections.token, connections.reconnect_s)
+        reply = None
         while reply is None:
             try:
                 stream = connections.take_idle() or self._open()
             except (DaemonUnavailable, NotAllowed) as problem:
-                time.sleep(tries.pause_after(problem, connections.daemon_may_return()))
+                time.sleep(retry.pause_after(problem, connections.daemon_may_return()))
                 continue
             try:
-                reply = self._try(stream, call, tries)
+                reply = self._try(stream, call, retry)
             except Interrupted as problem:
-                time.sleep(tries.pause_after(problem, connections.daemon_may_return()))
+                time.sleep(retry.pause_after(problem, connections.daemon_may_return()))
         for event in call.closing_events:
             assert call.on_event
             call.on_event(*event)
         return call.parse(outcome(reply))
 
-    def _try(self, stream: _Stream, call: Call[Any], tries: Tries) -> list[Any]:
+    def _try(self, stream: _Stream, call: Call[Any], retry: RetryState) -> list[Any]:
         try:
-            if stream.write(tries.request()):
-                all(map(stream.write, call.upload_frames()))
-            tries.check(reply := _read_reply(stream, call, tries))
+            if stream.write(retry.request()):
+                for frame in call.upload_frames():
+                    if not stream.write(frame):
+                        break
+            reply = _read_reply(stream, call, retry)
+            retry.check(reply)
         except BaseException:
             stream.close()
             raise
@@ -105,7 +116,7 @@ class Transport:
         return WebSocketStream(connections.url or "", connections.token)
 
 
-def _read_reply(stream: _Stream, call: Call[Any], tries: Tries) -> list[Any]:
+def _read_reply(stream: _Stream, call: Call[Any], retry: RetryState) -> list[Any]:
     buffer = bytearray()
     while True:
         while (body := wire.take_frame(buffer)) is None:
@@ -116,23 +127,33 @@ def _read_reply(stream: _Stream, call: Call[Any], tries: Tries) -> list[Any]:
         if message[0] in (wire.RESULT, wire.ERROR):
             return message
         if message[0] == wire.EVENT and call.on_event:
-            call.on_event(*tries.event(message))
+            call.on_event(*retry.event(message))
 
 
 def _method(describe: Callable[Concatenate[Any, P], Call[T]]) -> Callable[Concatenate[Any, P], T]:
-    return _giving(lambda _, result: result, describe)
+    """Makes a method that sends the call which `describe` builds, and returns its result."""
 
+    def method(self: Any, /, *arguments: P.args, **options: P.kwargs) -> T:
+        result: T = self._transport.send(describe(self, *arguments, **options))
+        return result
 
-def _giving(
-    wrap: Callable[[Any, T], H], describe: Callable[Concatenate[Any, P], Call[T]]
-) -> Callable[Concatenate[Any, P], H]:
-    @wraps(describe)
-    def method(self: Any, /, *arguments: P.args, **options: P.kwargs) -> H:
-        return wrap(self, self._transport.send(describe(self, *arguments, **options)))
-
+    document(method, describe)
     return method
 
 
+def _handle_method(
+    handle: Callable[[Any, T], H], describe: Callable[Concatenate[Any, P], Call[T]]
+) -> Callable[Concatenate[Any, P], H]:
+    """Makes a method like `_method`'s, which wraps the result in a `handle` such as a sandbox or a job."""
+
+    def method(self: Any, /, *arguments: P.args, **options: P.kwargs) -> H:
+        return handle(self, self._transport.send(describe(self, *arguments, **options)))
+
+    document(method, describe, returns=handle)
+    return method
+
+
+@name_methods
 class _JobHandle(calls.JobState):
     def __init__(self, box: "Sandbox", info: calls.Info) -> None:
         super().__init__(box.id, info)
@@ -141,8 +162,12 @@ class _JobHandle(calls.JobState):
     stop = _method(job_calls.stop_job)
 
 
+@name_methods
 class Job(_JobHandle):
-    """A command or a cell that runs in the background."""
+    """A job is a command or a cell that runs in the background.
+
+    `Sandbox.start`, `Sandbox.start_code` and `Sandbox.jobs` return jobs.
+    """
 
     read = _method(job_calls.read_job)
     wait = _method(job_calls.wait_for_job)
@@ -151,8 +176,12 @@ class Job(_JobHandle):
     resize = _method(job_calls.resize_job)
 
 
+@name_methods
 class Watch(_JobHandle):
-    """Records a directory's changes until it is stopped."""
+    """A watch records the changes in a directory until it is stopped.
+
+    `Sandbox.watch` returns one. Leaving a `with` block stops it.
+    """
 
     read = _method(job_calls.read_events)
 
@@ -164,15 +193,23 @@ class Watch(_JobHandle):
             self.stop()
 
 
+@name_methods
 class Sandbox(calls.SandboxState):
+    """A sandbox is an isolated Linux machine that keeps its variables and files between calls.
+
+    `Client.create`, `Client.get` and `Client.list` return sandboxes. Leaving a `with` block kills the
+    sandbox. A relative path starts at the sandbox's working directory, which is `/home/user` in the built-in
+    templates.
+    """
+
     def __init__(self, owner: "Client | Sandbox", info: calls.Info) -> None:
         super().__init__(info)
         self._transport: Transport = owner._transport
 
     run_code = _method(calls.run_code)
     run_command = _method(calls.run_command)
-    start = _giving(Job, calls.start)
-    start_code = _giving(Job, calls.start_code)
+    start = _handle_method(Job, calls.start)
+    start_code = _handle_method(Job, calls.start_code)
     close_context = _method(calls.close_context)
     read_file = _method(file_calls.read_file)
     download = _method(file_calls.download)
@@ -183,7 +220,7 @@ class Sandbox(calls.SandboxState):
     make_symlink = _method(file_calls.make_symlink)
     move = _method(file_calls.move)
     remove = _method(file_calls.remove)
-    watch = _giving(Watch, file_calls.watch)
+    watch = _handle_method(Watch, file_calls.watch)
     set_network = _method(calls.set_network)
     url = _method(calls.url)
     revoke_url = _method(calls.revoke_url)
@@ -194,15 +231,17 @@ class Sandbox(calls.SandboxState):
     kill = _method(calls.kill)
 
     def fork(self, count: int = 1) -> "list[Sandbox]":
-        """Gives independent copies, with this one's variables, files and processes: all of them or none."""
-        return [
-            Sandbox(self, info) for info in self._transport.send(raw("fork", sandbox=self.id, count=count))
-        ]
+        """Makes `count` independent copies of the sandbox, with its variables, files and processes.
+
+        If one copy cannot start, the call fails and none is left.
+        """
+        copies = self._transport.send(calls.fork(self, count))
+        return [Sandbox(self, info) for info in copies]
 
     def jobs(self) -> list[Job]:
-        """The background commands and cells that run, and the latest that have ended."""
-        found = self._transport.send(raw("job.list", sandbox=self.id))
-        return [Job(self, info) for info in found if info["kind"] != "watch"]
+        """Lists the background commands and cells that are running, and the latest that have ended."""
+        found = self._transport.send(calls.list_jobs(self))
+        return [Job(self, info) for info in found]
 
     def __enter__(self) -> Self:
         return self
@@ -212,21 +251,28 @@ class Sandbox(calls.SandboxState):
             self.kill()
 
 
+@name_methods
 class Client:
-    """Connects to `url`, else to VMPOOL_URL, else to the local daemon, which it starts if need be.
+    """A client connects to a vmpool daemon, and creates and finds its sandboxes.
 
-    If the daemon restarts, a call waits up to `reconnect_s` for it, 30 by default, and is then picked up.
+    Threads may share one client. Leaving a `with` block closes it.
+
+    Args:
+        url: The daemon's address, as `unix:///path` or `https://HOST:PORT`. The default is `VMPOOL_URL`, or
+            else the local daemon, which the client starts if none is running.
+        token: The token to act as. The default is `VMPOOL_TOKEN`. A remote daemon requires one.
+        reconnect_s: How long a call waits for a restarting daemon. The default is 30 seconds.
     """
 
     def __init__(
         self, url: str | None = None, token: str | None = None, *, reconnect_s: float | None = None
     ) -> None:
-        self._transport = Transport(url, token, True, reconnect_s)
+        self._transport = Transport(url, token, may_start=True, reconnect_s=reconnect_s)
 
     status = _method(calls.status)
     run_code = _method(calls.run_once)
-    create = _giving(Sandbox, calls.create)
-    get = _giving(Sandbox, calls.get)
+    create = _handle_method(Sandbox, calls.create)
+    get = _handle_method(Sandbox, calls.get)
     list_snapshots = _method(calls.list_snapshots)
     get_snapshot = _method(calls.get_snapshot)
     remove_snapshot = _method(calls.remove_snapshot)
@@ -236,13 +282,12 @@ class Client:
     def list(
         self, *, tenant: str | None = None, labels: dict[str, str] | None = None
     ) -> builtins.list[Sandbox]:
-        """The sandboxes that the caller reaches, or only those with this tenant and all these labels."""
-        return [
-            Sandbox(self, info) for info in self._transport.send(raw("list", tenant=tenant, labels=labels))
-        ]
+        """Lists the caller's sandboxes, or only those that have this tenant and all of these labels."""
+        found = self._transport.send(calls.list_sandboxes(tenant, labels))
+        return [Sandbox(self, info) for info in found]
 
     def close(self) -> None:
-        """Closes the connections. Sandboxes stay until they are killed or expire."""
+        """Closes the client's connections. Its sandboxes stay until they are killed or expire."""
         self._transport.close()
 
     def __enter__(self) -> Self:

@@ -13,6 +13,8 @@ OnEvent = Callable[[str, Any], object]
 
 
 class Call(Generic[T]):
+    """Holds a method's name and parameters, and knows how to parse its reply."""
+
     def __init__(
         self,
         method: str,
@@ -28,12 +30,13 @@ class Call(Generic[T]):
         self.parse = parse
         self.on_event = on_event
         self.closing_events = closing_events
-        """Passed to `on_event` after the daemon's last."""
+        """These are passed to `on_event` after the daemon's last event."""
         self.upload = upload
         self.rewind = rewind
         """Makes `upload` start over, and says whether it could."""
 
     def request(self, token: str | None, about: dict[str, Any]) -> bytes:
+        """Encodes the call as a frame, or raises `BadRequest` if it cannot be sent."""
         uploads = self.upload is not None
         try:
             request = wire.frame([wire.VERSION, self.method, self.parameters, token, uploads, about])
@@ -47,11 +50,13 @@ class Call(Generic[T]):
         return request
 
     def upload_frames(self) -> Iterator[bytes]:
+        """Yields the frames that follow the request, if the call uploads data."""
         if self.upload is not None:
             yield from map(wire.frame, self.upload)
             yield wire.frame(None)
 
     def _unsendable(self) -> str:
+        """Names the parameter that cannot be encoded."""
         for name, value in self.parameters.items():
             try:
                 wire.frame(value)
@@ -61,15 +66,17 @@ class Call(Generic[T]):
 
 
 def raw(method: str, **parameters: Any) -> Call[Any]:
-    """A call whose result is the daemon's own."""
+    """Builds a call that returns the daemon's result as it is."""
     return Call(method, parameters, lambda result: result)
 
 
 def void(method: str, **parameters: Any) -> Call[None]:
+    """Builds a call that returns nothing."""
     return Call(method, parameters, lambda _: None)
 
 
 def outcome(reply: list[Any]) -> Any:
+    """Returns a reply's result, or raises its error."""
     if reply[0] == wire.ERROR:
         raise errors.from_wire(reply[1])
     return reply[1]

@@ -1,4 +1,8 @@
-"""The client's methods, each written once. `Client` and `AsyncClient` differ only in how they wait."""
+"""Describes each of the client's calls once, for both `Client` and `AsyncClient`.
+
+A function's arguments and docstring become those of the public method.
+Its first argument is the method's `self`.
+"""
 
 import codecs
 import os
@@ -11,43 +15,59 @@ from vmpool.client.results import CellResult, CommandResult, SnapshotInfo
 from vmpool.errors import BadRequest
 
 OnOutput = Callable[[str, str], object]
-"""Gets the stream's name, `stdout` or `stderr`, and the text."""
+"""This callback gets the stream's name, `stdout` or `stderr`, and a piece of its text."""
 GuestPath = str | bytes | os.PathLike[str]
 Info = dict[str, Any]
 
 
 class SandboxAddress:
+    """Names a sandbox, which is all that a call on it needs."""
+
     def __init__(self, sandbox_id: str) -> None:
-        self.id = sandbox_id
+        self.id: str = sandbox_id
+        """This id names the sandbox, and `Client.get` finds it by that."""
 
 
 class SandboxState(SandboxAddress):
+    """Holds what the daemon said about a sandbox, for both kinds of client."""
+
     def __init__(self, info: Info) -> None:
         super().__init__(info["id"])
         self.runtime: str = info["runtime"]
+        """The sandbox runs on this runtime: `firecracker` or `gvisor`."""
         self.versions: dict[str, str] = info["versions"]
-        """Of its runtime, its agent and under Firecracker its kernel, and the date of its image."""
+        """These are the versions of its runtime, agent and guest kernel, and the date of its image."""
         self.pool: str = info["pool"]
+        """The sandbox came from this pool."""
         self.node: str | None = info["node"]
-        """None on a single host."""
+        """The sandbox lives on this node of a cluster. It is `None` on a single host."""
         self.tenant: str = info["tenant"]
+        """This tenant owns the sandbox."""
         self.labels: dict[str, str] = info["labels"]
+        """The sandbox was created with these labels."""
         self.created_at: float = info["created_at"]
+        """The sandbox was created at this Unix time."""
         self.paused: bool = info["paused"]
-        """As of the call that gave this object."""
+        """This says whether the sandbox was paused when this object was made. It is not updated."""
 
     def __repr__(self) -> str:
         return f"<{type(self).__name__} {self.id} on {self.runtime}>"
 
 
 class JobState:
+    """Holds what the daemon said about a job or a watch, for both kinds of client."""
+
     def __init__(self, sandbox_id: str, info: Info) -> None:
         self.id: int = info["number"]
+        """This number names the job within its sandbox."""
         self.kind: str = info["kind"]
+        """This is `command`, `cell` or `watch`."""
         self.summary: str = info["summary"]
+        """This is the start of the job's command or code."""
         self.pid: int | None = info["pid"]
+        """This is the id of the job's process in the sandbox, if it has one."""
         self.running: bool = info["running"]
-        """As of the last read."""
+        """This says whether the job was running at the last `read` or `wait`."""
         self._address = {"sandbox": sandbox_id, "job": self.id}
         self._offset = 0
 
@@ -56,6 +76,7 @@ class JobState:
 
 
 def guest_path(path: GuestPath | None) -> object:
+    """Converts a path to the bytes that the sandbox takes."""
     if isinstance(path, os.PathLike):
         # A Path that was made on Windows has backslashes, and the sandbox is Linux.
         path = os.fsdecode(path).replace(os.sep, "/")
@@ -68,7 +89,10 @@ def guest_path(path: GuestPath | None) -> object:
 def streamed(
     method: str, parameters: Info, parse: Callable[[Any], Any], on_output: OnOutput | None
 ) -> Call[Any]:
-    """Decodes each stream as a whole, so that a character split between two chunks survives."""
+    """Builds a call that passes its output to `on_output`, if there is one.
+
+    Each stream has one decoder, so that a character split between two chunks survives.
+    """
     if not on_output:
         return Call(method, parameters, parse)
     decoders = {name: codecs.getincrementaldecoder("utf-8")("replace") for name in ("stdout", "stderr")}
@@ -77,11 +101,13 @@ def streamed(
         text = decoders[stream].decode(data, final=not data)
         return on_output(stream, text) if text else None
 
-    return Call(method, {**parameters, "stream": True}, parse, on_event, [(name, b"") for name in decoders])
+    # An empty chunk flushes what a decoder still holds.
+    closing_events = [(name, b"") for name in decoders]
+    return Call(method, {**parameters, "stream": True}, parse, on_event, closing_events)
 
 
 def status(_: object) -> Call[dict[str, Any]]:
-    """The daemon's pools, and the number of the caller's sandboxes."""
+    """Returns the daemon's version and pools, and the number of the caller's sandboxes."""
     return raw("status")
 
 
@@ -98,14 +124,44 @@ def create(
     snapshot: str | None = None,
     from_disk: bool = False,
 ) -> Call[Info]:
-    """Claims a fresh sandbox. As a context manager it is killed on exit. See `set_network` for the rules."""
-    times = {"idle_timeout_s": idle_timeout_s, "max_lifetime_s": max_lifetime_s}
-    saved = {"snapshot": snapshot, "from_disk": from_disk or None}
-    return raw("create", pool=pool, env=env, labels=labels, allow=allow, deny=deny, **times, **saved)
+    """Creates a sandbox, which lasts until it is killed or expires.
+
+    Args:
+        pool: The pool to take it from. Leave it out for the default pool.
+        env: Environment variables for everything that runs in the sandbox.
+        labels: Names and values of your own, by which `list` can find it.
+        idle_timeout_s: How long it may go without a call. The default and the maximum is the daemon's
+            `limits.idle_timeout_s`.
+        max_lifetime_s: How long it may run in all. The default and the maximum is the daemon's
+            `limits.max_lifetime_s`.
+        allow: Network rules that narrow the pool's. `None` is all that the pool allows, and `[]` is no
+            network.
+        deny: Rules for destinations to block.
+        snapshot: The name of a snapshot to start from.
+        from_disk: Boots a Firecracker snapshot with its files, and without its variables and processes.
+    """
+    return raw(
+        "create",
+        pool=pool,
+        env=env,
+        labels=labels,
+        idle_timeout_s=idle_timeout_s,
+        max_lifetime_s=max_lifetime_s,
+        allow=allow,
+        deny=deny,
+        snapshot=snapshot,
+        from_disk=from_disk or None,
+    )
 
 
 def get(_: object, sandbox_id: str) -> Call[Info]:
+    """Returns the sandbox with this id, or raises `SandboxGone`. A paused sandbox stays paused."""
     return raw("get", sandbox=sandbox_id)
+
+
+def list_sandboxes(tenant: str | None, labels: dict[str, str] | None) -> Call[list[Info]]:
+    """Lists the sandboxes that the caller may reach."""
+    return raw("list", tenant=tenant, labels=labels)
 
 
 def create_token(
@@ -116,12 +172,19 @@ def create_token(
     pools: list[str] | None = None,
     ttl_s: float | None = None,
 ) -> Call[str]:
-    """A token for an end user, to one sandbox or to those with these labels. By default it lasts 900 s."""
+    """Creates a short-lived token for an end user, which has no more rights than the caller.
+
+    Args:
+        sandbox: The id of the one sandbox that the token may use.
+        labels: The token may instead use and create sandboxes that have all of these labels.
+        pools: The pools that the token may use.
+        ttl_s: How long the token lasts. The default is 900 seconds.
+    """
     return raw("token.mint", sandbox=sandbox, labels=labels, pools=pools, ttl_s=ttl_s)
 
 
 def revoke_token(_: object, token: str) -> Call[None]:
-    """Ends a token from `create_token`, and its running calls. Doing so again is harmless."""
+    """Revokes a token from `create_token`, and ends its running calls. Doing so again is harmless."""
     return void("token.revoke_minted", token=token)
 
 
@@ -142,10 +205,33 @@ def run_once(
     allow: list[str] | None = None,
     deny: list[str] | None = None,
 ) -> Call[CellResult]:
-    """Runs a cell in a sandbox that is used once."""
-    parameters = {"code": code, "language": language, "pool": pool, "env": env, "timeout_s": timeout_s}
-    more = {"max_output_bytes": max_output_bytes, "allow": allow, "deny": deny}
-    return streamed("run_code", {**parameters, **more}, _cell, on_output)
+    """Runs a cell in a fresh sandbox, which is destroyed afterwards.
+
+    Code that fails does not raise an exception here: see the result's `error`.
+
+    Args:
+        code: The source code to run.
+        language: `python`, `javascript` or `bash`.
+        pool: The pool to take the sandbox from. Leave it out for the default pool.
+        env: Environment variables for this call only.
+        timeout_s: When to stop the work. The default is the daemon's `limits.timeout_s`.
+        on_output: Called with the stream's name and each piece of text, as it arrives.
+        max_output_bytes: How much of each stream the result keeps. The default is 8 MiB.
+        allow: Network rules that narrow the pool's. `None` is all that the pool allows, and `[]` is no
+            network.
+        deny: Rules for destinations to block.
+    """
+    parameters = {
+        "code": code,
+        "language": language,
+        "pool": pool,
+        "env": env,
+        "timeout_s": timeout_s,
+        "max_output_bytes": max_output_bytes,
+        "allow": allow,
+        "deny": deny,
+    }
+    return streamed("run_code", parameters, _cell, on_output)
 
 
 def run_code(
@@ -159,10 +245,29 @@ def run_code(
     on_output: OnOutput | None = None,
     max_output_bytes: int | None = None,
 ) -> Call[CellResult]:
-    """Runs a cell. Variables last from one to the next, apart for each `context` and language."""
-    parameters = {"sandbox": box.id, "code": code, "language": language, "context": context, "env": env}
-    bounds = {"timeout_s": timeout_s, "max_output_bytes": max_output_bytes}
-    return streamed("run_code", {**parameters, **bounds}, _cell, on_output)
+    """Runs a cell, as a notebook does, and keeps its variables for the next one.
+
+    Code that fails does not raise an exception here: see the result's `error`.
+
+    Args:
+        code: The source code to run.
+        language: `python`, `javascript` or `bash`.
+        context: The name of a separate interpreter, which has its own variables.
+        env: Environment variables for this call only.
+        timeout_s: When to stop the work. The default is the daemon's `limits.timeout_s`.
+        on_output: Called with the stream's name and each piece of text, as it arrives.
+        max_output_bytes: How much of each stream the result keeps. The default is 8 MiB.
+    """
+    parameters = {
+        "sandbox": box.id,
+        "code": code,
+        "language": language,
+        "context": context,
+        "env": env,
+        "timeout_s": timeout_s,
+        "max_output_bytes": max_output_bytes,
+    }
+    return streamed("run_code", parameters, _cell, on_output)
 
 
 def run_command(
@@ -177,10 +282,31 @@ def run_command(
     on_output: OnOutput | None = None,
     max_output_bytes: int | None = None,
 ) -> Call[CommandResult]:
-    """Runs a script in a new bash, and returns when that exits."""
-    parameters = {"sandbox": box.id, "command": command, "cwd": guest_path(cwd), "env": env, "stdin": stdin}
-    more = {"user": user, "timeout_s": timeout_s, "max_output_bytes": max_output_bytes}
-    return streamed("run_command", {**parameters, **more}, CommandResult, on_output)
+    """Runs a script in a new bash, and returns when that shell exits.
+
+    A script that fails does not raise an exception here: see the result's `exit_code`.
+
+    Args:
+        command: The script to run.
+        cwd: The directory to start in.
+        env: Environment variables for this call only.
+        stdin: The script's standard input, which is otherwise empty.
+        user: The account to run as, such as `root`.
+        timeout_s: When to stop the work. The default is the daemon's `limits.timeout_s`.
+        on_output: Called with the stream's name and each piece of text, as it arrives.
+        max_output_bytes: How much of each stream the result keeps. The default is 8 MiB.
+    """
+    parameters = {
+        "sandbox": box.id,
+        "command": command,
+        "cwd": guest_path(cwd),
+        "env": env,
+        "stdin": stdin,
+        "user": user,
+        "timeout_s": timeout_s,
+        "max_output_bytes": max_output_bytes,
+    }
+    return streamed("run_command", parameters, CommandResult, on_output)
 
 
 def start(
@@ -194,16 +320,28 @@ def start(
     terminal: tuple[int, int] | None = None,
     timeout_s: float | None = None,
 ) -> Call[Info]:
-    """Starts a command in the background. `stdin` lets it be fed; `terminal` is (columns, rows)."""
-    parameters = {
-        "command": command,
-        "cwd": guest_path(cwd),
-        "env": env,
-        "user": user,
-        "timeout_s": timeout_s,
-    }
+    """Starts a command in the background, and returns its job.
+
+    Args:
+        command: The script to run.
+        cwd: The directory to start in.
+        env: Environment variables for this job only.
+        user: The account to run as, such as `root`.
+        stdin: Keeps the standard input open for `Job.write`.
+        terminal: Gives the job a terminal of this size, as `(columns, rows)`.
+        timeout_s: When to stop the job. By default it has no time limit.
+    """
     return raw(
-        "run_command", sandbox=box.id, background=True, open_stdin=stdin, terminal=terminal, **parameters
+        "run_command",
+        sandbox=box.id,
+        command=command,
+        cwd=guest_path(cwd),
+        env=env,
+        user=user,
+        open_stdin=stdin,
+        terminal=terminal,
+        timeout_s=timeout_s,
+        background=True,
     )
 
 
@@ -216,69 +354,103 @@ def start_code(
     env: dict[str, str] | None = None,
     timeout_s: float | None = None,
 ) -> Call[Info]:
-    """Starts a cell in the background. Later cells of its context wait for it."""
-    parameters = {"code": code, "language": language, "context": context, "env": env, "timeout_s": timeout_s}
-    return raw("run_code", sandbox=box.id, background=True, **parameters)
+    """Starts a cell in the background, and returns its job.
+
+    The arguments are those of `run_code`, but the default time-out is the daemon's `limits.max_timeout_s`.
+    Later cells of the same context wait for this one.
+    """
+    return raw(
+        "run_code",
+        sandbox=box.id,
+        code=code,
+        language=language,
+        context=context,
+        env=env,
+        timeout_s=timeout_s,
+        background=True,
+    )
+
+
+def list_jobs(box: SandboxAddress) -> Call[list[Info]]:
+    """Lists a sandbox's jobs without its watches, which the daemon also counts as jobs."""
+
+    def without_watches(found: list[Info]) -> list[Info]:
+        return [info for info in found if info["kind"] != "watch"]
+
+    return Call("job.list", {"sandbox": box.id}, without_watches)
 
 
 def close_context(box: SandboxAddress, context: str, language: str = "python") -> Call[None]:
-    """Ends a context's interpreter. The next cell there starts afresh."""
+    """Ends a context's interpreter. The next cell in that context starts with no variables."""
     return void("context.close", sandbox=box.id, context=context, language=language)
 
 
 def set_network(
     box: SandboxAddress, allow: list[str] | None = None, *, deny: list[str] | None = None
 ) -> Call[None]:
-    """Replaces the sandbox's rules, and cuts the connections that they forbid.
+    """Replaces the sandbox's network rules, and cuts the connections that the new ones forbid.
 
-    `allow` of None is all that the pool allows, and `[]` is no network.
+    Args:
+        allow: Network rules that narrow the pool's. `None` is all that the pool allows, and `[]` is no
+            network.
+        deny: Rules for destinations to block.
     """
     return void("network.set", sandbox=box.id, allow=allow, deny=deny)
 
 
 def url(box: SandboxAddress, port: int) -> Call[str]:
-    """An unguessable URL to a server in the sandbox. Whoever has it can reach that server."""
+    """Returns an unguessable URL for a port in the sandbox. Anyone who has the URL can reach that port."""
     return raw("url", sandbox=box.id, port=port)
 
 
 def revoke_url(box: SandboxAddress, port: int) -> Call[None]:
-    """Ends the port's URL and its open connections. `url` then gives a new one."""
+    """Revokes a port's URL, and cuts its open connections. `url` then returns a new one."""
     return void("url.revoke", sandbox=box.id, port=port)
 
 
+def fork(box: SandboxAddress, count: int) -> Call[list[Info]]:
+    """Makes copies of a sandbox."""
+    return raw("fork", sandbox=box.id, count=count)
+
+
 def pause(box: SandboxAddress) -> Call[None]:
-    """Moves the sandbox to disk, until its next call."""
+    """Saves the sandbox to disk and frees its memory. The next call that uses it resumes it."""
     return void("pause", sandbox=box.id)
 
 
 def resume(box: SandboxAddress, *, from_disk: bool = False) -> Call[None]:
-    """With `from_disk`, a paused microVM boots with its files, and loses its variables and processes."""
+    """Resumes a paused sandbox now, without waiting for its next call.
+
+    With `from_disk`, a microVM boots with its files, and loses its variables and processes.
+    """
     return void("resume", sandbox=box.id, from_disk=from_disk)
 
 
 def snapshot(box: SandboxAddress, name: str) -> Call[SnapshotInfo]:
-    """Saves the sandbox as it is now, for `create(snapshot=name)`. The sandbox goes on."""
+    """Saves a copy of the sandbox under a name, for `create(snapshot=name)`. The sandbox keeps running."""
     return Call("snapshot", {"sandbox": box.id, "name": name}, SnapshotInfo)
 
 
 def list_snapshots(_: object) -> Call[list[SnapshotInfo]]:
+    """Lists the caller's named snapshots."""
     return Call("snapshot.list", {}, lambda found: [SnapshotInfo(fields) for fields in found])
 
 
 def get_snapshot(_: object, name: str) -> Call[SnapshotInfo]:
+    """Describes the snapshot with this name."""
     return Call("snapshot.get", {"name": name}, SnapshotInfo)
 
 
 def remove_snapshot(_: object, name: str) -> Call[None]:
-    """Sandboxes that were created from it go on."""
+    """Deletes a named snapshot. Sandboxes that were created from it keep running."""
     return void("snapshot.remove", name=name)
 
 
 def extend(box: SandboxAddress, seconds: float) -> Call[None]:
-    """Makes the sandbox last at least this much longer, used or not."""
+    """Keeps the sandbox for at least this many more seconds, even if it is idle."""
     return void("extend", sandbox=box.id, seconds=seconds)
 
 
 def kill(box: SandboxAddress) -> Call[None]:
-    """Destroys the sandbox. Doing so again is harmless."""
+    """Destroys the sandbox with its files. Doing so again is harmless."""
     return void("kill", sandbox=box.id)

@@ -16,18 +16,23 @@ _MAX_IDLE = 16
 
 
 def fell_silent() -> CallLost:
+    """Builds the error for a daemon that has stopped sending even its heartbeats."""
     return call_lost(f"The daemon said nothing for {SILENCE_S} s")
 
 
 class Stream(Protocol):
+    """A stream is one connection to the daemon, which carries one call at a time."""
+
     def is_stale(self) -> bool:
-        """Whether an idle connection's daemon has gone."""
+        """Says whether an idle connection's daemon has gone."""
 
     def close(self) -> None:
-        """Also ends its call."""
+        """Closes the connection, which also cancels its call."""
 
 
 class UnixStream:
+    """Connects to a local daemon through its Unix socket."""
+
     def __init__(self, connected: socket.socket, timeout_s: float) -> None:
         self.socket = connected
         connected.settimeout(timeout_s)
@@ -49,6 +54,8 @@ S = TypeVar("S", bound=Stream)
 
 
 class Connections(Generic[S]):
+    """Holds a client's settings and its pool of idle connections."""
+
     def __init__(self, url: str | None, token: str | None, reconnect_s: float | None) -> None:
         if not (reconnect_s is None or (isinstance(reconnect_s, int | float) and reconnect_s >= 0)):
             raise BadRequest("Bad reconnect_s: it must be a number of seconds, or 0 for no reconnect.")
@@ -57,23 +64,29 @@ class Connections(Generic[S]):
         self.reconnect_s = deadlines.PICK_UP_S if reconnect_s is None else reconnect_s
         self.is_remote = is_remote(self.url)
         self.path: str | None = None
-        """Of a local daemon's socket, once it is found."""
+        """This is the path of a local daemon's socket, once it is found."""
         self.was_reached = False
         self._idle: list[S] = []
         self._held: list[S] = []
 
     def daemon_may_return(self) -> bool:
-        """A daemon that is stopped removes its socket. One that restarts or dies leaves it."""
+        """Says whether a daemon that does not answer is worth waiting for.
+
+        A daemon that is stopped removes its socket. One that restarts or dies leaves it.
+        """
         return self.is_remote or os.path.exists(self.path or "")
 
     def has_lost_a_tie(self) -> bool:
+        """Says whether a connection that kept a sandbox alive has ended."""
         return any(stream.is_stale() for stream in self._held)
 
     def add_first(self, stream: S) -> None:
+        """Adds the connection by which the daemon was first reached."""
         self.was_reached = True
         self._idle.append(stream)
 
     def take_idle(self) -> S | None:
+        """Returns an idle connection that still works, if there is one."""
         with suppress(IndexError):
             while (stream := self._idle.pop()).is_stale():
                 stream.close()
@@ -81,6 +94,7 @@ class Connections(Generic[S]):
         return None
 
     def give_back(self, stream: S, call: Call[Any], reply: list[Any]) -> None:
+        """Keeps a connection for reuse after its call, or closes it."""
         failed = reply[0] == wire.ERROR
         if call.parameters.get("tied") and not failed:
             self._held.append(stream)
@@ -90,6 +104,7 @@ class Connections(Generic[S]):
             self._idle.append(stream)
 
     def close(self) -> None:
+        """Closes every connection that is not in a call."""
         for streams in (self._idle, self._held):
             while streams:
                 streams.pop().close()

@@ -28,9 +28,14 @@ def read_file(
     user: str | None = None,
     timeout_s: float | None = None,
 ) -> Call[bytes]:
+    """Returns a file's bytes, or `length` of them from `offset` on.
+
+    It reads at most 1 GiB. Use `download` for a larger file.
+    """
     blocks: list[bytes] = []
-    part = {"offset": offset, "length": length, "max_bytes": limits.MAX_READ_BYTES}
-    parameters = _on_path(box, path, user, timeout_s=timeout_s, **part)
+    parameters = _on_path(
+        box, path, user, offset=offset, length=length, max_bytes=limits.MAX_READ_BYTES, timeout_s=timeout_s
+    )
     return Call("file.read", parameters, lambda _: b"".join(blocks), lambda _, data: blocks.append(data))
 
 
@@ -42,12 +47,14 @@ def download(
     user: str | None = None,
     timeout_s: float | None = None,
 ) -> Call[None]:
-    """Streams a file into `target`, which is open for writing bytes."""
+    """Streams a file from the sandbox into `target`, which must be open for writing bytes."""
     parameters = _on_path(box, path, user, timeout_s=timeout_s)
     return Call("file.read", parameters, lambda _: None, lambda _, data: target.write(data))
 
 
 class _Blocks:
+    """Reads an upload in blocks, and can start it again for a retry."""
+
     def __init__(self, content: bytes | BinaryIO) -> None:
         self._file = io.BytesIO(content) if isinstance(content, bytes) else content
         self._start: int | None = None
@@ -71,12 +78,10 @@ class _Blocks:
 
 
 def _remaining_bytes(content: bytes | BinaryIO) -> int | None:
+    if isinstance(content, bytes):
+        return len(content)
     try:
-        return (
-            len(content)
-            if isinstance(content, bytes)
-            else max(0, os.fstat(content.fileno()).st_size - content.tell())
-        )
+        return max(0, os.fstat(content.fileno()).st_size - content.tell())
     except (OSError, AttributeError):
         return None
 
@@ -90,7 +95,17 @@ def write_file(
     user: str | None = None,
     timeout_s: float | None = None,
 ) -> Call[None]:
-    """Replaces a file whole or not at all, and makes its directories. An open file is streamed."""
+    """Writes a file in the sandbox, and creates its parent directories.
+
+    An existing file is replaced completely or not at all.
+
+    Args:
+        path: Where to write the file.
+        content: Bytes, text, or a file that is open for reading bytes, which is streamed.
+        mode: The permissions, such as `0o755`. By default an existing file keeps its own.
+        user: The account to write as, such as `root`.
+        timeout_s: How long the transfer may go without progress.
+    """
     if isinstance(content, str):
         content = content.encode(errors="surrogateescape")
     elif isinstance(content, bytearray | memoryview):
@@ -111,7 +126,7 @@ def list_files(
     user: str | None = None,
     timeout_s: float | None = None,
 ) -> Call[list[FileInfo]]:
-    """Lists a directory by name, depth first. With `limit`, it stops after that many entries."""
+    """Lists a directory's entries by name, depth first. With `limit`, it stops after that many."""
     entries: list[Any] = []
 
     def parse(reply: Info) -> list[FileInfo]:
@@ -122,34 +137,38 @@ def list_files(
 
 
 def stat(box: SandboxAddress, path: GuestPath, *, user: str | None = None) -> Call[FileInfo]:
+    """Describes a file, a directory or a symbolic link. It does not follow the link."""
     return Call("file.stat", _on_path(box, path, user), lambda reply: results.file_info(*reply))
 
 
 def make_directory(box: SandboxAddress, path: GuestPath, *, user: str | None = None) -> Call[None]:
-    """Makes a directory and its parents. It may exist already."""
+    """Creates a directory and its parents. The directory may exist already."""
     return void("file.make_directory", **_on_path(box, path, user))
 
 
 def make_symlink(
     box: SandboxAddress, path: GuestPath, target: GuestPath, *, user: str | None = None
 ) -> Call[None]:
+    """Creates a symbolic link at `path` that points to `target`."""
     return void("file.make_symlink", **_on_path(box, path, user, target=guest_path(target)))
 
 
 def move(
     box: SandboxAddress, path: GuestPath, destination: GuestPath, *, user: str | None = None
 ) -> Call[None]:
+    """Moves or renames a file or a directory."""
     return void("file.move", **_on_path(box, path, user, destination=guest_path(destination)))
 
 
 def remove(
     box: SandboxAddress, path: GuestPath, *, recursive: bool = False, user: str | None = None
 ) -> Call[None]:
+    """Deletes a file or an empty directory. With `recursive`, it deletes a directory's contents too."""
     return void("file.remove", **_on_path(box, path, user, recursive=recursive))
 
 
 def watch(
     box: SandboxAddress, path: GuestPath = ".", *, recursive: bool = False, user: str | None = None
 ) -> Call[Info]:
-    """Starts recording a directory's changes."""
+    """Starts recording the changes in a directory, and returns the watch to read them from."""
     return raw("file.watch", **_on_path(box, path, user, recursive=recursive))

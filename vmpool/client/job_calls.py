@@ -19,7 +19,10 @@ def _job_output(job: JobState) -> Callable[[Info], JobOutput]:
 def read_job(
     job: JobState, offset: int = 0, *, wait_s: float = 0, max_output_bytes: int | None = None
 ) -> Call[JobOutput]:
-    """Gives the output from `offset` on. If there is none yet, it waits up to `wait_s` for some."""
+    """Returns the job's output from `offset` on. If there is none yet, it waits up to `wait_s` for some.
+
+    Pass the result's `offset` to the next read, to get only what is new.
+    """
     parameters = {
         "offset": offset,
         "wait_s": wait_s,
@@ -37,13 +40,17 @@ def wait_for_job(
     on_output: OnOutput | None = None,
     max_output_bytes: int | None = None,
 ) -> Call[JobOutput]:
-    """Waits for the job's end. After `timeout_s` it returns with `running` set, and the job goes on."""
+    """Waits for the job to end, and returns its output from `offset` on.
+
+    If `timeout_s` passes first, the result has `running` set and the job keeps running. One call waits no
+    longer than the daemon's `limits.max_timeout_s`.
+    """
     parameters = {**job._address, "offset": offset, "wait_s": timeout_s, "max_output_bytes": max_output_bytes}
     return streamed("job.read", parameters, _job_output(job), on_output)
 
 
 def write_to_job(job: JobState, data: str | bytes, *, close: bool = False) -> Call[None]:
-    """Feeds the job's input or terminal. `close` then ends its input."""
+    """Writes to the job's standard input or terminal. With `close`, it then ends the input."""
     return void("job.write", **job._address, data=data, close=close)
 
 
@@ -53,20 +60,23 @@ def signal_job(job: JobState, number: int) -> Call[None]:
 
 
 def resize_job(job: JobState, columns: int, rows: int) -> Call[None]:
+    """Changes the size of the job's terminal."""
     return void("job.resize", **job._address, columns=columns, rows=rows)
 
 
 def stop_job(job: JobState) -> Call[None]:
-    """Ends a command's whole process tree, interrupts a cell, or ends a watch."""
+    """Stops the work: it kills a command's process tree, interrupts a cell, or ends a watch."""
     return void("job.stop", **job._address)
 
 
 def read_events(job: JobState, wait_s: float = 0) -> Call[list[FileEvent]]:
-    """Gives the changes since the last read. If there are none yet, it waits up to `wait_s` for some."""
+    """Returns the changes since the last read. If there are none yet, it waits up to `wait_s` for some."""
 
     def parse(fields: Info) -> list[FileEvent]:
         job._offset = fields["offset"]
-        events = [["overflow", b""]] * fields["truncated"] + fields["events"]
+        events = fields["events"]
+        if fields["truncated"]:
+            events = [["overflow", b""], *events]
         return [FileEvent({"kind": kind, "name": results.name_text(name)}) for kind, name in events]
 
     parameters = {"offset": job._offset, "wait_s": wait_s, "until_output": True, "stream": True}

@@ -20,6 +20,7 @@ def _no_local_daemon() -> DaemonUnavailable:
 
 
 def connect(path: str) -> socket.socket:
+    """Connects to the Unix socket at `path`."""
     if sys.platform == "win32":
         raise _no_local_daemon()
     stream = socket.socket(socket.AF_UNIX)
@@ -40,6 +41,7 @@ def connect(path: str) -> socket.socket:
 
 
 def is_remote(url: str | None) -> bool:
+    """Says whether a URL names a daemon's listener. It raises `BadRequest` if the URL is unusable."""
     if url is None or url.startswith("unix:///"):
         return False
     from urllib.parse import urlsplit
@@ -74,7 +76,7 @@ def locate(url: str | None, may_start: bool, patience_s: float) -> tuple[str, so
 
 
 def _wait_for_service(patience_s: float) -> tuple[str, socket.socket]:
-    """A socket that nobody answers at means that systemd is restarting it."""
+    """Connects to the systemd service. A socket that does not answer means that it is restarting."""
     give_up = time.monotonic() + patience_s
     while True:
         with suppress(DaemonUnavailable):

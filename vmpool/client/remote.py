@@ -31,7 +31,9 @@ def _tls(ca_file: str | None) -> ssl.SSLContext:
         raise BadRequest(f"VMPOOL_CA_FILE is {ca_file}, which is no file of PEM certificates.") from None
 
 
-class _Place:
+class _Endpoint:
+    """Holds the URI, headers and TLS settings for a WebSocket to the daemon."""
+
     def __init__(self, url: str, token: str | None) -> None:
         if not token:
             raise NotAllowed("A remote daemon needs a token. Set VMPOOL_TOKEN, or pass one to the client.")
@@ -46,10 +48,12 @@ class _Place:
 
 @contextmanager
 def _explained(url: str) -> Iterator[None]:
+    """Turns a failure to connect into an error that says what to do."""
     try:
         yield
     except InvalidStatus as error:
-        status, said = error.response.status_code, printable(bytes(error.response.body).strip(), 300)
+        status = error.response.status_code
+        said = printable(bytes(error.response.body).strip(), 300)
         if status in (401, 403, 421):
             raise NotAllowed(said or f"{url} refuses the client, with HTTP {status}.") from None
         raise DaemonUnavailable(f"No daemon answers at {url}: it gave HTTP {status}. {said}") from None
@@ -68,21 +72,25 @@ def _pieces(data: bytes) -> Iterator[bytes]:
 
 
 class WebSocketStream:
-    """The library's own blocking client reads on a second thread, which TLS does not bear."""
+    """Connects to a remote daemon, for the blocking client.
+
+    The library's own blocking client reads on a second thread, which is not safe on a TLS socket.
+    """
 
     def __init__(self, url: str, token: str | None) -> None:
-        place = _Place(url, token)
+        endpoint = _Endpoint(url, token)
         with _explained(url), ExitStack() as opened:
-            uri = parse_uri(place.uri)
-            self._protocol = protocol = ClientProtocol(uri, max_size=wire.MESSAGE_BYTES)
+            uri = parse_uri(endpoint.uri)
+            protocol = ClientProtocol(uri, max_size=wire.MESSAGE_BYTES)
+            self._protocol = protocol
             self._socket = opened.enter_context(socket.create_connection((uri.host, uri.port), _OPEN_S))
             self._socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-            if place.tls:
+            if endpoint.tls:
                 self._socket = opened.enter_context(
-                    place.tls.wrap_socket(self._socket, server_hostname=uri.host)
+                    endpoint.tls.wrap_socket(self._socket, server_hostname=uri.host)
                 )
             request = protocol.connect()
-            request.headers.update(place.headers)
+            request.headers.update(endpoint.headers)
             protocol.send_request(request)
             self._flush()
             while protocol.state is State.CONNECTING and not protocol.handshake_exc:
@@ -149,17 +157,19 @@ def _until_it_breaks() -> Iterator[None]:
 
 
 class AsyncWebSocketStream:
+    """Connects to a remote daemon, for the asyncio client."""
+
     def __init__(self, connection: awaitable.ClientConnection) -> None:
         self._connection = connection
 
     @classmethod
     async def open(cls, url: str, token: str | None) -> "AsyncWebSocketStream":
-        place = _Place(url, token)
+        endpoint = _Endpoint(url, token)
         with _explained(url):
             connection = await awaitable.connect(
-                place.uri,
-                ssl=place.tls,
-                additional_headers=place.headers,
+                endpoint.uri,
+                ssl=endpoint.tls,
+                additional_headers=endpoint.headers,
                 proxy=None,
                 compression=None,
                 open_timeout=_OPEN_S,

@@ -1,10 +1,10 @@
-"""What calls give back."""
+"""Defines the results that the client's calls return."""
 
 from typing import Any
 
 
 class _Record:
-    """Takes its fields from the daemon's reply. Lighter to import than a dataclass."""
+    """Takes its fields from the daemon's reply. It is quicker to import than a dataclass."""
 
     def __init__(self, fields: dict[str, Any]) -> None:
         vars(self).update({name: fields[name] for name in type(self).__annotations__})
@@ -15,107 +15,173 @@ class _Record:
 
 
 class CellError(_Record):
+    """This describes why a cell failed."""
+
     kind: str
-    """An open set: `exception`, `exit`, `timeout`, `cancelled`, `out_of_memory`, `interpreter_died`."""
+    """This is `exception`, `exit`, `timeout`, `cancelled`, `out_of_memory` or `interpreter_died`.
+
+    Later versions may add more kinds.
+    """
     name: str
+    """This is the error's name, such as `ZeroDivisionError`."""
     message: str
+    """This is the error's message."""
     traceback: str
+    """This is the traceback as text, where there is one."""
     state_lost: bool
-    """Whether the interpreter was replaced, so that its variables are gone."""
+    """This is true if the interpreter was replaced. Its variables are then gone, but files are not."""
     exit_code: int
-    """The status that a program would have ended with."""
+    """A script that failed in this way would have ended with this status."""
 
 
 class CellResult(_Record):
+    """This holds a cell's output, its last value, and its error if it failed."""
+
     stdout: str
+    """This is the text that was written to standard output."""
     stderr: str
+    """This is the text that was written to standard error."""
     truncated: bool
+    """This is true if some of the output was left out."""
     value: str | None
-    """The text of the last expression."""
+    """This is the text of the cell's last expression, or `None` if it has no value."""
     displays: list[dict[str, str | bytes]]
+    """These are the cell's rich outputs, each as `{MIME type: data}`. Images are bytes."""
     error: CellError | None
+    """This says why the cell failed, and is `None` otherwise."""
     denied: list[str]
-    """The destinations that the network policy stopped since the sandbox's last result."""
+    """The network policy blocked these destinations since the sandbox's last result."""
     notes: list[str]
-    """What vmpool has to add, such as the limit that was reached, or where cut output can be found."""
+    """These are vmpool's own remarks, such as which limit was reached or where cut output is saved."""
 
 
 class CommandResult(_Record):
+    """This holds a command's output and exit status."""
+
     stdout: str
+    """This is the text that was written to standard output."""
     stderr: str
+    """This is the text that was written to standard error."""
     truncated: bool
+    """This is true if some of the output was left out."""
     exit_code: int
-    """128 plus the signal's number, if one ended the shell."""
+    """This is the shell's exit status, or 128 plus the number of the signal that ended it."""
     timed_out: bool
+    """This is true if the time-out stopped the work."""
     out_of_memory: bool
+    """This is true if a process was killed for lack of memory."""
     denied: list[str]
+    """The network policy blocked these destinations since the sandbox's last result."""
     notes: list[str]
+    """These are vmpool's own remarks, such as which limit was reached or where cut output is saved."""
 
 
 class JobOutput(_Record):
-    """A job's output from an offset on. The fields after `running` are set once the job has ended."""
+    """This holds a job's output from an offset on.
+
+    `exit_code`, `timed_out`, `out_of_memory`, `value`, `displays` and `error` are set once the job has ended.
+    """
 
     stdout: str
+    """This is the text that was written to standard output."""
     stderr: str
+    """This is the text that was written to standard error."""
     truncated: bool
+    """This is true if some of the output was left out."""
     denied: list[str]
+    """The network policy blocked these destinations since the sandbox's last result."""
     notes: list[str]
+    """These are vmpool's own remarks, such as which limit was reached or where cut output is saved."""
     offset: int
-    """Where the next read should start."""
+    """The next read should start at this offset."""
     running: bool
+    """This is true until the job ends."""
     exit_code: int | None
+    """This is a command's exit status, or `None` while it runs."""
     timed_out: bool
+    """This is true if the time-out stopped the work."""
     out_of_memory: bool
+    """This is true if a process was killed for lack of memory."""
     value: str | None
+    """This is the text of the cell's last expression, or `None` if it has no value."""
     displays: list[dict[str, str | bytes]]
+    """These are the cell's rich outputs, each as `{MIME type: data}`. Images are bytes."""
     error: CellError | None
+    """This says why the cell failed, and is `None` otherwise."""
 
 
 class FileInfo(_Record):
+    """This describes a file, a directory or a symbolic link in a sandbox."""
+
     name: str
-    """Relative to the directory that was listed. Bytes that are not UTF-8 appear as in `os.listdir`."""
+    """This is the path relative to the listed directory. Bytes outside UTF-8 appear as in `os.listdir`."""
     path: str
+    """This is the full path in the sandbox."""
     type: str
-    """`file`, `directory`, `symlink` or `other`. A link is described, never followed."""
+    """This is `file`, `directory`, `symlink` or `other`. A link is described, and never followed."""
     size: int
+    """This is the size in bytes."""
     mode: int
+    """These are the permission bits, such as `0o644`."""
     modified_at: float
+    """The content last changed at this Unix time."""
     owner: str
+    """This user owns the file."""
     group: str
+    """This group owns the file."""
     link_target: str | None
+    """A symbolic link points to this path. It is `None` for other types."""
 
 
 class FileEvent(_Record):
+    """This describes one change in a watched directory."""
+
     kind: str
-    """`created`, `modified`, `attributes` or `removed`; or `overflow`, when events were lost."""
+    """This is `created`, `modified`, `attributes` or `removed`, or `overflow` if events were lost."""
     name: str
-    """Relative to the watched directory."""
+    """This is the path that changed, relative to the watched directory."""
 
 
 class SnapshotInfo(_Record):
+    """This describes a named snapshot, and the sandbox that it was taken from."""
+
     name: str
+    """`Client.create(snapshot=...)` finds the snapshot by this name."""
     tenant: str
+    """This tenant owns the snapshot."""
     created_at: float
+    """The snapshot was taken at this Unix time."""
     size: int
-    """The bytes that it counts against the quota."""
+    """The snapshot counts this many bytes against its tenant's quota."""
     in_use: bool
+    """This is true while a pool or a starting sandbox uses the snapshot, which prevents its removal."""
     sandbox_id: str
-    """Of the sandbox that it was taken of, as are the fields below."""
+    """This is the id of the original sandbox."""
     pool: str
+    """The original came from this pool."""
     labels: dict[str, str]
+    """The original had these labels."""
     template: str
+    """The original started from this template."""
     runtime: str
+    """The snapshot needs this runtime: `firecracker` or `gvisor`."""
     runtime_version: str
+    """This version of the runtime saved it."""
     versions: dict[str, str]
+    """These are the versions that the original ran on, as in `Sandbox.versions`."""
     memory_mib: int
+    """The original had this much memory."""
     disk_mib: int
+    """The original had this much disk."""
 
 
 def with_error(fields: dict[str, Any]) -> dict[str, Any]:
+    """Returns a reply's fields with its error as a `CellError`."""
     return {**fields, "error": CellError(fields["error"]) if fields.get("error") else None}
 
 
 def job_output(fields: dict[str, Any]) -> JobOutput:
+    """Builds a `JobOutput`, with defaults for the fields that the reply lacks."""
     unset: dict[str, Any] = {
         "exit_code": None,
         "timed_out": False,
@@ -127,10 +193,12 @@ def job_output(fields: dict[str, Any]) -> JobOutput:
 
 
 def name_text(name: bytes) -> str:
+    """Decodes a file's name as `os.listdir` does."""
     return name.decode(errors="surrogateescape")
 
 
 def file_info(path: bytes, entry: list[Any]) -> FileInfo:
+    """Builds a `FileInfo` from an entry of a listing."""
     name, *details, target = entry
     fields = dict(zip(("type", "size", "mode", "modified_at", "owner", "group"), details, strict=True))
     return FileInfo(

@@ -10,15 +10,19 @@ from vmpool.client.call import Call
 from vmpool.errors import AtCapacity, DaemonUnavailable, VmpoolError, call_lost
 
 _MAX_BREAKS = 10
-_FIRST_PAUSE_S, _LONGEST_PAUSE_S = 0.02, 0.25
+_FIRST_PAUSE_S = 0.02
+_LONGEST_PAUSE_S = 0.25
 
 
 class Interrupted(Exception):
     """The connection ended before the reply. With a message, the daemon turned this try away instead."""
 
 
-class Tries:
-    """Every try has the call's name, by which the daemon and the sandbox tell a repeat from a new call."""
+class RetryState:
+    """Tracks the tries of one call, and decides whether to make another.
+
+    Every try carries the same call id, by which the daemon and the sandbox tell a retry from a new call.
+    """
 
     def __init__(self, call: Call[Any], token: str | None, patience_s: float) -> None:
         self._call = call
@@ -33,17 +37,19 @@ class Tries:
         self._pause_s = _FIRST_PAUSE_S
 
     def request(self) -> bytes:
+        """Encodes the next try. A retry says how much output has been delivered already."""
         about = self._about
         if self._may_have_run:
             about = {**about, "sent_ago_s": time.monotonic() - self._began, "delivered": self._delivered}
         return self._call.request(self._token, about)
 
     def event(self, message: list[Any]) -> tuple[str, Any]:
+        """Returns an event's stream and data, and notes how far the output has come."""
         _, stream, data, self._delivered = message
         return stream, data
 
     def check(self, reply: list[Any]) -> None:
-        """Raises the refusals that are to be waited out."""
+        """Raises `Interrupted` if the reply is a refusal that a later try may get past."""
         if reply[0] == wire.ERROR and reply[1][0] == AtCapacity.__name__:
             _, message, details = reply[1]
             # After a break, the error would wrongly say that nothing ran.
@@ -56,15 +62,20 @@ class Tries:
         if isinstance(problem, Interrupted) and not problem.args:
             self._may_have_run = True
             self._breaks += 1
-            self._give_up_at, self._pause_s = None, _FIRST_PAUSE_S
-        self._give_up_at = self._give_up_at or now + self._patience_s
-        is_passing = isinstance(problem, Interrupted | DaemonUnavailable) and daemon_may_return
-        if is_passing and now < self._give_up_at and self._breaks <= _MAX_BREAKS and self._call.rewind():
+            self._give_up_at = None
+            self._pause_s = _FIRST_PAUSE_S
+        if self._give_up_at is None:
+            self._give_up_at = now + self._patience_s
+        is_temporary = isinstance(problem, Interrupted | DaemonUnavailable) and daemon_may_return
+        has_tries_left = now < self._give_up_at and self._breaks <= _MAX_BREAKS
+        if is_temporary and has_tries_left and self._call.rewind():
             self._pause_s = min(1.5 * self._pause_s, _LONGEST_PAUSE_S)
             return self._pause_s
         if self._may_have_run:
             raise call_lost(f"The connection to the daemon broke. {problem}".rstrip(". ")) from None
-        raise (DaemonUnavailable(*problem.args) if isinstance(problem, Interrupted) else problem) from None
+        if isinstance(problem, Interrupted):
+            raise DaemonUnavailable(*problem.args) from None
+        raise problem from None
 
 
 def _trace_context() -> dict[str, str]:
