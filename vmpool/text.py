@@ -18,3 +18,10 @@ def size(count: int) -> str:
         if count >= scale:
             return f"{count / scale:.1f}".removesuffix(".0") + f" {unit}"
     return f"{count} bytes"
+
+
+def check_name(name: str) -> str:
+    """Returns the name of a pool, a template or the like, or raises ValueError if it is not valid."""
+    if not (0 < len(name) <= 64 and name.isascii() and all(c.isalnum() or c in "-_." for c in name)):
+        raise ValueError("use 1 to 64 letters, digits, hyphens, underscores and dots")
+    return name

@@ -51,7 +51,7 @@ async def test_a_sentrys_panic_is_quoted(make_daemon, monkeypatch, caplog):
     monkeypatch.setattr(bundle, "FLAGS", (*bundle.FLAGS, f"--panic-signal={signal.SIGUSR2.value}"))
     async with service_of(make_daemon()) as service:
         sandbox_id = (await call(service, "create"))["id"]
-        guest = service.roster.running[sandbox_id].guest
+        guest = service.local.sandboxes.resident[sandbox_id].guest
         guest.unsuspend()
         os.kill(guest.machine.record["pid"], signal.SIGUSR2)
         with pytest.raises(SandboxGone, match="and printed: panic: Signal-induced panic"):

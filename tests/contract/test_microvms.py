@@ -8,7 +8,7 @@ import pytest
 from tests.support.guest import output_of, value_of
 from tests.support.service import call, service_of
 from vmpool.deadlines import SCALE
-from vmpool.pool import guest as guest_module
+from vmpool.guests import guest as guest_module
 
 pytestmark = [pytest.mark.firecracker, pytest.mark.lab, pytest.mark.slow]
 

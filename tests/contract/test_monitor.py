@@ -134,14 +134,14 @@ def test_the_monitor_has_no_privilege_and_it_and_the_daemon_can_die_without_endi
 async def test_a_pool_can_refuse_work_while_it_is_unobserved(make_daemon):
     async with service_of(make_daemon({"default": {"require_monitor": True}, "lax": {}})) as service:
         strict, lax = [(await call(service, "create", pool=pool))["id"] for pool in ("default", "lax")]
-        os.kill(service.watching.monitor.pid, signal.SIGKILL)
-        while service.watching.is_up:
+        os.kill(service.monitor.process.pid, signal.SIGKILL)
+        while service.monitor.is_up:
             await asyncio.sleep(0)
         for method, parameters in (("create", {}), ("run_code", {"sandbox": strict, "code": "1"})):
             with pytest.raises(AtCapacity, match="unobserved"):
                 await call(service, method, **parameters)
         assert (await call(service, "run_code", sandbox=lax, code="1"))["value"] == "1"
-        while not service.watching.is_up:
+        while not service.monitor.is_up:
             await asyncio.sleep(0.01)
         assert (await call(service, "run_code", sandbox=strict, code="1"))["value"] == "1"
 

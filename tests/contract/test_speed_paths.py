@@ -9,10 +9,10 @@ import pytest
 from tests.support.daemon import wait_until
 from tests.support.guest import value_of
 from tests.support.service import call, service_of, settle
+from vmpool.guests.burst_gate import BurstGate
 from vmpool.host import process
-from vmpool.pool import lull
 from vmpool.runtimes.firecracker import api
-from vmpool.service import roster
+from vmpool.service.lifecycle import manager
 from vmpool.service.store import Store
 
 
@@ -24,7 +24,7 @@ async def test_a_claim_and_its_cell_call_no_runtime_and_start_no_process_or_thre
         used = []
         with monkeypatch.context() as patch:
             # The refill that follows is not part of the claim.
-            patch.setattr(lull.BurstGate, "due_in_s", lambda _: 0.01)
+            patch.setattr(BurstGate, "due_in_s", lambda _: 0.01)
             for owner, name in ((api, "send_all"), (process, "spawn"), (threading.Thread, "start")):
                 patch.setattr(owner, name, lambda *_, name=name: used.append(name))
             created = await call(service, "create")
@@ -38,7 +38,7 @@ async def test_a_one_shot_call_stores_its_lease_only_once_it_streams_or_lasts(ma
     monkeypatch.setattr(Store, "save_lease", lambda _, lease: stored.append(lease.id))
     async with service_of(daemon) as service:
         with monkeypatch.context() as patch:
-            patch.setattr(roster, "_QUICK_CALL_S", 600)
+            patch.setattr(manager, "_QUICK_CALL_S", 600)
             await call(service, "run_code", code="print(1)")
             assert stored == []
             await call(service, "run_code", code="print(1)", stream=True)

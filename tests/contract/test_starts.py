@@ -17,10 +17,10 @@ import pytest
 from tests.support.daemon import leftovers
 from vmpool.agent.link import AgentLink
 from vmpool.errors import HostError
+from vmpool.guests.guest import Guest
 from vmpool.host import namespaces, process
 from vmpool.host.cgroups import Cgroup
 from vmpool.pool import snapshot_cache
-from vmpool.guests.guest import Guest
 from vmpool.runtimes.firecracker import api, jail, network
 from vmpool.runtimes.machine import Machine
 

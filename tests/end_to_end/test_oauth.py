@@ -17,7 +17,7 @@ from tests.support.guest import value_of
 from tests.support.mcp import ask, over_http
 from vmpool import HostError, NotAllowed, SandboxGone
 from vmpool.config import OauthConfig
-from vmpool.service import oauth
+from vmpool.service.auth import oauth
 
 KEYS = {"RS256": rsa.generate_private_key(65537, 2048), "ES256": ec.generate_private_key(ec.SECP256R1())}
 

@@ -1,10 +1,10 @@
 """The real service on the fake runtime, with a state directory in memory and no sidecar processes."""
 
 import asyncio
+import json
 import os
 import shutil
 import signal
-import sys
 import tempfile
 import threading
 from contextlib import suppress
@@ -15,17 +15,19 @@ import pytest
 from tests.support.fake_runtime import FakeRuntime, World
 from vmpool.agent.call_id import CallId
 from vmpool.config import Config
+from vmpool.guests.burst_gate import BurstGate
 from vmpool.host import cgroups
 from vmpool.host.capacity import HostCapacity
 from vmpool.images import rootfs
 from vmpool.images.templates import Template, Templates
-from vmpool.guests.burst_gate import BurstGate
 from vmpool.runtimes.selection import RUNTIMES
-from vmpool.service import methods
-from vmpool.service.caller import Caller
+from vmpool.service import admission, gateway_client, monitor_client
 from vmpool.service.api.context import Context
+from vmpool.service.api.dispatch import Api
+from vmpool.service.caller import Caller
 from vmpool.service.policies import Policies
 from vmpool.service.service import Service
+from vmpool.service.state import LocalState
 from vmpool.service.store import Store
 
 OWNER = Caller("shop")
@@ -40,8 +42,14 @@ class IdleSidecar:
     def __init__(self, *_):
         self.pid, self.settings = 1, None
 
-    def tell(self, *order):
-        for fd in order[2] if len(order) > 2 else ():
+    def __class_getitem__(cls, _):
+        return cls
+
+    def listen(self, listener):
+        listener.close()
+
+    def tell(self, _, fds=()):
+        for fd in fds:
             os.close(fd)
 
     async def ask(self, *_):
@@ -65,7 +73,7 @@ class FakeHost:
     def __init__(self, config):
         self.config = config
         self.world = World()
-        self.room = HostCapacity(1 << 16, 1 << 16, 1 << 20)
+        self.capacity = HostCapacity(1 << 16, 1 << 16, 1 << 20)
         self.gateway_allows = {}
         """By sandbox, the rules that the gateway was last given."""
         self.home = Path(tempfile.mkdtemp(dir="/dev/shm"))
@@ -75,15 +83,16 @@ class FakeHost:
 
     async def start(self):
         self.store = Store(self.home)
-        self.service = Service(self.config, lambda: self.config, self.home, self.store)
+        self.service = Service(LocalState(self.config, self.home, self.store), lambda: self.config)
+        self.api, self.sandboxes = Api(self.service), self.service.local.sandboxes
         await self.service.start()
         self.service.begin_upkeep()
 
     async def stop(self, how="stopping"):
-        self.service.end(how)
+        self.service.local.phase.end(how)
         async with asyncio.timeout(20):
             await self.service.wind_down()
-            await self.service.detach()
+            await self.service.close()
         self.store.close()
 
     async def restart(self):
@@ -103,9 +112,9 @@ class FakeHost:
             shutil.rmtree(self.home)
 
     async def call(self, method, caller=OWNER, on_leaving=None, **parameters):
-        context = Context(self.service, caller, lambda *_: None, CallId.new(), "test")
+        context = Context(caller, lambda *_: None, CallId.new(), "test")
         context.on_leaving = [] if on_leaving is None else on_leaving
-        return await methods.call(context, method, parameters)
+        return await self.api.call(context, method, parameters)
 
     def begin(self, method, caller=OWNER, **parameters):
         return asyncio.create_task(self.call(method, caller, **parameters))
@@ -116,14 +125,21 @@ class FakeHost:
     async def value_of(self, sandbox_id, code):
         return (await self.call("run_code", sandbox=sandbox_id, code=code))["value"]
 
+    def audit(self, kind):
+        lines = (line for file in sorted(self.home.glob("audit/*.jsonl")) for line in file.open())
+        return [record for record in map(json.loads, lines) if record["kind"] == kind]
+
     def machines(self):
         return {path.name for path in self.home.glob("machines/*")}
 
     def machine_of(self, sandbox_id):
-        return self.service.roster.running[sandbox_id].guest.machine
+        return self.sandboxes.by_id[sandbox_id].resident.machine
 
     def agent_of(self, sandbox_id):
         return self.world.agents[self.machine_of(sandbox_id).id]
+
+    def measure_capacity(self):
+        return self.capacity
 
     def crash(self, machine):
         with suppress(ProcessLookupError):
@@ -144,26 +160,22 @@ class FakeHost:
             quiet_turns += 1
             await asyncio.sleep(0)
 
-    def patch_everywhere(self, name, value):
-        for module in list(sys.modules.values()):
-            if module.__name__.startswith("vmpool.") and name in vars(module):
-                self.patches.setattr(module, name, value)
-
     def _patch(self):
-        def note_terms(policies, lease):
+        def note_policy(policies, lease):
             self.gateway_allows[lease.id] = policies.allowed(lease)
-            return terms(policies, lease)
+            return for_gateway(policies, lease)
 
-        terms = Policies.terms
+        for_gateway = Policies.for_gateway
         self.patches.setenv("VMPOOL_HOME", str(self.home))
         self.patches.setenv("VMPOOL_CACHE", str(self.home / "cache"))
         self.patches.setitem(RUNTIMES, "fake", FakeRuntime)
         self.patches.setattr(FakeRuntime, "world", self.world, raising=False)
         self.patches.setattr(cgroups, "available", lambda: False)
         self.patches.setattr(BurstGate, "note_demand", lambda _: None)
-        self.patches.setattr(Policies, "terms", note_terms)
-        self.patch_everywhere("Supervisor", IdleSidecar)
-        self.patch_everywhere("measure_capacity", lambda _: self.room)
+        self.patches.setattr(Policies, "for_gateway", note_policy)
+        self.patches.setattr(gateway_client, "GatewaySupervisor", IdleSidecar)
+        self.patches.setattr(monitor_client, "Supervisor", IdleSidecar)
+        self.patches.setattr(admission, "measure_capacity", lambda _: self.measure_capacity())
 
     def _make_images(self):
         templates = Templates(self.home)

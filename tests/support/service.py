@@ -6,10 +6,11 @@ from contextlib import asynccontextmanager, closing
 from vmpool.agent.call_id import CallId
 from vmpool.config import load_config
 from vmpool.deadlines import SCALE
-from vmpool.service import methods
-from vmpool.service.caller import Caller
 from vmpool.service.api.context import Context
+from vmpool.service.api.dispatch import Api
+from vmpool.service.caller import Caller
 from vmpool.service.service import Service
+from vmpool.service.state import LocalState
 from vmpool.service.store import Store
 
 
@@ -18,20 +19,19 @@ async def service_of(unstarted):
     """It does no upkeep, so nothing happens but what the test causes."""
     config = load_config(str(unstarted.config))
     with closing(Store(unstarted.home)) as store:
-        service = Service(config, lambda: config, unstarted.home, store)
+        service = Service(LocalState(config, unstarted.home, store), lambda: config)
         try:
             await service.start()
             yield service
         finally:
-            service.end("stopping")
+            service.local.phase.end("stopping")
             await service.wind_down()
-            await service.detach()
+            await service.close()
 
 
 async def call(service, method, **parameters):
-    return await methods.call(
-        Context(service, Caller("tenant"), lambda *_: None, CallId.new(), "test"), method, parameters
-    )
+    context = Context(Caller("tenant"), lambda *_: None, CallId.new(), "test")
+    return await Api(service).call(context, method, parameters)
 
 
 async def settle(service):

@@ -13,17 +13,17 @@ from hypothesis import strategies as st
 
 from vmpool import HostError
 from vmpool.cluster import chunks
-from vmpool.cluster.nats_connection import NatsUnavailable, NatsConnection
 from vmpool.cluster.forwarder import caller_from_wire, caller_to_wire
+from vmpool.cluster.nats_connection import NatsConnection, NatsUnavailable
 from vmpool.cluster.reports import Report
-from vmpool.cluster.secret import Secret, DecryptionError, read_line
+from vmpool.cluster.secret import DecryptionError, Secret, read_line
 from vmpool.cluster.tokens import SharedTokens
 from vmpool.config import Config, LiveConfig
 from vmpool.config.cluster import ClusterConfig
-from vmpool.service.caller import Caller
-from vmpool.service.quotas import TenantUsage, Quotas
-from vmpool.service.store import Store
 from vmpool.service.auth.tokens import Tokens
+from vmpool.service.caller import Caller
+from vmpool.service.quotas import Quotas, TenantUsage
+from vmpool.service.store import Store
 
 TEXT = "0123456789abcdef" * 4
 SECRET, TOKEN = Secret(TEXT, "vmpool"), "vmp_" + "0" * 48
@@ -125,7 +125,7 @@ def test_the_lowest_limit_that_a_node_sets_holds_and_a_default_lowers_none():
     for node in (own, other):
         assert [node.of(tenant).max_sandboxes for tenant in ("shop", "any")] == [2, 5]
         assert node.of("shop").max_stored_mib == 99_999
-    own.holdings = {"a": {"shop": TenantUsage(1, 512, 0)}, "b": {"shop": TenantUsage(2, 256, 7)}}
+    own.usage_by_node = {"a": {"shop": TenantUsage(1, 512, 0)}, "b": {"shop": TenantUsage(2, 256, 7)}}
     assert (own.held_elsewhere("shop"), own.held_elsewhere("any")) == (TenantUsage(3, 768, 7), TenantUsage())
 
 

@@ -7,7 +7,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from vmpool.daemon import doctor, host_checks
+from vmpool.admin import doctor, host_checks
 from vmpool.errors import HostError
 from vmpool.host.user_namespaces import explain_refusal
 from vmpool.images.cache import Artifact

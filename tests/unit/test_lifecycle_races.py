@@ -4,9 +4,12 @@ import asyncio
 
 import pytest
 
-from tests.support.fake_host import ADMIN, FakeHost, fake_config
+from tests.support.fake_host import ADMIN, OWNER, FakeHost, fake_config
 from vmpool import HostError, SandboxGone, deadlines
+from vmpool.agent.call_id import CallId
 from vmpool.runtimes.machine import Machine
+from vmpool.service.api.context import Context
+from vmpool.service.lifecycle.tombstone import Cause
 
 NO_DISK = HostError("The disk failed.")
 
@@ -50,15 +53,123 @@ async def test_memory_pressure_ends_a_frozen_sandbox_last(host):
     largest, smaller = host.machine_of(evidence), host.machine_of(other)
     await freeze(host, evidence)
     host.patches.setattr(Machine, "usage", lambda machine: (2 if machine is largest else 1, 0))
-    plenty = host.room
-    none_free = plenty._replace(free_memory_mib=0)
-    host.patch_everywhere(
-        "measure_capacity", lambda _: plenty if smaller.exited.done() or largest.exited.done() else none_free
+    none_free = host.capacity._replace(free_memory_mib=0)
+    host.measure_capacity = lambda: (
+        host.capacity if smaller.exited.done() or largest.exited.done() else none_free
     )
     await host.until(lambda: smaller.exited.done() or largest.exited.done())
     assert await is_kept_as_evidence(host, evidence)
     with pytest.raises(SandboxGone, match="ran out of memory"):
         await host.call("get", sandbox=other)
+
+
+@pytest.mark.parametrize("can_be_saved", [True, False])
+async def test_memory_pressure_saves_the_last_frozen_sandbox_or_else_ends_it(host, can_be_saved):
+    box = await host.create()
+    await freeze(host, box)
+    host.world.saves.error = None if can_be_saved else NO_DISK
+    host.capacity = host.capacity._replace(free_memory_mib=0)
+    await host.until(lambda: not host.sandboxes.resident)
+    if can_be_saved:
+        assert await is_kept_as_evidence(host, box)
+    else:
+        with pytest.raises(SandboxGone, match="ran out of memory"):
+            await host.call("get", ADMIN, sandbox=box)
+
+
+async def test_only_its_machines_death_ends_a_frozen_sandbox_without_an_admin(host):
+    box = await host.create(max_lifetime_s=1000)
+    sandbox = host.sandboxes.by_id[box]
+    await freeze(host, box)
+    for reason in ("idle", "lifetime", "rule", "killed", "unresponsive"):
+        host.service.manager.end(sandbox, Cause(reason, "it is so"))
+    assert await is_kept_as_evidence(host, box)
+    host.crash(host.machine_of(box))
+    await host.until(lambda: not sandbox.resident)
+    with pytest.raises(SandboxGone, match="killed by signal 9"):
+        await host.call("get", ADMIN, sandbox=box)
+
+
+async def test_an_admins_resume_does_not_lose_a_frozen_sandbox_whose_agent_does_not_answer(host):
+    box = await host.create()
+    await freeze(host, box)
+    host.agent_of(box).is_silent = True
+    host.patches.setattr(deadlines, "RUNTIME_CALL_S", 0.1)
+    with pytest.raises(HostError, match="stays frozen"):
+        await host.call("resume", ADMIN, sandbox=box)
+    assert await is_kept_as_evidence(host, box)
+
+
+async def test_a_stop_that_is_to_pause_everything_does_not_drop_a_frozen_sandbox(host):
+    box = await host.create()
+    await freeze(host, box)
+    with pytest.raises(HostError, match=f"was not stopped.*{box}"):
+        await host.call("stop", ADMIN, pause=True)
+    host.world.saves.error = None
+    await host.call("stop", ADMIN, pause=True)
+    assert (await host.call("get", ADMIN, sandbox=box))["paused"]
+
+
+async def test_a_one_shot_that_is_quarantined_just_after_its_reply_is_kept(host):
+    after_reply = []
+    context = Context(OWNER, lambda *_: None, CallId.new(), "test", after_reply=after_reply.append)
+    await host.api.call(context, "run_code", {"code": "proof=kept"})
+    (sandbox,) = host.sandboxes
+    await host.service.manager.cut_network(sandbox, "of a rule", quarantine=True)
+    for work in after_reply:
+        work()
+    assert await is_kept_as_evidence(host, sandbox.id)
+
+
+async def test_a_release_records_no_gap_in_the_monitoring():
+    host = FakeHost(fake_config(monitor={"enabled": True}))
+    await host.start()
+    try:
+        box = await host.create()
+        await freeze(host, box)
+        await host.call("resume", ADMIN, sandbox=box)
+        assert (len(host.audit("quarantine")), host.audit("gap")) == (1, [])
+    finally:
+        await host.close()
+
+
+async def test_a_network_is_cut_even_when_that_cannot_be_stored(host):
+    def fail(_):
+        raise NO_DISK
+
+    box = await host.create()
+    await host.at_rest()
+    host.agent_of(box).egress.send(b"traffic")
+    await host.until(lambda: box in host.gateway_allows)
+    host.patches.setattr(host.store, "save_lease", fail)
+    await host.service.manager.cut_network(host.sandboxes.by_id[box], "of a rule")
+    assert host.gateway_allows[box] == []
+
+
+async def test_a_quarantine_that_comes_during_a_pause_is_in_its_manifest(host):
+    box = await host.create()
+    saved, write_manifest = host.service.local.saved, host.service.local.saved.write_manifest
+
+    async def write_and_quarantine(*arguments):
+        written = await write_manifest(*arguments)
+        await host.service.manager.cut_network(host.sandboxes.by_id[box], "of a rule", quarantine=True)
+        return written
+
+    host.patches.setattr(saved, "write_manifest", write_and_quarantine)
+    await host.call("pause", sandbox=box)
+    await host.restart()
+    assert await is_kept_as_evidence(host, box)
+
+
+async def test_a_sandbox_whose_time_runs_out_during_a_pause_is_paused(host):
+    box = await host.create(term_s=1000)
+    sandbox = host.sandboxes.by_id[box]
+    host.world.saves.is_closed = True
+    pausing = host.begin("term.set", sandbox=box, term_s=0), host.begin("pause", sandbox=box)
+    await host.until(lambda: host.world.saves.held and host.service.manager.tasks)
+    host.world.saves.open()
+    await asyncio.gather(*pausing, host.service.manager.tasks.wait())
+    assert sandbox.is_paused
 
 
 @pytest.mark.parametrize("how", ["create", "tie"])
@@ -82,7 +193,7 @@ async def test_a_network_that_is_cut_during_a_resume_is_cut_in_the_gateway(host)
     # A slow save comes next in line, and meanwhile the guest uses its network.
     saving = host.begin("snapshot", sandbox=box, name="slow")
     await host.at_rest()
-    cutting = asyncio.create_task(host.service.quarantine.cut_network(box, "of a rule"))
+    cutting = asyncio.create_task(host.service.manager.cut_network(host.sandboxes.by_id[box], "of a rule"))
     await host.at_rest()
     host.world.restores.open()
     await host.until(lambda: host.world.saves.held)

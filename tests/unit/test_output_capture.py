@@ -10,8 +10,8 @@ from guest_agent.output import Output
 from guest_agent.task import Task
 from tests.support.chunks import cuts, pieces
 from vmpool.client import calls
-from vmpool.service.api.collector import Collector
 from vmpool.rpc.requests import Collecting
+from vmpool.service.api.collector import Collector
 
 texts = st.text("aé語🙂\n", max_size=120)
 limits = st.integers(0, 200)

@@ -8,14 +8,14 @@ import pytest
 
 from vmpool import AtCapacity, HostError
 from vmpool.config import LimitsConfig, PoolConfig
-from vmpool.pool import lull as lull_module
-from vmpool.pool import pool as pool_module
+from vmpool.guests import burst_gate
 from vmpool.guests.burst_gate import BurstGate
-from vmpool.pool.pool import Pool
 from vmpool.guests.reaper import Reaper
+from vmpool.pool import pool as pool_module
+from vmpool.pool.pool import Pool
 
-NO_LULL = BurstGate()
-NO_LULL.note_demand = lambda: None
+OPEN_GATE = BurstGate()
+OPEN_GATE.note_demand = lambda: None
 
 
 class FakeGuest:
@@ -24,8 +24,11 @@ class FakeGuest:
 
     machine = SimpleNamespace(suspend=lambda: None)
 
-    def rest(self):
+    def suspend(self):
         pass
+
+    def set_owner(self, on_failure):
+        self.on_failure = on_failure
 
     def end(self):
         self.ended = True
@@ -59,9 +62,9 @@ async def settle():
 
 
 @asynccontextmanager
-async def open_pool(min_ready=0, max_ready=0, lull=NO_LULL, **limits):
+async def open_pool(min_ready=0, max_ready=0, gate=OPEN_GATE, **limits):
     source, config = Source(), PoolConfig(min_ready=min_ready, max_ready=max_ready)
-    pool = Pool("p", config, LimitsConfig(**limits), source.clone, lull, Reaper(NO_LULL))
+    pool = Pool("p", config, LimitsConfig(**limits), source.clone, gate, Reaper(OPEN_GATE), may_grow)
     pool.start(FakeGuest())
     try:
         yield pool, source
@@ -160,7 +163,7 @@ async def test_closing_refuses_the_waiting_and_removes_the_ready():
 
 
 async def test_refill_waits_out_a_burst_unless_a_caller_is_waiting(monkeypatch):
-    monkeypatch.setattr(lull_module, "time", SimpleNamespace(monotonic=lambda: 100))
+    monkeypatch.setattr(burst_gate, "time", SimpleNamespace(monotonic=lambda: 100))
     async with open_pool(2, 2, BurstGate()) as (pool, source):
         await source.finish()
         await claims(pool, "aa")
@@ -171,11 +174,9 @@ async def test_refill_waits_out_a_burst_unless_a_caller_is_waiting(monkeypatch):
 
 
 def test_demand_that_lasts_holds_nothing_back(monkeypatch):
-    lull, held = BurstGate(), []
+    gate, held = BurstGate(), []
     for step in range(100):
-        monkeypatch.setattr(
-            lull_module, "time", SimpleNamespace(monotonic=lambda step=step: 100 + step / 100)
-        )
-        lull.note_demand()
-        held.append(lull.due_in_s() > 0)
+        monkeypatch.setattr(burst_gate, "time", SimpleNamespace(monotonic=lambda step=step: 100 + step / 100))
+        gate.note_demand()
+        held.append(gate.due_in_s() > 0)
     assert held == [True] * 50 + [False] * 50

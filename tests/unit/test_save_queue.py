@@ -10,7 +10,7 @@ from vmpool import AtCapacity, HostError
 from vmpool.config import Config, LiveConfig
 from vmpool.host.capacity import HostCapacity
 from vmpool.runtimes.interface import SaveCost
-from vmpool.service import save_queue
+from vmpool.service.lifecycle import save_queue
 from vmpool.service.lifecycle.save_queue import SaveQueue, saves_per_tenant
 
 RESERVE_MIB = Config().limits.reserve_disk_mib
@@ -18,17 +18,17 @@ SMALL = SaveCost(1, 1)
 
 
 @pytest.fixture
-def start_save(monkeypatch, tmp_path):
+def start_save(monkeypatch):
     """The host has 1,000 MiB of memory, and as much disk beyond its reserve."""
-    monkeypatch.setattr(save_queue, "measure_capacity", lambda _: HostCapacity(4000, 1000, RESERVE_MIB + 1000))
+    admission = SimpleNamespace(measure=lambda: HostCapacity(4000, 1000, RESERVE_MIB + 1000))
     monkeypatch.setattr(save_queue, "cost_of_saving", lambda guest, *_: guest.cost)
     monkeypatch.setattr(save_queue, "in_thread", lambda work: asyncio.sleep(0, work()))
-    queue = SaveQueue(LiveConfig(Config()), SimpleNamespace(), tmp_path)
+    queue = SaveQueue(LiveConfig(Config()), admission)
 
     async def start(tenant, cost=SMALL, runtime="gvisor", urgent=False):
-        origin = {"runtime": runtime, "sizes": {"disk_mib": 600}}
-        guest = SimpleNamespace(cost=cost, origin=origin, link=SimpleNamespace(check_open=lambda: None))
-        sandbox = SimpleNamespace(guest=guest, lease=SimpleNamespace(tenant=tenant), held=nullcontext)
+        origin = SimpleNamespace(host_disk_mib=600 if runtime == "firecracker" else 0)
+        guest, lease = SimpleNamespace(cost=cost), SimpleNamespace(tenant=tenant)
+        sandbox = SimpleNamespace(guest=guest, origin=origin, lease=lease, held=nullcontext)
         save = SimpleNamespace(began=False, finish=asyncio.Event())
 
         async def run():

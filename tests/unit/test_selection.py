@@ -6,7 +6,7 @@ import pytest
 from vmpool import HostError
 from vmpool.config import Config, PoolConfig
 from vmpool.host import kvm
-from vmpool.pool import source
+from vmpool.pool import template
 from vmpool.runtimes import selection
 
 
@@ -57,14 +57,14 @@ async def test_after_a_failed_boot_only_auto_falls_back_and_it_remembers(monkeyp
         async def first_clone(self):
             boots.append(self.choice.name)
             if self.choice.name == "firecracker":
-                raise source.BootFailed("its agent never answered")
+                raise template.BootFailed("its agent never answered")
 
     monkeypatch.setattr(selection.Firecracker, "host_problem", lambda: None)
-    monkeypatch.setattr(source, "TemplateRestorer", Source)
-    with pytest.raises(source.BootFailed):
-        await source.open_template(Config(), PoolConfig(runtime="firecracker"), tmp_path)
+    monkeypatch.setattr(template, "TemplateRestorer", Source)
+    with pytest.raises(template.BootFailed):
+        await template.open_template(Config(), PoolConfig(runtime="firecracker"), tmp_path)
     for _ in range(2):
-        opened, _ = await source.open_template(Config(), PoolConfig(), tmp_path)
+        opened, _ = await template.open_template(Config(), PoolConfig(), tmp_path)
         assert "a trial guest did not boot" in opened.choice.why
     assert boots == ["firecracker", "firecracker", "gvisor", "gvisor"]
     selection.forget_failed_boot()

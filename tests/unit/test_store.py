@@ -6,10 +6,10 @@ import pytest
 
 from vmpool import BadRequest, HostError
 from vmpool.service import store as store_module
-from vmpool.service.caller import Caller
-from vmpool.saved.lease import End
-from vmpool.service.store import Store
 from vmpool.service.auth.tokens import Tokens
+from vmpool.service.caller import Caller
+from vmpool.service.lifecycle.tombstone import Tombstone
+from vmpool.service.store import Store
 
 
 def test_a_token_is_stored_hashed_and_works_until_it_is_revoked(tmp_path):
@@ -52,12 +52,12 @@ def test_version_1_is_migrated_with_its_tokens_and_leases(tmp_path):
 
 
 def test_only_the_latest_ends_and_the_minted_tokens_that_still_work_are_kept(tmp_path, monkeypatch):
-    monkeypatch.setattr(store_module, "_REMEMBERED_ENDS", 2)
+    monkeypatch.setattr(store_module, "_KEPT_TOMBSTONES", 2)
     with closing(Store(tmp_path)) as store:
         for name in "abc":
-            store.save_end(End(name, "shop", "small", {}, "idle", "it expired"))
-        store.drop_old_ends()
-        assert [bool(store.find_end(name)) for name in "abc\udcff"] == [False, True, True, False]
+            store.save_tombstone(Tombstone(name, "shop", "small", {}, "idle", "it expired"))
+        store.drop_old_tombstones()
+        assert [bool(store.find_tombstone(name)) for name in "abc\udcff"] == [False, True, True, False]
         tokens, maker = Tokens(store), Caller("shop")
         made = [tokens.mint(maker, Caller("shop", sandbox="a", expires_at=at)) for at in (1, 1e12)]
         tokens.drop_expired()

@@ -13,12 +13,11 @@ from hypothesis import strategies as st
 
 from vmpool import HostError
 from vmpool.images.templates import Templates
-from vmpool.saved.origin import Origin
+from vmpool.saved.catalog import SnapshotCatalog
 from vmpool.saved.checksums import checksum
 from vmpool.saved.manifest import Manifest
 from vmpool.saved.store import SavedStore, paused_key, snapshot_key
-from vmpool.service.lifecycle.snapshots import describe_snapshot
-from vmpool.saved.lease import Lease
+from vmpool.service.api.views import describe_snapshot
 
 PAUSED, SNAPSHOT = paused_key("sb" + "a" * 24), snapshot_key("shop", "base")
 
@@ -29,23 +28,23 @@ def home(tmp_path):
 
 
 def loaded(home):
-    shelf = SavedStore(home)
-    shelf.load()
-    return shelf
+    store = SavedStore(home)
+    store.load()
+    return store
 
 
 def test_version_1_opens_whole(home):
-    shelf = loaded(home)
+    store = loaded(home)
     for key, runtime in ((PAUSED, "firecracker"), (SNAPSHOT, "gvisor")):
-        saved = shelf.get(key)
-        saved.verify(shelf.kept)
-        lease, origin = Lease(**saved.manifest.lease), Origin.parse(saved.manifest.origin)
+        saved = store.get(key)
+        saved.verify(store.artifacts)
+        lease, origin = saved.manifest.lease, saved.manifest.origin
         assert (lease.env, lease.allow, lease.lifetime_s) == ({"NAME": "Zoë"}, ["*.example.com:443"], 86340)
-        spec = origin.spec(shelf.kept)
+        spec = origin.spec(store.artifacts)
         assert (origin.runtime, spec.memory_mib) == (runtime, 512)
         assert spec.template_image.read_text() == "Stands for the template.\n"
-    assert describe_snapshot(shelf.get(SNAPSHOT))["template"] == "app"
-    assert shelf.stored_bytes("shop") == 24576
+    assert describe_snapshot(store.get(SNAPSHOT))["template"] == "app"
+    assert SnapshotCatalog(store).stored_bytes("shop") == 24576
     template = Templates(home).find("app")
     assert (template.user, template.start, Path(template.image).parent) == (
         "app",
@@ -64,24 +63,24 @@ async def test_what_cannot_be_read_is_named_and_kept_with_all_that_it_may_need(h
         (b"", "is damaged"),
     ):
         manifest.write_bytes(content)
-        shelf = loaded(home)
+        store = loaded(home)
         with pytest.raises(HostError, match=f"{manifest} .*{message}"):
-            shelf.get(PAUSED)
-        shelf.drop_unused_parts(set())
+            store.get(PAUSED)
+        store.drop_unused_parts(set())
         assert (manifest.read_bytes(), set(home.glob("kept/*"))) == (content, parts)
-    await asyncio.wait([shelf.remove(PAUSED)])
-    shelf.drop_unused_parts(set())
-    await shelf.close()
-    shelf.get(SNAPSHOT).verify(shelf.kept)
-    assert len(list(home.glob("kept/*"))) == len(Manifest.read(home / "saved" / SNAPSHOT).origin["parts"])
+    await asyncio.wait([store.remove(PAUSED)])
+    store.drop_unused_parts(set())
+    await store.close()
+    store.get(SNAPSHOT).verify(store.artifacts)
+    assert len(list(home.glob("kept/*"))) == len(Manifest.read(home / "saved" / SNAPSHOT).origin.parts)
 
 
 def test_a_missing_file_is_named(home):
-    shelf = loaded(home)
+    store = loaded(home)
     for path in (home / "saved" / PAUSED / "memory", next(home.glob("kept/*/jailer"))):
         path.unlink()
         with pytest.raises(HostError, match=f"{path} is damaged"):
-            shelf.get(PAUSED).verify(shelf.kept)
+            store.get(PAUSED).verify(store.artifacts)
 
 
 @given(

@@ -10,10 +10,10 @@ from functools import partial
 from pathlib import Path
 
 from vmpool import __version__, paths
+from vmpool.admin import host_checks
 from vmpool.client.blocking import Transport
 from vmpool.client.call import raw
 from vmpool.config import Config, PoolConfig, load_config
-from vmpool.daemon import host_checks
 from vmpool.errors import VmpoolError
 from vmpool.fronts.tls import load_tls
 from vmpool.gateway.settings import read_ca_file, read_secrets

@@ -12,9 +12,9 @@ from string import Template
 from typing import Any
 
 from vmpool import paths
+from vmpool.admin.setup import set_up
 from vmpool.config import Config, PoolConfig, load_config
 from vmpool.daemon.endpoints import StateInUse, locked_state
-from vmpool.admin.setup import set_up
 from vmpool.errors import HostError, host_error
 from vmpool.host.programs import find_program, require_root
 from vmpool.images.cache import Progress, recipe_dir

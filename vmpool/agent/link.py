@@ -2,16 +2,16 @@
 
 import asyncio
 import copy
-from collections.abc import AsyncIterable, Awaitable, Callable
+from collections.abc import AsyncIterable, Awaitable, Callable, Mapping
 from contextlib import suppress
 from typing import Any
 
 from guest_agent import protocol
 from guest_agent.protocol import CHUNK_BYTES, MAX_OPERATIONS, ProtocolError
 from vmpool import deadlines
+from vmpool.agent.call_id import CallId
 from vmpool.agent.connection import Channel, Connection
 from vmpool.agent.operation import Operation
-from vmpool.agent.call_id import CallId
 from vmpool.errors import AtCapacity, VmpoolError, call_lost
 
 OnOutput = Callable[[str, bytes | int], Awaitable[None] | None]
@@ -111,7 +111,7 @@ class AgentLink:
     async def call(
         self,
         kind: str,
-        arguments: dict[str, Any],
+        arguments: Mapping[str, Any],
         data: bytes = b"",
         more_data: AsyncIterable[bytes] | None = None,
         on_output: OnOutput | None = None,
@@ -149,7 +149,7 @@ class AgentLink:
         self._on_failure("protocol_error", f"its agent sent {error}")
         return self._error()
 
-    def _find_place(self, call_id: CallId, arguments: dict[str, Any]) -> dict[str, Any]:
+    def _find_place(self, call_id: CallId, arguments: Mapping[str, Any]) -> Mapping[str, Any]:
         if call_id.name in self._operations:
             raise call_lost("The call's earlier connection has not ended yet")
         call_id.start = self._orphans.pop(call_id.name, 0)

@@ -2,7 +2,7 @@
 
 import asyncio
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from guest_agent import protocol
@@ -15,7 +15,7 @@ _GRACE_TICKS = 10
 
 class Operation:
     def __init__(
-        self, kind: str, arguments: dict[str, Any], call_id: CallId, on_overdue: Callable[[], None]
+        self, kind: str, arguments: Mapping[str, Any], call_id: CallId, on_overdue: Callable[[], None]
     ) -> None:
         self.name = call_id.name
         self.call_id = call_id

@@ -17,10 +17,10 @@ from vmpool.bench.footprint import cpu_s
 from vmpool.bench.latency import IDLE_S, one_shot_ms
 from vmpool.bench.rig import ANSWER, CELL, Daemon, Rig
 from vmpool.client.call import raw
+from vmpool.cluster.kv_mirror import KvMirror
 from vmpool.cluster.nats_connection import NatsConnection
 from vmpool.cluster.reports import PoolReport, Report
 from vmpool.cluster.secret import Secret
-from vmpool.cluster.kv_mirror import KvMirror
 from vmpool.config.cluster import ClusterConfig
 from vmpool.daemon.private import running
 from vmpool.errors import HostError

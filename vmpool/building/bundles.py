@@ -18,14 +18,13 @@ from pathlib import Path
 from typing import Any
 
 from vmpool.building.tree_archive import pack_tree, unpack_tree
-from vmpool.config.fields import check_name
 from vmpool.errors import BadRequest
 from vmpool.host.files import file_digest, flush_tree
 from vmpool.images import kernel, rootfs
 from vmpool.images.cache import Artifact, Progress
 from vmpool.images.store import ImageStore
 from vmpool.images.templates import BUILT_IN
-from vmpool.text import printable
+from vmpool.text import check_name, printable
 
 VERSION = 2
 _INDEX = "vmpool-bundle.json"

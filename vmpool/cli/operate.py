@@ -34,9 +34,9 @@ _verbose_option = click.option("-v", "--verbose", is_flag=True, help="Log more."
 )
 def setup(config_path: str | None, refresh: bool, build_only: bool) -> None:
     """Get the runtime and build the images. It is safe to interrupt and to run again."""
+    from vmpool.admin.setup import set_up
     from vmpool.cli.progress import ProgressLines
     from vmpool.config import load_config
-    from vmpool.admin.setup import set_up
 
     stop_on_signals()
     set_up(load_config(config_path), ProgressLines(), refresh, build_only)

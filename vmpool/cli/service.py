@@ -14,8 +14,8 @@ def service() -> None:
 @click.option("--no-start", is_flag=True, help="Only write the files, as when building a machine's image.")
 def install(no_start: bool) -> None:
     """Set up, write the units, a group and a configuration, and start. After an upgrade, run it again."""
+    from vmpool.admin import install as installing
     from vmpool.cli.progress import ProgressLines
-    from vmpool.daemon import installing
 
     stop_on_signals()
     installing.install(ProgressLines(), start=not no_start)
@@ -24,7 +24,7 @@ def install(no_start: bool) -> None:
 @service.command()
 def uninstall() -> None:
     """Stop the service, and remove what `install` wrote. State and a changed configuration stay."""
+    from vmpool.admin import install as installing
     from vmpool.cli.progress import ProgressLines
-    from vmpool.daemon import installing
 
     installing.uninstall(ProgressLines())

@@ -95,14 +95,14 @@ def build(name: str, config_path: str | None, **options: Any) -> None:
     """Build a template, or a built-in one such as docker. Pools that use it move over to it."""
     from pathlib import Path
 
+    from vmpool.admin.setup import install_template
     from vmpool.building.build import Build, Request
     from vmpool.building.oci import Registries
     from vmpool.building.stage_builder import Resources
     from vmpool.config import load_config
-    from vmpool.config.fields import check_name
-    from vmpool.admin.setup import install_template
     from vmpool.images.templates import BUILT_IN
     from vmpool.policy.rules import expand
+    from vmpool.text import check_name
 
     if sum(options[key] is not None for key in ("image", "archive", "file", "base")) > 1:
         raise click.UsageError("Give only one of --image, --archive, --file and --base.")

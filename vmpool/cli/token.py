@@ -21,9 +21,9 @@ def _call(method: str, **parameters: Any) -> Any:
         return common.send(f"token.{method}", **parameters)
     from pathlib import Path
 
-    from vmpool.service import requests
-    from vmpool.service.store import Store
+    from vmpool.rpc import requests
     from vmpool.service.auth.tokens import Tokens, rights_of
+    from vmpool.service.store import Store
 
     if os.geteuid() != 0 and not os.path.exists(paths.state_dir() + "/state.db"):
         raise HostError("This user has no daemon, and managing the system's tokens needs root. Use sudo.")

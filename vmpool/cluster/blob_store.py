@@ -1,4 +1,4 @@
-"""Sealed pieces of files, in NATS's object store."""
+"""Stores encrypted pieces of files in NATS's object store."""
 
 import shutil
 import tempfile
@@ -12,8 +12,8 @@ from nats.js.errors import BucketNotFoundError, DigestMismatchError, NotFoundErr
 
 from vmpool import deadlines
 from vmpool.cluster import chunks
-from vmpool.cluster.nats_connection import NatsConnection
 from vmpool.cluster.chunks import Listing, Sources
+from vmpool.cluster.nats_connection import NatsConnection
 from vmpool.cluster.secret import DecryptionError
 from vmpool.errors import HostError
 from vmpool.host.tasks import in_thread
@@ -23,10 +23,12 @@ _PIECE_S = 30 * deadlines.SCALE
 
 
 class Incomplete(HostError):
-    """A piece is missing or damaged."""
+    """Says that a piece is missing or damaged."""
 
 
 class BlobStore:
+    """Sends and receives files as pieces that are named for their content, so that each is stored once."""
+
     def __init__(self, nats: NatsConnection, state_dir: Path) -> None:
         self.users: list[Callable[[], Iterable[str] | None]] = []
         """Each gives the pieces that it needs, or None if it cannot tell."""
@@ -35,12 +37,13 @@ class BlobStore:
         nats.on_connect.append(self._open)
 
     def clear_scratch(self) -> None:
-        """Blocks."""
+        """Deletes what an earlier daemon left half transferred. Blocks."""
         shutil.rmtree(self._scratch, ignore_errors=True)
         self._scratch.mkdir(0o700)
 
     @asynccontextmanager
     async def scratch(self) -> AsyncIterator[Path]:
+        """Gives a temporary directory in the state directory."""
         directory = Path(tempfile.mkdtemp(dir=self._scratch))
         try:
             yield directory
@@ -48,16 +51,18 @@ class BlobStore:
             await in_thread(partial(shutil.rmtree, directory, ignore_errors=True))
 
     async def pack(self, paths: Iterable[Path], scratch: Path, sources: Sources) -> Listing:
+        """Lists files as pieces, and adds to `sources` where each can be read."""
         return await in_thread(lambda: chunks.pack(paths, scratch, self._nats.secret, sources))
 
     async def has(self, name: str) -> bool:
+        """Tells whether NATS has a piece."""
         async with self._nats.request():
             with suppress(NotFoundError):
                 return bool(await self._store.get_info(name))
         return False
 
     async def send(self, sources: Sources) -> None:
-        """A record must name the pieces first, or a sweep may take them."""
+        """Uploads the pieces that NATS lacks. A record must name them first, or a sweep may take them."""
         for name, source in sources.items():
             if not await self.has(name):
                 sealed = await in_thread(partial(self._seal, name, *source))
@@ -66,7 +71,10 @@ class BlobStore:
                     await self._store.put(name, sealed, meta)
 
     async def receive(self, listing: Listing, directory: Path) -> None:
-        """It goes on past a damaged piece and deletes each, so that one more sending mends them all."""
+        """Downloads files into a directory, or raises Incomplete.
+
+        It goes on past a damaged piece and deletes each, so that one more upload mends them all.
+        """
         is_whole = True
         for file_name, packed in listing.items():
             chunks.begin(file := directory / file_name, packed)

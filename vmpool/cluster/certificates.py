@@ -1,4 +1,7 @@
-"""Mutual TLS between nodes. Each derives the same authority from the secret, and signs a key of its own."""
+"""Sets up mutual TLS between nodes.
+
+Each derives the same authority from the secret, and signs its own key.
+"""
 
 import datetime
 import ssl

@@ -1,4 +1,4 @@
-"""Files as lists of pieces, each named for its content, and back. All of this blocks."""
+"""Splits files into pieces that are named for their content, and joins them again. All of this blocks."""
 
 import json
 import os
@@ -17,6 +17,8 @@ _ZEROS = bytes(PIECE_BYTES)
 
 
 class Packed(TypedDict):
+    """Describes one file or directory as its pieces."""
+
     size: int
     mode: int
     is_tree: bool
@@ -32,15 +34,17 @@ Sources = dict[str, tuple[Path, int]]
 
 
 def pieces_in(listings: Iterable[Listing]) -> Iterator[str]:
+    """Yields the name of every piece."""
     return (name for listing in listings for packed in listing.values() for _, name in packed["pieces"])
 
 
 def are_same(one: Listing, other: Listing) -> bool:
-    """Either may have been through JSON, which has no tuples."""
+    """Compares two listings. Either may have been through JSON, which has no tuples."""
     return json.dumps(one, sort_keys=True) == json.dumps(other, sort_keys=True)
 
 
 def pack(paths: Iterable[Path], scratch: Path, secret: Secret, sources: Sources) -> Listing:
+    """Lists files as pieces, and adds to `sources` where each can be read."""
     listing = {}
     for path in paths:
         file = _tar_of(path, scratch) if path.is_dir() else path
@@ -56,11 +60,13 @@ def pack(paths: Iterable[Path], scratch: Path, secret: Secret, sources: Sources)
 
 
 def read_piece(file: Path, offset: int) -> bytes:
+    """Reads the piece at an offset."""
     with file.open("rb", buffering=0) as opened:
         return os.pread(opened.fileno(), PIECE_BYTES, offset)
 
 
 def write_piece(file: Path, offset: int, data: bytes) -> None:
+    """Writes a piece, and leaves its blocks of zeros as holes."""
     with file.open("r+b") as opened:
         for at in range(0, len(data), _HOLE_BYTES):
             if (block := data[at : at + _HOLE_BYTES]) != _ZEROS[: len(block)]:
@@ -69,11 +75,13 @@ def write_piece(file: Path, offset: int, data: bytes) -> None:
 
 
 def begin(file: Path, packed: Packed) -> None:
+    """Makes an empty file of the right size."""
     with file.open("xb") as opened:
         opened.truncate(packed["size"])
 
 
 def finish(file: Path, packed: Packed) -> None:
+    """Sets a whole file's mode, and unpacks it if it stands for a directory."""
     file.chmod(packed["mode"])
     if packed["is_tree"]:
         with tarfile.open(file) as archive:

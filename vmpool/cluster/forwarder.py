@@ -1,4 +1,4 @@
-"""Carries a caller's call to another node, and picks it up again if that node restarts."""
+"""Forwards a caller's call to another node, and picks it up again if that node restarts."""
 
 import asyncio
 import dataclasses
@@ -13,25 +13,31 @@ from vmpool.client import wire
 from vmpool.cluster.links import DIAL_S, ConnectionLost, Link, Links
 from vmpool.cluster.members import Member
 from vmpool.errors import AtCapacity, BadRequest, DaemonUnavailable, call_lost
-from vmpool.service.caller import DAEMON, Caller
 from vmpool.service.api.context import Context
-from vmpool.service.service import Service
+from vmpool.service.api.method import METHODS
+from vmpool.service.auth.authenticator import Authenticator
+from vmpool.service.caller import DAEMON, Caller
 
 _PAUSE_S = 0.1
 _MAX_BREAKS = 10
-_UPLOADS = "file.write"
 
 
 class Unreachable(DaemonUnavailable):
-    """The call was not sent."""
+    """Says that the call was not sent."""
+
+
+def own_context(caller: Caller = DAEMON) -> Context:
+    """Returns the context of a call that this node makes for itself."""
+    return Context(caller, lambda *_: None, CallId.new(), "node")
 
 
 def caller_to_wire(caller: Caller) -> dict[str, Any]:
+    """Returns a caller as plain data."""
     return vars(caller) | {"pools": None if caller.pools is None else list(caller.pools)}
 
 
 def caller_from_wire(fields: dict[str, Any]) -> Caller:
-    """A field from a newer node may narrow the caller's rights, so it is never just dropped."""
+    """Reads a caller. A field from a newer node may narrow its rights, so it is never just dropped."""
     known = {field.name for field in dataclasses.fields(Caller)}
     if any(fields[name] for name in fields.keys() - known):
         raise errors.HostError("The call came from a newer node. Upgrade this one.")
@@ -41,6 +47,8 @@ def caller_from_wire(fields: dict[str, Any]) -> Caller:
 
 
 class _Call:
+    """Holds one forwarded call across its tries."""
+
     def __init__(self, context: Context, name: str, parameters: Any, about: dict[str, Any]) -> None:
         self.context = context
         self.may_have_run = context.call_id.is_repeat
@@ -52,8 +60,8 @@ class _Call:
         self._delivered = context.call_id.delivered
 
     async def send(self, link: Link) -> list[Any]:
-        """Gives the reply."""
-        upload = self.context.upload if self._name == _UPLOADS else None
+        """Sends the call on a link, and returns the reply."""
+        upload = self.context.upload if self._name in METHODS and METHODS[self._name].uploads else None
         link.write(self._request(upload is not None))
         if upload is None:
             return await self._reply(link)
@@ -88,7 +96,10 @@ class _Call:
         return message
 
     async def _upload(self, link: Link, blocks: AsyncIterable[bytes]) -> None:
-        """If the caller's side fails, the link is closed, so that no file is left half written."""
+        """Passes an upload on.
+
+        If the caller's side fails, it closes the link, so that no file is half written.
+        """
         self.has_uploaded = True
         try:
             with suppress(ConnectionLost):
@@ -102,31 +113,34 @@ class _Call:
 
 
 class Forwarder:
-    def __init__(self, service: Service, links: Links, own_name: str) -> None:
-        self.under_way = 0
-        """Calls that end by themselves."""
-        self._service = service
+    """Makes calls on other nodes, as their callers."""
+
+    def __init__(self, auth: Authenticator, links: Links, own_name: str) -> None:
+        self.under_way: set[_Call] = set()
+        """The calls that will end by themselves."""
+        self._auth = auth
         self._links = links
         self._own_name = own_name
 
-    async def carry(
+    async def forward(
         self, member: Member, context: Context, name: str, parameters: Any, patient: bool = True, **more: Any
     ) -> Any:
-        link, result = await self.carry_and_hold(member, context, name, parameters, patient, **more)
+        """Makes a call on another node, and returns its result.
+
+        Unless `patient`, only a call that was sent is tried again. `more` goes into its `about`.
+        """
+        link, result = await self.forward_and_hold(member, context, name, parameters, patient, **more)
         self._links.give_back(link)
         return result
 
     async def ask(self, member: Member, name: str, parameters: Any, patient: bool = False) -> Any:
-        """A question of this node's own."""
-        return await self.carry(member, self.own_context(), name, parameters, patient)
+        """Asks a question of this node's own."""
+        return await self.forward(member, own_context(), name, parameters, patient)
 
-    def own_context(self) -> Context:
-        return Context(self._service, DAEMON, lambda *_: None, CallId.new(), "node")
-
-    async def carry_and_hold(
+    async def forward_and_hold(
         self, member: Member, context: Context, name: str, parameters: Any, patient: bool = True, **more: Any
     ) -> tuple[Link, Any]:
-        """The link is then the caller's. Unless `patient`, only a call that was sent is tried again."""
+        """Does as `forward` does, and also returns the link, which the caller must then close."""
         about = {
             "call": context.call_id.name,
             "trace": context.trace or "",
@@ -135,14 +149,15 @@ class Forwarder:
             "via": self._own_name,
             **more,
         }
-        is_finite, token = name != "tie", None if context.caller.by_key else context.caller.token
+        token = None if context.caller.by_key else context.caller.token
         call = _Call(context, name, parameters, about)
-        self.under_way += is_finite
+        if not (name in METHODS and METHODS[name].endless):
+            self.under_way.add(call)
         try:
-            async with self._service.access.while_valid(token) if token else nullcontext():
+            async with self._auth.while_valid(token) if token else nullcontext():
                 return await self._try_until_answered(member, call, patient)
         finally:
-            self.under_way -= is_finite
+            self.under_way.discard(call)
 
     async def _try_until_answered(self, member: Member, call: _Call, patient: bool) -> tuple[Link, Any]:
         failing_since, breaks = time.monotonic(), 0
@@ -166,7 +181,7 @@ class Forwarder:
             except ConnectionLost:
                 if link:
                     call.may_have_run, breaks, failing_since = True, breaks + 1, time.monotonic()
-                    member.miss(failing_since)
+                    member.note_silence(failing_since)
             finally:
                 if link:
                     link.close()
@@ -175,11 +190,9 @@ class Forwarder:
             is_late = time.monotonic() - failing_since > member.patience_s + DIAL_S
             if is_late or call.has_uploaded or breaks > _MAX_BREAKS or not (patient or breaks):
                 problem = f"Node {member.report.name} cannot be reached from {self._own_name}"
-                raise (
-                    call_lost(problem)
-                    if breaks or call.has_uploaded
-                    else Unreachable(f"{problem}. Try again.")
-                )
+                if breaks or call.has_uploaded:
+                    raise call_lost(problem)
+                raise Unreachable(f"{problem}. Try again.")
             await asyncio.sleep(_PAUSE_S)
         if not (patient or breaks):
             raise Unreachable(f"Node {member.report.name} is gone.")

@@ -4,8 +4,8 @@ import asyncio
 import time
 from contextlib import suppress
 
-from vmpool.cluster.nats_connection import NatsUnavailable, NatsConnection
 from vmpool.cluster.members import BEAT_S, Members
+from vmpool.cluster.nats_connection import NatsConnection, NatsUnavailable
 from vmpool.cluster.reports import Report, report_of
 from vmpool.config import split_address
 from vmpool.service.service import Service
@@ -13,57 +13,65 @@ from vmpool.service.service import Service
 _SOONEST_S = 0.1
 _FOR_EACH_NODE_S = 0.002
 """Every node reads every report, so a large cluster reports less often."""
-_RENEW_TERMS_S = 3600
+_RENEW_QUOTAS_S = 3600
 
 
 class Heartbeat:
-    def __init__(self, service: Service, nats: NatsConnection, members: Members, tag: str, port: int) -> None:
+    """Tells the other nodes of this one, and of the quotas that its configuration sets."""
+
+    def __init__(self, service: Service, nats: NatsConnection, members: Members, port: int) -> None:
         self.phase: str | None = "starting"
         """None while the service decides the state."""
         self._service = service
         self._nats = nats
         self._members = members
-        self._tag = tag
+        self._tag = service.local.store.tag
         self._port = port
         self._lock = asyncio.Lock()
         self._sent: Report | None = None
         self._sent_at = 0.0
-        self._terms_of: object = None
-        self._terms_at = 0.0
+        self._quotas_of: object = None
+        self._quotas_at = 0.0
         nats.on_up.append(self._forget)
 
     def report(self) -> Report:
-        service = self._service
-        state = self.phase or service.admission.closed or ("unready" if service.unready else "serving")
-        return report_of(service, self._tag, self._nats.config.node, self._address(), state)
+        """Returns this node's report as it is now."""
+        return report_of(
+            self._service, self._nats.config.node, self._address(), self.phase or self._service.state
+        )
+
+    async def announce(self, phase: str | None) -> None:
+        """Publishes a step of the node's start or end at once."""
+        self.phase = phase
+        await self.publish()
 
     async def run(self) -> None:
-        """It polls, so that a claim does nothing for the cluster's sake."""
+        """Publishes for ever. It polls, so that a claim does nothing for the sake of the cluster."""
         while True:
             await self.publish()
             await asyncio.sleep(min(BEAT_S, max(_SOONEST_S, _FOR_EACH_NODE_S * len(self._members))))
 
     async def publish(self) -> None:
+        """Publishes the report if it has changed or is due."""
         async with self._lock:
-            report, now, counted = self.report(), time.monotonic(), self._service.access.counted
+            report, now, counted = self.report(), time.monotonic(), self._service.local.rates.counted
             report.calls = dict(counted)
             counted.clear()
-            is_news = not self._sent or report != self._sent.model_copy(update={"time": report.time})
-            if self._nats.up_since and (is_news or report.calls or now - self._sent_at > 0.9 * BEAT_S):
+            has_changed = not self._sent or report != self._sent.model_copy(update={"time": report.time})
+            if self._nats.up_since and (has_changed or report.calls or now - self._sent_at > 0.9 * BEAT_S):
                 with suppress(NatsUnavailable):
-                    await self._publish_terms(now)
+                    await self._publish_quotas(now)
                     await self._members.table.put(f"report.{self._tag}", report.model_dump())
                     self._sent, self._sent_at = report, now
 
-    async def _publish_terms(self, now: float) -> None:
-        if (
-            config := self._service.config.now
-        ) is not self._terms_of or now - self._terms_at > _RENEW_TERMS_S:
-            await self._members.table.put(f"terms.{self._tag}", self._service.admission.quotas.own_table())
-            self._terms_of, self._terms_at = config, now
+    async def _publish_quotas(self, now: float) -> None:
+        config = self._service.config.now
+        if config is not self._quotas_of or now - self._quotas_at > _RENEW_QUOTAS_S:
+            await self._members.table.put(f"terms.{self._tag}", self._service.local.quotas.own_table())
+            self._quotas_of, self._quotas_at = config, now
 
     def _forget(self) -> None:
-        self._sent = self._terms_of = None
+        self._sent = self._quotas_of = None
 
     def _address(self) -> str:
         config = self._nats.config

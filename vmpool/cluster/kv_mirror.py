@@ -1,4 +1,4 @@
-"""One bucket of NATS's key-value store, whose sealed records this node follows."""
+"""Follows one bucket of NATS's key-value store, whose records are encrypted."""
 
 import asyncio
 import json
@@ -12,7 +12,7 @@ from nats.js.errors import BucketNotFoundError, KeyWrongLastSequenceError
 from nats.js.kv import KeyValue
 
 from vmpool import deadlines
-from vmpool.cluster.nats_connection import ANSWER_S, NatsUnavailable, NatsConnection
+from vmpool.cluster.nats_connection import ANSWER_S, NatsConnection, NatsUnavailable
 from vmpool.cluster.secret import DecryptionError
 from vmpool.errors import HostError
 from vmpool.host.tasks import minding_cancellation
@@ -23,10 +23,20 @@ _CATCH_UP_S = 1.5 * deadlines.SCALE
 
 
 class KvMirror:
-    def __init__(self, nats: NatsConnection, kind: str, ttl_s: float | None = None, mirrored: bool = True) -> None:
-        self.on_load: Callable[[], object] = lambda: None
-        """Every record is about to come again."""
-        self.on_record: Callable[[str, Any], object] = lambda *_: None
+    """Keeps a copy of a bucket, or only passes its records on. It loads anew with each connection."""
+
+    def __init__(
+        self,
+        nats: NatsConnection,
+        kind: str,
+        ttl_s: float | None = None,
+        mirrored: bool = True,
+        on_load: Callable[[], object] = lambda: None,
+        on_record: Callable[[str, Any], object] = lambda *_: None,
+    ) -> None:
+        """`on_load` is called before every record comes again, and `on_record` with each key and value."""
+        self._on_load = on_load
+        self._on_record = on_record
         self.records: dict[str, Any] = {}
         """If it is `mirrored`. They stay while NATS is away."""
         self.has_unreadable = False
@@ -43,11 +53,15 @@ class KvMirror:
         nats.on_connect.append(self._open)
 
     async def put(self, key: str, value: object) -> None:
+        """Writes a record."""
         async with self._nats.request():
             await self._bucket.put(key, self._seal(key, value))
 
     async def swap(self, key: str, value: object) -> bool:
-        """Writes it unless the record has changed unseen. Either way `records` is current afterwards."""
+        """Writes a record unless it has changed unseen, and says whether it did.
+
+        `records` is current afterwards.
+        """
         async with self._nats.request():
             try:
                 await self._bucket.update(key, self._seal(key, value), self._revisions.get(key))
@@ -58,7 +72,7 @@ class KvMirror:
         return won
 
     async def delete(self, key: str) -> None:
-        """Unless the record has changed unseen."""
+        """Deletes a record unless it has changed unseen."""
         with suppress(NatsUnavailable):
             async with self._nats.request():
                 await self._bucket.delete(key, self._revisions.get(key))
@@ -70,7 +84,10 @@ class KvMirror:
                 await self._catch_up()
 
     async def _catch_up(self) -> None:
-        """Those who wait share the next round, so that strangers cannot cause more than one at a time."""
+        """Waits for the last write.
+
+        Waiters share the next round, so that bad tokens cause one request at a time.
+        """
         before = self._rounds
         async with self._round, self._nats.request(_CATCH_UP_S):
             if self._last_whole_round > before:
@@ -97,7 +114,7 @@ class KvMirror:
         watcher = await self._bucket.watchall(inactive_threshold=10 * ANSWER_S)
         self._revisions, self.has_unreadable = {}, False
         records: dict[str, Any] = {}
-        self.on_load()
+        self._on_load()
         while entry := await watcher.updates(ANSWER_S):  # type: ignore[no-untyped-call]
             self._take(entry, records)
         self.records = records
@@ -126,6 +143,6 @@ class KvMirror:
         if value is not None:
             if self._mirrored:
                 records[key] = value
-            self.on_record(key, value)
+            self._on_record(key, value)
         self._seen = max(self._seen, entry.revision or 0)
         self._progress.set()

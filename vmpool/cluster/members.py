@@ -1,4 +1,4 @@
-"""The other nodes, and whether each is alive. A report and a direct answer are both signs of life."""
+"""Knows the other nodes, and whether each is alive. A report and a direct answer are both signs of life."""
 
 import asyncio
 import logging
@@ -10,14 +10,13 @@ from typing import Any
 from pydantic import ValidationError
 
 from vmpool import deadlines
+from vmpool.cluster.kv_mirror import KvMirror
 from vmpool.cluster.nats_connection import NatsConnection
 from vmpool.cluster.reports import RETURNING, Report
-from vmpool.cluster.kv_mirror import KvMirror
 from vmpool.errors import HostError, SandboxGone
 from vmpool.host.tasks import Tasks
 from vmpool.service.quotas import QuotaTable
-from vmpool.service.service import Service
-from vmpool.service.store import Store
+from vmpool.service.state import LocalState
 
 log = logging.getLogger(__name__)
 
@@ -30,18 +29,22 @@ _LOOK_S = 0.25
 
 
 class Member:
+    """Stands for another node."""
+
     def __init__(self, report: Report) -> None:
         self.report = report
         self.heard_at = time.monotonic()
-        self.missed_since: float | None = None
+        self.silent_since: float | None = None
         self.probe_at = 0.0
         self.was_lost = False
 
-    def hear(self) -> None:
-        self.heard_at, self.missed_since = time.monotonic(), None
+    def note_alive(self) -> None:
+        """Records a sign of life."""
+        self.heard_at, self.silent_since = time.monotonic(), None
 
-    def miss(self, since: float) -> None:
-        self.missed_since = self.missed_since or max(since, self.heard_at)
+    def note_silence(self, since: float) -> None:
+        """Records that it has not answered since this time, unless it was silent before."""
+        self.silent_since = self.silent_since or max(since, self.heard_at)
 
     @property
     def patience_s(self) -> float:
@@ -49,7 +52,7 @@ class Member:
 
     @property
     def is_lost(self) -> bool:
-        return self.missed_since is not None and time.monotonic() - self.missed_since > self.patience_s
+        return self.silent_since is not None and time.monotonic() - self.silent_since > self.patience_s
 
     @property
     def is_gone(self) -> bool:
@@ -57,15 +60,16 @@ class Member:
 
     @property
     def takes_claims(self) -> bool:
-        return self.report.state == "serving" and self.missed_since is None
+        return self.report.state == "serving" and self.silent_since is None
 
     @property
     def state(self) -> str:
         if self.report.state == "stopped" or (self.report.state in RETURNING and not self.is_lost):
             return self.report.state
-        return "lost" if self.is_lost else "silent" if self.missed_since else self.report.state
+        return "lost" if self.is_lost else "silent" if self.silent_since else self.report.state
 
     def as_error(self) -> SandboxGone:
+        """Returns the error for a call to one of its sandboxes, once it is gone."""
         what = "was stopped" if self.report.state == "stopped" else "does not answer"
         return SandboxGone(
             f"The sandbox is lost: its node, {self.report.name}, {what}. Unless the node comes back with it, "
@@ -75,16 +79,17 @@ class Member:
 
 
 class Members:
-    def __init__(self, service: Service, store: Store, nats: NatsConnection) -> None:
-        self.table = KvMirror(nats, "nodes", REMEMBERED_S, mirrored=False)
-        self.table.on_record = self._on_record
+    """Holds the other nodes by their tags, and counts their tenants towards the quotas."""
+
+    def __init__(self, local: LocalState, nats: NatsConnection) -> None:
+        self.table = KvMirror(nats, "nodes", REMEMBERED_S, mirrored=False, on_record=self._on_record)
         self.twin: Report | None = None
         """What NATS held under this node's own tag when it connected."""
-        self._service = service
-        self._store = store
+        self._local = local
+        self._store = store = local.store
         self._nats = nats
         self._by_tag: dict[str, Member] = {}
-        self._terms: dict[str, QuotaTable] = {}
+        self._quotas: dict[str, QuotaTable] = {}
         # So that a daemon which starts while NATS is away still finds them.
         for (text,) in store.execute("SELECT report FROM members WHERE tag != ?", store.tag):
             report = Report.model_validate_json(text)
@@ -97,7 +102,7 @@ class Members:
         return len(self._by_tag)
 
     async def find(self, tag: str | None) -> Member | None:
-        """None also for this node."""
+        """Returns the node with this tag, or None if it is unknown or is this one."""
         if tag is None or tag == self._store.tag:
             return None
         if tag not in self._by_tag or self._by_tag[tag].is_gone:
@@ -105,31 +110,37 @@ class Members:
         return self._by_tag.get(tag)
 
     def remember(self, report: Report) -> None:
+        """Stores a node's address in state.db."""
         brief = report.model_dump_json(include={"tag", "name", "address", "time", "state"})
         with suppress(HostError):
             self._store.execute("INSERT OR REPLACE INTO members VALUES (?, ?)", report.tag, brief)
 
-    def take(self, report: Report, is_fresh: bool = True) -> None:
+    def update(self, report: Report, is_fresh: bool = True) -> None:
+        """Takes a report. One that is not fresh was in NATS before this node connected."""
         known = self._by_tag.get(report.tag)
         if not known or (known.report.address, known.report.state) != (report.address, report.state):
             self.remember(report)
         member = self._by_tag[report.tag] = known or Member(report)
         is_old = not is_fresh and time.time() - report.time > _STALE_S
         if is_fresh or not (known or is_old):
-            member.hear()
+            member.note_alive()
         elif is_old and not known:
-            member.missed_since, member.was_lost = time.monotonic() - 2 * deadlines.PICK_UP_S, True
-        elif known and known.missed_since is None and known.report.time > report.time:
+            member.silent_since, member.was_lost = time.monotonic() - 2 * deadlines.PICK_UP_S, True
+        elif known and known.silent_since is None and known.report.time > report.time:
             return
         was, member.report = known and known.report.state, report
         self._count(member)
         if was != report.state:
-            self._gather_terms()
-        for tenant, calls in report.calls.items() if is_fresh else ():
-            self._service.access.charge(tenant, calls)
+            self._gather_quotas()
+        if is_fresh:
+            for tenant, calls in report.calls.items():
+                self._local.rates.charge(tenant, calls)
 
     async def watch(self, probe: Callable[[Member], Coroutine[Any, Any, None]]) -> None:
-        """Silence counts only while this node listens. A node that is missed is asked directly."""
+        """Looks for silent nodes for ever, and asks each directly.
+
+        Silence counts only while this node listens.
+        """
         probes, listening_since = Tasks(), time.monotonic()
         try:
             while True:
@@ -141,8 +152,8 @@ class Members:
                 for member in self:
                     is_silent = now - max(member.heard_at, listening_since) > SILENT_S
                     if member.report.state != "stopped" and is_silent:
-                        member.miss(listening_since)
-                    if member.missed_since and now > member.probe_at:
+                        member.note_silence(listening_since)
+                    if member.silent_since and now > member.probe_at:
                         member.probe_at = now + BEAT_S * (5 if member.is_gone else 1)
                         probes.start(probe(member))
                     self._note_change(member)
@@ -152,46 +163,46 @@ class Members:
     def _on_record(self, key: str, value: Any) -> None:
         kind, _, tag = key.partition(".")
         if kind == "terms" and tag != self._store.tag:
-            self._terms[tag] = value
-            self._gather_terms()
+            self._quotas[tag] = value
+            self._gather_quotas()
         elif kind == "report":
             with suppress(ValidationError):
                 report = Report.model_validate(value)
                 if tag == self._store.tag:
                     self.twin = report
                 else:
-                    self.take(report, is_fresh=self._nats.up_since is not None)
+                    self.update(report, is_fresh=self._nats.up_since is not None)
 
     def _count(self, member: Member) -> None:
-        holdings = self._service.admission.quotas.holdings
+        usage_by_node = self._local.quotas.usage_by_node
         if member.is_gone:
-            holdings.pop(member.report.tag, None)
+            usage_by_node.pop(member.report.tag, None)
         else:
-            holdings[member.report.tag] = member.report.tenants
+            usage_by_node[member.report.tag] = member.report.tenants
 
-    def _gather_terms(self) -> None:
+    def _gather_quotas(self) -> None:
         distinct: list[QuotaTable] = []
         for member in self:
-            terms = self._terms.get(member.report.tag)
-            if terms and not member.is_gone and terms not in distinct and any(terms.values()):
-                distinct.append(terms)
-        self._service.admission.quotas.other_tables = distinct
+            table = self._quotas.get(member.report.tag)
+            if table and not member.is_gone and table not in distinct and any(table.values()):
+                distinct.append(table)
+        self._local.quotas.other_tables = distinct
 
     def _note_change(self, member: Member) -> None:
         report = member.report
         if member.is_gone and time.time() - report.time > REMEMBERED_S:
             del self._by_tag[report.tag]
-            self._terms.pop(report.tag, None)
+            self._quotas.pop(report.tag, None)
             with suppress(HostError):
                 self._store.execute("DELETE FROM members WHERE tag = ?", report.tag)
         if (is_lost := member.is_lost and report.state != "stopped") == member.was_lost:
             return
         member.was_lost = is_lost
         self._count(member)
-        self._gather_terms()
+        self._gather_quotas()
         if is_lost:
             count = sum(holding.sandboxes for holding in report.tenants.values())
             log.warning("Node %s does not answer. It is lost, with its %d sandboxes", report.name, count)
         else:
             log.info("Node %s is back", report.name)
-        self._service.audit.add("node", name=report.name, outcome="lost" if is_lost else "back")
+        self._local.audit.add("node", name=report.name, outcome="lost" if is_lost else "back")

@@ -1,4 +1,4 @@
-"""The connection to NATS. Each one starts afresh, since NATS may have lost anything in between."""
+"""Keeps the connection to NATS. Each one starts afresh, since NATS may have lost anything in between."""
 
 import asyncio
 import itertools
@@ -31,16 +31,18 @@ _RETRY_S = 0.5
 
 
 class NatsUnavailable(HostError):
-    """NATS did not do it, or may not have."""
+    """Says that NATS did not do what was asked, or may not have."""
 
 
 class JoinRefused(HostError):
-    """This node must not join."""
+    """Says that this node must not join the cluster."""
 
 
 class NatsConnection:
+    """Connects to one NATS server after another, and tells its subscribers of each connection."""
+
     def __init__(self, config: ClusterConfig, secret: Secret) -> None:
-        """Blocks."""
+        """Reads the login and the certificates. Blocks."""
         self.config = config
         self.secret = secret
         self.problem: str | None = "it has not answered yet"
@@ -57,9 +59,11 @@ class NatsConnection:
         self._dropped: asyncio.Future[str] | None = None
 
     def bucket(self, kind: str) -> str:
+        """Returns the name of one of this cluster's buckets."""
         return f"{self.config.name}_{kind}"
 
     async def stay_connected(self) -> None:
+        """Connects, and reconnects for ever."""
         for url in itertools.cycle(random.sample(self.config.nats, len(self.config.nats))):
             refusal = None
             try:
@@ -67,7 +71,7 @@ class NatsConnection:
             except JoinRefused as error:
                 problem, refusal = str(error), error
             except (NatsError, OSError, NatsUnavailable) as error:
-                problem = _words(error)
+                problem = _describe(error)
             except Exception as error:
                 log.exception("The connection to NATS failed")
                 problem = repr(error)
@@ -79,12 +83,16 @@ class NatsConnection:
             await asyncio.sleep(_RETRY_S * (0.5 + random.random()))
 
     def drop(self, why: str) -> None:
+        """Ends the connection, so that the next one loads everything anew."""
         if self._dropped and not self._dropped.done():
             self._dropped.set_result(why)
 
     @asynccontextmanager
     async def request(self, seconds: float = ANSWER_S) -> AsyncIterator[None]:
-        """Raises NatsUnavailable for each failure. One that is no plain refusal also ends the connection."""
+        """Wraps a request, and raises NatsUnavailable for each failure.
+
+        A failure that is no plain refusal also ends the connection.
+        """
         dropped = self._dropped
         if not dropped or dropped.done():
             raise NatsUnavailable(f"NATS is away: {self.problem or 'the connection was lost'}.")
@@ -93,15 +101,15 @@ class NatsConnection:
                 yield
         except (NatsError, OSError) as error:
             if dropped is self._dropped and not (isinstance(error, APIError) and error.description):
-                self.drop(_words(error))
-            raise NatsUnavailable(f"NATS failed: {_words(error)}.") from None
+                self.drop(_describe(error))
+            raise NatsUnavailable(f"NATS failed: {_describe(error)}.") from None
 
     async def _connect(self, url: str) -> str:
-        """Gives the reason why the connection ended."""
+        """Serves one connection, and returns the reason why it ended."""
 
         async def note_end() -> None:
             if not dropped.done():
-                dropped.set_result(_words(client.last_error or ConnectionError("it hung up")))
+                dropped.set_result(_describe(client.last_error or ConnectionError("it hung up")))
 
         async def ignore(_: Exception) -> None:
             """What matters also fails a request, or ends the connection."""
@@ -137,7 +145,7 @@ async def _within(seconds: float) -> AsyncIterator[None]:
             yield
 
 
-def _words(error: Exception) -> str:
+def _describe(error: Exception) -> str:
     if isinstance(error, TimeoutError):
         return "it did not answer in time"
     if isinstance(error, APIError) and error.description:
@@ -149,7 +157,7 @@ def _words(error: Exception) -> str:
 
 
 def _own_host(url: str) -> str:
-    """Blocks, and sends nothing."""
+    """Returns this host's address on the way to a server. It blocks, and sends nothing."""
     family, kind, _, _, address = socket.getaddrinfo(urlsplit(url).hostname, 1, type=socket.SOCK_DGRAM)[0]
     with socket.socket(family, kind) as probe:
         probe.connect(address)

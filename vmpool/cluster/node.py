@@ -1,43 +1,28 @@
-"""Puts the cluster's parts together, and sends each call where it belongs."""
+"""Makes the service a node of a cluster: it joins, routes each call, and leaves."""
 
 import asyncio
-import socket
 import time
-from collections import Counter
-from collections.abc import Mapping
 from contextlib import suppress
-from pathlib import Path
 from typing import Any
 
 from nats.js import JetStreamContext
 
 from vmpool import deadlines, ids, metrics
-from vmpool.cluster import certificates
-from vmpool.cluster.nats_connection import NatsUnavailable, NatsConnection, JoinRefused
-from vmpool.cluster.forwarder import Forwarder
-from vmpool.cluster.blob_store import BlobStore
-from vmpool.cluster.fan_out import FanOut
-from vmpool.cluster.links import ConnectionLost, Links
-from vmpool.cluster.members import SILENT_S, Member, Members
-from vmpool.cluster.port_proxy import PortProxy
-from vmpool.cluster.placement import CLAIMS, Placement
+from vmpool.cluster.cluster import Cluster
 from vmpool.cluster.heartbeat import Heartbeat
+from vmpool.cluster.links import ConnectionLost
+from vmpool.cluster.members import SILENT_S, Member
+from vmpool.cluster.nats_connection import JoinRefused, NatsUnavailable
+from vmpool.cluster.placement import Placement
 from vmpool.cluster.reports import Report
-from vmpool.cluster.secret import Secret, read_line
-from vmpool.cluster.snapshots import Snapshots
-from vmpool.cluster.kv_mirror import KvMirror
-from vmpool.cluster.templates import SharedTemplates
-from vmpool.cluster.tokens import SharedTokens
-from vmpool.config import Config
-from vmpool.config.cluster import ClusterConfig
-from vmpool.errors import HostError, VmpoolError, going_away
-from vmpool.host.tasks import Tasks, in_thread
+from vmpool.cluster.status import cluster_status
+from vmpool.errors import VmpoolError, going_away
+from vmpool.host.tasks import Tasks, in_thread, until
 from vmpool.service.api.context import Context
-from vmpool.service.peers import Here
+from vmpool.service.api.dispatch import RunHere
+from vmpool.service.api.method import Method, Route
 from vmpool.service.service import Service
-from vmpool.service.store import Store
 
-_FORMAT = 1
 _FIRST_TRY_S = 10 * deadlines.SCALE
 _LAST_CALLS_S = 10 * deadlines.SCALE
 _TIDY_S = 30
@@ -45,177 +30,132 @@ _SWEEP_S = 3600
 
 
 class Node:
-    def __init__(
-        self, config: ClusterConfig, service: Service, store: Store, state_dir: Path, listener: socket.socket
-    ) -> None:
-        secret = Secret(read_line(config.secret_file, "cluster.secret_file"), config.name)
-        self.own_name = config.node
-        self.listening, dialling = certificates.contexts(secret, store.tag)
-        self._service = service
-        self._tag = store.tag
+    """Implements `Router`, and runs the cluster's background work."""
+
+    def __init__(self, cluster: Cluster, service: Service, port: int) -> None:
+        self.cluster = cluster
+        self.heartbeat = Heartbeat(service, cluster.nats, cluster.members, port)
+        self.placement = Placement(service, cluster)
+        self._local = service.local
         self._is_leaving = False
         self._tasks = Tasks()
-        self._nats = nats = NatsConnection(config, secret)
-        # The order is that in which they load.
-        self._about = KvMirror(nats, "about")
-        nats.on_connect.append(self._check_cluster)
-        self._members = members = Members(service, store, nats)
-        nats.on_connect.append(self._check_for_a_twin)
-        self._tokens = SharedTokens(store, nats)
-        self._blobs = BlobStore(nats, state_dir)
-        self._snapshots = Snapshots(service, nats, members, self._blobs, store.tag)
-        self._templates = SharedTemplates(service.config, nats, members, self._blobs, state_dir, store.tag)
-        self.reporter = Heartbeat(service, nats, members, store.tag, listener.getsockname()[1])
-        self._links = Links(dialling)
-        self._forwarder = forwarder = Forwarder(service, self._links, config.node)
-        self._gathering = gathering = FanOut(members, forwarder, nats, self.reporter)
-        self.placing = Placement(service, members, forwarder, gathering, self._snapshots)
-        self._passages = PortProxy(service, members, forwarder)
-        self.find_key, self.visit = gathering.find_key, self._passages.visit
-        self._gathered = {
-            "list": gathering.list_all,
-            "usage": gathering.usage,
-            "status": gathering.status,
-            "quarantine": gathering.quarantine,
-        }
-        service.peers = self
-        service.shelf.catalog = self._snapshots
-        service.access.learn_new_tokens = self._tokens.catch_up
-        service.network.on_foreign_key = self._passages.follow_key
-
-    @property
-    def nats_problem(self) -> str | None:
-        return self._nats.problem
-
-    def census(self) -> Mapping[str, int]:
-        states = (self.reporter.report().state, *(member.state for member in self._members))
-        return {"serving": 0, "lost": 0, **Counter(states)}
-
-    def have_pool(self, name: str) -> bool:
-        return any(name in member.report.pools for member in self._members if not member.is_gone)
+        cluster.nats.on_connect.append(self._check_for_a_twin)
 
     async def join(self) -> None:
-        """Before the service starts. A node starts without NATS too, but not with the wrong secret."""
-        await in_thread(self._blobs.clear_scratch)
-        self._members.remember(self.reporter.report())
-        self._nats.first_try = asyncio.get_running_loop().create_future()
-        self._tasks.start(self._nats.stay_connected())
-        await asyncio.wait([self._nats.first_try], timeout=_FIRST_TRY_S)
-        if self._nats.first_try.done() and (refusal := self._nats.first_try.result()):
-            raise refusal
-        self._tasks.start(self.reporter.run())
+        """Connects to NATS, before the service starts.
 
-    async def prepare(self, config: Config) -> None:
-        await self._templates.prepare(config)
+        A node starts without NATS too, but not with the wrong secret.
+        """
+        nats = self.cluster.nats
+        await in_thread(self.cluster.blobs.clear_scratch)
+        self.cluster.members.remember(self.heartbeat.report())
+        nats.first_try = asyncio.get_running_loop().create_future()
+        self._tasks.start(nats.stay_connected())
+        await asyncio.wait([nats.first_try], timeout=_FIRST_TRY_S)
+        if nats.first_try.done() and (refusal := nats.first_try.result()):
+            raise refusal
+        self._tasks.start(self.heartbeat.run())
 
     async def begin_serving(self) -> None:
-        """The other nodes may pass claims on from now."""
-        self.reporter.phase = None
-        await self.reporter.publish()
-        self._tasks.start(self._members.watch(self._probe))
-        for upkeep in (self._tokens, self._templates.reconciler, *self._snapshots.reconcilers):
+        """Lets the other nodes pass claims on, and starts the sharing of tokens, templates and snapshots."""
+        cluster = self.cluster
+        await self.heartbeat.announce(None)
+        self._tasks.start(cluster.members.watch(self._probe))
+        for upkeep in (cluster.tokens, cluster.templates.reconciler, *cluster.catalog.reconcilers):
             self._tasks.start(upkeep.run())
         self._tasks.start(self._tidy())
 
     async def finish_calls(self) -> None:
-        """Those that it passed on would end with this node, so they get a while."""
+        """Gives the calls that this node passed on a while to finish, since they would end with it."""
         self._is_leaving = True
-        self.reporter.phase = self._service.ending.result()
-        await self.reporter.publish()
-        give_up = time.monotonic() + _LAST_CALLS_S
-        while self._forwarder.under_way and time.monotonic() < give_up:
-            await asyncio.sleep(0.01)
+        await self.heartbeat.announce(self._local.phase.ending.result())
+        with suppress(TimeoutError):
+            async with asyncio.timeout(_LAST_CALLS_S):
+                await until(lambda: not self.cluster.forwarder.under_way)
 
     async def leave(self) -> None:
-        if self.reporter.phase == "stopping":
-            self.reporter.phase = "stopped"
-            await self.reporter.publish()
-        for tasks in (self._tasks, self._snapshots.transfers, self._passages.tasks, self.placing.untying):
+        """Tells the other nodes of a stop, and ends the background work."""
+        cluster = self.cluster
+        if self.heartbeat.phase == "stopping":
+            await self.heartbeat.announce("stopped")
+        for tasks in (self._tasks, cluster.catalog.transfers, cluster.port_proxy.tasks, self.placement.tasks):
             tasks.cancel()
             await tasks.wait()
-        self._links.close_idle(0)
+        cluster.links.close_idle(0)
 
-    async def route(self, context: Context, name: str, parameters: dict[str, Any], here: Here) -> Any:
-        sandbox = parameters.get("sandbox")
-        if not context.via:
-            if self._is_leaving and (sandbox is not None or name in CLAIMS) and not self._has(sandbox):
-                # Clients wait this out, and a balancer gives them another node.
-                raise going_away("restarting")
-            if sandbox is None and name in CLAIMS:
-                return await self.placing.place(context, name, parameters, here)
-            if name in self._gathered:
-                return await self._gathered[name](context, parameters, here)
-            is_elsewhere = isinstance(sandbox, str) and name != "token.create" and not self._has(sandbox)
-            if is_elsewhere and (owner := await self._members.find(ids.tag_in_id(str(sandbox)))):
-                result = await self._forwarder.carry(owner, context, name, parameters)
+    async def route(self, context: Context, method: Method, request: Any, here: RunHere) -> Any:
+        """Makes a call on the node or the nodes that its method's route names."""
+        fan_out = self.cluster.fan_out
+        match method.route:
+            case Route.PLACED if getattr(request, "sandbox", None) is None:
+                self._check_is_staying()
+                return await self.placement.place(context, method.name, request, here)
+            case Route.OWNER | Route.PLACED if request.sandbox is not None:
+                return await self._to_owner(context, method.name, request, here)
+            case Route.ALL | Route.REACHABLE:
+                found = await here(request)
+                ask = fan_out.ask_all if method.route is Route.ALL else fan_out.ask_reachable
+                for part in (
+                    await ask(context, method.name, request.model_dump(exclude_unset=True))
+                ).values():
+                    found += part
+                return sorted(found, key=lambda shown: shown["created_at"])
+            case Route.SUMMED:
+                own = await here(request)
+                await self.cluster.members.table.catch_up()
+                others = await fan_out.ask_reachable(context, method.name, {})
+                return cluster_status(
+                    self.cluster, self.heartbeat.report(), own, others, context.caller.admin
+                )
+            case Route.EACH_OWNER:
+                return await fan_out.ask_owners(context, method.name, request, here)
+        return await here(request)
+
+    async def _to_owner(self, context: Context, name: str, request: Any, here: RunHere) -> Any:
+        # By the table first, since a paused sandbox may have been moved here by hand.
+        if request.sandbox not in self._local.sandboxes.by_id:
+            self._check_is_staying()
+            if owner := await self.cluster.members.find(ids.tag_in_id(request.sandbox)):
+                parameters = request.model_dump(exclude_unset=True)
+                result = await self.cluster.forwarder.forward(owner, context, name, parameters)
                 metrics.PASSED_ON.labels("call").inc()
                 return result
-        return await (
-            self._on_tokens(name, parameters, here) if name.startswith("token.") else here(parameters)
-        )
+        return await here(request)
 
-    def _has(self, sandbox: object) -> bool:
-        """A paused one may have been moved here by hand."""
-        service = self._service
-        return isinstance(sandbox, str) and bool(
-            sandbox in service.roster.running or service.shelf.paused(sandbox)
-        )
-
-    async def _on_tokens(self, name: str, parameters: dict[str, Any], here: Here) -> Any:
-        if name != "token.mint":
-            await self._tokens.catch_up()
-        result = await here(parameters)
-        try:
-            await self._tokens.publish()
-        except NatsUnavailable as error:
-            if name.startswith("token.revoke"):
-                raise HostError(
-                    f"The token is revoked on {self.own_name}, and works on the other nodes until they hear "
-                    f"of that. {error}"
-                ) from None
-        return result
+    def _check_is_staying(self) -> None:
+        if self._is_leaving:
+            # Clients wait this out, and a balancer gives them another node.
+            raise going_away("restarting")
 
     async def _probe(self, member: Member) -> None:
+        cluster = self.cluster
         with suppress(ConnectionLost, VmpoolError, TimeoutError):
             async with asyncio.timeout(SILENT_S):
-                link = await self._links.take(member)
-                member.hear()
-                self._links.give_back(link)
-                self._members.take(Report.model_validate(await self._forwarder.ask(member, "node.report", {})))
-
-    async def _check_cluster(self, _: JetStreamContext) -> None:
-        about, name = self._about, self._nats.config.name
-        if "format" not in about.records and not about.has_unreadable:
-            await about.swap("format", _FORMAT)
-        if "format" not in about.records:
-            raise JoinRefused(
-                f"The cluster `{name}` on this NATS has another secret. Copy cluster.secret_file from one of "
-                "its nodes, or choose another cluster.name."
-            )
-        if about.records["format"] > _FORMAT:
-            raise JoinRefused(f"The cluster `{name}` was made by a newer vmpool. Upgrade this one.")
+                link = await cluster.links.take(member)
+                member.note_alive()
+                cluster.links.give_back(link)
+                report = await cluster.forwarder.ask(member, "node.report", {})
+                cluster.members.update(Report.model_validate(report))
 
     async def _check_for_a_twin(self, _: JetStreamContext) -> None:
-        twin = self._members.twin
-        if twin and twin.address != self.reporter.report().address:
+        twin = self.cluster.members.twin
+        if twin and twin.address != self.heartbeat.report().address:
             with suppress(ConnectionLost):
-                (await self._links.take(Member(twin))).close()
+                (await self.cluster.links.take(Member(twin))).close()
                 raise JoinRefused(
                     f"The node {twin.name} at {twin.address} has the same identity, so one's state directory "
                     "is a copy of the other's. Remove state.db from the copy."
                 )
 
     async def _tidy(self) -> None:
-        swept_at = time.monotonic()
+        cluster, swept_at = self.cluster, time.monotonic()
         while True:
             await asyncio.sleep(_TIDY_S)
-            self._links.close_idle()
-            # This also finds a watch that has stalled.
-            await asyncio.gather(
-                self._tokens.catch_up(), self._snapshots.catch_up(), self._templates.catch_up()
-            )
-            is_first = all(member.is_gone or member.report.tag > self._tag for member in self._members)
-            if is_first and self._nats.up_since and time.monotonic() - swept_at > _SWEEP_S:
+            cluster.links.close_idle()
+            await cluster.catch_up()
+            tag = self._local.store.tag
+            is_first = all(member.is_gone or member.report.tag > tag for member in cluster.members)
+            if is_first and cluster.nats.up_since and time.monotonic() - swept_at > _SWEEP_S:
                 swept_at = time.monotonic()
                 with suppress(NatsUnavailable):
-                    await self._blobs.sweep()
+                    await cluster.blobs.sweep()

@@ -1,4 +1,4 @@
-"""Work that brings this node in line with NATS. It is done when there is news, and now and then."""
+"""Brings this node in line with NATS: after each change, and now and then."""
 
 import asyncio
 import logging
@@ -14,6 +14,8 @@ _FIRST_RETRY_S, _LONGEST_RETRY_S = 1, 60
 
 
 class Reconciler:
+    """Calls `work` for each of the `items`, and backs off from those that fail."""
+
     def __init__(
         self,
         nats: NatsConnection,
@@ -32,10 +34,11 @@ class Reconciler:
         nats.on_up += [self._failed.clear, self.wake]
 
     def wake(self, *_: object) -> None:
+        """Starts the next round at once."""
         self._due.set()
 
     async def run(self) -> None:
-        """An item that fails waits a while, and keeps no other waiting."""
+        """Does rounds for ever. An item that fails waits a while, and keeps no other waiting."""
         while True:
             self._due.clear()
             items = list(self._items())

@@ -1,4 +1,4 @@
-"""What a node tells the others of itself. They ignore fields that they do not know."""
+"""Defines what a node tells the others of itself. They ignore fields that they do not know."""
 
 import platform
 import time
@@ -16,6 +16,8 @@ RETURNING = ("starting", "restarting")
 
 
 class PoolReport(BaseModel):
+    """Describes one pool of a node."""
+
     ready: int
     waiting: int
     has_room: bool
@@ -25,6 +27,8 @@ class PoolReport(BaseModel):
 
 
 class Report(BaseModel):
+    """Describes a node, and what its tenants hold."""
+
     tag: str
     name: str
     address: str
@@ -49,24 +53,31 @@ def _own_cpu() -> str:
     return cpu_mark(cpu_identity())
 
 
-def report_of(service: Service, tag: str, name: str, address: str, state: str) -> Report:
-    admission, paused = service.admission, service.shelf.paused_bytes
-    pools = {
-        pool: PoolReport(
-            ready=service.pools[pool].ready_count,
-            waiting=service.pools[pool].waiting_count,
-            has_room=not service.pools[pool].is_failing
-            and admission.has_room_for(Resources.of(supply.source.origin_fields)),
-            runtime=supply.source.runtime.name,
-            snapshot=supply.saved.directory.name if supply.saved else None,
+def report_of(service: Service, name: str, address: str, state: str) -> Report:
+    """Describes this node."""
+    admission, paused = service.admission, service.local.saved.paused_bytes
+    pools = {}
+    for pool_name, source in service.pools.sources.items():
+        pool, origin = service.pools[pool_name], source.restorer.origin
+        pools[pool_name] = PoolReport(
+            ready=pool.ready_count,
+            waiting=pool.waiting_count,
+            has_room=not pool.is_failing and admission.has_room_for(Resources.of(origin)),
+            runtime=origin.runtime,
+            snapshot=source.saved.directory.name if source.saved else None,
         )
-        for pool, supply in service.pools.supplies.items()
-    }
-    tenants = {
-        tenant: TenantUsage(*admission.by_tenant.get(tenant, Resources())[:2], paused[tenant])
-        for tenant in {*admission.by_tenant, *paused}
-    }
-    own = {"tag": tag, "name": name, "address": address, "cpu": _own_cpu(), "machine": platform.machine()}
-    return Report.model_validate(
-        own | {"time": time.time(), "state": state, "pools": pools, "tenants": tenants}
+    tenants = {}
+    for tenant in {*admission.by_tenant, *paused}:
+        held = admission.by_tenant.get(tenant, Resources())
+        tenants[tenant] = TenantUsage(held.sandboxes, held.memory_mib, paused[tenant])
+    return Report(
+        tag=service.local.store.tag,
+        name=name,
+        address=address,
+        time=time.time(),
+        state=state,
+        cpu=_own_cpu(),
+        machine=platform.machine(),
+        pools=pools,
+        tenants=tenants,
     )

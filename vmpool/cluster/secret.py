@@ -1,4 +1,4 @@
-"""The cluster's secret, and the sealing of all that NATS is given. docs/cluster.md gives the format."""
+"""Holds the cluster's secret, and encrypts all that NATS is given. docs/cluster.md gives the format."""
 
 import hmac
 import os
@@ -19,10 +19,11 @@ _MAX_FILE_BYTES = 4096
 
 
 class DecryptionError(Exception):
-    """It was changed, or moved, or sealed with another secret or by a newer vmpool."""
+    """Says that a value was changed or moved, or was encrypted with another secret or by a newer vmpool."""
 
 
 def read_line(path: str, key: str) -> str:
+    """Reads a file of one line, which the configuration names under `key`."""
     try:
         with Path(path).open("rb") as file:
             text = decode(raw := file.read(_MAX_FILE_BYTES + 1)).strip()
@@ -36,6 +37,8 @@ def read_line(path: str, key: str) -> str:
 
 
 class Secret:
+    """Derives every key from the cluster's one secret."""
+
     def __init__(self, text: str, cluster: str) -> None:
         if len(text) < _SHORTEST:
             raise HostError(
@@ -45,21 +48,24 @@ class Secret:
         self._root = hmac.digest(text.encode(), f"vmpool cluster {cluster}".encode(), "sha256")
 
     def derive(self, use: str, data: bytes = b"") -> bytes:
+        """Returns a key for one use."""
         return hmac.digest(hmac.digest(self._root, use.encode(), "sha256"), data, "sha256")
 
     def name_for(self, data: bytes) -> str:
-        """A name that tells NATS nothing of the data."""
+        """Returns a name that tells NATS nothing of the data."""
         return self.derive("name", data)[:16].hex()
 
-    def seal(self, place: str, data: bytes) -> bytes:
+    def seal(self, location: str, data: bytes) -> bytes:
+        """Encrypts and authenticates a value, so that it opens only at this location."""
         salt = os.urandom(_SALT_BYTES)
-        return _VERSION + salt + AESGCM(self.derive("seal", salt)).encrypt(_NONCE, data, place.encode())
+        return _VERSION + salt + AESGCM(self.derive("seal", salt)).encrypt(_NONCE, data, location.encode())
 
-    def unseal(self, place: str, sealed: bytes) -> bytes:
+    def unseal(self, location: str, sealed: bytes) -> bytes:
+        """Decrypts a value, or raises DecryptionError."""
         salt, body = sealed[1 : 1 + _SALT_BYTES], sealed[1 + _SALT_BYTES :]
         if not sealed.startswith(_VERSION):
             raise DecryptionError
         try:
-            return AESGCM(self.derive("seal", salt)).decrypt(_NONCE, body, place.encode())
+            return AESGCM(self.derive("seal", salt)).decrypt(_NONCE, body, location.encode())
         except InvalidTag:
             raise DecryptionError from None

@@ -1,4 +1,4 @@
-"""A snapshot's files, and the images and programs that it needs, on their way to and from the blobs."""
+"""Moves a snapshot's files, and the images and programs that it needs, to and from the blob store."""
 
 from collections.abc import Iterable
 from functools import partial
@@ -8,10 +8,10 @@ from vmpool import paths
 from vmpool.cluster.blob_store import BlobStore
 from vmpool.cluster.chunks import Listing, Sources, are_same, pieces_in
 from vmpool.host.files import flush_files
-from vmpool.host.tasks import in_thread
-from vmpool.saved.artifacts import ArtifactStore, ArtifactRef, link_or_copy
-from vmpool.saved.store import Saved
 from vmpool.host.keyed_lock import KeyedLock
+from vmpool.host.tasks import in_thread
+from vmpool.saved.artifacts import ArtifactRef, ArtifactStore, link_or_copy
+from vmpool.saved.store import Saved
 
 OWN_FILES = ""
 Listings = dict[str, Listing]
@@ -19,41 +19,49 @@ Listings = dict[str, Listing]
 
 
 class SnapshotTransfer:
-    def __init__(self, blobs: BlobStore, kept: ArtifactStore) -> None:
+    """Packs and receives snapshots. It moves no image or program that the other end has already."""
+
+    def __init__(self, blobs: BlobStore, artifacts: ArtifactStore) -> None:
         self._blobs = blobs
-        self._kept = kept
+        self._artifacts = artifacts
         self._locks = KeyedLock()
         self._packed: Listings = {}
 
     async def pack(self, saved: Saved, scratch: Path, sources: Sources) -> Listings:
-        await in_thread(partial(saved.verify, self._kept))
+        """Lists a snapshot's files as pieces, and adds to `sources` where each can be read."""
+        await in_thread(partial(saved.verify, self._artifacts))
         files = [saved.directory / name for name in saved.manifest.checksums]
         listings = {OWN_FILES: await self._blobs.pack(files, scratch, sources)}
         return listings | {part.key: await self._pack_part(part, scratch, sources) for part in saved.parts}
 
-    async def receive(self, draft: Saved, listings: Listings) -> None:
-        def seal() -> None:
-            flush_files(draft.directory)
-            draft.manifest.write(draft.directory)
+    async def receive(self, staged: Saved, listings: Listings) -> None:
+        """Fills a staging directory with a snapshot's files, and stores what they need."""
 
-        for part in draft.parts:
+        def seal() -> None:
+            flush_files(staged.directory)
+            staged.manifest.write(staged.directory)
+
+        for part in staged.parts:
             async with self._locks[part.key]:
-                if not self._kept.entry_of(part).exists():
+                if not self._artifacts.entry_of(part).exists():
                     await self._receive_part(part, listings[part.key])
-        await self._blobs.receive(listings[OWN_FILES], draft.directory)
+        await self._blobs.receive(listings[OWN_FILES], staged.directory)
         await in_thread(seal)
 
     async def _pack_part(self, part: ArtifactRef, scratch: Path, sources: Sources) -> Listing:
-        """Most snapshots have the same parts, which are large."""
+        """Lists a program or an image.
+
+        The listing is cached, since most snapshots have the same large ones.
+        """
         known = self._packed.get(part.key)
         if not (known and all([await self._blobs.has(name) for name in pieces_in([known])])):
-            files = sorted(self._kept.entry_of(part).iterdir())
+            files = sorted(self._artifacts.entry_of(part).iterdir())
             self._packed[part.key] = await self._blobs.pack(files, scratch, sources)
         return self._packed[part.key]
 
     async def _receive_part(self, part: ArtifactRef, listing: Listing) -> None:
         def keep(files: Iterable[Path]) -> None:
-            with self._kept.adding(part) as entry:
+            with self._artifacts.adding(part) as entry:
                 for file in files:
                     if file == own:
                         link_or_copy(str(file), str(entry / file.name))

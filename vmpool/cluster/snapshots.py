@@ -4,26 +4,26 @@ import asyncio
 import dataclasses
 import logging
 import platform
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from vmpool.cluster.nats_connection import NatsUnavailable, NatsConnection
-from vmpool.cluster.reconciler import Reconciler
 from vmpool.cluster.blob_store import BlobStore, Incomplete
-from vmpool.cluster.snapshot_transfer import OWN_FILES, SnapshotTransfer
-from vmpool.cluster.members import Members
 from vmpool.cluster.chunks import Listing, Sources, pieces_in
-from vmpool.cluster.reports import Report, cpu_mark
 from vmpool.cluster.kv_mirror import KvMirror
+from vmpool.cluster.members import Members
+from vmpool.cluster.nats_connection import NatsConnection, NatsUnavailable
+from vmpool.cluster.reconciler import Reconciler
+from vmpool.cluster.reports import Report, cpu_mark
+from vmpool.cluster.snapshot_transfer import OWN_FILES, SnapshotTransfer
 from vmpool.errors import BadRequest, HostError, VmpoolError, host_error
 from vmpool.host.cpu import cpu_identity, cpu_mismatch
-from vmpool.host.tasks import Tasks
-from vmpool.saved.manifest import Manifest
-from vmpool.saved.store import Catalog, Saved
-from vmpool.service.service import Service
 from vmpool.host.keyed_lock import KeyedLock
+from vmpool.host.tasks import Tasks
+from vmpool.saved.catalog import SnapshotCatalog
+from vmpool.saved.manifest import Manifest
+from vmpool.saved.store import Saved, SavedStore
 
 log = logging.getLogger(__name__)
 
@@ -34,55 +34,68 @@ Record = dict[str, Any]
 
 
 def could_restore(report: Report, saved: Saved, from_disk: bool) -> bool:
+    """Tells whether another node has the runtime and the CPU that a snapshot needs."""
     manifest = saved.manifest
     runtimes = {pool.runtime for pool in report.pools.values()}
-    return manifest.origin["runtime"] in runtimes and (from_disk or report.cpu == cpu_mark(manifest.cpu))
+    return manifest.origin.runtime in runtimes and (from_disk or report.cpu == cpu_mark(manifest.cpu))
+
+
+def _without_files(record: Record) -> Saved:
+    return Saved(Path(), Manifest.parse(record["manifest"]))
 
 
 def _id_of(saved: Saved) -> str:
-    """It outlasts a change of name, and tells a snapshot from a later one of the same name."""
-    return f"{saved.manifest.lease['id']}-{round(saved.manifest.saved_at * 1e6)}"
+    """Identifies a snapshot across a change of name, and apart from a later one of the same name."""
+    return f"{saved.manifest.lease.id}-{round(saved.manifest.saved_at * 1e6)}"
 
 
-class Snapshots(Catalog):
-    def __init__(self, service: Service, nats: NatsConnection, members: Members, blobs: BlobStore, tag: str) -> None:
+class SharedCatalog(SnapshotCatalog):
+    """Adds the snapshots of other nodes to this host's. `SnapshotCatalog` describes the methods."""
+
+    def __init__(
+        self, saved: SavedStore, nats: NatsConnection, members: Members, blobs: BlobStore, tag: str
+    ) -> None:
+        super().__init__(saved)
         self.transfers = Tasks()
         self.reconcilers = (
             Reconciler(nats, "snapshot", self._own_keys, self._register, _LOOK_S),
             Reconciler(nats, "snapshot", self._own_keys, self._send, _LOOK_S),
         )
-        self._service = service
-        self._shelf = service.shelf
         self._nats = nats
         self._members = members
         self._blobs = blobs
         self._tag = tag
-        self._table = KvMirror(nats, "snapshots")
-        self._table.on_record = self._wake
+        self._table = KvMirror(nats, "snapshots", on_record=self._wake)
         self._locks = KeyedLock()
         self._fetching: dict[str, asyncio.Task[VmpoolError | None]] = {}
-        self._transfer = SnapshotTransfer(blobs, service.shelf.kept)
+        self._transfer = SnapshotTransfer(blobs, saved.artifacts)
         blobs.users.append(self._pieces)
 
-    def listed(self) -> Mapping[str, Saved]:
-        return {record["key"]: Saved(Path(), Manifest(**record["manifest"])) for record in self._live()}
+    def snapshots(self) -> dict[str, Saved]:
+        own = {key: saved for key, saved in super().snapshots().items() if not self.is_withdrawn(saved)}
+        return {record["key"]: _without_files(record) for record in self._live()} | own
+
+    def find(self, key: str) -> Saved | None:
+        if (own := self._saved.get(key)) and not self.is_withdrawn(own):
+            return own
+        return _without_files(record) if (record := self._record(key)) else None
 
     def is_withdrawn(self, saved: Saved) -> bool:
+        """Tells whether some node has removed the snapshot."""
         return f"removed.{_id_of(saved)}" in self._table.records
 
     def home_of(self, key: str) -> str | None:
+        """Returns the tag of the node that sent the snapshot."""
         return record["node"] if (record := self._record(key)) else None
 
     def could_fetch(self, key: str, saved: Saved, from_disk: bool) -> bool:
-        """And then restore it."""
+        """Tells whether this node could download the snapshot, and has the CPU to restore it."""
         record = self._record(key)
-        runtimes = {supply.source.runtime.name for supply in self._service.pools.supplies.values()}
         return bool(
             record
             and record["whole"]
             and self._nats.up_since
             and record["machine"] == platform.machine()
-            and saved.manifest.origin["runtime"] in runtimes
             and (from_disk or not cpu_mismatch(saved.manifest.cpu, cpu_identity()))
         )
 
@@ -91,18 +104,20 @@ class Snapshots(Catalog):
         for key in self._own_keys():
             self._drop_if_withdrawn(key)
 
-    async def fetch(self, key: str) -> None:
-        """The transfer goes on if the caller leaves, for the next one."""
-        if (own := self._shelf.get(key)) and self.is_withdrawn(own):
+    async def obtain(self, key: str) -> Saved | None:
+        """Fetches the snapshot if need be. The transfer goes on if the caller leaves, for the next one."""
+        if (own := self._saved.get(key)) and self.is_withdrawn(own):
             raise HostError("This node still uses a removed snapshot of that name. Try again.")
-        if own or not (record := self._record(key)):
-            return
-        self.begin_fetch(key)
-        if error := await asyncio.shield(self._fetching[key]):
-            name = record["manifest"]["name"]
-            raise HostError(f"The snapshot `{name}` cannot be brought to this node. {error}")
+        if not own and (record := self._record(key)):
+            self.begin_fetch(key)
+            if error := await asyncio.shield(self._fetching[key]):
+                name = record["manifest"]["name"]
+                raise HostError(f"The snapshot `{name}` cannot be brought to this node. {error}")
+        return self._saved.get(key)
 
     def begin_fetch(self, key: str) -> None:
+        """Starts to download a snapshot's files, unless that is under way."""
+
         def tell(task: asyncio.Task[VmpoolError | None]) -> None:
             if not (task.cancelled() or task.exception()) and (error := task.result()):
                 log.warning("Cannot fetch the snapshot %s. %s", key, error)
@@ -112,7 +127,7 @@ class Snapshots(Catalog):
             self._fetching[key].add_done_callback(tell)
 
     async def announce(self, saved: Saved) -> bool:
-        """While NATS is away the name cannot be checked, and the snapshot is announced later."""
+        """Registers the name. While NATS is away it cannot be checked, and is registered later."""
         name = saved.manifest.name
         with suppress(NatsUnavailable):
             if self._nats.up_since:
@@ -145,7 +160,7 @@ class Snapshots(Catalog):
 
     def _live(self) -> Iterable[Record]:
         records = self._table.records
-        named = (record for place, record in records.items() if place.startswith("snapshot."))
+        named = (record for record_key, record in records.items() if record_key.startswith("snapshot."))
         return [record for record in named if f"removed.{record['id']}" not in records]
 
     def _pieces(self) -> Iterable[str] | None:
@@ -153,27 +168,32 @@ class Snapshots(Catalog):
         return None if self._table.has_unreadable else pieces_in(listings)
 
     def _own_keys(self) -> list[str]:
-        return [saved.directory.name for saved in self._shelf if saved.manifest.name]
+        return [saved.directory.name for saved in self._saved if saved.manifest.name]
 
     def _wake(self, *_: object) -> None:
         for reconciler in self.reconcilers:
             reconciler.wake()
 
     def _drop_if_withdrawn(self, key: str) -> None:
-        if (saved := self._shelf.get(key)) and self.is_withdrawn(saved) and not saved.users:
-            self._shelf.remove(key)
+        if (saved := self._saved.get(key)) and self.is_withdrawn(saved) and not saved.users:
+            self._saved.remove(key)
 
     async def _register(self, key: str) -> None:
         """Sees to it that NATS has a record of this node's snapshot, under another name if need be."""
         async with self._locks[key]:
             self._drop_if_withdrawn(key)
-            while (saved := self._shelf.get(key)) and not self.is_withdrawn(saved):
+            while (saved := self._saved.get(key)) and not self.is_withdrawn(saved):
                 if not (record := self._record(key)):
-                    fields = {"manifest": dataclasses.asdict(saved.manifest), "machine": platform.machine()}
-                    unsent = {"node": self._tag, "listings": {}, "whole": False}
-                    await self._table.swap(
-                        self._record_key(key), {"key": key, "id": _id_of(saved), **fields, **unsent}
-                    )
+                    record = {
+                        "key": key,
+                        "id": _id_of(saved),
+                        "manifest": dataclasses.asdict(saved.manifest),
+                        "machine": platform.machine(),
+                        "node": self._tag,
+                        "listings": {},
+                        "whole": False,
+                    }
+                    await self._table.swap(self._record_key(key), record)
                 elif record["id"] == _id_of(saved) or saved.users:
                     return
                 else:
@@ -184,7 +204,7 @@ class Snapshots(Catalog):
                         saved.manifest.name,
                         name,
                     )
-                    await self._shelf.rename(saved, name)
+                    await self._saved.rename(saved, name)
                     self._wake()
 
     async def _send(self, key: str) -> None:
@@ -199,7 +219,7 @@ class Snapshots(Catalog):
             record = is_ours_to_send()
             return bool(record and await self._table.swap(self._record_key(key), record | fields))
 
-        saved = self._shelf.get(key)
+        saved = self._saved.get(key)
         if not (saved and is_ours_to_send()):
             return
         try:
@@ -238,9 +258,9 @@ class Snapshots(Catalog):
         return None
 
     async def _receive(self, key: str, record: Record) -> None:
-        async with self._shelf.draft() as draft:
-            saved = Saved(draft, Manifest(**record["manifest"]))
+        async with self._saved.staging_dir() as staged:
+            saved = Saved(staged, Manifest.parse(record["manifest"]))
             await self._transfer.receive(saved, record["listings"])
-            if key not in self._shelf and not self.is_withdrawn(saved):
-                self._shelf.publish(saved, key)
-        await self._shelf.flush()
+            if key not in self._saved and not self.is_withdrawn(saved):
+                self._saved.publish(saved, key)
+        await self._saved.flush()

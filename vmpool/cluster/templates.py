@@ -8,18 +8,18 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
 
-from vmpool.cluster.nats_connection import NatsUnavailable, NatsConnection
-from vmpool.cluster.reconciler import Reconciler
 from vmpool.cluster.blob_store import BlobStore, Incomplete
-from vmpool.cluster.members import Members
 from vmpool.cluster.chunks import Sources, pieces_in
 from vmpool.cluster.kv_mirror import KvMirror
+from vmpool.cluster.members import Members
+from vmpool.cluster.nats_connection import NatsConnection, NatsUnavailable
+from vmpool.cluster.reconciler import Reconciler
 from vmpool.config import Config, LiveConfig
 from vmpool.errors import HostError, host_error
+from vmpool.host.keyed_lock import KeyedLock
 from vmpool.host.tasks import in_thread
 from vmpool.images.store import ImageStore
 from vmpool.images.templates import BUILT_IN
-from vmpool.host.keyed_lock import KeyedLock
 
 log = logging.getLogger(__name__)
 
@@ -30,10 +30,18 @@ Record = dict[str, Any]
 
 
 class SharedTemplates:
+    """Sends this node's templates, and fetches those of the others."""
+
     def __init__(
-        self, config: LiveConfig, nats: NatsConnection, members: Members, blobs: BlobStore, state_dir: Path, tag: str
+        self,
+        config: LiveConfig,
+        nats: NatsConnection,
+        members: Members,
+        blobs: BlobStore,
+        state_dir: Path,
+        tag: str,
     ) -> None:
-        self.reconciler = Reconciler(nats, "template", self._names, self._settle, _LOOK_S)
+        self.reconciler = Reconciler(nats, "template", self._names, self._reconcile, _LOOK_S)
         self._config = config
         self._nats = nats
         self._members = members
@@ -42,20 +50,23 @@ class SharedTemplates:
         self._images = ImageStore(state_dir)
         self._templates = self._images.templates
         self._locks = KeyedLock()
-        self._table = KvMirror(nats, "templates")
-        self._table.on_record = self.reconciler.wake
+        self._table = KvMirror(nats, "templates", on_record=self.reconciler.wake)
         blobs.users.append(self._pieces)
 
     async def catch_up(self) -> None:
+        """Returns once all records so far are here."""
         await self._table.catch_up()
 
     async def prepare(self, config: Config) -> None:
-        """A pool whose template is here already starts on that, and moves to a newer one later."""
+        """Fetches the templates that a configuration's pools lack.
+
+        A pool whose template is here already starts on that, and moves to a newer one later.
+        """
         await self.catch_up()
         wanted = {pool.template for pool in config.pools.values() if not pool.snapshot}
         for name in wanted - {*BUILT_IN, *self._templates.own_names()}:
             try:
-                await self._settle(name)
+                await self._reconcile(name)
             except OSError as error:
                 raise host_error(error, f"fetch the template `{name}`") from None
             except HostError as error:
@@ -72,7 +83,7 @@ class SharedTemplates:
         listings = (record["listing"] for record in self._table.records.values() if "listing" in record)
         return None if self._table.has_unreadable else pieces_in(listings)
 
-    async def _settle(self, name: str) -> None:
+    async def _reconcile(self, name: str) -> None:
         async with self._locks[name]:
             record: Record = self._table.records.get(self._record_key(name), {"at": -1})
             own_at = self._templates.changed_at(name)
@@ -89,23 +100,23 @@ class SharedTemplates:
         return not any(member.report.tag == record["node"] and not member.is_gone for member in self._members)
 
     async def _send(self, name: str) -> None:
-        place, record = self._record_key(name), {"name": name, "machine": platform.machine()}
+        record_key, record = self._record_key(name), {"name": name, "machine": platform.machine()}
         if name not in self._templates.own_names():
-            await self._table.swap(place, record | {"at": self._templates.changed_at(name)})
+            await self._table.swap(record_key, record | {"at": self._templates.changed_at(name)})
             return
-        template, before = self._templates.find(name), self._table.records.get(place)
+        template, before = self._templates.find(name), self._table.records.get(record_key)
         sources: Sources = {}
         async with self._blobs.scratch() as scratch:
             listing = await self._blobs.pack([Path(template.image)], scratch, sources)
         about = {"at": template.saved_at, "template": self._templates.as_record(template)}
         sending: Record = record | about | {"node": self._tag, "listing": listing, "whole": False}
-        if self._table.records.get(place) == before and await self._table.swap(place, sending):
+        if self._table.records.get(record_key) == before and await self._table.swap(record_key, sending):
             await self._blobs.send(sources)
-            if self._table.records.get(place, {}).get("at") == template.saved_at:
-                await self._table.swap(place, sending | {"whole": True})
+            if self._table.records.get(record_key, {}).get("at") == template.saved_at:
+                await self._table.swap(record_key, sending | {"whole": True})
 
     async def _remove(self, name: str, record: Record) -> None:
-        """A node whose pool uses it keeps it."""
+        """Removes a template, unless a pool of this node uses it."""
         if name in self._templates.own_names() and not any(
             pool.template == name and not pool.snapshot for pool in self._config.now.pools.values()
         ):

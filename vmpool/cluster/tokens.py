@@ -5,34 +5,35 @@ import time
 from contextlib import suppress
 from typing import Any
 
-from vmpool.cluster.nats_connection import NatsUnavailable, NatsConnection
 from vmpool.cluster.kv_mirror import KvMirror
+from vmpool.cluster.nats_connection import NatsConnection, NatsUnavailable
 from vmpool.errors import HostError
 from vmpool.limits import MAX_MINTED_TTL_S
-from vmpool.service.store import Store
 from vmpool.service.auth.tokens import COLUMNS
+from vmpool.service.store import Store
 
 _NAMES = COLUMNS.split(", ")
 _LOOK_S = 1
 
 
 class SharedTokens:
-    """Calls are checked against this node's own copy, which NATS's absence leaves as it is."""
+    """Copies tokens between state.db and NATS. Calls are checked against state.db, with or without NATS."""
 
     def __init__(self, store: Store, nats: NatsConnection) -> None:
         self._store = store
         self._nats = nats
-        self._named = KvMirror(nats, "tokens", mirrored=False)
-        self._minted = KvMirror(nats, "minted", MAX_MINTED_TTL_S + 3600, mirrored=False)
-        self._named.on_load = self._doubt_all
-        self._named.on_record = self._minted.on_record = self._take
+        self._named = KvMirror(
+            nats, "tokens", mirrored=False, on_load=self._mark_all_unshared, on_record=self._take
+        )
+        self._minted = KvMirror(nats, "minted", MAX_MINTED_TTL_S + 3600, mirrored=False, on_record=self._take)
         self._lock = asyncio.Lock()
 
     async def catch_up(self) -> None:
+        """Returns once all that other nodes have published is here, or NATS is found to be away."""
         await asyncio.gather(self._named.catch_up(), self._minted.catch_up())
 
     async def publish(self) -> None:
-        """Raises NatsUnavailable unless NATS then has all."""
+        """Sends what NATS lacks, or raises NatsUnavailable."""
         async with self._lock:
             if not self._nats.up_since:
                 raise NatsUnavailable(f"NATS is away: {self._nats.problem}.")
@@ -49,12 +50,13 @@ class SharedTokens:
                 self._store.execute("UPDATE tokens SET shared = 1 WHERE sha256 = ?", row["sha256"])
 
     async def run(self) -> None:
+        """Publishes for ever, since `vmpool token` also writes to state.db directly."""
         while True:
             with suppress(HostError):
                 await self.publish()
             await asyncio.sleep(_LOOK_S)
 
-    def _doubt_all(self) -> None:
+    def _mark_all_unshared(self) -> None:
         for table in ("tokens", "revoked"):
             self._store.execute(f"UPDATE {table} SET shared = 0")
 

@@ -8,19 +8,14 @@ from urllib.parse import urlsplit
 import webencodings
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field
 
+from vmpool.text import check_name
+
 
 def _absolute(path: str) -> str:
     path = os.path.expanduser(path)
     if not os.path.isabs(path) or "\0" in path:
         raise ValueError("give an absolute path")
     return path
-
-
-def check_name(name: str) -> str:
-    """Returns the name of a pool, a template or the like, or raises ValueError if it is not valid."""
-    if not (0 < len(name) <= 64 and name.isascii() and all(c.isalnum() or c in "-_." for c in name)):
-        raise ValueError("use 1 to 64 letters, digits, hyphens, underscores and dots")
-    return name
 
 
 AbsolutePath = Annotated[str, AfterValidator(_absolute)]

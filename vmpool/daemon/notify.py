@@ -22,7 +22,7 @@ class Notifier:
             with suppress(OSError), socket.socket(socket.AF_UNIX, kind) as systemd:
                 systemd.sendto("\n".join(lines).encode(), self._address)
 
-    async def show_life(self, describe: Callable[[], str]) -> None:
+    async def heartbeat(self, describe: Callable[[], str]) -> None:
         """On the event loop, so that a loop that hangs gets the daemon restarted."""
         while self._address:
             self.tell("WATCHDOG=1", f"STATUS={describe()}")

@@ -7,6 +7,7 @@ import logging
 import os
 import resource
 import signal
+import socket
 import sys
 import time
 from collections.abc import Callable
@@ -17,14 +18,17 @@ import uvloop
 
 from guest_agent.libc import keep_freed_memory
 from vmpool import traces
-from vmpool.config import Config
+from vmpool.config import Config, split_address
 from vmpool.daemon.endpoints import UnixListener, locked_state
 from vmpool.daemon.notify import Notifier
 from vmpool.fronts.rpc import RpcFront
 from vmpool.fronts.tls import Certificate
 from vmpool.host.listeners import tcp_listener
 from vmpool.host.tasks import in_thread
+from vmpool.service.api.dispatch import Api
+from vmpool.service.phase import DaemonPhase
 from vmpool.service.service import Service
+from vmpool.service.state import LocalState
 from vmpool.service.store import Store
 
 log = logging.getLogger(__name__)
@@ -61,20 +65,27 @@ async def _run(load: Callable[[], Config], on_ready: Callable[[], None], idle_ex
         tcp = stack.enter_context(tcp_listener(address, "server.listen")) if address else None
         certificate = Certificate(config.server) if tcp and config.server.tls_cert else None
         store = stack.enter_context(closing(Store(state_dir)))
-        service = Service(config, load, state_dir, store)
-        stack.push_async_callback(service.detach)
-        rpc = RpcFront(service)
-        fronts, node = [rpc], None
+        local = LocalState(config, state_dir, store)
+        phase, http_address = local.phase, _address_of(tcp, address) if tcp and address else None
         if config.cluster:
+            from vmpool.cluster.cluster import Cluster
             from vmpool.cluster.node import Node
             from vmpool.fronts.nodes import NodeFront
 
             for_nodes = stack.enter_context(tcp_listener(config.cluster.listen, "cluster.listen"))
-            node = Node(config.cluster, service, store, state_dir, for_nodes)
-            stack.push_async_callback(node.leave)
-            fronts.append(NodeFront(service, node))
+            cluster = Cluster(config.cluster, local)
+            service = Service(local, load, cluster, http_address)
+            node = Node(cluster, service, for_nodes.getsockname()[1])
+            api = Api(service, node)
+            fronts = [RpcFront(api), NodeFront(api, node)]
         else:
             store.execute("DELETE FROM members")
+            service, node = Service(local, load, None, http_address), None
+            fronts = [RpcFront(Api(service))]
+        rpc = fronts[0]
+        stack.push_async_callback(service.close)
+        if node:
+            stack.push_async_callback(node.leave)
         for front in fronts:
             stack.push_async_callback(front.close)
         for number, how in (
@@ -82,15 +93,15 @@ async def _run(load: Callable[[], Config], on_ready: Callable[[], None], idle_ex
             (signal.SIGINT, "stopping"),
             (signal.SIGUSR2, "restarting"),
         ):
-            loop.add_signal_handler(number, service.end, how)
-        loop.add_signal_handler(signal.SIGHUP, service.reload)
+            loop.add_signal_handler(number, phase.end, how)
+        loop.add_signal_handler(signal.SIGHUP, service.reloader.start)
         for start in (*([node.join] if node else []), service.start):
-            await _until_ended(asyncio.create_task(start()), service)
-        if not service.ending.done():
+            await _until_ended(asyncio.create_task(start()), phase)
+        if not phase.ending.done():
             if tcp:
                 from vmpool.fronts.http import serving_http
 
-                await stack.enter_async_context(serving_http(tcp, certificate, service, rpc))
+                await stack.enter_async_context(serving_http(tcp, certificate, rpc))
             service.begin_upkeep()
             if node:
                 await fronts[1].start(for_nodes)
@@ -101,11 +112,11 @@ async def _run(load: Callable[[], Config], on_ready: Callable[[], None], idle_ex
             log.info("Ready at %s", config.server.socket)
             on_ready()
             notifier.tell("READY=1")
-            rpc.tasks.start(notifier.show_life(partial(_summary, service)))
-            in_use = partial(any, (rpc.connections, service.roster.running, tcp, node))
-            await _until_ended(asyncio.create_task(_until_unused(in_use, idle_exit_s)), service)
-        service.end("stopping")
-        how = service.ending.result()
+            rpc.tasks.start(notifier.heartbeat(partial(_summary, service)))
+            in_use = partial(any, (rpc.connections, local.sandboxes.resident, tcp, node))
+            await _until_ended(asyncio.create_task(_until_unused(in_use, idle_exit_s)), phase)
+        phase.end("stopping")
+        how = phase.ending.result()
         log.info(how.capitalize())
         notifier.tell("STOPPING=1")
         listener.stays = how == "restarting"
@@ -114,21 +125,27 @@ async def _run(load: Callable[[], Config], on_ready: Callable[[], None], idle_ex
         await asyncio.gather(service.wind_down(), *([node.finish_calls()] if node else []))
         if how == "restarting":
             # In this order, and at one go: a call that lost its client first would be cancelled.
-            service.roster.let_go()
+            service.detach()
             for front in fronts:
                 front.hang_up()
         return how
 
 
+def _address_of(listener: socket.socket, configured: str) -> str:
+    """Returns the configured host with the listener's real port, which differs if that was 0."""
+    host, port = split_address(configured)[0], listener.getsockname()[1]
+    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+
+
 def _summary(service: Service) -> str:
     ready = sum(pool["ready"] for pool in service.pools.status().values())
-    return f"{len(service.roster.running)} sandboxes, {ready} ready" + (
+    return f"{len(service.local.sandboxes.resident)} sandboxes, {ready} ready" + (
         f" ({service.unready})" if service.unready else ""
     )
 
 
-async def _until_ended(work: asyncio.Task[None], service: Service) -> None:
-    await asyncio.wait([work, service.ending], return_when=asyncio.FIRST_COMPLETED)  # type: ignore[type-var]
+async def _until_ended(work: asyncio.Task[None], phase: DaemonPhase) -> None:
+    await asyncio.wait([work, phase.ending], return_when=asyncio.FIRST_COMPLETED)  # type: ignore[type-var]
     work.cancel()
     await asyncio.wait([work])
     if not work.cancelled():

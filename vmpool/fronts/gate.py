@@ -29,7 +29,7 @@ def caller_of(connection: HTTPConnection) -> Caller:
     return caller
 
 
-class Place:
+class HostCheck:
     def __init__(self, service: Service, host: str, port: int) -> None:
         self._service = service
         self._own_names = [host, "localhost", "127.0.0.1", "[::1]"]
@@ -55,15 +55,15 @@ class Place:
 
 
 class Gate:
-    def __init__(self, app: ASGIApp, service: Service, place: Place) -> None:
+    def __init__(self, app: ASGIApp, service: Service, host_check: HostCheck) -> None:
         self._app = app
         self._service = service
-        self._place = place
+        self._host_check = host_check
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         connection = HTTPConnection(scope)
         try:
-            self._place.check(connection.headers)
+            self._host_check.check(connection.headers)
             caller = scope["vmpool.caller"] = await self._identify(connection)
         except Refusal as refusal:
             metrics.CALL_FAILURES.labels("NotAllowed", f"http_{refusal.status}").inc()
@@ -87,7 +87,7 @@ class Gate:
             await send(message)
 
         with suppress(NotAllowed):
-            async with self._service.access.while_valid(token):
+            async with self._service.local.auth.while_valid(token):
                 await self._app(scope, receive, note)
         if is_open:
             await send({"type": "http.response.body"})
@@ -97,7 +97,7 @@ class Gate:
         if scheme.lower() != "bearer":
             raise Refusal(401, "This needs a token, as `Authorization: Bearer TOKEN`.", "")
         try:
-            caller = await self._service.access.identify(token.strip())
+            caller = await self._service.identify(token.strip())
         except LacksScope as error:
             raise Refusal(403, str(error), "insufficient_scope") from None
         except NotAllowed as error:

@@ -15,11 +15,11 @@ from starlette.types import ASGIApp
 from starlette.websockets import WebSocket
 
 from vmpool.client import wire
-from vmpool.config import Config, split_address
+from vmpool.config import Config
 from vmpool.fronts.e2b import openapi
 from vmpool.fronts.e2b.front import E2bFront
 from vmpool.fronts.e2b.upgrades import upgrade_protocol
-from vmpool.fronts.gate import METADATA_PATH, METRICS_PATH, Gate, Place, caller_of
+from vmpool.fronts.gate import METADATA_PATH, METRICS_PATH, Gate, HostCheck, caller_of
 from vmpool.fronts.mcp.http import mcp_app
 from vmpool.fronts.rpc import RpcFront
 from vmpool.fronts.tls import Certificate, load_tls
@@ -74,9 +74,9 @@ def _routes(service: Service, rpc: RpcFront, mcp: ASGIApp, host: str, port: int)
         Route("/openapi.json", description),
         Route(METADATA_PATH + "{resource:path}", resource_metadata),
     ]
-    place = Place(service, host, port)
-    gate = Gate(Router(private, redirect_slashes=False, default=mcp), service, place)
-    return E2bFront(Router(public, redirect_slashes=False, default=gate), service, place)
+    host_check = HostCheck(service, host, port)
+    gate = Gate(Router(private, redirect_slashes=False, default=mcp), service, host_check)
+    return E2bFront(Router(public, redirect_slashes=False, default=gate), rpc.api, host_check)
 
 
 async def _prepare_certificate(certificate: Certificate, config: Config) -> Callable[[], None]:
@@ -85,17 +85,17 @@ async def _prepare_certificate(certificate: Certificate, config: Config) -> Call
 
 @asynccontextmanager
 async def serving_http(
-    listener: socket.socket, certificate: Certificate | None, service: Service, rpc: RpcFront
+    listener: socket.socket, certificate: Certificate | None, rpc: RpcFront
 ) -> AsyncIterator[None]:
-    host, port = split_address(service.config.now.server.listen or "")[0], listener.getsockname()[1]
-    host = f"[{host}]" if ":" in host else host
-    service.http_address = f"{host}:{port}"
+    service = rpc.api.service
+    assert service.http_address
+    host, _, port = service.http_address.rpartition(":")
     if certificate:
-        service.on_reload.append(partial(_prepare_certificate, certificate))
+        service.reloader.add_step(partial(_prepare_certificate, certificate))
     splices = Tasks()
-    async with mcp_app(service) as mcp:
+    async with mcp_app(rpc.api) as mcp:
         settings = uvicorn.Config(
-            _routes(service, rpc, mcp, host, port),
+            _routes(service, rpc, mcp, host, int(port)),
             lifespan="off",
             log_config=None,
             access_log=False,

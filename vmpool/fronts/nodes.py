@@ -14,19 +14,18 @@ from vmpool.cluster.node import Node
 from vmpool.errors import AtCapacity, NotFound
 from vmpool.fronts.rpc import Connection, RpcFront
 from vmpool.host.streams import Streams, splice, streams_of, take_over
-from vmpool.service import methods
-from vmpool.service.caller import Caller
 from vmpool.service.api.context import Context
+from vmpool.service.api.dispatch import Api
 from vmpool.service.auth.keys import Credential
-from vmpool.service.service import Service
-from vmpool.service.ports import visit
+from vmpool.service.caller import Caller
+from vmpool.service.ports import connect_to_port
 
 
 class NodeFront(RpcFront):
     alive_every_s = BEAT_S
 
-    def __init__(self, service: Service, node: Node) -> None:
-        super().__init__(service)
+    def __init__(self, api: Api, node: Node) -> None:
+        super().__init__(api)
         self.node = node
 
     async def _listen(self, listener: socket.socket) -> asyncio.Server:
@@ -34,7 +33,7 @@ class NodeFront(RpcFront):
             lambda: _NodeConnection(self),
             sock=listener,
             backlog=1024,
-            ssl=self.node.listening,
+            ssl=self.node.cluster.server_tls,
             ssl_handshake_timeout=5 * deadlines.SCALE,
         )
 
@@ -56,29 +55,28 @@ class _NodeConnection(Connection):
         return caller_from_wire(about["caller"]), about["front"]
 
     async def _call(self, context: Context, method: str, parameters: Any, about: dict[str, Any]) -> Any:
-        service, context.via = context.service, about["via"]
-        service.check_is_serving()
+        service, context.via = self._front.api.service, about["via"]
+        service.local.phase.check_is_serving()
         match method:
             case "node.report":
-                return self._node.reporter.report().model_dump()
+                return self._node.heartbeat.report().model_dump()
             case "node.has_made":
-                return bool(service.roster.made_by(context.caller, context.call_id.name))
+                return bool(service.local.sandboxes.made_by(context.caller, context.call_id.name))
             case "node.find_key":
-                found = service.access.keys.find(parameters["sandbox"], Credential(*parameters["proof"]))
+                found = service.local.keys.find(parameters["sandbox"], Credential(*parameters["proof"]))
                 return found and caller_to_wire(found)
             case "node.visit":
-                return await self._join(
-                    visit(service, *(parameters[k] for k in ("sandbox", "port", "shown")))
-                )
+                sandbox_id, port, key = parameters["sandbox"], parameters["port"], parameters["shown"]
+                return await self._join(connect_to_port(service, sandbox_id, port, key))
             case "node.url":
-                if not (connection := service.network.admit_stranger(parameters["key"])):
+                if not (connection := service.gateway.accept_forwarded(parameters["key"])):
                     raise NotFound("No sandbox is at this URL.")
                 return await self._join(streams_of(connection))
         if about.get("if_ready") and not (
-            context.call_id.is_repeat or self._node.placing.has_ready(parameters["pool"])
+            context.call_id.is_repeat or self._node.placement.has_ready(parameters["pool"])
         ):
             raise AtCapacity("No clone is ready.", reason="not_ready")
-        return await methods.call(context, method, parameters)
+        return await self._front.api.call(context, method, parameters)
 
     async def _join(self, entering: AbstractAsyncContextManager[Streams]) -> None:
         """After the reply, the connection carries a visitor's bytes until it ends."""

@@ -16,10 +16,9 @@ from vmpool import errors, limits
 from vmpool.agent.call_id import CallId
 from vmpool.client import wire
 from vmpool.host.tasks import Tasks
-from vmpool.service import methods
-from vmpool.service.caller import Caller
 from vmpool.service.api.context import Context
-from vmpool.service.service import Service
+from vmpool.service.api.dispatch import Api
+from vmpool.service.caller import Caller
 
 log = logging.getLogger(__name__)
 
@@ -30,15 +29,15 @@ _CALL_NAME = re.compile(r"[0-9a-f]{16,64}")
 class RpcFront:
     alive_every_s: float = wire.ALIVE_EVERY_S
 
-    def __init__(self, service: Service) -> None:
-        self.service = service
+    def __init__(self, api: Api) -> None:
+        self.api = api
         self.connections: set[Connection] = set()
         self.tasks = Tasks()
         self._server: asyncio.Server | None = None
 
     async def start(self, listener: socket.socket) -> None:
         self._server = await self._listen(listener)
-        self.tasks.start(self._show_life())
+        self.tasks.start(self._heartbeat())
 
     def stop_accepting(self) -> None:
         if self._server:
@@ -57,7 +56,7 @@ class RpcFront:
         loop = asyncio.get_running_loop()
         return await loop.create_unix_server(lambda: Connection(self), sock=listener, backlog=4096)
 
-    async def _show_life(self) -> None:
+    async def _heartbeat(self) -> None:
         while True:
             await asyncio.sleep(self.alive_every_s)
             for connection in self.connections:
@@ -167,7 +166,7 @@ class Connection(asyncio.Protocol):
         try:
             caller, front = await self._identify(token, about)
             emit = partial(self._emit, call_id)
-            context = Context(self._front.service, caller, emit, call_id, front, upload(), self._on_leaving)
+            context = Context(caller, emit, call_id, front, upload(), self._on_leaving)
             context.trace = str(about.get("trace", ""))[:128]
             self.send([wire.RESULT, await self._call(context, method, parameters, about)])
         except errors.VmpoolError as error:
@@ -186,10 +185,10 @@ class Connection(asyncio.Protocol):
         """Gives the caller, and the front by which it came."""
         if (token := self._token or token) is None:
             return self._user, "socket"
-        return await self._front.service.access.identify(token), "websocket" if self._token else "socket"
+        return await self._front.api.service.identify(token), "websocket" if self._token else "socket"
 
     async def _call(self, context: Context, method: str, parameters: Any, about: dict[str, Any]) -> Any:
-        return await methods.call(context, method, parameters)
+        return await self._front.api.call(context, method, parameters)
 
 
 def _ticket(about: dict[str, Any]) -> CallId:

@@ -11,6 +11,7 @@ _LONGEST_BURST_S = 0.5 * SCALE
 
 class BurstGate:
     """Tells background work how long to wait, from the times of recent claims."""
+
     def __init__(self) -> None:
         self._burst_began = self._demand_at = 0.0
 

@@ -7,6 +7,7 @@ from collections.abc import Callable
 
 class EgressFds:
     """Owns those descriptors, by the gateway's names for them."""
+
     def __init__(self) -> None:
         self.fds: dict[str, int] = {}
         self._watched = False

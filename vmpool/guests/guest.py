@@ -13,13 +13,13 @@ from vmpool import deadlines
 from vmpool.agent.connection import Channel
 from vmpool.agent.link import AgentLink
 from vmpool.errors import AtCapacity, HostError, SandboxGone, VmpoolError
-from vmpool.host.tasks import in_thread, to_the_end
 from vmpool.guests.egress import EgressFds
-from vmpool.saved.origin import Origin
+from vmpool.host.tasks import in_thread, to_the_end
 from vmpool.runtimes.interface import MachineSpec, Runtime
 from vmpool.runtimes.machine import Machine
 from vmpool.runtimes.selection import RUNTIMES
 from vmpool.saved.artifacts import ArtifactStore
+from vmpool.saved.origin import Origin
 
 T = TypeVar("T")
 log = logging.getLogger(__name__)

@@ -3,13 +3,14 @@
 import asyncio
 import os
 
-from vmpool.host.tasks import Tasks
-from vmpool.guests.guest import Guest
 from vmpool.guests.burst_gate import BurstGate
+from vmpool.guests.guest import Guest
+from vmpool.host.tasks import Tasks
 
 
 class Reaper:
     """Owns each guest from its end until its machine is gone."""
+
     def __init__(self, gate: BurstGate) -> None:
         self._gate = gate
         self._tasks = Tasks()

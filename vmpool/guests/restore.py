@@ -43,7 +43,8 @@ def check_restorable(saved: Saved, config: Config, options: RestoreOptions = AS_
     if minimum and not options.old_runtime:
         raise HostError(
             f"{saved.title} runs only on {origin.runtime} {origin.runtime_version}, below this host's "
-            f"minimum of {minimum}. Its data is kept. An operator can accept that with `--accept-old-runtime`."
+            f"minimum of {minimum}. Its data is kept. "
+            "An operator can accept that with `--accept-old-runtime`."
         )
     if options.from_disk and not origin.capabilities.has_disk:
         raise HostError(

@@ -11,11 +11,11 @@ from vmpool import deadlines
 from vmpool.config import Config, PoolConfig
 from vmpool.errors import HostError, SandboxGone, host_error
 from vmpool.gateway.settings import guest_settings
-from vmpool.host.tasks import to_the_end
 from vmpool.guests.guest import Guest
-from vmpool.saved.origin import Origin
-from vmpool.saved.artifacts import ArtifactStore
+from vmpool.host.tasks import to_the_end
 from vmpool.runtimes.machine import Machine
+from vmpool.saved.artifacts import ArtifactStore
+from vmpool.saved.origin import Origin
 from vmpool.text import printable
 
 Pause = Callable[[], Awaitable[object]]
@@ -46,6 +46,7 @@ class Grants:
 
 class Restorer:
     """Makes guests from one snapshot."""
+
     _channel_is_clean = False
     """Whether the agent in the snapshot can hold no half-read frame."""
 
@@ -181,6 +182,7 @@ class Restorer:
 
 class Start:
     """Holds a machine that is starting, and its guest once it has one."""
+
     def __init__(self, machine: Machine, origin: Origin) -> None:
         self.machine = machine
         self._origin = origin

@@ -63,6 +63,12 @@ async def in_thread(function: Callable[[], T]) -> T:
     return await to_the_end(start_thread(function))
 
 
+async def until(condition: Callable[[], bool], every_s: float = 0.005) -> None:
+    """Polls until a condition holds. It serves the daemon's rare waits for many things at once."""
+    while not condition():
+        await asyncio.sleep(every_s)
+
+
 class Tasks:
     """Owns background tasks, so that none is lost or fails unnoticed."""
 

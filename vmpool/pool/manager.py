@@ -10,13 +10,13 @@ from typing import Any
 
 from vmpool.config import Config, LiveConfig
 from vmpool.errors import BadRequest, HostError, VmpoolError
-from vmpool.host.tasks import in_thread, to_the_end
-from vmpool.guests.guest import Guest
 from vmpool.guests.burst_gate import BurstGate
-from vmpool.pool.pool import Pool
+from vmpool.guests.guest import Guest
 from vmpool.guests.reaper import Reaper
-from vmpool.pool.template import TemplateRestorer
+from vmpool.host.tasks import in_thread, to_the_end
+from vmpool.pool.pool import Pool
 from vmpool.pool.source import PoolSource, open_source
+from vmpool.pool.template import TemplateRestorer
 from vmpool.saved.catalog import SnapshotCatalog
 
 log = logging.getLogger(__name__)
@@ -24,6 +24,7 @@ log = logging.getLogger(__name__)
 
 class PoolManager:
     """Owns the pools. It is indexed and iterated by their names."""
+
     def __init__(
         self,
         config: LiveConfig,
@@ -74,7 +75,9 @@ class PoolManager:
                 if not isinstance(source.restorer, TemplateRestorer):
                     continue
                 earlier = source.changes
-                source.changes = await in_thread(partial(source.restorer.changes, self._config.now, self._state_dir))
+                source.changes = await in_thread(
+                    partial(source.restorer.changes, self._config.now, self._state_dir)
+                )
                 if source.changes is None:
                     source.failed_changes = source.roll_error = None
                 elif source.changes == earlier != source.failed_changes:
@@ -108,7 +111,9 @@ class PoolManager:
         """Returns the keys of the programs and images that the pools need, or None while they change."""
         if self._changing.locked():
             return None
-        return {part.key for source in self.sources.values() for part in source.restorer.origin.parts.values()}
+        return {
+            part.key for source in self.sources.values() for part in source.restorer.origin.parts.values()
+        }
 
     async def _apply(
         self, config: Config, names: Iterable[str], commit: Callable[[], None] = lambda: None
@@ -127,9 +132,7 @@ class PoolManager:
                 source.release()
                 self._reaper.remove(first)
             raise
-        retired = [
-            self.sources[name] for name in self.sources if name in opened or name not in config.pools
-        ]
+        retired = [self.sources[name] for name in self.sources if name in opened or name not in config.pools]
         endings = self._switch(config, opened)
         commit()
         try:
@@ -140,7 +143,9 @@ class PoolManager:
         await in_thread(self._drop_unused_snapshots)
         return list(opened)
 
-    def _switch(self, config: Config, opened: dict[str, tuple[PoolSource, Guest]]) -> list[asyncio.Task[None]]:
+    def _switch(
+        self, config: Config, opened: dict[str, tuple[PoolSource, Guest]]
+    ) -> list[asyncio.Task[None]]:
         endings = [
             self._pools[name].close(BadRequest(f"The pool `{name}` was removed. Use another."))
             for name in self._pools.keys() - config.pools.keys()

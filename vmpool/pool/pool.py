@@ -12,10 +12,10 @@ from typing import Any
 from vmpool import deadlines, metrics, traces
 from vmpool.config import LimitsConfig, PoolConfig
 from vmpool.errors import AtCapacity, HostError, VmpoolError, going_away
-from vmpool.host.tasks import Tasks
-from vmpool.guests.guest import Guest
 from vmpool.guests.burst_gate import BurstGate
+from vmpool.guests.guest import Guest
 from vmpool.guests.reaper import Reaper
+from vmpool.host.tasks import Tasks
 from vmpool.pool.queue import FairQueue
 
 log = logging.getLogger(__name__)

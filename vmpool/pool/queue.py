@@ -11,6 +11,7 @@ T = TypeVar("T")
 
 class FairQueue(Generic[T]):
     """Holds a bounded number of waiters, and serves one tenant after another."""
+
     def __init__(self, limit: int) -> None:
         self.limit = limit
         self._queues: dict[str, deque[asyncio.Future[T]]] = {}

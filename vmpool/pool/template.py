@@ -1,15 +1,15 @@
 """Makes a pool's clones from a template, which is booted once, warmed and snapshotted."""
 
-import asyncio
 import logging
 import os
 from dataclasses import replace
 from pathlib import Path
-from weakref import WeakValueDictionary
 
 from vmpool import deadlines
 from vmpool.config import Config, PoolConfig
 from vmpool.errors import HostError, host_error
+from vmpool.guests.guest import Guest
+from vmpool.guests.restorer import BootFailed, Grants, Pause, Restorer
 from vmpool.host.cpu import cpu_identity
 from vmpool.host.files import file_identity
 from vmpool.host.keyed_lock import KeyedLock
@@ -18,13 +18,11 @@ from vmpool.images import rootfs
 from vmpool.images.cache import content_key
 from vmpool.images.templates import Templates
 from vmpool.pool import warm_up
-from vmpool.guests.guest import Guest
-from vmpool.saved.origin import Origin
-from vmpool.guests.restorer import BootFailed, Grants, Pause, Restorer
 from vmpool.pool.snapshot_cache import CachedSnapshot, Stamps
 from vmpool.runtimes.interface import MachineSpec
-from vmpool.runtimes.selection import RUNTIMES, choose_runtime, remember_failed_boot, require_limits
-from vmpool.saved.artifacts import ArtifactStore, ArtifactRef
+from vmpool.runtimes.selection import choose_runtime, remember_failed_boot, require_limits
+from vmpool.saved.artifacts import ArtifactRef, ArtifactStore
+from vmpool.saved.origin import Origin
 
 log = logging.getLogger(__name__)
 
@@ -32,9 +30,8 @@ _BUILD_LOCKS = KeyedLock()
 
 
 class TemplateRestorer(Restorer):
-    """Restores clones from a template's snapshot, and builds that snapshot whenever it is missing or damaged..
+    """Restores clones from a template's snapshot, which it builds whenever that is missing or damaged."""
 
-    """
     _channel_is_clean = True
 
     def __init__(self, config: Config, pool: PoolConfig, state_dir: Path) -> None:
@@ -83,7 +80,11 @@ class TemplateRestorer(Restorer):
                 "template": Path(template.image),
                 "agent": rootfs.agent_image().require() / self.runtime.capabilities.agent_file,
             }
-            found = template, {role: ArtifactRef.of(path) for role, path in files.items()}, self._files.stamps()
+            found = (
+                template,
+                {role: ArtifactRef.of(path) for role, path in files.items()},
+                self._files.stamps(),
+            )
         except (OSError, HostError):
             # In the middle of an upgrade, perhaps.
             return None
@@ -165,7 +166,9 @@ class TemplateRestorer(Restorer):
 
 async def open_template(config: Config, pool: PoolConfig, state_dir: Path) -> tuple[TemplateRestorer, Guest]:
     """Opens a pool's template, and returns it with its first clone."""
-    return await prove(await in_thread(lambda: TemplateRestorer(config, pool, state_dir)), config, pool, state_dir)
+    return await prove(
+        await in_thread(lambda: TemplateRestorer(config, pool, state_dir)), config, pool, state_dir
+    )
 
 
 async def prove(

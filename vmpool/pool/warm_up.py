@@ -7,8 +7,8 @@ from typing import Any
 
 from vmpool import deadlines
 from vmpool.errors import HostError
-from vmpool.images.templates import Template
 from vmpool.guests.guest import Guest
+from vmpool.images.templates import Template
 from vmpool.text import printable
 
 _STEP_S = 120 * deadlines.SCALE

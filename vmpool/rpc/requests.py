@@ -1,14 +1,14 @@
-"""What callers may ask for. Every front's input passes one of these."""
+"""Defines what callers may ask for. Every front's input passes one of these models."""
 
+import enum
 from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
 from guest_agent.protocol import MAX_ITEMS, MAX_METADATA_BYTES
 from vmpool import limits
-from vmpool.config.fields import Name
 from vmpool.errors import BadRequest
-from vmpool.text import printable, size
+from vmpool.text import check_name, printable, size
 
 
 def _bytes_up_to(limit: int, allow_nul: bool = False) -> BeforeValidator:
@@ -53,6 +53,23 @@ def _language(name: object) -> object:
     return aliases.get(name.lower(), name.lower()) if isinstance(name, str) else name
 
 
+class Log(enum.Enum):
+    """Marks what the audit log keeps of a field. It keeps nothing of a field without a mark."""
+
+    VALUE = enum.auto()
+    PATH = enum.auto()
+    CODE = enum.auto()
+    """Its hash and its size."""
+    ARGV = enum.auto()
+    """As CODE, of the shell line that it amounts to."""
+    SIZE = enum.auto()
+    NAMES = enum.auto()
+    """The keys of a map, and none of its values."""
+
+
+T = TypeVar("T")
+Logged = Annotated[T, Log.VALUE]
+Name = Annotated[str, AfterValidator(check_name)]
 Source = Annotated[bytes, _bytes_up_to(limits.MAX_CODE_BYTES)]
 Input = Annotated[bytes, _bytes_up_to(limits.MAX_STDIN_BYTES, allow_nul=True)]
 GuestPath = Annotated[bytes, _bytes_up_to(limits.MAX_PATH_BYTES)]
@@ -60,7 +77,7 @@ Env = Annotated[dict[str, str], Field(max_length=MAX_ITEMS), AfterValidator(_che
 Word = Annotated[str, Field(min_length=1, max_length=128)]
 Labels = Annotated[dict[Word, Annotated[str, Field(max_length=1024)]], Field(max_length=limits.MAX_LABELS)]
 Seconds = Annotated[float, Field(gt=0, le=1e9)]
-Term = Annotated[float, Field(ge=0, le=1e9)]
+Timeout = Annotated[float, Field(ge=0, le=1e9)]
 Count = Annotated[int, Field(ge=0, lt=1 << 62)]
 Cells = Annotated[int, Field(ge=1, le=10_000)]
 TerminalSize = Annotated[list[Cells], Field(min_length=2, max_length=2)]
@@ -70,127 +87,165 @@ Language = Annotated[Literal["python", "javascript", "bash"], BeforeValidator(_l
 
 
 class Request(BaseModel):
+    """Is the base of all requests, and the request of a method that takes nothing."""
+
     model_config = ConfigDict(extra="forbid", strict=True)
 
 
 class Restoring(Request):
-    from_disk: bool = False
-    accept_old_runtime: bool = False
+    """Holds the options of a start from a save."""
+
+    from_disk: Logged[bool] = False
+    accept_old_runtime: Logged[bool] = False
 
 
 class Create(Restoring):
-    pool: str | None = None
-    snapshot: str | None = None
-    env: Env | None = None
-    labels: Labels | None = None
+    """Asks for a sandbox that lasts."""
+
+    pool: Logged[str | None] = None
+    snapshot: Logged[str | None] = None
+    env: Annotated[Env | None, Log.NAMES] = None
+    labels: Logged[Labels | None] = None
     idle_timeout_s: Seconds | None = None
     max_lifetime_s: Seconds | None = None
-    allow: RuleList | None = None
-    deny: RuleList | None = None
+    allow: Logged[RuleList | None] = None
+    deny: Logged[RuleList | None] = None
     tied: bool = False
     """Ends the sandbox with the caller's connection, and not for being idle."""
-    term_s: Term | None = None
-    key: bool = False
+    term_s: Logged[Timeout | None] = None
+    key: Logged[bool] = False
     min_vcpus: Count = 0
     min_memory_mib: Count = 0
     # As in a lease.
     pauses_at_deadline: bool = False
     keys_wake: bool = False
-    public_ports: bool = False
-    wants_sudo: bool = False
-    alias: Word | None = None
+    public_ports: Logged[bool] = False
+    wants_sudo: Logged[bool] = False
+    alias: Logged[Word | None] = None
 
 
 class Filter(Request):
-    tenant: str | None = None
-    labels: Labels | None = None
+    """Selects sandboxes by tenant and labels."""
+
+    tenant: Logged[str | None] = None
+    labels: Logged[Labels | None] = None
 
 
 class Quarantine(Filter):
-    sandboxes: list[Word] | None = None
-    reason: Annotated[str, Field(min_length=1, max_length=500)] = "an operator asked for it"
+    """Names the sandboxes to quarantine, or selects them."""
+
+    sandboxes: Logged[list[Word] | None] = None
+    reason: Logged[Annotated[str, Field(min_length=1, max_length=500)]] = "an operator asked for it"
 
 
 class Baseline(Request):
-    name: Name
-    relearn: bool = False
+    """Names the template whose baseline is wanted."""
+
+    name: Logged[Name]
+    relearn: Logged[bool] = False
 
 
 class Grant(Request):
-    """What a new token may do."""
+    """Says what a new token may do."""
 
-    sandbox: Word | None = None
-    labels: Labels | None = None
-    pools: Annotated[list[Name], Field(min_length=1, max_length=1000)] | None = None
-    ttl_s: Seconds | None = None
+    sandbox: Logged[Word | None] = None
+    labels: Logged[Labels | None] = None
+    pools: Logged[Annotated[list[Name], Field(min_length=1, max_length=1000)] | None] = None
+    ttl_s: Logged[Seconds | None] = None
 
 
 class NewToken(Grant):
-    name: str
-    tenant: str | None = None
-    admin: bool = False
-    may_list: bool = False
-    metrics_only: bool = False
+    """Asks for a named token."""
+
+    name: Logged[str]
+    tenant: Logged[str | None] = None
+    admin: Logged[bool] = False
+    may_list: Logged[bool] = False
+    metrics_only: Logged[bool] = False
 
 
 class OnToken(Request):
+    """Names a token by its text."""
+
     token: Annotated[str, Field(max_length=256)]
 
 
 class Stop(Request):
-    pause: bool = False
+    """Asks the daemon to end."""
+
+    pause: Logged[bool] = False
 
 
 class Drain(Request):
+    """Asks the daemon to take no new sandboxes, or to take them again."""
+
     wait_s: Annotated[float, Field(ge=0, le=1e9)] = 0
-    cancel: bool = False
+    cancel: Logged[bool] = False
 
 
 class OnSandbox(Request):
-    sandbox: str
+    """Names a sandbox."""
+
+    sandbox: Logged[str]
 
 
 class Extend(OnSandbox):
-    seconds: Seconds
+    """Asks that a sandbox last longer."""
+
+    seconds: Logged[Seconds]
 
 
-class SetTerm(OnSandbox):
-    term_s: Term
+class SetTimeout(OnSandbox):
+    """Gives a sandbox a time-out that starts now."""
+
+    term_s: Logged[Timeout]
 
 
-class Connect(SetTerm):
-    from_disk: bool = False
+class Connect(SetTimeout):
+    """Asks for a key to a sandbox."""
+
+    from_disk: Logged[bool] = False
 
 
 class Resume(OnSandbox, Restoring):
-    pass
+    """Asks for a paused sandbox to run again."""
 
 
 class Fork(OnSandbox):
-    count: Annotated[int, Field(ge=1, le=limits.MAX_FORKS)] = 1
-    term_s: Term | None = None
-    key: bool = False
+    """Asks for copies of a sandbox."""
+
+    count: Logged[Annotated[int, Field(ge=1, le=limits.MAX_FORKS)]] = 1
+    term_s: Logged[Timeout | None] = None
+    key: Logged[bool] = False
 
 
 class Snapshot(OnSandbox):
-    name: Name
+    """Asks that a sandbox be saved under a name."""
+
+    name: Logged[Name]
 
 
 class Named(Request):
-    name: Annotated[str, Field(max_length=256)]
+    """Names a snapshot, a template or a token."""
+
+    name: Logged[Annotated[str, Field(max_length=256)]]
 
 
 class SetNetwork(OnSandbox):
-    allow: RuleList | None = None
-    deny: RuleList | None = None
+    """Gives a sandbox new rules."""
+
+    allow: Logged[RuleList | None] = None
+    deny: Logged[RuleList | None] = None
 
 
 class OnPort(OnSandbox):
-    port: Annotated[int, Field(ge=1, le=65535)]
+    """Names a sandbox's port."""
+
+    port: Logged[Annotated[int, Field(ge=1, le=65535)]]
 
 
 class Collecting(Request):
-    """How a call's output is kept."""
+    """Says how a call's output is kept."""
 
     max_output_bytes: Annotated[int, Field(ge=0, le=limits.MAX_OUTPUT_BYTES)] | None = None
     stream: bool = False
@@ -198,40 +253,48 @@ class Collecting(Request):
 
 
 class Run(Collecting):
-    sandbox: str | None = None
+    """Holds what cells and commands share."""
+
+    sandbox: Logged[str | None] = None
     """None stands for a fresh sandbox of `pool`, used once."""
-    pool: str | None = None
-    allow: RuleList | None = None
-    deny: RuleList | None = None
+    pool: Logged[str | None] = None
+    allow: Logged[RuleList | None] = None
+    deny: Logged[RuleList | None] = None
     keep_if_cut_s: Seconds | None = None
-    env: Env | None = None
+    env: Annotated[Env | None, Log.NAMES] = None
     timeout_s: Seconds | None = None
-    background: bool = False
+    background: Logged[bool] = False
 
 
 class RunCode(Run):
-    code: Source
-    language: Language = "python"
-    context: Word | None = None
+    """Asks for a cell to run."""
+
+    code: Annotated[Source, Log.CODE]
+    language: Logged[Language] = "python"
+    context: Logged[Word | None] = None
     must_exist: bool = False
     extracts: bool = False
     """Also streams the cell's number as it begins, and each display with the data behind it."""
 
 
 class RunCommand(Run):
-    command: Source
-    cwd: GuestPath | None = None
-    user: Word | None = None
-    stdin: Input | None = None
+    """Asks for a shell script to run."""
+
+    command: Annotated[Source, Log.CODE]
+    cwd: Annotated[GuestPath | None, Log.PATH] = None
+    user: Logged[Word | None] = None
+    stdin: Annotated[Input | None, Log.SIZE] = None
     open_stdin: bool = False
     terminal: TerminalSize | None = None
 
 
 class StartProcess(OnSandbox):
-    argv: Annotated[list[Source], Field(min_length=1, max_length=1000), AfterValidator(_check_argv)]
-    env: Env | None = None
-    cwd: GuestPath | None = None
-    user: Word | None = None
+    """Asks for a program to start, with no shell."""
+
+    argv: Annotated[list[Source], Field(min_length=1, max_length=1000), AfterValidator(_check_argv), Log.ARGV]
+    env: Annotated[Env | None, Log.NAMES] = None
+    cwd: Annotated[GuestPath | None, Log.PATH] = None
+    user: Logged[Word | None] = None
     open_stdin: bool = False
     terminal: TerminalSize | None = None
     tag: Word | None = None
@@ -239,94 +302,125 @@ class StartProcess(OnSandbox):
 
 
 class OnContext(OnSandbox):
-    language: Language = "python"
-    context: Word
+    """Names an interpreter."""
+
+    language: Logged[Language] = "python"
+    context: Logged[Word]
     must_exist: bool = False
 
 
 class OpenContext(OnContext):
-    cwd: GuestPath | None = None
+    """Asks for a new interpreter."""
+
+    cwd: Annotated[GuestPath | None, Log.PATH] = None
 
 
 class OnJob(OnSandbox):
-    """A command that runs can be named by its pid or tag instead."""
+    """Names a job. A command that runs can be named by its pid or tag instead."""
 
-    job: Count | None = None
-    pid: Count | None = None
+    job: Logged[Count | None] = None
+    pid: Logged[Count | None] = None
     tag: Word | None = None
 
 
 class ReadJob(OnJob, Collecting):
+    """Asks for a job's output."""
+
     offset: Count = 0
     wait_s: Annotated[float, Field(ge=0, le=1e9)] | None = None
     until_output: bool = False
 
 
 class SignalJob(OnJob):
-    signal: Annotated[int, Field(ge=1, le=64)]
+    """Sends a job a signal."""
+
+    signal: Logged[Annotated[int, Field(ge=1, le=64)]]
 
 
 class WriteJob(OnJob):
-    data: Input
+    """Gives a job input."""
+
+    data: Annotated[Input, Log.SIZE]
     close: bool = False
 
 
 class ResizeJob(OnJob):
+    """Gives a job's terminal a new size."""
+
     columns: Cells
     rows: Cells
 
 
 class OnPath(OnSandbox):
-    path: GuestPath
-    user: Word | None = None
+    """Names a path in a sandbox."""
+
+    path: Annotated[GuestPath, Log.PATH]
+    user: Logged[Word | None] = None
     timeout_s: Seconds | None = None
-    privileged: bool = False
+    privileged: Logged[bool] = False
     """With root's permissions, where the sandbox has sudo. What is made belongs to the user."""
     details: bool = False
 
 
 class ReadFile(OnPath):
+    """Asks for a file's content."""
+
     offset: Count = 0
     length: Count | None = None
     max_bytes: Annotated[int, Field(ge=0, le=limits.MAX_FILE_BYTES)] = limits.MAX_FILE_BYTES
 
 
 class WriteFile(OnPath):
-    mode: Annotated[int, Field(ge=0, le=0o7777)] | None = None
-    size: Count | None = None
+    """Announces an upload."""
+
+    mode: Logged[Annotated[int, Field(ge=0, le=0o7777)] | None] = None
+    size: Logged[Count | None] = None
     metadata: Metadata | None = None
 
 
 class MakeDirectory(OnPath):
+    """Asks for a new directory."""
+
     must_be_new: bool = False
 
 
 class ListFiles(OnPath):
-    recursive: bool = False
+    """Asks for a directory's entries."""
+
+    recursive: Logged[bool] = False
     depth: Annotated[int, Field(ge=1, lt=1 << 62)] = 1
     first: Annotated[int, Field(ge=1, le=limits.MAX_ENTRIES)] | None = None
 
 
 class Recursive(OnPath):
-    recursive: bool = False
+    """Names a path, and says whether all below it is meant too."""
+
+    recursive: Logged[bool] = False
 
 
 class Watch(Recursive):
+    """Asks for the changes in a directory."""
+
     with_entries: bool = False
 
 
 class Move(OnPath):
-    destination: GuestPath
+    """Asks for a path to move."""
+
+    destination: Annotated[GuestPath, Log.PATH]
 
 
 class MakeSymlink(OnPath):
-    target: GuestPath
+    """Asks for a symbolic link."""
+
+    target: Annotated[GuestPath, Log.PATH]
 
 
 M = TypeVar("M", bound=BaseModel)
 
 
 def parse(request_type: type[M], parameters: Any) -> M:
+    """Validates parameters, and raises BadRequest with the first problem."""
     try:
         return request_type.model_validate(parameters)
     except ValidationError as error:
@@ -334,6 +428,7 @@ def parse(request_type: type[M], parameters: Any) -> M:
 
 
 def explained(error: ValidationError) -> BadRequest:
+    """Words a validation's first problem for the caller."""
     problem = error.errors(include_input=False)[0]
     reason = problem["msg"].removeprefix("Value error, ").replace("Input should", "it must")
     return BadRequest(f"Bad {printable('.'.join(map(str, problem['loc'])), 80) or 'request'}: {reason}.")

@@ -40,6 +40,7 @@ class ArtifactRef:
 
 class ArtifactStore:
     """Manages `kept/` in the state directory. Saves that need the same file share one copy."""
+
     def __init__(self, state_dir: Path) -> None:
         self._state_dir = state_dir
         self._directory = state_dir / "kept"

@@ -20,6 +20,7 @@ FILE = "manifest"
 @dataclass(frozen=True)
 class Manifest:
     """Describes a paused sandbox or a named snapshot."""
+
     name: str | None
     """None for a paused sandbox."""
     saved_at: float
@@ -33,7 +34,10 @@ class Manifest:
     def parse(cls, fields: dict[str, Any]) -> "Manifest":
         """Reads what `dataclasses.asdict` gave. An unknown field may be a limit, so it is never dropped."""
         try:
-            nested: dict[str, Any] = {"lease": Lease(**fields["lease"]), "origin": Origin.parse(fields["origin"])}
+            nested: dict[str, Any] = {
+                "lease": Lease(**fields["lease"]),
+                "origin": Origin.parse(fields["origin"]),
+            }
             return cls(**fields | nested)
         except TypeError:
             raise HostError("A saved sandbox was written by a newer vmpool. Upgrade this one.") from None

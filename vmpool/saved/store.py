@@ -8,18 +8,17 @@ import os
 import shutil
 import time
 from collections import Counter
-from collections.abc import AsyncIterator, Iterator, Mapping
+from collections.abc import AsyncIterator, Iterator
 from contextlib import asynccontextmanager, contextmanager
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 from vmpool.errors import HostError, host_error
 from vmpool.host.cpu import cpu_identity
 from vmpool.host.files import flush_directory, flush_files
 from vmpool.host.tasks import Tasks, in_thread, to_the_end
-from vmpool.saved.checksums import checksum
 from vmpool.saved.artifacts import ArtifactRef, ArtifactStore, Damaged
+from vmpool.saved.checksums import checksum
 from vmpool.saved.lease import Lease
 from vmpool.saved.manifest import Manifest
 from vmpool.saved.origin import Origin
@@ -41,6 +40,7 @@ def snapshot_key(tenant: str, name: str) -> str:
 
 class Saved:
     """Stands for one save: its directory and its manifest."""
+
     def __init__(self, directory: Path, manifest: Manifest) -> None:
         self.directory = directory
         self.manifest = manifest
@@ -95,6 +95,7 @@ class Saved:
 
 class SavedStore:
     """Manages `saved/` in the state directory. Iterating gives every save that can be read."""
+
     def __init__(self, state_dir: Path) -> None:
         self.artifacts = ArtifactStore(state_dir)
         self.paused_bytes = Counter[str]()

@@ -1,8 +1,7 @@
-"""What follows when a rule is broken."""
+"""Acts when a sandbox breaks a rule."""
 
 import asyncio
 import logging
-from collections.abc import Coroutine
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -13,12 +12,11 @@ from vmpool.audit.chain import timestamp
 from vmpool.audit.log import AuditLog
 from vmpool.config import LiveConfig
 from vmpool.config.fields import is_loopback
-from vmpool.errors import SandboxGone, VmpoolError
 from vmpool.host.tasks import Tasks, start_thread
-from vmpool.service.caller import DAEMON
-from vmpool.saved.lease import Lease
-from vmpool.service.lifecycle.pause import Pausing
-from vmpool.service.quarantine import Quarantine
+from vmpool.service.lifecycle.manager import SandboxManager
+from vmpool.service.lifecycle.quarantine import quarantine
+from vmpool.service.lifecycle.sandbox import Sandbox
+from vmpool.service.lifecycle.tombstone import Cause
 
 log = logging.getLogger(__name__)
 
@@ -28,15 +26,18 @@ _PAUSES_S = (0, 1, 5)
 
 
 class Alerts:
-    def __init__(self, config: LiveConfig, audit: AuditLog, pausing: Pausing, quarantine: Quarantine) -> None:
+    """Records alerts, and takes their rules' actions."""
+
+    def __init__(self, config: LiveConfig, audit: AuditLog, manager: SandboxManager) -> None:
         self.webhooks = Tasks()
         self._config = config
         self._audit = audit
-        self._pausing = pausing
-        self._quarantine = quarantine
+        self._manager = manager
         self._senders = asyncio.Semaphore(4)
 
-    def raise_alert(self, lease: Lease, name: str, event: dict[str, str]) -> None:
+    def raise_alert(self, sandbox: Sandbox, name: str, event: dict[str, str]) -> None:
+        """Handles one event that matched the rule `name`."""
+        lease, manager = sandbox.lease, self._manager
         if not (rule := self._config.now.rules.get(name)):
             return
         about = {"sandbox": lease.id, "tenant": lease.tenant, "pool": lease.pool}
@@ -48,25 +49,11 @@ class Alerts:
         if "webhook" in rule.action:
             self._notify({"time": timestamp(), **alert, "labels": lease.labels})
         if "quarantine" in rule.action:
-            self._act(self._quarantine.put_in([lease.id], why))
+            manager.in_background(quarantine(manager, [sandbox], why))
         elif "kill" in rule.action:
-            self._act(self._kill(lease.id, why))
+            manager.kill_soon(sandbox, Cause("rule", why))
         elif "cut_network" in rule.action:
-            self._act(self._quarantine.cut_network(lease.id, why))
-
-    async def _kill(self, sandbox_id: str, why: str) -> None:
-        await self._pausing.kill(DAEMON, sandbox_id, why, "rule")
-
-    def _act(self, action: Coroutine[Any, Any, object]) -> None:
-        async def act() -> None:
-            try:
-                await action
-            except SandboxGone:
-                pass
-            except VmpoolError as error:
-                log.error("A rule's action failed: %s", error)
-
-        self._pausing.tasks.start(act())
+            manager.in_background(manager.cut_network(sandbox, why))
 
     def _notify(self, alert: dict[str, Any]) -> None:
         if len(self.webhooks) < _MAX_UNSENT:

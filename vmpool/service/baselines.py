@@ -1,4 +1,4 @@
-"""The programs and destinations that are usual for each template, as learned from its first sandboxes."""
+"""Learns the programs and destinations that are usual for each template, from its first sandboxes."""
 
 from collections import Counter
 from typing import Any
@@ -11,6 +11,8 @@ _MAX_LEARNED = 5000
 
 
 class Baselines:
+    """Holds what was learned, in memory and in state.db."""
+
     def __init__(self, config: LiveConfig, store: Store) -> None:
         self._config = config
         self._store = store
@@ -21,17 +23,21 @@ class Baselines:
             self._usual.setdefault((template, kind), set()).add(subject)
 
     def count_sandbox(self, template: str) -> bool:
-        """Says whether this one is learned from."""
+        """Counts a new sandbox, and says whether it is learned from."""
         if learns := self._sandboxes[template] < self._config.now.monitor.learn_sandboxes:
             self._sandboxes[template] += 1
             self._unsaved.add(template)
         return learns
 
     def is_learning(self, template: str) -> bool:
+        """Tells whether the template has had too few sandboxes to judge by."""
         return self._sandboxes[template] < self._config.now.monitor.learn_sandboxes
 
     def is_unseen(self, template: str, kind: str, subject: str, learns: bool) -> bool:
-        """What is flagged is not learned, or a second try would pass."""
+        """Learns a subject, or says that it is new.
+
+        What is flagged is not learned, or a second try would pass.
+        """
         usual = self._usual.setdefault((template, kind), set())
         if subject in usual:
             return False
@@ -41,6 +47,7 @@ class Baselines:
         return not learns
 
     def save(self) -> None:
+        """Stores the counts of sandboxes."""
         while self._unsaved:
             template = self._unsaved.pop()
             self._store.execute(
@@ -48,12 +55,14 @@ class Baselines:
             )
 
     def forget(self, template: str) -> None:
+        """Drops all that was learned of a template."""
         for table in ("baselines", "usual"):
             self._store.execute(f"DELETE FROM {table} WHERE template = ?", template)
         self._sandboxes.pop(template, None)
         self._usual = {key: usual for key, usual in self._usual.items() if key[0] != template}
 
     def describe(self, template: str) -> dict[str, Any]:
+        """Returns what was learned of a template."""
         usual = {
             f"{kind}s": sorted(self._usual.get((template, kind), ())) for kind in ("program", "destination")
         }

@@ -1,4 +1,4 @@
-"""Who is asking."""
+"""Describes who is asking, and what they may reach."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -8,10 +8,12 @@ from vmpool.errors import NotAllowed
 
 
 class LacksScope(NotAllowed):
-    """The token is sound, and was not issued for this service's scope."""
+    """Says that a token is sound, and was not issued for this service's scope."""
 
 
 class Owned(Protocol):
+    """Is anything that belongs to a tenant."""
+
     @property
     def id(self) -> str: ...
     @property
@@ -24,6 +26,8 @@ class Owned(Protocol):
 
 @dataclass(frozen=True)
 class Caller:
+    """Holds the tenant and the rights of whoever makes a call."""
+
     tenant: str
     pools: frozenset[str] | None = None
     """None stands for every pool."""
@@ -47,15 +51,17 @@ class Caller:
         return self.sandbox is not None or bool(self.labels)
 
     def may_use(self, pool: str) -> bool:
+        """Tells whether it may use a pool."""
         return self.pools is None or pool in self.pools
 
     def consents(self, asked: bool) -> bool:
-        """To running a saved sandbox on a runtime below the minimum version."""
+        """Checks that it may accept a runtime below the minimum version, if it asks to."""
         if asked and not self.admin:
             raise NotAllowed("Only root or an admin token may accept an old runtime.")
         return asked
 
     def may_reach(self, owned: Owned) -> bool:
+        """Tells whether a sandbox, a snapshot or a tombstone is within its rights."""
         return (
             (self.admin or owned.tenant == self.tenant)
             and self.may_use(owned.pool)

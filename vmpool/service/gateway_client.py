@@ -1,7 +1,7 @@
 """Connects sandboxes to the gateway, and keeps it told of their policies and URLs.
 
-A claim only starts to watch the sandbox's exits. The gateway first hears of a sandbox when that sends
-something or has a visitor, so a policy adds no message to a claim.
+A claim only starts to watch the guest's egress descriptors. The gateway first hears of a sandbox when that
+sends something or has a visitor, so a policy adds no message to a claim.
 """
 
 import asyncio
@@ -9,7 +9,7 @@ import logging
 import socket
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from functools import partial
 from pathlib import Path
 
@@ -20,8 +20,10 @@ from vmpool.gateway.settings import gateway_settings
 from vmpool.gateway.supervisor import GatewaySupervisor
 from vmpool.host.tasks import Tasks, in_thread
 from vmpool.saved.lease import Lease
+from vmpool.service.lifecycle.sandbox import Ended, Running, Sandbox
+from vmpool.service.monitor_client import MonitorClient
+from vmpool.service.peers import Peers
 from vmpool.service.policies import Policies
-from vmpool.service.lifecycle.sandbox import Sandbox
 from vmpool.sidecar.control import close_all
 from vmpool.text import printable
 
@@ -33,72 +35,86 @@ _MAX_DENIALS = 20
 
 
 class _Attachment:
+    """Holds what the daemon knows of one guest's connection to the gateway."""
+
     def __init__(self, sandbox: Sandbox) -> None:
         self.sandbox = sandbox
+        self.guest = sandbox.guest
         self.attached = False
         self.tunnel_dropped = asyncio.Event()
         self.has_denials = False
         self.visitors: set[socket.socket] = set()
         self.task: asyncio.Task[None] | None = None
 
-    def turn_visitors_out(self) -> None:
+    def disconnect_visitors(self) -> None:
         for connection in self.visitors:
             with suppress(OSError):
                 connection.shutdown(socket.SHUT_RDWR)
 
 
-class Network:
-    def __init__(self, config: Config, state_dir: Path) -> None:
+class GatewayClient:
+    """Is the daemon's end of the gateway. It calls `on_visit` with a sandbox's id when a URL is used."""
+
+    def __init__(
+        self,
+        config: Config,
+        state_dir: Path,
+        monitor: MonitorClient,
+        peers: Peers | None,
+        on_visit: Callable[[str], None],
+    ) -> None:
         self.policies = Policies(config)
+        self.process = GatewaySupervisor(self._on_gateway_start, self._on_report, self._on_gateway_exit)
         self._state_dir = state_dir
+        self._monitor = monitor
+        self._peers = peers
+        self._on_visit = on_visit
         self._attachments: dict[str, _Attachment] = {}
         self._urls: dict[str, dict[str, int]] = {}
         self._tasks = Tasks()
         self._closed = False
-        self.on_visit: Callable[[str], None] = lambda _: None
-        self.on_foreign_key: Callable[[str, Callable[[Sequence[int]], None]], None] = lambda *_: None
-        """Gets a URL's key, and a function that takes the way to its node as one descriptor, or as none."""
-        self.on_decision: Callable[[Sandbox, str, str | None, int], None] = lambda *_: None
-        self.gateway = GatewaySupervisor(self._on_gateway_start, self._on_event, self._on_gateway_exit)
 
     async def prepare(self, config: Config) -> Callable[[], None]:
-        """Reads what the configuration names. The function then puts it in force."""
-        settings, policies = (
-            await in_thread(lambda: gateway_settings(config, self._state_dir)),
-            Policies(config),
-        )
+        """Reads the files that a configuration names, and returns the function that puts it in force."""
+        settings = await in_thread(lambda: gateway_settings(config, self._state_dir))
+        policies = Policies(config)
 
         def commit() -> None:
-            self.policies, self.gateway.settings = policies, settings
-            if self.gateway.pid:
-                self.gateway.tell(settings)
+            self.policies, self.process.settings = policies, settings
+            if self.process.pid:
+                self.process.tell(settings)
                 for attachment in self._attachments.values():
                     if attachment.attached:
-                        self.gateway.tell(self._terms(attachment.sandbox))
+                        self.process.tell(self._policy_of(attachment.sandbox))
             elif any(pool.allow for pool in config.pools.values()) or config.ports.listen:
                 # If it cannot start now, the first traffic tries again.
                 with suppress(HostError):
-                    self.gateway.start()
+                    self.process.start()
 
         return commit
 
-    async def settle(self) -> None:
+    async def sync(self) -> None:
         """Returns once the gateway has followed every order so far."""
-        if self.gateway.pid:
+        if self.process.pid:
             with suppress(HostError):
-                await self.gateway.ask(messages.Sync())
+                await self.process.ask(messages.Sync())
 
     async def close(self) -> None:
+        """Stops the gateway for good."""
         self._closed = True
         self._tasks.cancel()
         await self._tasks.wait()
-        await self.gateway.close()
+        await self.process.close()
 
     def watch(self, sandbox: Sandbox) -> None:
-        sandbox.guest.exits.watch(lambda: self.attach(sandbox))
+        """Attaches a running sandbox when it first sends something."""
+        sandbox.guest.egress.watch(lambda: self.attach(sandbox))
 
-    async def resume(self, sandbox: Sandbox) -> None:
-        """For an adopted sandbox. Attaching also resets the connections that an earlier gateway carried."""
+    async def reconnect(self, sandbox: Sandbox) -> None:
+        """Connects an adopted sandbox.
+
+        Attaching also resets the connections that an earlier gateway carried.
+        """
         if sandbox.lease.urls or self.policies.allowed(sandbox.lease):
             self.attach(sandbox)
         else:
@@ -106,86 +122,95 @@ class Network:
             self.watch(sandbox)
 
     def attach(self, sandbox: Sandbox) -> None:
-        if sandbox.lease.id not in self._attachments and not (self._closed or sandbox.guest.ended):
-            attachment = self._attachments[sandbox.lease.id] = _Attachment(sandbox)
+        """Hands a running sandbox's descriptors and policy to the gateway, unless it has them."""
+        if isinstance(sandbox.state, Running) and sandbox.id not in self._attachments and not self._closed:
+            attachment = self._attachments[sandbox.id] = _Attachment(sandbox)
             attachment.task = self._tasks.start(self._keep_attached(attachment))
 
     @contextmanager
     def visiting(self, sandbox: Sandbox, port: int) -> Iterator[socket.socket]:
+        """Gives a connection on which the gateway passes one request on to a port."""
         sandbox.note_visit()
         self.attach(sandbox)
-        if not (attachment := self._attachments.get(sandbox.lease.id)):
+        if not (attachment := self._attachments.get(sandbox.id)):
             raise going_away("stopping")
         ours, theirs = socket.socketpair()
         with ours:
-            self.gateway.tell(messages.ServeAuthorized(sandbox.lease.id, port), [theirs.detach()])
+            self.process.tell(messages.ServeAuthorized(sandbox.id, port), [theirs.detach()])
             attachment.visitors.add(ours)
             try:
                 yield ours
             finally:
                 attachment.visitors.discard(ours)
 
-    def admit_stranger(self, key: str) -> socket.socket | None:
-        """For a visitor of another node. Gives a connection like one to the listener, if the URL is here."""
+    def accept_forwarded(self, key: str) -> socket.socket | None:
+        """Returns a connection like one to the listener, for another node's visitor, if the URL is here."""
         if not any(key in urls for urls in self._urls.values()):
             return None
         ours, theirs = socket.socketpair()
-        self.gateway.tell(messages.ServeForwarded(), [theirs.detach()])
+        self.process.tell(messages.ServeForwarded(), [theirs.detach()])
         return ours
 
     def forget(self, sandbox: Sandbox) -> None:
-        if attachment := self._attachments.pop(sandbox.lease.id, None):
-            attachment.turn_visitors_out()
+        """Ends a sandbox's connections, when it stops running."""
+        if attachment := self._attachments.pop(sandbox.id, None):
+            attachment.disconnect_visitors()
             assert attachment.task
             attachment.task.cancel()
             if attachment.attached:
-                self.gateway.tell(messages.Detach(sandbox.lease.id))
+                self.process.tell(messages.Detach(sandbox.id))
 
-    async def enforce(self, lease: Lease) -> None:
-        """Returns once nothing is open that the lease does not allow."""
-        if (attachment := self._attachments.get(lease.id)) and lease.cut:
-            attachment.turn_visitors_out()
-        # Otherwise nothing is open, and the lease is read when the sandbox is attached.
-        if attachment and attachment.attached:
+    async def follow(self, sandbox: Sandbox, before: Lease) -> None:
+        """Applies a changed lease. It returns once nothing forbidden is open, and the URLs work."""
+        lease, attachment = sandbox.lease, self._attachments.get(sandbox.id)
+        if attachment and lease.cut:
+            attachment.disconnect_visitors()
+        # An unattached sandbox has nothing open, and its lease is read when it is attached.
+        rules_changed = (lease.allow, lease.deny, lease.cut) != (before.allow, before.deny, before.cut)
+        if rules_changed and attachment and attachment.attached:
             with suppress(HostError):
-                await self.gateway.ask(self._terms(attachment.sandbox))
+                await self.process.ask(self._policy_of(sandbox))
+        if lease.urls or before.urls:
+            # The sandbox may have ended, or been cut off, during that wait.
+            order = self._note_urls(
+                sandbox.id, {} if isinstance(sandbox.state, Ended) else sandbox.lease.urls
+            )
+            # A gateway that fails takes its visitors with it, so only a new URL needs its answer.
+            with nullcontext() if lease.urls else suppress(HostError):
+                await self.process.ask(order)
 
     def set_urls(self, sandbox_id: str, urls: dict[str, int]) -> None:
-        """They stay while the sandbox is paused."""
-        self._urls.pop(sandbox_id, None)
-        if urls:
-            self._urls[sandbox_id] = urls
-        if self.gateway.pid:
-            self.gateway.tell(messages.SetUrls(sandbox_id, urls))
+        """Replaces a sandbox's URLs. They stay while it is paused."""
+        order = self._note_urls(sandbox_id, urls)
+        if self.process.pid:
+            self.process.tell(order)
         elif urls:
-            self.gateway.start()
-
-    async def publish(self, lease: Lease) -> None:
-        """Returns once the lease's URLs work, and its revoked ones have no visitor."""
-        if lease.urls:
-            self._urls[lease.id] = lease.urls
-        elif not self._urls.pop(lease.id, None):
-            return
-        await self.gateway.ask(messages.SetUrls(lease.id, lease.urls))
+            self.process.start()
 
     async def take_denials(self, sandbox: Sandbox) -> dict[str, str]:
-        """The destinations that were stopped since the last time, each with the reason."""
-        if not (attachment := self._attachments.get(sandbox.lease.id)):
+        """Returns the destinations that were stopped since the last time, each with the reason."""
+        if not (attachment := self._attachments.get(sandbox.id)):
             return {}
         # The gateway reports a denial before the guest learns of it, so the report is here by now.
-        self.gateway.poll()
+        self.process.poll()
         if not attachment.has_denials:
             return {}
         attachment.has_denials = False
         denials = None
         with suppress(HostError):
-            denials = await self.gateway.ask(messages.TakeDenials(sandbox.lease.id))
+            denials = await self.process.ask(messages.TakeDenials(sandbox.id))
         found = list(denials.reasons.items())[:_MAX_DENIALS] if isinstance(denials, messages.Denials) else []
-        return {printable(place, 300): printable(reason, 80) for place, reason in found}
+        return {printable(destination, 300): printable(reason, 80) for destination, reason in found}
 
-    def _terms(self, sandbox: Sandbox) -> messages.SetPolicy:
+    def _note_urls(self, sandbox_id: str, urls: dict[str, int]) -> messages.SetUrls:
+        self._urls.pop(sandbox_id, None)
+        if urls:
+            self._urls[sandbox_id] = urls
+        return messages.SetUrls(sandbox_id, urls)
+
+    def _policy_of(self, sandbox: Sandbox) -> messages.SetPolicy:
         lease = sandbox.lease
-        return messages.SetPolicy(lease.id, self.policies.terms(lease))
+        return messages.SetPolicy(lease.id, self.policies.for_gateway(lease))
 
     async def _keep_attached(self, attachment: _Attachment) -> None:
         sandbox, pause_s = attachment.sandbox, _FIRST_PAUSE_S
@@ -198,7 +223,7 @@ class Network:
                 log.log(
                     logging.WARNING if pause_s == _MAX_PAUSE_S else logging.DEBUG,
                     "Cannot connect sandbox %s to the gateway: %r",
-                    sandbox.lease.id,
+                    sandbox.id,
                     error,
                 )
             # A guest can break its tunnel at will, and must not keep the daemon busy that way.
@@ -208,38 +233,40 @@ class Network:
             pause_s = min(2 * pause_s, _MAX_PAUSE_S)
 
     async def _hand_over(self, attachment: _Attachment) -> None:
-        sandbox, guest = attachment.sandbox, attachment.sandbox.guest
+        sandbox, guest = attachment.sandbox, attachment.guest
         if not attachment.attached:
             await guest.open_egress()
-            fds = guest.exits.take()
-            order = messages.Attach(sandbox.lease.id, self.policies.terms(sandbox.lease), list(fds))
-            self.gateway.tell(order, list(fds.values()))
+            fds = guest.egress.take()
+            order = messages.Attach(sandbox.id, self.policies.for_gateway(sandbox.lease), list(fds))
+            self.process.tell(order, list(fds.values()))
             attachment.attached = True
         tunnel = await guest.dial_tunnel()
         ends = [tunnel.read_fd, tunnel.write_fd]
         if not attachment.attached:
             close_all(ends)
             return
-        self.gateway.tell(messages.SetTunnel(sandbox.lease.id, tunnel.outlives_connections), ends)
+        self.process.tell(messages.SetTunnel(sandbox.id, tunnel.outlives_connections), ends)
         attachment.tunnel_dropped.clear()
         if not tunnel.outlives_connections:
-            guest.on_standstill = lambda: self._withdraw_tunnel(attachment)
+            guest.call_before_saves(partial(self._close_tunnel, attachment))
 
-    def _withdraw_tunnel(self, attachment: _Attachment) -> None:
-        """The gateway would notice its end only by failing a visitor. Now visitors wait for the next."""
+    def _close_tunnel(self, attachment: _Attachment) -> None:
+        """Makes visitors wait for the next tunnel. Else the gateway would notice its end by failing one."""
         if attachment.attached:
-            self.gateway.tell(messages.CloseTunnel(attachment.sandbox.lease.id))
+            self.process.tell(messages.CloseTunnel(attachment.sandbox.id))
         attachment.tunnel_dropped.set()
 
-    def _on_event(self, report: messages.Report) -> None:
+    def _on_report(self, report: messages.Report) -> None:
         match report:
             case messages.Decision() if attachment := self._attachments.get(report.sandbox_id):
-                self.on_decision(attachment.sandbox, report.destination, report.reason, report.skipped)
-            case messages.FindOwner(url_key, number):
-                self.on_foreign_key(url_key, partial(self._open_passage, self.gateway.pid, number))
+                self._monitor.record_decision(attachment.sandbox, report)
+            case messages.FindOwner(url_key, number) if self._peers:
+                self._peers.follow_url_key(
+                    url_key, partial(self._pass_owner_connection, self.process.pid, number)
+                )
             case messages.InboundTraffic(sandbox_id):
                 if sandbox_id in self._urls:
-                    self.on_visit(sandbox_id)
+                    self._on_visit(sandbox_id)
                 elif (attachment := self._attachments.get(sandbox_id)) and attachment.visitors:
                     attachment.sandbox.note_visit()
             case messages.HasDenials(sandbox_id) if attachment := self._attachments.get(sandbox_id):
@@ -247,15 +274,15 @@ class Network:
             case messages.TunnelDropped(sandbox_id) if attachment := self._attachments.get(sandbox_id):
                 attachment.tunnel_dropped.set()
 
-    def _open_passage(self, asker: int | None, number: int, fds: Sequence[int]) -> None:
-        if asker and self.gateway.pid == asker:
-            self.gateway.tell(messages.OwnerConnection(number), fds)
+    def _pass_owner_connection(self, asker: int | None, number: int, fds: Sequence[int]) -> None:
+        if asker and self.process.pid == asker:
+            self.process.tell(messages.OwnerConnection(number), fds)
         else:
             close_all(fds)
 
     def _on_gateway_start(self) -> None:
         for sandbox_id, urls in self._urls.items():
-            self.gateway.tell(messages.SetUrls(sandbox_id, urls))
+            self.process.tell(messages.SetUrls(sandbox_id, urls))
 
     def _on_gateway_exit(self) -> None:
         if not self._closed:
@@ -263,9 +290,9 @@ class Network:
         for attachment in self._attachments.values():
             attachment.attached = attachment.has_denials = False
             attachment.tunnel_dropped.set()
-        if self.gateway.is_listening and not self._closed:
+        if self.process.is_listening and not self._closed:
             self._tasks.start(self._restart_for_visitors())
 
     async def _restart_for_visitors(self) -> None:
         await asyncio.sleep(_RESTART_PAUSE_S)
-        self.gateway.start()
+        self.process.start()

@@ -1,4 +1,4 @@
-"""The metrics that are read off the service when they are asked for."""
+"""Reads the gauges off the service when metrics are asked for."""
 
 from collections import Counter
 from collections.abc import Iterator, Mapping
@@ -8,7 +8,6 @@ from prometheus_client.core import GaugeMetricFamily
 from prometheus_client.registry import Collector
 
 from vmpool import __version__, metrics
-from vmpool.saved.lease import lease_of
 from vmpool.service.service import Service
 
 _OF_POOLS = {
@@ -36,27 +35,28 @@ class _Gauges(Collector):
         yield from self._of_tenants()
         yield from self._of_host()
         if peers := self._service.peers:
-            yield _gauge("cluster_nodes", "The nodes, as this one sees them", "state", peers.census())
+            states = {"serving": 0, "lost": 0, **(peers.count_states() + Counter([self._service.state]))}
+            yield _gauge("cluster_nodes", "The nodes, as this one sees them", "state", states)
             yield GaugeMetricFamily("vmpool_nats_up", "1 while NATS answers", not peers.nats_problem)
 
     def _of_pools(self) -> Iterator[GaugeMetricFamily]:
         pools = self._service.pools.status()
         for key, meaning in _OF_POOLS.items():
             yield _gauge(f"pool_{key}", meaning, "pool", {name: pool[key] for name, pool in pools.items()})
-        running = Counter(sandbox.lease.pool for sandbox in self._service.roster.running.values())
+        running = Counter(sandbox.lease.pool for sandbox in self._service.local.sandboxes.resident.values())
         yield _gauge("pool_sandboxes", "Sandboxes that run", "pool", dict.fromkeys(pools, 0) | running)
         stuck = {name: bool(pool["roll_error"]) for name, pool in pools.items()}
         yield _gauge("pool_roll_failed", "1 if its files were replaced and it cannot use them", "pool", stuck)
-        built_at = {name: supply.image_built_at for name, supply in self._service.pools.supplies.items()}
+        built_at = {name: source.image_built_at for name, source in self._service.pools.sources.items()}
         yield _gauge("pool_image_timestamp_seconds", "When its template's image was built", "pool", built_at)
 
     def _of_tenants(self) -> Iterator[GaugeMetricFamily]:
         sandboxes, memory, stored = Counter[str](), Counter[str](), Counter[str]()
-        for sandbox in self._service.roster.running.values():
+        for sandbox in self._service.local.sandboxes.resident.values():
             sandboxes[tenant := metrics.tenant_label(sandbox.lease.tenant)] += 1
             memory[tenant] += sandbox.lease.memory_mib << 20
-        for saved in self._service.shelf:
-            stored[metrics.tenant_label(lease_of(saved).tenant)] += saved.manifest.stored_bytes
+        for saved in self._service.local.saved:
+            stored[metrics.tenant_label(saved.manifest.lease.tenant)] += saved.manifest.stored_bytes
         yield _gauge("tenant_sandboxes", "Sandboxes that run", "tenant", sandboxes)
         yield _gauge("tenant_memory_bytes", "The memory that its sandboxes may use", "tenant", memory)
         yield _gauge("tenant_stored_bytes", "Its paused sandboxes and snapshots", "tenant", stored)
@@ -64,19 +64,20 @@ class _Gauges(Collector):
     def _of_host(self) -> Iterator[GaugeMetricFamily]:
         admission = self._service.admission
         for name, meaning, value in (
-            ("monitor_up", "1 while the monitor answers", self._service.watching.is_up),
-            ("draining", "1 while it takes no new sandbox", bool(admission.closed)),
+            ("monitor_up", "1 while the monitor answers", self._service.monitor.is_up),
+            ("draining", "1 while it takes no new sandbox", bool(self._service.local.phase.closed)),
             (
                 "memory_budget_bytes",
                 "The memory that sandboxes may be promised",
                 admission.memory_budget_mib << 20,
             ),
             ("memory_promised_bytes", "The memory that they are promised", admission.total.memory_mib << 20),
-            ("memory_free_bytes", "The host's free memory", admission.room.free_memory_mib << 20),
-            ("disk_free_bytes", "The state directory's free space", admission.room.free_disk_mib << 20),
+            ("memory_free_bytes", "The host's free memory", admission.capacity.free_memory_mib << 20),
+            ("disk_free_bytes", "The state directory's free space", admission.capacity.free_disk_mib << 20),
         ):
             yield GaugeMetricFamily(f"vmpool_{name}", meaning, value)
 
 
 def exposition(service: Service) -> bytes:
+    """Returns all metrics in Prometheus's text format."""
     return generate_latest(metrics.REGISTRY) + generate_latest(_Gauges(service))

@@ -16,11 +16,13 @@ from vmpool import deadlines, metrics
 from vmpool.audit.log import AuditLog
 from vmpool.config import LiveConfig
 from vmpool.errors import AtCapacity, HostError
+from vmpool.gateway.messages import Decision
+from vmpool.guests.guest import Guest
 from vmpool.host.tasks import Tasks
 from vmpool.monitor import messages
 from vmpool.monitor.settings import monitor_settings
-from vmpool.service.baselines import Baselines
 from vmpool.saved.lease import Lease
+from vmpool.service.baselines import Baselines
 from vmpool.service.lifecycle.sandbox import Sandbox
 from vmpool.sidecar.supervisor import Supervisor
 from vmpool.text import printable
@@ -33,29 +35,39 @@ _FIRST_PAUSE_S, _MAX_PAUSE_S = 0.05, 30
 _MAX_SUBJECT = 500
 
 
-class _Post:
+class _Watch:
+    """Holds what the daemon knows of one guest's events."""
+
     def __init__(self, sandbox: Sandbox, learns: bool) -> None:
         self.sandbox = sandbox
+        self.guest = sandbox.guest
+        self.key = self.guest.machine.id
         self.learns = learns
-        self.key = sandbox.guest.machine.id
-        self.template: str = sandbox.guest.origin["template"]["name"]
         self.attached = self.reading = self.left = False
         self.watched_fd: int | None = None
         self.reopening: asyncio.Task[None] | None = None
 
 
-class Watching:
-    def __init__(self, config: LiveConfig, audit: AuditLog, baselines: Baselines) -> None:
+class MonitorClient:
+    """Is the daemon's end of the monitor. It calls `on_alert` with a sandbox, a rule's name and the event."""
+
+    def __init__(
+        self,
+        config: LiveConfig,
+        audit: AuditLog,
+        baselines: Baselines,
+        on_alert: Callable[[Sandbox, str, dict[str, str]], None],
+    ) -> None:
         self.enabled = config.now.monitor.enabled
         self.is_up = False
-        self.monitor = Supervisor[messages.Order, messages.Report](
+        self.process = Supervisor[messages.Order, messages.Report](
             "monitor", messages.Report, lambda: None, self._on_report, self._on_exit
         )
-        self.on_alert: Callable[[Lease, str, dict[str, str]], None] = lambda *_: None
+        self._on_alert = on_alert
         self.baselines = baselines
         self._config = config
         self._audit = audit
-        self._posts: dict[str, _Post] = {}
+        self._watches: dict[str, _Watch] = {}
         self._tasks = Tasks()
         self._went_down = asyncio.Event()
         self._came_up = asyncio.Event()
@@ -63,168 +75,182 @@ class Watching:
         self._openings = asyncio.Semaphore(2 * len(os.sched_getaffinity(0)))
 
     def start(self) -> None:
+        """Starts the monitor, and keeps it running."""
         self.follow_config()
         if self.enabled:
             self._tasks.start(self._keep_running())
 
     async def wait_until_up(self) -> None:
+        """Waits a short while for the monitor to answer."""
         with suppress(TimeoutError):
             async with asyncio.timeout(deadlines.RECONNECT_S if self.enabled else 0):
                 await self._came_up.wait()
 
     def follow_config(self) -> None:
+        """Gives the monitor the configured rules."""
         settings = monitor_settings(self._config.now)
-        if settings != self.monitor.settings and self.monitor.pid:
-            self.monitor.tell(settings)
-        self.monitor.settings = settings
+        if settings != self.process.settings and self.process.pid:
+            self.process.tell(settings)
+        self.process.settings = settings
 
     async def close(self) -> None:
+        """Lets the monitor report its last events, and stops it."""
         self._tasks.cancel()
         await self._tasks.wait()
         # Twice, since what the last events lead to takes another turn.
         for _ in range(2):
-            with suppress(HostError):
-                await self.monitor.ask(messages.Ping()) if self.is_up else None
+            if self.is_up:
+                with suppress(HostError):
+                    await self.process.ask(messages.Ping())
         self.enabled = False
-        await self.monitor.close()
+        await self.process.close()
 
-    def check(self, pool: str, sandbox: Sandbox | None = None) -> None:
+    def check_observed(self, pool: str, guest: Guest | None = None) -> None:
+        """Raises if the pool requires the monitor, and that is down or does not see the guest."""
         settings = self._config.now.pools.get(pool)
-        if (
-            settings
-            and settings.require_monitor
-            and not (self.is_up and (not sandbox or sandbox.guest.machine.events))
-        ):
+        is_observed = self.is_up and (not guest or guest.machine.events)
+        if settings and settings.require_monitor and not is_observed:
             raise AtCapacity(
                 f"The pool `{pool}` takes no work while it is unobserved. Try again shortly.", 1, "unobserved"
             )
 
-    def watch(self, sandbox: Sandbox, adopted: bool) -> None:
+    def watch(self, sandbox: Sandbox, is_new: bool) -> None:
+        """Hands a running sandbox's events to the monitor, when it first has one."""
         if not self.enabled:
             return
-        template = sandbox.guest.origin["template"]["name"]
-        learns = self.baselines.is_learning(template) if adopted else self.baselines.count_sandbox(template)
-        post = _Post(sandbox, learns)
-        self._posts[post.key] = post
-        if adopted:
-            self._gap(post, "no daemon was running")
-        self._wait_for_events(post)
+        template = sandbox.origin.template.name
+        learns = self.baselines.count_sandbox(template) if is_new else self.baselines.is_learning(template)
+        watch = _Watch(sandbox, learns)
+        self._watches[watch.key] = watch
+        self._wait_for_events(watch)
 
-    def forget(self, sandbox: Sandbox) -> None:
-        if not (post := self._posts.get(sandbox.guest.machine.id)) or post.left:
+    def record_gap(self, guest: Guest, why: str) -> None:
+        """Records that some of a guest's events were not seen."""
+        if watch := self._watches.get(guest.machine.id):
+            self._gap(watch, why)
+
+    def forget(self, guest: Guest) -> None:
+        """Has the monitor read a guest's last events, when it stops running."""
+        if not (watch := self._watches.get(guest.machine.id)) or watch.left:
             return
-        if post.reopening:
-            post.reopening.cancel()
-        if post.watched_fd is not None and _is_readable(post.watched_fd):
-            self._hand_over(post)
-        self._stop_waiting(post)
-        post.left = True
-        if post.attached:
-            self.monitor.tell(messages.Finish(post.key))
+        if watch.reopening:
+            watch.reopening.cancel()
+        if watch.watched_fd is not None and _is_readable(watch.watched_fd):
+            self._hand_over(watch)
+        self._stop_waiting(watch)
+        watch.left = True
+        if watch.attached:
+            self.process.tell(messages.Finish(watch.key))
         else:
-            del self._posts[post.key]
+            del self._watches[watch.key]
 
-    def on_decision(self, sandbox: Sandbox, destination: str, reason: str | None, skipped: int) -> None:
-        """From the gateway, which leaves out repeats, and `skipped` others that were past its rate."""
-        verdict, subject = "denied" if reason else "allowed", printable(destination, _MAX_SUBJECT)
+    def record_decision(self, sandbox: Sandbox, decision: Decision) -> None:
+        """Records what the gateway allowed or denied, and holds it against the rules."""
+        reason, skipped = decision.reason, decision.skipped
+        verdict, subject = "denied" if reason else "allowed", printable(decision.destination, _MAX_SUBJECT)
         about = {"verdict": verdict, "subject": subject, "why": reason and printable(reason, 80)}
         self._audit.add("network", **_of(sandbox.lease), source="gateway", **about, skipped=skipped or None)
-        if post := self._posts.get(sandbox.guest.machine.id):
-            self._pass_on(post, verdict, subject, "gateway")
+        if watch := self._watches.get(sandbox.lease.machine):
+            self._pass_on(watch, verdict, subject, "gateway")
             if skipped:
-                self._pass_on(post, "flood", "destinations", "gateway")
-            if not reason and self._is_unseen(post, "destination", subject):
-                self._pass_on(post, "unseen_destination", subject, "gateway")
+                self._pass_on(watch, "flood", "destinations", "gateway")
+            if not reason and self._is_unseen(watch, "destination", subject):
+                self._pass_on(watch, "unseen_destination", subject, "gateway")
 
-    def _wait_for_events(self, post: _Post) -> None:
-        if not (events := post.sandbox.guest.machine.events):
-            if not post.reopening:
-                post.reopening = self._tasks.start(self._reopen(post))
-        elif self.is_up and post.watched_fd is None and not post.reading:
-            post.watched_fd = events.fileno()
-            asyncio.get_running_loop().add_reader(post.watched_fd, self._hand_over, post)
+    def _wait_for_events(self, watch: _Watch) -> None:
+        if not (events := watch.guest.machine.events):
+            if not watch.reopening:
+                watch.reopening = self._tasks.start(self._reopen(watch))
+        elif self.is_up and watch.watched_fd is None and not watch.reading:
+            watch.watched_fd = events.fileno()
+            asyncio.get_running_loop().add_reader(watch.watched_fd, self._hand_over, watch)
 
-    def _stop_waiting(self, post: _Post) -> None:
-        if post.watched_fd is not None:
-            asyncio.get_running_loop().remove_reader(post.watched_fd)
-        post.watched_fd = None
+    def _stop_waiting(self, watch: _Watch) -> None:
+        if watch.watched_fd is not None:
+            asyncio.get_running_loop().remove_reader(watch.watched_fd)
+        watch.watched_fd = None
 
-    def _hand_over(self, post: _Post) -> None:
-        """The daemon keeps the socket too, so that events wait in it while there is no monitor."""
-        self._stop_waiting(post)
+    def _hand_over(self, watch: _Watch) -> None:
+        """Gives the monitor the socket.
+
+        The daemon keeps it too, so that events wait while there is no monitor.
+        """
+        self._stop_waiting(watch)
         if self.is_up:
-            events = post.sandbox.guest.machine.events
+            events = watch.guest.machine.events
             fds = [os.dup(events.fileno())] if events else []
-            self.monitor.tell(messages.Attach(post.key, post.sandbox.lease.pool), fds)
-            post.attached, post.reading = True, bool(fds)
+            self.process.tell(messages.Attach(watch.key, watch.sandbox.lease.pool), fds)
+            watch.attached, watch.reading = True, bool(fds)
 
-    def _pass_on(self, post: _Post, kind: str, subject: str, source: str) -> None:
-        if not post.attached:
-            self._hand_over(post)
-        if post.attached:
-            self.monitor.tell(messages.CheckEvent(post.key, kind, subject, source))
+    def _pass_on(self, watch: _Watch, kind: str, subject: str, source: str) -> None:
+        if not watch.attached:
+            self._hand_over(watch)
+        if watch.attached:
+            self.process.tell(messages.CheckEvent(watch.key, kind, subject, source))
 
-    def _is_unseen(self, post: _Post, kind: str, subject: str) -> bool:
+    def _is_unseen(self, watch: _Watch, kind: str, subject: str) -> bool:
         with suppress(HostError):
-            return self.baselines.is_unseen(post.template, kind, subject, post.learns)
+            return self.baselines.is_unseen(watch.sandbox.origin.template.name, kind, subject, watch.learns)
         return False
 
-    async def _reopen(self, post: _Post) -> None:
+    async def _reopen(self, watch: _Watch) -> None:
         pause_s = _FIRST_PAUSE_S
-        while not post.sandbox.guest.machine.events:
+        while not watch.guest.machine.events:
             # A guest can close its end at will, and must not keep the daemon busy that way.
             await asyncio.sleep(pause_s)
             try:
                 async with self._openings:
-                    await post.sandbox.guest.open_events()
+                    await watch.guest.open_events()
             except (OSError, HostError) as error:
                 if pause_s == 4 * _FIRST_PAUSE_S:
-                    self._gap(post, f"its events cannot be had: {printable(str(error) or repr(error), 200)}")
+                    self._gap(watch, f"its events cannot be had: {printable(str(error) or repr(error), 200)}")
                 pause_s = min(2 * pause_s, _MAX_PAUSE_S)
-            post.sandbox.suspend_when_idle()
-        post.reopening = None
-        self._wait_for_events(post)
+            watch.sandbox.suspend_when_idle()
+        watch.reopening = None
+        self._wait_for_events(watch)
 
-    def _gap(self, post: _Post, why: str, **more: Any) -> None:
+    def _gap(self, watch: _Watch, why: str, **more: Any) -> None:
         metrics.MONITOR_GAPS.inc()
-        self._audit.add("gap", **_of(post.sandbox.lease), **{"source": "monitor", **more}, why=why)
+        self._audit.add("gap", **_of(watch.sandbox.lease), **{"source": "monitor", **more}, why=why)
 
     def _on_report(self, report: messages.Report) -> None:
         match report:
-            case messages.Alert(key, rule, kind, subject, source, process) if key in self._posts:
+            case messages.Alert(key, rule, kind, subject, source, process) if key in self._watches:
                 texts = {"event": kind, "subject": subject, "source": source, "process": process}
                 shown = {name: printable(text, _MAX_SUBJECT) for name, text in texts.items() if text}
-                self.on_alert(self._posts[key].sandbox.lease, rule, shown)
-            case messages.ProgramStarted(key, path, source) if post := self._posts.get(key):
+                self._on_alert(self._watches[key].sandbox, rule, shown)
+            case messages.ProgramStarted(key, path, source) if watch := self._watches.get(key):
                 path, source = printable(path, _MAX_SUBJECT), printable(source, 20)
-                self._audit.add("program", **_of(post.sandbox.lease), subject=path, source=source)
-                if self._is_unseen(post, "program", path):
-                    self._pass_on(post, "unseen_program", path, source)
-            case messages.EventsLost(key, source, lost, read) if (post := self._posts.get(key)) and lost > 0:
+                self._audit.add("program", **_of(watch.sandbox.lease), subject=path, source=source)
+                if self._is_unseen(watch, "program", path):
+                    self._pass_on(watch, "unseen_program", path, source)
+            case messages.EventsLost(key, source, lost, read) if (
+                watch := self._watches.get(key)
+            ) and lost > 0:
                 metrics.EVENTS_LOST.inc(lost)
-                self._gap(post, "events were dropped", source=printable(source, 20), lost=lost, read=read)
+                self._gap(watch, "events were dropped", source=printable(source, 20), lost=lost, read=read)
             case messages.SourceClosed(key) if (
-                (post := self._posts.get(key)) and post.reading and not post.left
+                (watch := self._watches.get(key)) and watch.reading and not watch.left
             ):
-                post.reading = False
-                post.sandbox.guest.machine.close_events()
-                self._wait_for_events(post)
-            case messages.Finished(key) if (post := self._posts.get(key)) and post.left:
-                self.monitor.tell(messages.Detach(key))
-            case messages.Detached(key) if (post := self._posts.get(key)) and post.left:
-                del self._posts[key]
+                watch.reading = False
+                watch.guest.machine.close_events()
+                self._wait_for_events(watch)
+            case messages.Finished(key) if (watch := self._watches.get(key)) and watch.left:
+                self.process.tell(messages.Detach(key))
+            case messages.Detached(key) if (watch := self._watches.get(key)) and watch.left:
+                del self._watches[key]
 
     def _on_exit(self) -> None:
         self.is_up = False
         self._down_since = self._down_since or time.monotonic()
         self._went_down.set()
-        for post in list(self._posts.values()):
-            self._stop_waiting(post)
-            post.attached = post.reading = False
+        for watch in list(self._watches.values()):
+            self._stop_waiting(watch)
+            watch.attached = watch.reading = False
             if self.enabled:
-                self._gap(post, "the monitor stopped")
-            if post.left:
-                del self._posts[post.key]
+                self._gap(watch, "the monitor stopped")
+            if watch.left:
+                del self._watches[watch.key]
         if self.enabled:
             log.warning("The monitor stopped or did not answer, and is started again")
             metrics.MONITOR_GAPS.inc()
@@ -235,12 +261,12 @@ class Watching:
         while True:
             self._went_down.clear()
             try:
-                await self.monitor.ask(messages.Ping())
+                await self.process.ask(messages.Ping())
             except HostError:
                 await asyncio.sleep(pause_s)
                 pause_s = min(2 * pause_s, _PING_EVERY_S)
                 continue
-            if not self.is_up and self.monitor.pid:
+            if not self.is_up and self.process.pid:
                 self._on_up()
                 pause_s = _RESTART_PAUSE_S
             with suppress(TimeoutError):
@@ -253,8 +279,8 @@ class Watching:
         if self._down_since:
             self._audit.add("monitor", outcome="back", down_s=round(time.monotonic() - self._down_since, 3))
         self._down_since = None
-        for post in self._posts.values():
-            self._wait_for_events(post)
+        for watch in self._watches.values():
+            self._wait_for_events(watch)
 
 
 def _of(lease: Lease) -> dict[str, str]:

@@ -1,6 +1,4 @@
-"""Each pool's network policy, and how a caller may narrow it."""
-
-from typing import Any
+"""Knows each pool's network policy, and how a caller may narrow it."""
 
 from vmpool.config import Config, PoolConfig
 from vmpool.errors import BadRequest, NotAllowed
@@ -11,13 +9,20 @@ from vmpool.saved.lease import Lease
 
 
 class Policies:
+    """Holds the rules of one configuration's pools."""
+
     def __init__(self, config: Config) -> None:
         self._config = config
         self._rules = {name: config.rules_of(pool) for name, pool in config.pools.items()}
         self._texts = {name: rules.as_text() for name, rules in self._rules.items()}
 
-    def narrow(self, pool: str, allow: list[str] | None, deny: list[str] | None) -> dict[str, Any]:
-        """Gives the lease's fields. `allow` of None stands for all that the pool allows."""
+    def narrow(
+        self, pool: str, allow: list[str] | None, deny: list[str] | None
+    ) -> tuple[list[str] | None, list[str]]:
+        """Checks a caller's rules against the pool's, and returns a lease's `allow` and `deny`.
+
+        An `allow` of None stands for all that the pool allows.
+        """
         allowed = None if allow is None else self._parse("allow", allow)
         for rule in allowed or ():
             if not self._rules.get(pool, Rules(())).cover(rule):
@@ -25,18 +30,17 @@ class Policies:
                     f"The pool `{pool}` does not allow `{rule}`, and a sandbox can only have less than its "
                     f"pool. The pool allows {in_words(self._pool_texts(pool)[0])}."
                 )
-        return {
-            "allow": None if allowed is None else [str(rule) for rule in allowed],
-            "deny": [str(rule) for rule in self._parse("deny", deny)] if deny else [],
-        }
+        denied = [str(rule) for rule in self._parse("deny", deny)] if deny else []
+        return None if allowed is None else [str(rule) for rule in allowed], denied
 
     def allowed(self, lease: Lease) -> list[str]:
+        """Returns the rules that say what a sandbox may reach."""
         if lease.cut:
             return []
         return self._pool_texts(lease.pool)[0] if lease.allow is None else lease.allow
 
-    def terms(self, lease: Lease) -> SandboxPolicy:
-        """For the gateway. A sandbox whose pool is no longer configured gets nothing."""
+    def for_gateway(self, lease: Lease) -> SandboxPolicy:
+        """Returns all that the gateway enforces for a sandbox. One whose pool is gone gets nothing."""
         pool = self._config.pools.get(lease.pool) or PoolConfig()
         pool_allow, pool_deny = self._pool_texts(lease.pool)
         return SandboxPolicy(

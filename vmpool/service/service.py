@@ -2,7 +2,6 @@
 
 import asyncio
 import logging
-import time
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 
@@ -56,7 +55,6 @@ class Service:
         self.local = local
         self.peers = peers
         self.http_address = http_address
-        self.started_at = time.time()
         self.config = config = local.config
         self.catalog = peers.catalog if peers else SnapshotCatalog(local.saved)
         self.admission = admission = Admission(config, local.quotas, local.phase, local.state_dir)
@@ -66,7 +64,9 @@ class Service:
             config, local.state_dir, self.catalog, self.burst_gate, reaper, admission.host_has_spare_memory
         )
         # What the two sidecars report comes back up through this object, since the manager needs them first.
-        self.monitor = monitor = MonitorClient(config, local.audit, Baselines(config, local.store), self._on_alert)
+        self.monitor = monitor = MonitorClient(
+            config, local.audit, Baselines(config, local.store), self._on_alert
+        )
         self.gateway = gateway = GatewayClient(config.now, local.state_dir, monitor, peers, self._on_visit)
         self.urls = Urls(config.now, gateway.process, local.store.tag)
         starter = GuestStarter(config, local.state_dir, reaper)

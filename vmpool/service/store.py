@@ -1,4 +1,4 @@
-"""The state that outlives the daemon: tokens, leases, the latest ends, baselines and nodes, in SQLite."""
+"""Keeps the state that outlives the daemon in SQLite: tokens, leases, tombstones, baselines and nodes."""
 
 import json
 import os
@@ -9,9 +9,10 @@ from pathlib import Path
 from typing import Any
 
 from vmpool.errors import HostError, disk_full, host_error
-from vmpool.saved.lease import End, Lease
+from vmpool.saved.lease import Lease
+from vmpool.service.lifecycle.tombstone import Tombstone
 
-_REMEMBERED_ENDS = 10_000
+_KEPT_TOMBSTONES = 10_000
 
 # Entry n takes the schema from version n to n + 1. Released entries never change.
 _MIGRATIONS = [
@@ -59,6 +60,8 @@ _MIGRATIONS = [
 
 
 class Store:
+    """Opens state.db, and migrates it. Every failure is a HostError that says what to do."""
+
     def __init__(self, state_dir: Path) -> None:
         self._path = state_dir / "state.db"
         try:
@@ -74,12 +77,15 @@ class Store:
         """Tells this state directory from those of other nodes."""
 
     def keep_off_the_disk(self) -> None:
-        """From now on no write waits for the disk. The owner must call `checkpoint` now and then."""
+        """Makes writes return without waiting for the disk.
+
+        The owner must then call `checkpoint` now and then.
+        """
         self._db.execute("PRAGMA synchronous=NORMAL")
         self._db.execute("PRAGMA wal_autocheckpoint=0")
 
     def checkpoint(self) -> None:
-        """Blocks, and may run on any thread."""
+        """Moves the write-ahead log into the database. Blocks, and may run on any thread."""
         with self._explained(), closing(sqlite3.connect(self._path)) as db:
             db.execute("PRAGMA wal_checkpoint(PASSIVE)")
 
@@ -87,29 +93,38 @@ class Store:
         self._db.close()
 
     def execute(self, statement: str, *values: object) -> list[Any]:
+        """Runs one statement, and returns its rows."""
         with self._explained():
             return self._db.execute(statement, values).fetchall()
 
     def save_lease(self, lease: Lease) -> None:
+        """Stores the lease of a sandbox that has a machine."""
         self.execute("INSERT OR REPLACE INTO leases VALUES (?, ?)", lease.id, json.dumps(vars(lease)))
 
     def delete_lease(self, sandbox_id: str) -> None:
+        """Forgets a lease."""
         self.execute("DELETE FROM leases WHERE id = ?", sandbox_id)
 
     def leases(self) -> list[Lease]:
+        """Returns every stored lease."""
         return [Lease(**json.loads(text)) for (text,) in self.execute("SELECT lease FROM leases")]
 
-    def save_end(self, end: End) -> None:
-        self.execute("INSERT OR REPLACE INTO ends VALUES (NULL, ?, ?)", end.id, json.dumps(vars(end)))
+    def save_tombstone(self, tombstone: Tombstone) -> None:
+        """Stores why a sandbox ended."""
+        self.execute(
+            "INSERT OR REPLACE INTO ends VALUES (NULL, ?, ?)", tombstone.id, json.dumps(vars(tombstone))
+        )
 
-    def find_end(self, sandbox_id: str) -> End | None:
+    def find_tombstone(self, sandbox_id: str) -> Tombstone | None:
+        """Returns why a sandbox ended, if that is still known."""
         rows = self.execute(
             "SELECT record FROM ends WHERE id = ?", sandbox_id.encode(errors="replace").decode()
         )
-        return End(**json.loads(rows[0][0])) if rows else None
+        return Tombstone(**json.loads(rows[0][0])) if rows else None
 
-    def drop_old_ends(self) -> None:
-        self.execute("DELETE FROM ends WHERE number <= (SELECT max(number) FROM ends) - ?", _REMEMBERED_ENDS)
+    def drop_old_tombstones(self) -> None:
+        """Forgets all but the latest tombstones."""
+        self.execute("DELETE FROM ends WHERE number <= (SELECT max(number) FROM ends) - ?", _KEPT_TOMBSTONES)
 
     def _migrate(self) -> None:
         with self._db:

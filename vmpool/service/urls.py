@@ -1,7 +1,7 @@
-"""The URLs of sandboxes' ports, and the listener that they lead to."""
+"""Makes the URLs of sandboxes' ports, and opens the listener that they lead to."""
 
 import logging
-from typing import Any
+from dataclasses import replace
 
 from vmpool import ids, limits
 from vmpool.config import Config, split_address
@@ -14,6 +14,8 @@ log = logging.getLogger(__name__)
 
 
 class Urls:
+    """Knows where URLs lead. The gateway serves them."""
+
     def __init__(self, config: Config, gateway: GatewaySupervisor, tag: str) -> None:
         self._tag = tag
         self._config = config.ports
@@ -21,7 +23,10 @@ class Urls:
         self.address: str | None = None
 
     def start(self, adopted: list[Lease]) -> None:
-        """A listener that was opened on demand comes back on the same port, if there are URLs to it."""
+        """Opens the configured listener.
+
+        One that was opened on demand comes back on its port, if it has URLs.
+        """
         if self._config.listen:
             self._listen(self._config.listen)
         elif address := next((lease.url_address for lease in adopted if lease.urls), None):
@@ -30,18 +35,20 @@ class Urls:
             except HostError as error:
                 log.warning("Sandboxes' URLs no longer work, and must be asked for again. %s", error)
 
-    def grant(self, lease: Lease, port: int) -> dict[str, Any]:
-        """The lease's fields with a key for the port, which is the same until it is revoked."""
+    def grant(self, port: int, lease: Lease) -> Lease:
+        """Returns the lease with a key for the port, which is the same until it is revoked."""
+        lease.check_not_cut()
         if not self.address:
             self._listen("127.0.0.1:0")
         if port in lease.urls.values():
-            return {"url_address": self.address}
+            return replace(lease, url_address=self.address)
         if len(lease.urls) >= limits.MAX_URLS:
             raise BadRequest(f"The sandbox is at its limit of {limits.MAX_URLS} URLs. Revoke one first.")
         key = ids.new_url_key(self._tag)
-        return {"urls": {**lease.urls, key: port}, "url_address": self.address}
+        return replace(lease, urls={**lease.urls, key: port}, url_address=self.address)
 
     def url_of(self, lease: Lease, port: int) -> str:
+        """Returns the URL of a port that has a key."""
         key = next(key for key, known in lease.urls.items() if known == port)
         return self._config.url.replace("*", key) if self._config.url else f"http://{self.address}/{key}"
 

@@ -12,12 +12,16 @@ from vmpool.errors import BadRequest, NotFound, SandboxGone
 from vmpool.fronts.e2b import egress, shapes, views
 from vmpool.fronts.e2b.exchange import Exchange
 from vmpool.fronts.e2b.failures import Failure, unsupported
+from vmpool.host.keyed_lock import KeyedLock
 from vmpool.text import printable
 
 _STOCK_TEMPLATES = ("base", "code-interpreter-v1")
 _PAGE = 100
 
 Answer = tuple[int, Any]
+
+_CREATES = KeyedLock()
+"""By idempotency key, since the repeats of a request may overlap."""
 
 
 def _plain_name(template: str) -> str:
@@ -64,7 +68,7 @@ async def create(exchange: Exchange, new: shapes.NewSandbox) -> Answer:
             return 201, views.sandbox(exchange.service, await exchange.call("create", parameters))
         owner = f"{exchange.caller.tenant}\0{exchange.caller.name}\0{key}"
         call_id = CallId(hashlib.sha256(owner.encode()).hexdigest()[:32], sent_ago_s=0)
-        async with exchange.service.claims.repeats.take(call_id.name):
+        async with _CREATES[call_id.name]:
             return 201, views.sandbox(
                 exchange.service, await exchange.call("create", parameters, call_id=call_id)
             )

@@ -14,10 +14,10 @@ from starlette.types import Receive, Scope, Send
 from vmpool import limits
 from vmpool.agent.call_id import CallId
 from vmpool.fronts.e2b.failures import Failure
-from vmpool.service import methods, requests
-from vmpool.service.caller import Caller
+from vmpool.rpc import requests
 from vmpool.service.api.context import Context, Emit
-from vmpool.service.service import Service
+from vmpool.service.api.dispatch import Api
+from vmpool.service.caller import Caller
 from vmpool.text import size
 
 M = TypeVar("M", bound=BaseModel)
@@ -48,8 +48,9 @@ def _ignore(_stream: str, _data: Any) -> None:
 class Exchange:
     caller: Caller
 
-    def __init__(self, service: Service, scope: Scope, receive: Receive, send: Send) -> None:
-        self.service = service
+    def __init__(self, api: Api, scope: Scope, receive: Receive, send: Send) -> None:
+        self.service = api.service
+        self._api = api
         self.scope = scope
         self.method: str = scope["method"]
         self.path: str = scope["path"]
@@ -117,11 +118,11 @@ class Exchange:
         call_id: CallId | None = None,
     ) -> Any:
         """Parameters that are None are left out."""
-        context = Context(self.service, self.caller, emit, call_id or CallId.new(), "e2b", upload)
+        context = Context(self.caller, emit, call_id or CallId.new(), "e2b", upload)
         context.is_counted, self._calls = self._calls > 0, self._calls + 1
         given = {name: value for name, value in parameters.items() if value is not None}
         context.trace = self.headers.get("traceparent", "")[:128]
-        return await methods.call(context, method, given)
+        return await self._api.call(context, method, given)
 
     async def call_inside(self, method: str, parameters: Mapping[str, Any], **more: Any) -> Any:
         """On the sandbox that the caller's key is for."""

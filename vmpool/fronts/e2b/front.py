@@ -14,12 +14,12 @@ from vmpool.fronts.e2b import connect, failures, filesystem, interpreter, ports,
 from vmpool.fronts.e2b.addresses import INTERPRETER_PORT, Address, address_of
 from vmpool.fronts.e2b.exchange import ClientLeft, Exchange
 from vmpool.fronts.e2b.failures import Failure
-from vmpool.fronts.gate import Place, Refusal
-from vmpool.service import tokens
+from vmpool.fronts.gate import HostCheck, Refusal
+from vmpool.service.api.dispatch import Api
+from vmpool.service.auth import tokens
 from vmpool.service.auth.keys import Credential
-from vmpool.service.lifecycle.pause import is_paused
-from vmpool.service.lifecycle.manager import no_such_sandbox
-from vmpool.service.service import Service
+from vmpool.service.lifecycle.sandbox import is_paused
+from vmpool.service.lifecycle.table import no_such_sandbox
 
 log = logging.getLogger(__name__)
 
@@ -27,10 +27,11 @@ _PROCEDURES = processes.PROCEDURES | filesystem.PROCEDURES
 
 
 class E2bFront:
-    def __init__(self, others: ASGIApp, service: Service, place: Place) -> None:
+    def __init__(self, others: ASGIApp, api: Api, host_check: HostCheck) -> None:
         self._others = others
-        self._service = service
-        self._place = place
+        self._api = api
+        self._service = api.service
+        self._host_check = host_check
         # Ending an answer early is the only way to tell a client that it is not whole.
         logging.getLogger("uvicorn.error").addFilter(
             lambda record: "without completing" not in str(record.msg)
@@ -40,7 +41,7 @@ class E2bFront:
         if scope["type"] != "http":
             await self._others(scope, receive, send)
             return
-        exchange = Exchange(self._service, scope, receive, send)
+        exchange = Exchange(self._api, scope, receive, send)
         address = address_of(self._service, exchange.headers)
         if address and address.is_the_guests:
             await _run(exchange, self._visit(exchange, address), failures.of_sandbox)
@@ -54,7 +55,7 @@ class E2bFront:
             await self._others(scope, receive, send)
 
     async def _control(self, exchange: Exchange) -> None:
-        self._place.check(exchange.headers)
+        self._host_check.check(exchange.headers)
         scheme, _, bearer = exchange.headers.get("authorization", "").partition(" ")
         token = (exchange.headers.get("x-api-key") or (bearer if scheme.lower() == "bearer" else "")).strip()
         if not token:
@@ -64,14 +65,14 @@ class E2bFront:
         if token.startswith("e2b_"):
             token = tokens.PREFIX + token.removeprefix("e2b_")
         try:
-            exchange.caller = await self._service.access.identify(token)
+            exchange.caller = await self._service.identify(token)
         except NotAllowed as error:
             raise Refusal(401, str(error)) from None
         await routes.answer(exchange)
 
     async def _visit(self, exchange: Exchange, address: Address) -> None:
         if not address.by_host:
-            self._place.check(exchange.headers)
+            self._host_check.check(exchange.headers)
         await ports.pass_on(exchange, address)
 
     async def _signed(self, exchange: Exchange, address: Address | None) -> None:
@@ -87,17 +88,17 @@ class E2bFront:
 
     async def _inside(self, exchange: Exchange, address: Address) -> None:
         if not address.by_host:
-            self._place.check(exchange.headers)
+            self._host_check.check(exchange.headers)
         key, traffic = exchange.headers.get("x-access-token"), exchange.headers.get(ports.TRAFFIC_HEADER)
         is_interpreter = address.port == INTERPRETER_PORT
         # The SDKs show only the traffic key on the routes of contexts, which run no code.
         if key:
-            proof = Credential("key", key)
+            credential = Credential("key", key)
         elif traffic and is_interpreter and exchange.path != interpreter.EXECUTE_PATH:
-            proof = Credential("traffic", traffic)
+            credential = Credential("traffic", traffic)
         else:
             raise Refusal(401, "This needs the sandbox's access token, in the header X-Access-Token.")
-        if not await self._knows(exchange, address.sandbox, proof):
+        if not await self._knows(exchange, address.sandbox, credential):
             raise no_such_sandbox(address.sandbox)
         if exchange.path == "/health":
             if (await exchange.call_inside("get", {}))["paused"]:
@@ -112,16 +113,9 @@ class E2bFront:
         else:
             raise Failure(501, "A sandbox does not have this route.")
 
-    async def _knows(self, exchange: Exchange, sandbox_id: str | None, proof: Credential) -> bool:
-        service = self._service
-        service.check_is_serving()
-        caller = service.access.keys.find(sandbox_id, proof)
-        if not caller and service.peers:
-            caller = await service.peers.find_key(sandbox_id, proof)
-        if caller:
+    async def _knows(self, exchange: Exchange, sandbox_id: str | None, credential: Credential) -> bool:
+        if caller := await self._service.identify_by_key(sandbox_id, credential):
             exchange.caller = caller
-        else:
-            service.access.note_refusal()
         return caller is not None
 
 
@@ -141,7 +135,7 @@ async def _run(
         failure = explain(error)
     except asyncio.CancelledError:
         # The listener is closing, and would log this as a fault.
-        if exchange.service.ending.done():
+        if exchange.service.local.phase.ending.done():
             return
         raise
     except Exception as error:

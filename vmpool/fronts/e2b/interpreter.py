@@ -103,7 +103,7 @@ async def _execute(exchange: Exchange, request: Execution) -> None:
         **_context(request.context_id or f"{_language(request.language)}-default"),
         "code": request.code,
         "env": request.env_vars,
-        "timeout_s": exchange.service.limits.max_timeout_s,
+        "timeout_s": exchange.service.config.now.limits.max_timeout_s,
         "stream": True,
         "extracts": True,
     }

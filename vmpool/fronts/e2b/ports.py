@@ -3,7 +3,6 @@
 import asyncio
 from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager, suppress
-from functools import partial
 
 import h11
 
@@ -12,8 +11,8 @@ from vmpool.fronts.e2b.addresses import Address
 from vmpool.fronts.e2b.exchange import ClientLeft, Exchange
 from vmpool.fronts.e2b.failures import Failure
 from vmpool.host.streams import READ_BYTES, Streams
+from vmpool.service.ports import connect_to_port
 from vmpool.service.service import Service
-from vmpool.service.ports import visit
 
 TRAFFIC_HEADER = "e2b-traffic-access-token"
 
@@ -29,9 +28,9 @@ async def gateway_for(
 ) -> AsyncIterator[Streams]:
     if not address.port:
         raise Failure(400, "The port must be a number from 1 to 65535.")
-    enter = service.peers.visit if service.peers else partial(visit, service)
+    traffic_key = headers.get(TRAFFIC_HEADER, "")
     try:
-        async with enter(address.sandbox, address.port, headers.get(TRAFFIC_HEADER, "")) as streams:
+        async with connect_to_port(service, address.sandbox, address.port, traffic_key) as streams:
             yield streams
     except NotAllowed as error:
         raise Failure(403, str(error)) from None

@@ -11,7 +11,7 @@ from pydantic import BaseModel
 from vmpool.fronts.e2b import control, shapes
 from vmpool.fronts.e2b.exchange import Exchange, parse
 from vmpool.fronts.e2b.failures import Failure, unsupported
-from vmpool.service import requests
+from vmpool.rpc import requests
 
 
 @dataclass(frozen=True)

@@ -37,7 +37,7 @@ def sandbox(service: Service, shown: shapes.Shown) -> shapes.Sandbox:
 
 
 def info(service: Service, shown: shapes.Shown) -> shapes.SandboxInfo:
-    kept_s, saved_at = service.limits.max_paused_s, shown["saved_at"]
+    kept_s, saved_at = service.config.now.limits.max_paused_s, shown["saved_at"]
     is_public = shown["public_ports"] and service.config.now.e2b.public_ports
     return {
         **_identity(service, shown),

@@ -21,10 +21,9 @@ from vmpool.client.awaitable import deliver
 from vmpool.client.call import Call
 from vmpool.fronts.gate import caller_of
 from vmpool.fronts.mcp.server import ToolServer
-from vmpool.service import methods
-from vmpool.service.caller import Caller
 from vmpool.service.api.context import Context
-from vmpool.service.service import Service
+from vmpool.service.api.dispatch import Api
+from vmpool.service.caller import Caller
 
 T = TypeVar("T")
 
@@ -52,8 +51,8 @@ class _HttpBackend:
 
     default_sandbox = "Without sandbox_id, each call gets a fresh sandbox; use create_sandbox to keep state."
 
-    def __init__(self, service: Service) -> None:
-        self._service = service
+    def __init__(self, api: Api) -> None:
+        self._api = api
         self.after_reply = _AfterReply()
 
     async def verify_token(self, token: str) -> AccessToken | None:
@@ -72,7 +71,6 @@ class _HttpBackend:
                 yield block
 
         context = Context(
-            self._service,
             _caller(),
             lambda stream, data: deliver(call, stream, data),
             CallId.new(),
@@ -80,7 +78,7 @@ class _HttpBackend:
             upload(),
             after_reply=self.after_reply.add,
         )
-        return call.parse(await methods.call(context, call.method, call.parameters))
+        return call.parse(await self._api.call(context, call.method, call.parameters))
 
     @asynccontextmanager
     async def sandbox(self, sandbox_id: str | None) -> AsyncIterator[str | None]:
@@ -96,9 +94,9 @@ def _caller() -> Caller:
 
 
 @asynccontextmanager
-async def mcp_app(service: Service) -> AsyncIterator[ASGIApp]:
+async def mcp_app(api: Api) -> AsyncIterator[ASGIApp]:
     """The listener's gate has checked the token, the Host and the Origin before this sees a request."""
-    backend = _HttpBackend(service)
+    backend = _HttpBackend(api)
     auth = AuthSettings.model_validate({"issuer_url": "http://localhost", "resource_server_url": None})
     tools = ToolServer(backend, token_verifier=backend, auth=auth)
     app = tools.streamable_http_app(

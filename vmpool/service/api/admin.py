@@ -1,98 +1,118 @@
-"""The methods that run the daemon and manage its tokens."""
+"""Serves the methods with which an operator runs the daemon."""
 
 import asyncio
+import logging
 import os
-import time
+from contextlib import suppress
+from dataclasses import dataclass
 from typing import Any
 
-from vmpool import limits
-from vmpool.errors import BadRequest, NotAllowed, VmpoolError, going_away
-from vmpool.service import requests, views
-from vmpool.service.caller import Caller
+from vmpool.errors import BadRequest, HostError, SandboxGone, VmpoolError, going_away
+from vmpool.host.tasks import until
+from vmpool.pool.manager import PoolManager
+from vmpool.rpc import requests
+from vmpool.service.admission import Admission
 from vmpool.service.api.context import Context
-from vmpool.service.lifecycle.pause import lease_in
-from vmpool.service.auth.tokens import rights_of
+from vmpool.service.api.method import Audit, Route, method
+from vmpool.service.api.views import matching
+from vmpool.service.lifecycle.manager import SandboxManager
+from vmpool.service.lifecycle.quarantine import quarantine
+from vmpool.service.lifecycle.sandbox import Sandbox
+from vmpool.service.monitor_client import MonitorClient
+from vmpool.service.reload import Reloader
+from vmpool.service.state import LocalState
 from vmpool.text import printable
 
-_MINTED_TTL_S = 900
+log = logging.getLogger(__name__)
 
 
-async def stop(context: Context, request: requests.Stop) -> int:
-    if request.pause:
-        await context.service.pause_all()
-    context.service.end("stopping")
-    return os.getpid()
+@dataclass(frozen=True)
+class AdminHandlers:
+    """Serves the methods that only an admin may call, but for those on tokens."""
 
+    local: LocalState
+    manager: SandboxManager
+    admission: Admission
+    pools: PoolManager
+    reloader: Reloader
+    monitor: MonitorClient
 
-async def drain(context: Context, request: requests.Drain) -> int:
-    if request.cancel:
-        context.service.cancel_drain()
-        return 0
-    return await context.service.drain(request.wait_s)
+    @method("stop", who="admin", audit=Audit.BEST_EFFORT, idempotent=False)
+    async def stop(self, context: Context, request: requests.Stop) -> int:
+        """Ends the daemon, and returns its pid. If a pause that was asked for fails, the daemon goes on."""
+        with self.local.phase.preparing_to_stop():
+            if request.pause:
+                await self._pause_all()
+            self.local.phase.end("stopping")
+        return os.getpid()
 
+    @method("drain", who="admin", audit=Audit.BEST_EFFORT)
+    async def drain(self, context: Context, request: requests.Drain) -> int:
+        """Takes no new sandbox from now on, or again does. Returns how many still run after the wait."""
+        phase = self.local.phase
+        if phase.is_draining == request.cancel:
+            log.info("Taking sandboxes again" if request.cancel else "Draining")
+        phase.is_draining = not request.cancel
+        if request.cancel:
+            return 0
+        with suppress(TimeoutError):
+            async with asyncio.timeout(request.wait_s):
+                await until(lambda: not self.admission.total.sandboxes or not phase.closed, 0.05)
+        return self.admission.total.sandboxes
 
-async def reload(context: Context, _: requests.Request) -> dict[str, list[str]]:
-    # It goes on if the caller leaves.
-    await asyncio.wait([reloading := context.service.reload()])
-    if reloading.cancelled():
-        raise going_away(context.service.ending.result())
-    if isinstance(outcome := reloading.result(), VmpoolError):
-        raise outcome
-    return outcome
+    @method("reload", who="admin", audit=Audit.BEST_EFFORT)
+    async def reload(self, context: Context, request: requests.Request) -> dict[str, list[str]]:
+        """Applies the configuration file. The reload goes on if the caller leaves."""
+        reloading = self.reloader.start()
+        await asyncio.wait([reloading])
+        if reloading.cancelled():
+            raise going_away(self.local.phase.ending.result())
+        if isinstance(outcome := reloading.result(), VmpoolError):
+            raise outcome
+        return outcome
 
+    @method("template.roll", who="admin")
+    async def roll(self, context: Context, request: requests.Named) -> list[str]:
+        """Moves the pools of a rebuilt template over to it."""
+        return await self.pools.roll(request.name)
 
-async def roll(context: Context, request: requests.Named) -> list[str]:
-    return await context.service.pools.roll(request.name)
+    @method("quarantine", who="admin", route=Route.EACH_OWNER, audit=Audit.BEST_EFFORT)
+    async def quarantine(self, context: Context, request: requests.Quarantine) -> dict[str, str | None]:
+        """Quarantines the sandboxes that are named, or those of a tenant or labels."""
+        table, caller = self.local.sandboxes, context.caller
+        if bool(request.sandboxes) == bool(request.tenant or request.labels):
+            raise BadRequest("Give either ids, or a tenant or labels.")
+        named = [table.find(caller, sandbox_id) for sandbox_id in request.sandboxes or ()]
+        return await quarantine(
+            self.manager, named or matching(table, caller, request), printable(request.reason)
+        )
 
+    @method("baseline", who="admin")
+    async def baseline(self, context: Context, request: requests.Baseline) -> dict[str, Any]:
+        """Shows what is usual for a template, or begins to learn that anew."""
+        if request.relearn:
+            self.monitor.baselines.forget(request.name)
+        return self.monitor.baselines.describe(request.name)
 
-async def quarantine(context: Context, request: requests.Quarantine) -> dict[str, str | None]:
-    service, caller = context.service, context.caller
-    if bool(request.sandboxes) == bool(request.tenant or request.labels):
-        raise BadRequest("Give either ids, or a tenant or labels.")
-    found = [service.pausing.look_up(caller, sandbox) for sandbox in request.sandboxes or ()]
-    ids = [lease_in(one).id for one in found or views.matching(service, caller, request)]
-    return await service.quarantine.put_in(ids, printable(request.reason))
+    async def _pause_all(self) -> None:
+        problems = []
 
+        async def pause(sandbox: Sandbox) -> None:
+            try:
+                if not sandbox.lease.quarantine:
+                    await self.manager.pause(sandbox, urgent=True)
+                elif problem := await self.manager.save_evidence(sandbox):
+                    problems.append(f"{sandbox.id}: {problem}")
+            except SandboxGone:
+                pass
+            except VmpoolError as error:
+                problems.append(f"{sandbox.id}: {error}")
 
-async def baseline(context: Context, request: requests.Baseline) -> dict[str, Any]:
-    baselines = context.service.watching.baselines
-    if request.relearn:
-        baselines.forget(request.name)
-    return baselines.describe(request.name)
-
-
-async def create_token(context: Context, request: requests.NewToken) -> str:
-    return context.service.access.tokens.create(request.name, rights_of(request))
-
-
-async def list_tokens(context: Context, _: requests.Request) -> list[dict[str, Any]]:
-    return context.service.access.tokens.describe_all()
-
-
-async def revoke_token(context: Context, request: requests.Named) -> None:
-    context.service.access.tokens.revoke(request.name)
-
-
-async def mint_token(context: Context, request: requests.Grant) -> str:
-    minter, tenant = context.caller, context.caller.tenant
-    if (request.sandbox is None) == (not request.labels):
-        raise BadRequest("A minted token is for one sandbox or for labels. Give either.")
-    if (ttl_s := request.ttl_s or _MINTED_TTL_S) > limits.MAX_MINTED_TTL_S:
-        raise BadRequest(f"ttl_s may be at most {limits.MAX_MINTED_TTL_S}.")
-    if not all(map(minter.may_use, request.pools or ())):
-        raise NotAllowed("A minted token cannot use a pool that its maker may not use.")
-    if request.sandbox is not None:
-        tenant = lease_in(context.service.pausing.look_up(minter, request.sandbox)).tenant
-    rights = Caller(
-        tenant,
-        frozenset(request.pools) if request.pools else minter.pools,
-        may_list=minter.may_list,
-        sandbox=request.sandbox,
-        labels=request.labels or {},
-        expires_at=min(time.time() + ttl_s, minter.expires_at or float("inf")),
-    )
-    return context.service.access.tokens.mint(minter, rights)
-
-
-async def revoke_minted_token(context: Context, request: requests.OnToken) -> None:
-    context.service.access.tokens.revoke_minted(context.caller, request.token)
+        await until(lambda: not self.admission.arriving)
+        resident = self.local.sandboxes.resident.values()
+        await asyncio.gather(*(pause(sandbox) for sandbox in resident if not sandbox.lease.once))
+        if problems:
+            raise HostError(
+                f"The daemon was not stopped, since {len(problems)} sandboxes could not be paused. "
+                f"Those that were resume at their next call. {problems[0]}"
+            )

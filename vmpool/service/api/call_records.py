@@ -1,61 +1,16 @@
-"""What the audit log keeps of a call. A field is left out unless it is named here."""
+"""Chooses what the audit log keeps of a call."""
 
 import hashlib
 import os
 import shlex
+from functools import cache
 from typing import Any
 
 from vmpool.errors import VmpoolError
+from vmpool.rpc.requests import Log, Request
 from vmpool.service.api.context import Context
-from vmpool.rpc.requests import Request
 from vmpool.text import decoded
 
-_AS_THEY_ARE = frozenset(
-    [
-        "sandbox",
-        "sandboxes",
-        "pool",
-        "pools",
-        "snapshot",
-        "name",
-        "tenant",
-        "labels",
-        "allow",
-        "deny",
-        "language",
-        "context",
-        "user",
-        "background",
-        "job",
-        "pid",
-        "signal",
-        "term_s",
-        "alias",
-        "key",
-        "public_ports",
-        "wants_sudo",
-        "privileged",
-        "port",
-        "count",
-        "seconds",
-        "recursive",
-        "mode",
-        "size",
-        "ttl_s",
-        "admin",
-        "may_list",
-        "metrics_only",
-        "pause",
-        "cancel",
-        "reason",
-        "relearn",
-        "from_disk",
-        "accept_old_runtime",
-    ]
-)
-_PATHS = ("path", "destination", "target", "cwd")
-_CODE = ("code", "command")
-_INPUT = ("stdin", "data")
 _MAX_TEXT, _MAX_CODE_BYTES = 4096, 1 << 20
 
 
@@ -66,6 +21,7 @@ def _bounded(value: Any) -> Any:
 
 
 def who(context: Context) -> dict[str, Any]:
+    """Returns the fields that name a call and its caller."""
     caller = context.caller
     return {
         "call": context.call_id.name,
@@ -76,29 +32,45 @@ def who(context: Context) -> dict[str, Any]:
     }
 
 
+@cache
+def _logged_fields(request_type: type[Request]) -> list[tuple[str, Log]]:
+    fields = sorted(request_type.model_fields.items())
+    return [(name, how) for name, field in fields for how in field.metadata if isinstance(how, Log)]
+
+
 def of_request(request: Request, with_code: bool) -> dict[str, Any]:
+    """Returns a request's fields as their `Log` marks say. `with_code` keeps code besides its hash."""
     fields: dict[str, Any] = {}
-    for name in sorted(request.model_fields_set):
-        if not (value := getattr(request, name)) and value != []:
+    for name, how in _logged_fields(type(request)):
+        value = getattr(request, name)
+        if name not in request.model_fields_set or (not value and value != []):
             continue
-        if name == "argv":
-            name, value = "command", shlex.join(map(os.fsdecode, value)).encode(errors="surrogateescape")
-        if name in _AS_THEY_ARE:
-            fields["for_tenant" if name == "tenant" else name] = _bounded(value)
-        elif name in _PATHS:
-            fields[name] = value.decode(errors="backslashreplace")
-        elif name in _CODE:
-            fields |= {f"{name}_sha256": hashlib.sha256(value).hexdigest(), f"{name}_bytes": len(value)}
-            fields |= {name: decoded(value[:_MAX_CODE_BYTES])} if with_code else {}
-        elif name in _INPUT:
-            fields[f"{name}_bytes"] = len(value)
-        elif name == "env":
-            fields["env_names"] = sorted(value)
+        match how:
+            case Log.VALUE:
+                fields["for_tenant" if name == "tenant" else name] = _bounded(value)
+            case Log.PATH:
+                fields[name] = value.decode(errors="backslashreplace")
+            case Log.CODE:
+                fields |= _of_code(name, value, with_code)
+            case Log.ARGV:
+                line = shlex.join(map(os.fsdecode, value)).encode(errors="surrogateescape")
+                fields |= _of_code("command", line, with_code)
+            case Log.SIZE:
+                fields[f"{name}_bytes"] = len(value)
+            case Log.NAMES:
+                fields[f"{name}_names"] = sorted(value)
+    return fields
+
+
+def _of_code(name: str, code: bytes, with_code: bool) -> dict[str, Any]:
+    fields = {f"{name}_sha256": hashlib.sha256(code).hexdigest(), f"{name}_bytes": len(code)}
+    if with_code:
+        fields[name] = decoded(code[:_MAX_CODE_BYTES])
     return fields
 
 
 def of_result(result: Any) -> dict[str, Any]:
-    """No text of the guest's, which could hold anything."""
+    """Returns a result's outcome, with no text of the guest's, which could hold anything."""
     if not isinstance(result, dict):
         return {"outcome": "ok"}
     failure = (result.get("error") or {}).get("kind") or ("timeout" if result.get("timed_out") else None)
@@ -106,6 +78,7 @@ def of_result(result: Any) -> dict[str, Any]:
 
 
 def of_error(error: BaseException) -> dict[str, Any]:
+    """Returns a failure's outcome."""
     if isinstance(error, VmpoolError):
         return {"outcome": type(error).__name__, "why": getattr(error, "reason", None)}
     return {"outcome": "bug" if isinstance(error, Exception) else "cancelled"}

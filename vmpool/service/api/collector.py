@@ -1,20 +1,19 @@
 """Gathers the output of a cell or a command, in bounded memory, whatever the guest sends."""
 
 from collections.abc import Awaitable
-from typing import Any
 
 from guest_agent.excerpt import Excerpt
 from guest_agent.layout import LAST_PART
 from guest_agent.protocol import MAX_DISPLAY_BYTES, MAX_DISPLAYS, ProtocolError
 from vmpool import limits
 from vmpool.agent.replies import EVENT, parse_record
-from vmpool.service.api.context import Emit
 from vmpool.rpc.requests import Collecting
+from vmpool.service.api.context import Emit
 from vmpool.text import decoded
 
 _LIVE = ("stdout", "stderr")
 _TEXT = (*_LIVE, "value", "traceback")
-_MAX_EVENT_BYTES = 8 << 20
+MAX_EVENT_BYTES = 8 << 20
 
 
 def _is_text(mime_type: str) -> bool:
@@ -22,8 +21,10 @@ def _is_text(mime_type: str) -> bool:
 
 
 class Collector:
+    """Keeps the start and the end of each stream, and passes output on to a caller who follows along."""
+
     def __init__(self, request: Collecting, emit: Emit) -> None:
-        self._limit = (
+        self.limit = (
             limits.DEFAULT_OUTPUT_BYTES if request.max_output_bytes is None else request.max_output_bytes
         )
         self._emit = emit if request.stream else None
@@ -33,15 +34,11 @@ class Collector:
         self._event_bytes = 0
         self.events: list[tuple[str, bytes]] = []
 
-    @property
-    def arguments(self) -> dict[str, Any]:
-        """Unless the caller follows along, the agent makes the excerpt, and the rest never travels."""
-        return {"keep_bytes": self._limit, "stream": bool(self._emit), "save": not self._emit}
-
     def add(self, stream: str, data: bytes | int) -> Awaitable[None] | None:
+        """Takes one record of output. It returns something to await while the caller is behind."""
         if stream in _TEXT:
             if stream not in self._excerpts:
-                self._excerpts[stream] = Excerpt(self._limit)
+                self._excerpts[stream] = Excerpt(self.limit)
             self._excerpts[stream].add(data)
             if self._emit and stream in _LIVE and isinstance(data, bytes):
                 return self._emit(stream, data)
@@ -60,7 +57,7 @@ class Collector:
         else:
             raise ProtocolError("output on an unknown stream")
         too_many = len(self._displays) > MAX_DISPLAYS or self._display_bytes > MAX_DISPLAY_BYTES
-        if too_many or self._event_bytes > _MAX_EVENT_BYTES:
+        if too_many or self._event_bytes > MAX_EVENT_BYTES:
             raise ProtocolError("more displays or events than the limit")
         return None
 
@@ -70,6 +67,7 @@ class Collector:
         return emit("display", {"bundle": bundles[-1], "is_value": is_value}) if bundles else None
 
     def text(self, stream: str) -> str:
+        """Returns what is kept of a stream."""
         return self._excerpts[stream].text() if stream in self._excerpts else ""
 
     @property
@@ -77,6 +75,7 @@ class Collector:
         return any(excerpt.dropped for excerpt in self._excerpts.values())
 
     def displays(self) -> list[dict[str, str | bytes]]:
+        """Returns each display as its data by MIME type."""
         bundles: dict[str, dict[str, str | bytes]] = {}
         for stream, data in self._displays.items():
             _, index, mime_type = stream.split(":", 2)

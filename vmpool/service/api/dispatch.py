@@ -1,176 +1,171 @@
-"""The service's methods by name, which is how every front calls it, and who may call each."""
+"""Takes every call of every front: checks it, routes it, records it, and runs its handler."""
 
 import asyncio
 import time
 from collections.abc import Awaitable, Callable
 from functools import partial
-from typing import Any, Literal, NamedTuple
+from types import MethodType
+from typing import Any, Protocol
 
 from vmpool import metrics, traces
 from vmpool.errors import BadRequest, HostError, NotAllowed, VmpoolError, call_lost
-from vmpool.service import call_records, execution, files, following, managing, operating, requests, sampling
-from vmpool.service.caller import Caller
+from vmpool.rpc import requests
+from vmpool.service.api import call_records
+from vmpool.service.api.admin import AdminHandlers
 from vmpool.service.api.context import Context
+from vmpool.service.api.files import FileHandlers
+from vmpool.service.api.method import METHODS, Audit, Method
+from vmpool.service.api.processes import ProcessHandlers
+from vmpool.service.api.run import RunHandlers
+from vmpool.service.api.sandboxes import SandboxHandlers
+from vmpool.service.api.snapshots import SnapshotHandlers
+from vmpool.service.api.status import StatusHandlers
+from vmpool.service.api.tokens import TokenHandlers
+from vmpool.service.api.views import Views
+from vmpool.service.caller import Caller
+from vmpool.service.service import Service
 from vmpool.text import printable
 
-
-class Method(NamedTuple):
-    request: type[requests.Request]
-    handler: Callable[[Context, Any], Awaitable[Any]]
-    who: Literal["anybody", "tenant", "admin"] = "anybody"
-    """`tenant` keeps out tokens for one sandbox or label, which could else undo their maker's limits."""
-    repeatable: bool = True
-    """Whether it is harmless to repeat, or knows its earlier try by the call_id."""
+RunHere = Callable[[Any], Awaitable[Any]]
+"""Makes the call on this node, with the request that it is given."""
 
 
-_READS = {
-    *("status", "get", "list", "usage", "samples", "tie", "snapshot.list", "snapshot.get", "token.list"),
-    *("job.list", "process.list", "context.list", "watch.take"),
-}
-"""They are recorded only if they fail."""
-_RELIEVES = {
-    *("stop", "drain", "reload", "quarantine", "kill", "pause", "job.stop", "job.read"),
-    *("url.revoke", "token.revoke", "token.revoke_minted", "snapshot.remove"),
-}
-"""They start no work, and are taken even when the audit log cannot be written."""
+class Router(Protocol):
+    """Sends calls to the nodes of a cluster."""
+
+    async def route(self, context: Context, method: Method, request: Any, here: RunHere) -> Any:
+        """Makes a call on the node or the nodes that it is for."""
 
 
-METHODS = {
-    "stop": Method(requests.Stop, operating.stop, "admin", repeatable=False),
-    "drain": Method(requests.Drain, operating.drain, "admin"),
-    "reload": Method(requests.Request, operating.reload, "admin"),
-    "quarantine": Method(requests.Quarantine, operating.quarantine, "admin"),
-    "baseline": Method(requests.Baseline, operating.baseline, "admin"),
-    "template.roll": Method(requests.Named, operating.roll, "admin"),
-    "token.create": Method(requests.NewToken, operating.create_token, "admin", repeatable=False),
-    "token.list": Method(requests.Request, operating.list_tokens, "admin"),
-    "token.revoke": Method(requests.Named, operating.revoke_token, "admin", repeatable=False),
-    "token.mint": Method(requests.Grant, operating.mint_token, "tenant"),
-    "token.revoke_minted": Method(requests.OnToken, operating.revoke_minted_token, "tenant"),
-    "status": Method(requests.Request, managing.status),
-    "create": Method(requests.Create, managing.create),
-    "get": Method(requests.OnSandbox, managing.get),
-    "list": Method(requests.Filter, managing.list_all),
-    "usage": Method(requests.Filter, managing.usage),
-    "tie": Method(requests.OnSandbox, managing.tie),
-    "extend": Method(requests.Extend, managing.extend, "tenant"),
-    "term.set": Method(requests.SetTerm, managing.set_term, "tenant"),
-    "connect": Method(requests.Connect, managing.connect),
-    "samples": Method(requests.OnSandbox, sampling.samples),
-    "kill": Method(requests.OnSandbox, managing.kill),
-    "pause": Method(requests.OnSandbox, managing.pause),
-    "resume": Method(requests.Resume, managing.resume),
-    "fork": Method(requests.Fork, managing.fork),
-    "snapshot": Method(requests.Snapshot, managing.snapshot, "tenant"),
-    "snapshot.list": Method(requests.Request, managing.list_snapshots, "tenant"),
-    "snapshot.get": Method(requests.Named, managing.get_snapshot, "tenant"),
-    "snapshot.remove": Method(requests.Named, managing.remove_snapshot, "tenant", repeatable=False),
-    "network.set": Method(requests.SetNetwork, managing.set_network, "tenant"),
-    "url": Method(requests.OnPort, managing.url),
-    "url.revoke": Method(requests.OnPort, managing.revoke_url),
-    "run_code": Method(requests.RunCode, execution.run_code),
-    "run_command": Method(requests.RunCommand, execution.run_command),
-    "context.open": Method(requests.OpenContext, execution.open_context),
-    "context.list": Method(requests.OnSandbox, execution.list_contexts),
-    "context.restart": Method(requests.OnContext, execution.context_control("context.restart")),
-    "context.close": Method(requests.OnContext, execution.context_control("context.close")),
-    "process.start": Method(requests.StartProcess, following.start_process, repeatable=False),
-    "process.follow": Method(requests.OnJob, following.follow_process, repeatable=False),
-    "process.list": Method(requests.OnSandbox, following.list_processes, repeatable=False),
-    "watch.follow": Method(requests.Watch, following.follow_watch, repeatable=False),
-    "watch.take": Method(requests.OnJob, following.take_events),
-    "job.list": Method(requests.OnSandbox, execution.list_jobs),
-    "job.read": Method(requests.ReadJob, execution.read_job),
-    "job.stop": Method(requests.OnJob, execution.job_control("job.stop")),
-    "job.signal": Method(requests.SignalJob, execution.job_control("job.signal")),
-    "job.write": Method(requests.WriteJob, execution.job_control("job.write")),
-    "job.resize": Method(requests.ResizeJob, execution.job_control("job.resize")),
-    "file.read": Method(requests.ReadFile, files.read),
-    "file.write": Method(requests.WriteFile, files.write),
-    "file.stat": Method(requests.OnPath, files.stat),
-    "file.list": Method(requests.ListFiles, files.list_entries),
-    "file.watch": Method(requests.Watch, files.watch),
-    "file.make_directory": Method(requests.MakeDirectory, files.change("file.make_directory")),
-    "file.make_symlink": Method(requests.MakeSymlink, files.change("file.make_symlink")),
-    "file.move": Method(requests.Move, files.change("file.move")),
-    "file.remove": Method(requests.Recursive, files.change("file.remove")),
-}
+class Api:
+    """Serves the methods. It gives each group of handlers the parts of the service that it uses."""
 
+    def __init__(self, service: Service, router: Router | None = None) -> None:
+        self.service = service
+        self._local = local = service.local
+        self._router = router
+        config, manager, gateway, monitor = local.config, service.manager, service.gateway, service.monitor
+        views = Views(gateway, service.peers.own_name if service.peers else None)
+        groups = (
+            AdminHandlers(local, manager, service.admission, service.pools, service.reloader, monitor),
+            FileHandlers(config, manager),
+            ProcessHandlers(config, manager, gateway, monitor),
+            RunHandlers(config, manager, gateway, monitor, service.factory, service.burst_gate),
+            SandboxHandlers(local, manager, service.factory, service.forker, gateway, service.urls, views),
+            SnapshotHandlers(local.sandboxes, service.snapshots),
+            StatusHandlers(
+                local,
+                service.admission,
+                service.pools,
+                service.catalog,
+                gateway,
+                monitor,
+                service.urls,
+                views,
+                service.http_address,
+            ),
+            TokenHandlers(local.tokens, local.sandboxes, service.peers),
+        )
+        self._handlers = {
+            name: MethodType(method.handler, group)
+            for name, method in METHODS.items()
+            for group in groups
+            if method.handler in vars(type(group)).values()
+        }
 
-async def call(context: Context, name: str, parameters: Any) -> Any:
-    if not (method := METHODS.get(name)):
-        raise BadRequest(f"The daemon does not know `{printable(name, 40)}`. Upgrade it and restart it.")
-    caller, service = context.caller, context.service
-    if not context.via:
-        asyncio.get_running_loop().call_soon(_count_call, caller.tenant)
-    try:
-        with traces.span(name, context.trace, tenant=caller.tenant):
-            service.check_is_serving()
-            # Before anything is recorded, so that the rate also bounds a tenant's share of the log.
-            if not (context.is_counted or context.via):
-                service.access.check_rate(caller)
-            if service.peers and isinstance(parameters, dict):
-                here = partial(_recorded, context, name, method)
-                return await service.peers.route(context, name, parameters, here)
-            return await _recorded(context, name, method, parameters)
-    except Exception as error:
-        if context.via:
+    async def call(self, context: Context, name: str, parameters: Any) -> Any:
+        """Makes one call, and returns its result as plain data. A refusal is a VmpoolError."""
+        if not (method := METHODS.get(name)):
+            raise BadRequest(f"The daemon does not know `{printable(name, 40)}`. Upgrade it and restart it.")
+        if not context.via:
+            asyncio.get_running_loop().call_soon(_count_call, context.caller.tenant)
+        try:
+            with traces.span(name, context.trace, tenant=context.caller.tenant):
+                self._local.phase.check_is_serving()
+                # Before anything is recorded, so that the rate also bounds a tenant's share of the log.
+                if not (context.is_counted or context.via):
+                    self._local.rates.check(context.caller)
+                request = self._validate(context, method, parameters)
+                if self._router and not context.via:
+                    return await self._router.route(
+                        context, method, request, partial(self._run, context, method)
+                    )
+                return await self._run(context, method, request)
+        except Exception as error:
+            if not context.via:
+                _count_failure(error)
             raise
-        kind = type(error).__name__ if isinstance(error, VmpoolError) else "Bug"
-        metrics.CALL_FAILURES.labels(kind, getattr(error, "reason", "") if kind != "Bug" else "").inc()
-        raise
+
+    def _validate(self, context: Context, method: Method, parameters: Any) -> requests.Request:
+        try:
+            _check_rights(context.caller, method)
+            return requests.parse(method.request, parameters)
+        except VmpoolError as error:
+            named = parameters.get("sandbox") if isinstance(parameters, dict) else None
+            self._record_result(context, method, named, time.monotonic(), call_records.of_error(error))
+            raise
+
+    async def _run(self, context: Context, method: Method, request: requests.Request) -> Any:
+        caller, handler = context.caller, self._handlers[method.name]
+        sandbox_id: str | None = getattr(request, "sandbox", None)
+        record_result = partial(self._record_result, context, method, sandbox_id, time.monotonic())
+        try:
+            if context.call_id.is_repeat and not method.idempotent:
+                raise call_lost("The connection broke")
+            if sandbox_id:
+                traces.annotate(sandbox=sandbox_id[:64])
+            if self._local.audit.enabled and method.audit is not Audit.IF_FAILED:
+                self._record_call(context, method, request)
+            # A token is watched by the node that took it, and a key by the node that has its sandbox.
+            if caller.token is None or (context.via and not caller.by_key):
+                result = await handler(context, request)
+            else:
+                async with self._local.auth.while_valid(caller.token):
+                    result = await handler(context, request)
+        except BaseException as error:
+            record_result(call_records.of_error(error))
+            raise
+        if method.audit is not Audit.IF_FAILED:
+            context.after_reply(lambda: record_result(call_records.of_result(result)))
+        return result
+
+    def _record_call(self, context: Context, method: Method, request: requests.Request) -> None:
+        audit, is_repeat = self._local.audit, context.call_id.is_repeat
+        fields = call_records.of_request(request, self._local.config.now.audit.record_code)
+        add = audit.add if method.audit is Audit.BEST_EFFORT else audit.add_before_work
+        try:
+            add("call", **call_records.who(context), method=method.name, **fields, repeat=is_repeat or None)
+        except HostError as error:
+            raise (call_lost(str(error).rstrip(".")) if is_repeat else error) from None
+
+    def _record_result(
+        self, context: Context, method: Method, sandbox_id: object, began: float, outcome: dict[str, Any]
+    ) -> None:
+        self._local.audit.add(
+            "result",
+            **call_records.who(context),
+            method=method.name,
+            sandbox=sandbox_id[:64] if isinstance(sandbox_id, str) else None,
+            **outcome,
+            ms=round(1000 * (time.monotonic() - began), 1),
+        )
 
 
 def _count_call(tenant: str) -> None:
     metrics.TENANT_CALLS.labels(metrics.tenant_label(tenant)).inc()
 
 
-async def _recorded(context: Context, name: str, method: Method, parameters: Any) -> Any:
-    def note_result(outcome: dict[str, Any]) -> None:
-        ms = round(1000 * (time.monotonic() - began), 1)
-        audit.add("result", **who, method=name, sandbox=sandbox, **outcome, ms=ms)
-
-    caller, service, audit = context.caller, context.service, context.service.audit
-    who, began = call_records.who(context), time.monotonic()
-    named = parameters.get("sandbox") if isinstance(parameters, dict) else None
-    sandbox = named[:64] if isinstance(named, str) else None
-    try:
-        _check_rights(caller, name, method)
-        if context.call_id.is_repeat and not method.repeatable:
-            raise call_lost("The connection broke")
-        request = requests.parse(method.request, parameters)
-        if sandbox:
-            traces.annotate(sandbox=sandbox)
-        if audit.enabled and name not in _READS:
-            _note_call(context, name, request, who)
-        # A token is watched by the node that took it, and a key by the node that has its sandbox.
-        if caller.token is None or (context.via and not caller.by_key):
-            result = await method.handler(context, request)
-        else:
-            async with service.access.while_valid(caller.token):
-                result = await method.handler(context, request)
-    except BaseException as error:
-        note_result(call_records.of_error(error))
-        raise
-    if name not in _READS:
-        context.after_reply(lambda: note_result(call_records.of_result(result)))
-    return result
+def _count_failure(error: Exception) -> None:
+    if isinstance(error, VmpoolError):
+        metrics.CALL_FAILURES.labels(type(error).__name__, getattr(error, "reason", "")).inc()
+    else:
+        metrics.CALL_FAILURES.labels("Bug", "").inc()
 
 
-def _note_call(context: Context, name: str, request: requests.Request, who: dict[str, Any]) -> None:
-    audit, is_repeat = context.service.audit, context.call_id.is_repeat
-    fields = call_records.of_request(request, context.service.config.now.audit.record_code)
-    add = audit.add if name in _RELIEVES else audit.add_before_work
-    try:
-        add("call", **who, method=name, **fields, repeat=is_repeat or None)
-    except HostError as error:
-        raise (call_lost(str(error).rstrip(".")) if is_repeat else error) from None
-
-
-def _check_rights(caller: Caller, name: str, method: Method) -> None:
+def _check_rights(caller: Caller, method: Method) -> None:
     if caller.metrics_only:
         raise NotAllowed("This token may only read /metrics.")
     if method.who == "admin" and not caller.admin:
-        raise NotAllowed(f"Only root or an admin token may call `{name}`.")
+        raise NotAllowed(f"Only root or an admin token may call `{method.name}`.")
     if method.who == "tenant" and caller.is_scoped:
-        raise NotAllowed(f"A token for one sandbox or label may not call `{name}`.")
+        raise NotAllowed(f"A token for one sandbox or label may not call `{method.name}`.")

@@ -1,106 +1,175 @@
-"""Calls that follow a process or a watch, and pass on all that it gives without keeping any."""
+"""Serves the methods on background jobs, and those that follow a process or a watch as it goes."""
 
 from collections.abc import Awaitable
 from typing import Any
 
 from guest_agent.protocol import MAX_JOBS, MAX_OPERATIONS, ProtocolError
-from vmpool.agent.replies import DETAILED_EVENT, FOLLOWED, PROCESS, JobRead, Reply, parse_record
+from vmpool import deadlines
+from vmpool.agent.replies import DETAILED_EVENT, FOLLOWED, PROCESS, JobList, JobRead, Reply, parse_record
 from vmpool.errors import AtCapacity
-from vmpool.service import outcomes, requests
-from vmpool.service.api.collector import Collector
+from vmpool.rpc import requests
+from vmpool.rpc.results import JobSummary
+from vmpool.service.api import results
+from vmpool.service.api.agent_calls import WorkHandlers
+from vmpool.service.api.collector import MAX_EVENT_BYTES, Collector
 from vmpool.service.api.context import Context
-from vmpool.service.api.run import Result, with_notes
-from vmpool.service.api.files import watching
+from vmpool.service.api.method import Audit, method
 from vmpool.service.lifecycle.sandbox import Sandbox
 
 _SPARE_CALLS = 8
-_MAX_EVENT_BYTES = 8 << 20
 
 
-async def start_process(context: Context, request: requests.StartProcess) -> Result:
-    """The process outlives the call. Only its own time-out ends it."""
-    sandbox = await context.sandbox(request.sandbox)
-    context.service.watching.check(sandbox.lease.pool, sandbox)
-    work = {
-        **request.model_dump(exclude={"sandbox", "argv", "open_stdin"}, exclude_none=True),
-        "kind": "command",
-        "argv": True,
-        "stdin": request.open_stdin,
-        "sandbox_env": sandbox.lease.env,
-    }
-    return await _follow(context, sandbox, "job.start", {"work": work, "offset": 0}, b"\0".join(request.argv))
+class ProcessHandlers(WorkHandlers):
+    """Serves the methods on jobs, processes and watches."""
 
+    @method("job.list", audit=Audit.IF_FAILED)
+    async def list_jobs(self, context: Context, request: requests.OnSandbox) -> list[JobSummary]:
+        """Lists the jobs, running or lately ended."""
+        reply = await self._ask(context, request.sandbox, JobList, "job.list", {})
+        return [results.job_summary(job) for job in reply.jobs]
 
-async def follow_process(context: Context, request: requests.OnJob) -> Result:
-    arguments = {**request.model_dump(exclude={"sandbox"}), "offset": "end", "only": "command"}
-    return await _follow(context, await context.sandbox(request.sandbox), "job.read", arguments)
+    @method("job.read", audit=Audit.BEST_EFFORT)
+    async def read_job(self, context: Context, request: requests.ReadJob) -> dict[str, Any]:
+        """Waits for a job, and returns its output from an offset on."""
+        sandbox = await self.manager.use(context.caller, request.sandbox)
+        most_s = self.config.now.limits.max_timeout_s
+        wait_s = most_s if request.wait_s is None else min(request.wait_s, most_s)
+        output = Collector(request, context.emit)
+        arguments = {
+            **request.model_dump(include={"job", "pid", "tag", "offset", "until_output", "stream"}),
+            "keep_bytes": output.limit,
+            "save": not request.stream,
+            "wait_s": wait_s,
+            "timeout_s": wait_s + deadlines.RUNTIME_CALL_S,
+        }
+        reply = await sandbox.call(context.call_id, JobRead, "job.read", arguments, on_output=output.add)
+        describe = results.cell_result if reply.job.kind == "cell" else results.command_result
+        result = describe(reply, output, sandbox.lease, None)
+        if reply.job.kind != "watch":
+            await self._add_notes(context, sandbox, result, reply.error.message if reply.error else "")
+        if missed := reply.job.missed:
+            result["truncated"] = True
+            result["notes"].append(f"{missed} bytes of older output are gone: a job keeps its last 2 MiB.")
+        return {**result, "offset": reply.job.offset, "running": not reply.job.ended, "events": output.events}
 
+    @method("job.stop", audit=Audit.BEST_EFFORT)
+    async def stop_job(self, context: Context, request: requests.OnJob) -> None:
+        """Ends a job's work."""
+        await self._ask(context, request.sandbox, Reply, "job.stop", request.model_dump(exclude={"sandbox"}))
 
-async def follow_watch(context: Context, request: requests.Watch) -> Result:
-    arguments = {"work": watching(request) | {"details": True, "ends_with_reader": True}, "offset": 0}
-    return await _follow(
-        context, await context.sandbox(request.sandbox), "job.start", arguments, request.path
-    )
-
-
-async def _follow(
-    context: Context, sandbox: Sandbox, kind: str, arguments: dict[str, Any], source: bytes = b""
-) -> Result:
-    """The first event is `job`, with the pid and whether there is a terminal."""
-    has_begun = False
-
-    def forward(stream: str, data: bytes | int) -> Awaitable[None] | None:
-        nonlocal has_begun
-        if isinstance(data, int) or has_begun == (stream == "job"):
-            raise ProtocolError("a job's output out of order")
-        has_begun = True
-        if stream in ("stdout", "stderr"):
-            return context.emit(stream, data)
-        if stream == "job":
-            return context.emit(stream, parse_record(FOLLOWED, data))
-        return context.emit("event", parse_record(DETAILED_EVENT, data))
-
-    # Else no call would be left with which to end one of them.
-    if sandbox.guest.link.free_places <= _SPARE_CALLS:
-        most = MAX_OPERATIONS - _SPARE_CALLS
-        raise AtCapacity(f"The sandbox is at its limit of {most} streams at once. Disconnect from one.")
-    wait_s = context.service.limits.max_lifetime_s
-    arguments |= {"follow": True, "stream": True, "source_bytes": len(source)}
-    arguments |= {"wait_s": wait_s, "timeout_s": wait_s + context.brief()["timeout_s"]}
-    reply = await context.call(sandbox, JobRead, kind, arguments, source, on_output=forward)
-    nothing = Collector(requests.Collecting(), context.emit)
-    result = outcomes.command_result(reply, nothing, sandbox.lease, None)
-    if reply.job.kind != "watch":
-        await with_notes(context, sandbox, result)
-    return result | {"signal": reply.signal, "running": not reply.job.ended}
-
-
-async def take_events(context: Context, request: requests.OnJob) -> Result:
-    """What a watch with details has seen since the last time."""
-    events, left = [], _MAX_EVENT_BYTES
-
-    def gather(_: str, data: bytes | int) -> None:
-        nonlocal left
-        events.append(parse_record(DETAILED_EVENT, data))
-        if isinstance(data, int) or (left := left - len(data) - 128) < 0:
-            raise ProtocolError("more events than the limit")
-
-    arguments = {**context.brief(), "job": request.job, "only": "watch"}
-    arguments |= {"offset": "unread", "wait_s": 0, "stream": True}
-    reply = await context.call(request.sandbox, JobRead, "job.read", arguments, on_output=gather)
-    lost = [("overflow", b"", None)] if reply.job.missed else []
-    return {"events": [*lost, *events], "running": not reply.job.ended}
-
-
-async def list_processes(context: Context, request: requests.OnSandbox) -> list[Result]:
-    found: list[Result] = []
-
-    def gather(_: str, data: bytes | int) -> None:
-        if len(found) >= MAX_JOBS:
-            raise ProtocolError("more processes than the limit")
-        found.append(
-            dict(zip(("pid", "tag", "argv", "env", "cwd"), parse_record(PROCESS, data), strict=True))
+    @method("job.signal")
+    async def signal_job(self, context: Context, request: requests.SignalJob) -> None:
+        """Sends a job a signal."""
+        await self._ask(
+            context, request.sandbox, Reply, "job.signal", request.model_dump(exclude={"sandbox"})
         )
 
-    await context.call(request.sandbox, Reply, "process.list", context.brief(), on_output=gather)
-    return found
+    @method("job.write")
+    async def write_to_job(self, context: Context, request: requests.WriteJob) -> None:
+        """Writes to a job's standard input."""
+        arguments = request.model_dump(exclude={"sandbox", "data"})
+        await self._ask(context, request.sandbox, Reply, "job.write", arguments, request.data)
+
+    @method("job.resize")
+    async def resize_job(self, context: Context, request: requests.ResizeJob) -> None:
+        """Changes the size of a job's terminal."""
+        await self._ask(
+            context, request.sandbox, Reply, "job.resize", request.model_dump(exclude={"sandbox"})
+        )
+
+    @method("process.start", idempotent=False)
+    async def start_process(self, context: Context, request: requests.StartProcess) -> dict[str, Any]:
+        """Starts a program and follows it. The program outlives the call, and only its time-out ends it."""
+        sandbox = await self.manager.use(context.caller, request.sandbox)
+        self.monitor.check_observed(sandbox.lease.pool, sandbox.guest)
+        work = {
+            **request.model_dump(exclude={"sandbox", "argv", "open_stdin"}, exclude_none=True),
+            "kind": "command",
+            "argv": True,
+            "stdin": request.open_stdin,
+            "sandbox_env": sandbox.lease.env,
+        }
+        argv = b"\0".join(request.argv)
+        return await self._follow(context, sandbox, "job.start", {"work": work, "offset": 0}, argv)
+
+    @method("process.follow", idempotent=False)
+    async def follow_process(self, context: Context, request: requests.OnJob) -> dict[str, Any]:
+        """Follows a running program from now on."""
+        sandbox = await self.manager.use(context.caller, request.sandbox)
+        arguments = {**request.model_dump(exclude={"sandbox"}), "offset": "end", "only": "command"}
+        return await self._follow(context, sandbox, "job.read", arguments)
+
+    @method("process.list", audit=Audit.IF_FAILED, idempotent=False)
+    async def list_processes(self, context: Context, request: requests.OnSandbox) -> list[dict[str, Any]]:
+        """Lists the commands that run as jobs, with their arguments and variables."""
+        found: list[dict[str, Any]] = []
+
+        def gather(_: str, data: bytes | int) -> None:
+            if len(found) >= MAX_JOBS:
+                raise ProtocolError("more processes than the limit")
+            pid, tag, argv, env, cwd = parse_record(PROCESS, data)
+            found.append({"pid": pid, "tag": tag, "argv": argv, "env": env, "cwd": cwd})
+
+        await self._ask(context, request.sandbox, Reply, "process.list", {}, on_output=gather)
+        return found
+
+    @method("file.watch")
+    async def watch(self, context: Context, request: requests.Watch) -> JobSummary:
+        """Starts a job that watches a directory."""
+        work = {"kind": "watch", **request.model_dump(exclude={"sandbox"})}
+        return await self._start_job(context, request.sandbox, work, request.path)
+
+    @method("watch.follow", idempotent=False)
+    async def follow_watch(self, context: Context, request: requests.Watch) -> dict[str, Any]:
+        """Watches a directory for as long as the call lasts."""
+        sandbox = await self.manager.use(context.caller, request.sandbox)
+        work = {"kind": "watch", **request.model_dump(exclude={"sandbox"})}
+        work |= {"details": True, "ends_with_reader": True}
+        return await self._follow(context, sandbox, "job.start", {"work": work, "offset": 0}, request.path)
+
+    @method("watch.take", audit=Audit.IF_FAILED)
+    async def take_events(self, context: Context, request: requests.OnJob) -> dict[str, Any]:
+        """Returns what a watch with details has seen since the last time."""
+        events, left = [], MAX_EVENT_BYTES
+
+        def gather(_: str, data: bytes | int) -> None:
+            nonlocal left
+            events.append(parse_record(DETAILED_EVENT, data))
+            if isinstance(data, int) or (left := left - len(data) - 128) < 0:
+                raise ProtocolError("more events than the limit")
+
+        arguments = {"job": request.job, "only": "watch", "offset": "unread", "wait_s": 0, "stream": True}
+        reply = await self._ask(context, request.sandbox, JobRead, "job.read", arguments, on_output=gather)
+        lost = [("overflow", b"", None)] if reply.job.missed else []
+        return {"events": [*lost, *events], "running": not reply.job.ended}
+
+    async def _follow(
+        self, context: Context, sandbox: Sandbox, kind: str, arguments: dict[str, Any], source: bytes = b""
+    ) -> dict[str, Any]:
+        """Passes on all that a job gives, and keeps none. The first event is `job`, with its pid."""
+        has_begun = False
+
+        def forward(stream: str, data: bytes | int) -> Awaitable[None] | None:
+            nonlocal has_begun
+            if isinstance(data, int) or has_begun == (stream == "job"):
+                raise ProtocolError("a job's output out of order")
+            has_begun = True
+            if stream in ("stdout", "stderr"):
+                return context.emit(stream, data)
+            if stream == "job":
+                return context.emit(stream, parse_record(FOLLOWED, data))
+            return context.emit("event", parse_record(DETAILED_EVENT, data))
+
+        # Else no call would be left with which to end one of them.
+        if sandbox.guest.link.free_places <= _SPARE_CALLS:
+            most = MAX_OPERATIONS - _SPARE_CALLS
+            raise AtCapacity(f"The sandbox is at its limit of {most} streams at once. Disconnect from one.")
+        wait_s = self.config.now.limits.max_lifetime_s
+        arguments |= {"follow": True, "stream": True, "source_bytes": len(source)}
+        arguments |= {"wait_s": wait_s, "timeout_s": wait_s + deadlines.RUNTIME_CALL_S}
+        reply = await sandbox.call(context.call_id, JobRead, kind, arguments, source, on_output=forward)
+        no_output = Collector(requests.Collecting(), context.emit)
+        result = results.command_result(reply, no_output, sandbox.lease, None)
+        if reply.job.kind != "watch":
+            await self._add_notes(context, sandbox, result)
+        return {**result, "signal": reply.signal, "running": not reply.job.ended}

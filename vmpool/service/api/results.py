@@ -1,14 +1,14 @@
 """Words how a cell or a command ended: what happened, what was lost, and what to do next."""
 
 import signal
-from typing import Any
 
-from vmpool.agent.replies import Death, WorkReply
+from vmpool.agent.replies import Death, JobInfo, WorkReply
 from vmpool.policy.decision import Reason
 from vmpool.policy.rules import in_words
-from vmpool.service.api.collector import Collector
+from vmpool.rpc.results import CellFailure, CellResult, CommandResult, JobSummary, WorkResult
 from vmpool.saved.lease import Lease
-from vmpool.text import printable, size
+from vmpool.service.api.collector import Collector
+from vmpool.text import decoded, printable, size
 
 _NO_SPACE = ("No space left on device", "ENOSPC")
 _NO_PROCESSES = ("Resource temporarily unavailable", "can't start new thread", "Cannot fork", "EAGAIN")
@@ -57,7 +57,8 @@ def _notes(reply: WorkReply, lease: Lease, complaints: str) -> list[str]:
 
 
 def denial_note(denials: dict[str, str], allowed: list[str], cut: str | None) -> str:
-    stopped = ", ".join(f"{place} ({reason})" for place, reason in denials.items())
+    """Words the destinations that the network policy stopped."""
+    stopped = ", ".join(f"{destination} ({reason})" for destination, reason in denials.items())
     if set(denials.values()) == {Reason.LIMIT}:
         return f"The network policy stopped {stopped}. Close some connections first."
     because = f", because {cut}" if cut else ""
@@ -68,17 +69,19 @@ def _reach(allowed: list[str]) -> str:
     return f"this sandbox may reach only {in_words(allowed)}" if allowed else "this sandbox has no network"
 
 
-def ignored_the_proxy(result: dict[str, Any]) -> bool:
-    complaints = result["stderr"][-4000:] + (result.get("error") or {}).get("message", "")
+def found_no_route(result: WorkResult, message: str) -> bool:
+    """Tells whether the work's errors read like those of a program that ignored the proxy."""
+    complaints = result["stderr"][-4000:] + message
     return any(sign in complaints for sign in _NO_ROUTE)
 
 
 def proxy_note(allowed: list[str]) -> str:
+    """Words why a program that ignores the proxy could not connect."""
     how = ", through the HTTP and SOCKS5 proxy in $HTTPS_PROXY" if allowed else ""
     return f"A program could not connect, because {_reach(allowed)}{how}."
 
 
-def _common(reply: WorkReply, output: Collector, lease: Lease) -> dict[str, Any]:
+def _common(reply: WorkReply, output: Collector, lease: Lease) -> WorkResult:
     stderr = output.text("stderr")
     complaints = stderr[-4000:] + (reply.error.message if reply.error else "")
     return {
@@ -92,7 +95,8 @@ def _common(reply: WorkReply, output: Collector, lease: Lease) -> dict[str, Any]
 
 def command_result(
     reply: WorkReply, output: Collector, lease: Lease, timeout_s: float | None
-) -> dict[str, Any]:
+) -> CommandResult:
+    """Builds a command's result from the agent's reply and its output."""
     result = _common(reply, output, lease)
     if reply.stopped:
         result["notes"].append(
@@ -100,21 +104,25 @@ def command_result(
         )
     if reply.out_of_memory:
         result["notes"].append(_memory_note(lease))
-    return result | {
+    return {
+        **result,
         "exit_code": reply.exit_code,
         "timed_out": reply.stopped == "timeout",
         "out_of_memory": reply.out_of_memory,
     }
 
 
-def _error(kind: str, name: str, message: str, exit_code: int = 1, **more: Any) -> dict[str, Any]:
-    fields = {"kind": kind, "name": name, "message": message, "exit_code": exit_code}
-    return {"traceback": "", "state_lost": False, **fields, **more}
+def _error(
+    kind: str, name: str, message: str, exit_code: int, traceback: str = "", state_lost: bool = False
+) -> CellFailure:
+    return CellFailure(
+        kind=kind, name=name, message=message, traceback=traceback, exit_code=exit_code, state_lost=state_lost
+    )
 
 
 def _cell_error(
     reply: WorkReply, traceback: str, lease: Lease, timeout_s: float | None
-) -> dict[str, Any] | None:
+) -> CellFailure | None:
     if reply.stopped:
         if reply.never_started:
             fate = (
@@ -147,30 +155,44 @@ def _cell_error(
     return None
 
 
-def cell_result(reply: WorkReply, output: Collector, lease: Lease, timeout_s: float | None) -> dict[str, Any]:
+def cell_result(reply: WorkReply, output: Collector, lease: Lease, timeout_s: float | None) -> CellResult:
+    """Builds a cell's result from the agent's reply and its output."""
     result = _common(reply, output, lease)
     if reply.out_of_memory and not reply.death:
         result["notes"].append(f"A process that the cell started was killed. {_memory_note(lease)}")
-    return result | {
+    return {
+        **result,
         "value": output.text("value") if reply.has_value else None,
         "displays": output.displays(),
         "error": _cell_error(reply, output.text("traceback"), lease, timeout_s),
     }
 
 
-def command_as_cell(done: dict[str, Any]) -> dict[str, Any]:
-    """For `language="bash"`."""
+def command_as_cell(done: CommandResult) -> CellResult:
+    """Turns a command's result into that of a cell in bash."""
     error = None
-    if done["exit_code"]:
-        kind = "timeout" if done["timed_out"] else "out_of_memory" if done["out_of_memory"] else "exit"
-        error = _error(kind, "exit", str(done["exit_code"]), done["exit_code"])
-        if kind != "exit":
-            error |= {"name": kind.title().replace("_", ""), "message": done["notes"].pop()}
-        if kind == "timeout":
-            error["exit_code"] = 124
-    shared: dict[str, Any] = {
-        key: done[key]
-        for key in ("stdout", "stderr", "truncated", "denied", "notes", "sandbox_id")
-        if key in done
-    }
-    return {**shared, "value": None, "displays": [], "error": error}
+    if done["exit_code"] and done["timed_out"]:
+        error = _error("timeout", "Timeout", done["notes"].pop(), 124)
+    elif done["exit_code"] and done["out_of_memory"]:
+        error = _error("out_of_memory", "OutOfMemory", done["notes"].pop(), done["exit_code"])
+    elif done["exit_code"]:
+        error = _error("exit", "exit", str(done["exit_code"]), done["exit_code"])
+    cell = CellResult(
+        stdout=done["stdout"],
+        stderr=done["stderr"],
+        truncated=done["truncated"],
+        denied=done["denied"],
+        notes=done["notes"],
+        value=None,
+        displays=[],
+        error=error,
+    )
+    if "sandbox_id" in done:
+        cell["sandbox_id"] = done["sandbox_id"]
+    return cell
+
+
+def job_summary(job: JobInfo) -> JobSummary:
+    """Returns what a caller is shown of a job."""
+    summary = decoded(job.summary[:200])
+    return JobSummary(number=job.number, kind=job.kind, summary=summary, pid=job.pid, running=job.running)

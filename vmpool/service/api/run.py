@@ -1,185 +1,179 @@
-"""Cells, commands and background jobs."""
+"""Runs cells and commands, and manages the interpreters that cells run in."""
 
 from collections.abc import Awaitable, Callable
-from typing import Any
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any, Literal, TypeVar
 
-from vmpool.agent.replies import ContextInfo, ContextList, JobInfo, JobList, JobRead, Reply, WorkReply
+from vmpool.agent.arguments import Work
+from vmpool.agent.replies import ContextInfo, ContextList, Reply, WorkReply
 from vmpool.errors import BadRequest
-from vmpool.service import outcomes, requests
+from vmpool.guests.burst_gate import BurstGate
+from vmpool.rpc import requests
+from vmpool.rpc.results import CellResult, CommandResult, JobSummary
+from vmpool.saved.lease import Lease
+from vmpool.service.api import results
+from vmpool.service.api.agent_calls import WorkHandlers
 from vmpool.service.api.collector import Collector
 from vmpool.service.api.context import Context
-from vmpool.saved.lease import Lease
-from vmpool.service.lifecycle.sandbox import Sandbox
-from vmpool.text import decoded
+from vmpool.service.api.method import Audit, Route, method
+from vmpool.service.lifecycle.create import SandboxFactory
+from vmpool.service.lifecycle.sandbox import Running, Sandbox
+from vmpool.service.lifecycle.tombstone import Cause
 
-Result = dict[str, Any]
-Describe = Callable[[WorkReply, Collector, Lease, float | None], Result]
-
-
-async def run_code(context: Context, request: requests.RunCode) -> Result:
-    if request.language == "bash" and not request.context:
-        done = await _run(context, request, "command", {}, request.code, b"", outcomes.command_result)
-        return done if request.background else outcomes.command_as_cell(done)
-    arguments: Result = {
-        "language": request.language,
-        "context": request.context,
-        "image_bytes": request.image_bytes,
-    }
-    if request.must_exist:
-        arguments["must_exist"] = True
-    if request.extracts and request.stream and not request.background:
-        arguments["extracts"] = True
-    if request.background:
-        arguments["timeout_s"] = context.service.limits.max_timeout_s
-    return await _run(context, request, "cell", arguments, request.code, b"", outcomes.cell_result)
+Result = TypeVar("Result", CellResult, CommandResult)
+Kind = Literal["cell", "command"]
 
 
-async def run_command(context: Context, request: requests.RunCommand) -> Result:
-    arguments = {
-        "cwd": request.cwd,
-        "user": request.user,
-        "terminal": request.terminal,
-        "stdin": request.open_stdin or request.stdin is not None,
-    }
-    stdin = request.stdin or b""
-    return await _run(context, request, "command", arguments, request.command, stdin, outcomes.command_result)
+@dataclass(frozen=True)
+class RunHandlers(WorkHandlers):
+    """Serves the methods that run code, in a sandbox that the caller names or in a fresh one."""
 
+    factory: SandboxFactory
+    burst_gate: BurstGate
 
-async def _run(
-    context: Context,
-    request: requests.Run,
-    kind: str,
-    arguments: dict[str, Any],
-    source: bytes,
-    stdin: bytes,
-    describe: Describe,
-) -> Result:
-    if request.timeout_s or not request.background:
-        arguments["timeout_s"] = context.timeout_s(request.timeout_s)
-    if request.env and request.sandbox is not None:
-        arguments["env"] = request.env
+    @method("run_code", route=Route.PLACED)
+    async def run_code(self, context: Context, request: requests.RunCode) -> CellResult | JobSummary:
+        """Runs a cell, or starts it as a job."""
+        if request.language == "bash" and not request.context:
+            if request.background:
+                return await self._start(context, request, "command", {}, request.code)
+            done = await self._run(context, request, "command", {}, request.code, results.command_result)
+            return results.command_as_cell(done)
+        work: Work = {
+            "language": request.language,
+            "context": request.context,
+            "image_bytes": request.image_bytes,
+        }
+        if request.must_exist:
+            work["must_exist"] = True
+        if request.background:
+            work["timeout_s"] = self.config.now.limits.max_timeout_s
+            return await self._start(context, request, "cell", work, request.code)
+        if request.extracts and request.stream:
+            work["extracts"] = True
+        return await self._run(context, request, "cell", work, request.code, results.cell_result)
 
-    async def run_in(sandbox: Sandbox) -> Result:
+    @method("run_command", route=Route.PLACED)
+    async def run_command(self, context: Context, request: requests.RunCommand) -> CommandResult | JobSummary:
+        """Runs a shell script, or starts it as a job."""
+        work: Work = {
+            "cwd": request.cwd,
+            "user": request.user,
+            "terminal": request.terminal,
+            "stdin": request.open_stdin or request.stdin is not None,
+        }
+        if request.background:
+            return await self._start(context, request, "command", work, request.command)
+        return await self._run(
+            context, request, "command", work, request.command, results.command_result, request.stdin or b""
+        )
+
+    @method("context.open")
+    async def open_context(self, context: Context, request: requests.OpenContext) -> dict[str, Any]:
+        """Starts a named interpreter."""
+        arguments = request.model_dump(exclude={"sandbox"})
+        return (
+            await self._ask(context, request.sandbox, ContextInfo, "context.open", arguments)
+        ).model_dump()
+
+    @method("context.list", audit=Audit.IF_FAILED)
+    async def list_contexts(self, context: Context, request: requests.OnSandbox) -> list[dict[str, Any]]:
+        """Lists the interpreters."""
+        reply = await self._ask(context, request.sandbox, ContextList, "context.list", {})
+        return [found.model_dump() for found in reply.contexts]
+
+    @method("context.restart")
+    async def restart_context(self, context: Context, request: requests.OnContext) -> None:
+        """Replaces an interpreter with a new one."""
+        await self._ask(
+            context, request.sandbox, Reply, "context.restart", request.model_dump(exclude={"sandbox"})
+        )
+
+    @method("context.close")
+    async def close_context(self, context: Context, request: requests.OnContext) -> None:
+        """Ends an interpreter."""
+        await self._ask(
+            context, request.sandbox, Reply, "context.close", request.model_dump(exclude={"sandbox"})
+        )
+
+    async def _start(
+        self, context: Context, request: requests.Run, kind: Kind, work: Work, source: bytes
+    ) -> JobSummary:
+        if request.timeout_s:
+            work["timeout_s"] = self._timeout_s(request.timeout_s)
+        if request.sandbox is None:
+            raise BadRequest("Background work needs a sandbox that lasts. Create one first.")
+        sandbox = await self._sandbox_for(context, request)
+        self._complete(work, request, sandbox)
+        return await self._start_job(context, sandbox.id, {**work, "kind": kind}, source)
+
+    async def _run(
+        self,
+        context: Context,
+        request: requests.Run,
+        kind: Kind,
+        work: Work,
+        source: bytes,
+        describe: Callable[[WorkReply, Collector, Lease, float], Result],
+        stdin: bytes = b"",
+    ) -> Result:
         def emit(stream: str, data: Any) -> Awaitable[None] | None:
             # A caller who has seen output counts on picking the call up.
-            context.service.roster.settle(sandbox)
+            self.manager.finish_start(sandbox)
             return context.emit(stream, data)
 
-        context.service.watching.check(sandbox.lease.pool, sandbox)
-        arguments["sandbox_env"] = sandbox.lease.env
-        if request.background:
-            return await start_job(context, sandbox, {**arguments, "kind": kind}, source)
+        sandbox: Sandbox
         output = Collector(request, emit)
-        arguments.update(output.arguments, source_bytes=len(source))
-        if request.sandbox is None and not request.keep_if_cut_s:
-            arguments["save"] = False
-        reply = await context.call(sandbox, WorkReply, kind, arguments, source + stdin, on_output=output.add)
-        context.service.lull.note_demand()
-        return await with_notes(
-            context, sandbox, describe(reply, output, sandbox.lease, arguments["timeout_s"])
-        )
+        is_one_shot = request.sandbox is None
+        work["timeout_s"] = self._timeout_s(request.timeout_s)
+        work["source_bytes"] = len(source)
+        work["keep_bytes"] = output.limit
+        work["stream"] = request.stream
+        # Nobody could read the whole output in a sandbox that ends with the call.
+        work["save"] = not request.stream and not (is_one_shot and not request.keep_if_cut_s)
+        sandbox = await self._sandbox_for(context, request)
+        try:
+            self._complete(work, request, sandbox)
+            reply = await sandbox.call(
+                context.call_id, WorkReply, kind, work, source + stdin, on_output=output.add
+            )
+            self.burst_gate.note_demand()
+            result = describe(reply, output, sandbox.lease, work["timeout_s"])
+            await self._add_notes(context, sandbox, result, reply.error.message if reply.error else "")
+            if (
+                is_one_shot
+                and request.keep_if_cut_s
+                and result["truncated"]
+                and isinstance(sandbox.state, Running)
+            ):
+                await self.manager.update(sandbox, partial(_made_lasting, request.keep_if_cut_s))
+                sandbox.suspend_when_idle()
+                result["sandbox_id"] = sandbox.id
+            return result
+        finally:
+            if is_one_shot and sandbox.lease.once:
+                context.after_reply(
+                    partial(self.manager.end, sandbox, Cause("killed", "it was made for one call"))
+                )
 
-    if request.sandbox is not None:
+    async def _sandbox_for(self, context: Context, request: requests.Run) -> Sandbox:
+        if request.sandbox is None:
+            fresh = requests.Create(
+                pool=request.pool, env=request.env, allow=request.allow, deny=request.deny
+            )
+            return await self.factory.create(context.caller, fresh, context.call_id, once=True)
         if request.allow is not None or request.deny is not None:
             raise BadRequest("allow and deny are for a fresh sandbox. Set this one's network instead.")
-        return await run_in(await context.sandbox(request.sandbox))
-    if request.background:
-        raise BadRequest("Background work needs a sandbox that lasts. Create one first.")
-    service = context.service
-    fresh = requests.Create(pool=request.pool, env=request.env, allow=request.allow, deny=request.deny)
-    sandbox = await service.claims.create(context.caller, fresh, context.call_id, once=True)
-    try:
-        result = await run_in(sandbox)
-        if request.keep_if_cut_s and result["truncated"] and not sandbox.guest.ended:
-            idle_timeout_s = min(request.keep_if_cut_s, sandbox.lease.idle_timeout_s)
-            service.roster.amend(sandbox, {"idle_timeout_s": idle_timeout_s, "once": False})
-            sandbox.suspend_when_idle()
-            result["sandbox_id"] = sandbox.lease.id
-        return result
-    finally:
-        if sandbox.lease.once:
-            context.after_reply(lambda: service.roster.end(sandbox, "killed", "it was made for one call"))
+        return await self.manager.use(context.caller, request.sandbox)
+
+    def _complete(self, work: Work, request: requests.Run, sandbox: Sandbox) -> None:
+        """Checks that the sandbox may take work, and adds the variables."""
+        self.monitor.check_observed(sandbox.lease.pool, sandbox.guest)
+        work["sandbox_env"] = sandbox.lease.env
+        if request.env and request.sandbox is not None:
+            work["env"] = request.env
 
 
-async def with_notes(context: Context, sandbox: Sandbox, result: Result) -> Result:
-    if context.call_id.start:
-        result["truncated"] = True
-        result["notes"].append("The daemon restarted, so the start of the output was only streamed.")
-    result["notes"] += dict.fromkeys(sandbox.news)
-    sandbox.news.clear()
-    network = context.service.network
-    if denials := await network.take_denials(sandbox):
-        result["denied"] = list(denials)
-        result["notes"].insert(
-            0, outcomes.denial_note(denials, network.policies.allowed(sandbox.lease), sandbox.lease.cut)
-        )
-    elif sandbox.guest.has_only_a_proxy and outcomes.ignored_the_proxy(result):
-        result["notes"].insert(0, outcomes.proxy_note(network.policies.allowed(sandbox.lease)))
-    return result
-
-
-def _describe_job(job: JobInfo) -> Result:
-    return {**job.model_dump(), "summary": decoded(job.summary[:200])}
-
-
-async def start_job(context: Context, sandbox: Sandbox, work: dict[str, Any], source: bytes = b"") -> Result:
-    arguments = {**context.brief(), "work": work, "source_bytes": len(source)}
-    return _describe_job(await context.call(sandbox, JobInfo, "job.start", arguments, source))
-
-
-async def list_jobs(context: Context, request: requests.OnSandbox) -> list[Result]:
-    reply = await context.call(request.sandbox, JobList, "job.list", context.brief())
-    return [_describe_job(job) for job in reply.jobs]
-
-
-async def read_job(context: Context, request: requests.ReadJob) -> Result:
-    sandbox = await context.sandbox(request.sandbox)
-    most_s = context.service.limits.max_timeout_s
-    wait_s = most_s if request.wait_s is None else min(request.wait_s, most_s)
-    output = Collector(request, context.emit)
-    arguments = {
-        **request.model_dump(include={"job", "pid", "tag", "offset", "until_output"}),
-        **output.arguments,
-        "wait_s": wait_s,
-        "timeout_s": wait_s + context.brief()["timeout_s"],
-    }
-    reply = await context.call(sandbox, JobRead, "job.read", arguments, on_output=output.add)
-    describe = outcomes.cell_result if reply.job.kind == "cell" else outcomes.command_result
-    result = describe(reply, output, sandbox.lease, None)
-    if reply.job.kind != "watch":
-        await with_notes(context, sandbox, result)
-    if reply.job.missed:
-        result["notes"].append(
-            f"{reply.job.missed} bytes of older output are gone: a job keeps its last 2 MiB."
-        )
-    return result | {
-        "truncated": result["truncated"] or reply.job.missed > 0,
-        "offset": reply.job.offset,
-        "running": not reply.job.ended,
-        "events": output.events,
-    }
-
-
-def job_control(kind: str) -> Callable[[Context, requests.OnJob], Any]:
-    async def control(context: Context, request: requests.OnJob) -> None:
-        arguments = {**context.brief(), **request.model_dump(exclude={"sandbox", "data"})}
-        await context.call(request.sandbox, Reply, kind, arguments, getattr(request, "data", b""))
-
-    return control
-
-
-def context_control(kind: str) -> Callable[[Context, requests.OnContext], Any]:
-    async def control(context: Context, request: requests.OnContext) -> None:
-        await context.call(request.sandbox, Reply, kind, context.brief() | request.model_dump())
-
-    return control
-
-
-async def open_context(context: Context, request: requests.OpenContext) -> Result:
-    arguments = context.brief() | request.model_dump()
-    return (await context.call(request.sandbox, ContextInfo, "context.open", arguments)).model_dump()
-
-
-async def list_contexts(context: Context, request: requests.OnSandbox) -> list[Result]:
-    reply = await context.call(request.sandbox, ContextList, "context.list", context.brief())
-    return [found.model_dump() for found in reply.contexts]
+def _made_lasting(idle_timeout_s: float, lease: Lease) -> Lease:
+    return replace(lease, once=False, idle_timeout_s=min(idle_timeout_s, lease.idle_timeout_s))

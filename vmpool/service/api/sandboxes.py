@@ -1,182 +1,203 @@
-"""The methods that make, find, change and end sandboxes and snapshots."""
+"""Serves the methods that make, find, change and end sandboxes."""
 
 import asyncio
 import time
-from contextlib import nullcontext
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 from vmpool.errors import BadRequest, NotAllowed, SandboxGone
-from vmpool.service import requests, views
-from vmpool.service.lifecycle.snapshots import describe_snapshot
-from vmpool.service.lifecycle.create import check_term
+from vmpool.guests.restore import RestoreOptions
+from vmpool.rpc import requests
+from vmpool.saved.lease import Lease
+from vmpool.saved.store import paused_key
 from vmpool.service.api.context import Context
+from vmpool.service.api.method import Audit, Route, method
+from vmpool.service.api.views import Views
 from vmpool.service.auth.keys import key_of
-from vmpool.saved.lease import Lease, term_of
-from vmpool.service.lifecycle.pause import is_paused, lease_in
-from vmpool.service.lifecycle.sandbox import Sandbox
+from vmpool.service.gateway_client import GatewayClient
+from vmpool.service.lifecycle.create import SandboxFactory, check_timeout
+from vmpool.service.lifecycle.fork import Forker
+from vmpool.service.lifecycle.manager import SandboxManager
+from vmpool.service.lifecycle.sandbox import Sandbox, is_paused
+from vmpool.service.lifecycle.tombstone import Cause
+from vmpool.service.state import LocalState
+from vmpool.service.urls import Urls
 
 
-async def status(context: Context, _: requests.Request) -> dict[str, Any]:
-    return views.status(context.service, context.caller)
+@dataclass(frozen=True)
+class SandboxHandlers:
+    """Serves the methods on a sandbox's life and its lease."""
 
+    local: LocalState
+    manager: SandboxManager
+    factory: SandboxFactory
+    forker: Forker
+    gateway: GatewayClient
+    urls: Urls
+    views: Views
 
-async def create(context: Context, request: requests.Create) -> dict[str, Any]:
-    sandbox = await context.service.claims.create(context.caller, request, context.call_id)
-    if request.tied:
-        sandbox.hold()
-        context.tie(sandbox.lease.id)
-    if request.key:
-        # After the reply. Such a caller comes over HTTP, and takes milliseconds to make its next call.
-        asyncio.get_running_loop().call_soon(sandbox.expect_a_call)
-    return _with_own_key(context, sandbox)
+    @method("create", route=Route.PLACED)
+    async def create(self, context: Context, request: requests.Create) -> dict[str, Any]:
+        """Makes a sandbox that lasts."""
+        sandbox = await self.factory.create(context.caller, request, context.call_id)
+        if request.tied:
+            sandbox.hold()
+            self._end_with_the_connection(context, sandbox)
+        if request.key:
+            # After the reply. Such a caller comes over HTTP, and takes milliseconds to make its next call.
+            asyncio.get_running_loop().call_soon(sandbox.expect_a_call)
+        return self._describe_with_key(context, sandbox)
 
+    @method("fork")
+    async def fork(self, context: Context, request: requests.Fork) -> list[dict[str, Any]]:
+        """Makes running copies."""
+        if context.caller.sandbox is not None:
+            raise NotAllowed("This token reaches only one sandbox, and may not make another.")
+        check_timeout(self.local.config.now.limits, request.term_s)
+        children = await self.forker.fork(context.caller, request, context.call_id)
+        return [self._describe_with_key(context, child) for child in children]
 
-def _with_own_key(context: Context, sandbox: Sandbox) -> dict[str, Any]:
-    shown = views.describe(context.service, sandbox)
-    return shown | {"key": key_of(sandbox.lease.keys, context.caller)} if sandbox.lease.keys else shown
+    @method("get", audit=Audit.IF_FAILED)
+    async def get(self, context: Context, request: requests.OnSandbox) -> dict[str, Any]:
+        """Describes a sandbox, and leaves a paused one paused."""
+        return self.views.describe(self._find(context, request))
 
+    @method("connect")
+    async def connect(self, context: Context, request: requests.Connect) -> dict[str, Any]:
+        """Resumes the sandbox if need be, and gives a key. A running sandbox's time-out only grows."""
 
-async def connect(context: Context, request: requests.Connect) -> dict[str, Any]:
-    """Resumes the sandbox if need be, and gives a key. A running sandbox's term only grows."""
-    service, caller = context.service, context.caller
-    check_term(service.limits, request.term_s)
-    before = service.pausing.look_up(caller, request.sandbox)
-    sandbox = await service.pausing.awake(caller, request.sandbox, from_disk=request.from_disk)
-    lease, resumed = sandbox.lease, sandbox is not before
-    fields = {"keys": service.access.keys.add(lease.keys, caller, lease.id)}
-    may_change = lease.deadline is not None and not caller.is_scoped
-    if may_change and (resumed or time.time() + request.term_s > (lease.deadline or 0)):
-        fields |= term_of(request.term_s)
-    service.roster.amend(sandbox, fields)
-    return _with_own_key(context, sandbox) | {"resumed": resumed}
+        def change(lease: Lease) -> Lease:
+            lease = replace(lease, keys=self.local.keys.add(lease.keys, caller, lease.id))
+            if lease.deadline is None or caller.is_scoped:
+                return lease
+            is_later = time.time() + request.term_s > lease.deadline
+            return lease.with_deadline_in(request.term_s) if resumed or is_later else lease
 
+        check_timeout(self.local.config.now.limits, request.term_s)
+        caller, sandbox = context.caller, self._find(context, request)
+        async with self.manager.running(caller, sandbox, RestoreOptions(request.from_disk)) as resumed:
+            await self.manager.update_locked(sandbox, change)
+            return self._describe_with_key(context, sandbox) | {"resumed": resumed}
 
-async def set_term(context: Context, request: requests.SetTerm) -> None:
-    sandbox = context.service.pausing.look_up(context.caller, request.sandbox)
-    if not isinstance(sandbox, Sandbox):
-        raise is_paused(request.sandbox)
-    until = _within_lifetime(context, sandbox.lease, request.term_s)
-    later = {"expires_at": max(sandbox.lease.expires_at, until)}
-    context.service.roster.amend(sandbox, term_of(request.term_s) | later)
+    @method("tie", audit=Audit.IF_FAILED, endless=True)
+    async def tie(self, context: Context, request: requests.OnSandbox) -> None:
+        """Ties a sandbox to the connection. It never returns, so a client picks it up after a restart."""
+        sandbox = self._find(context, request)
+        self._end_with_the_connection(context, sandbox)
+        with sandbox.held():
+            await asyncio.Event().wait()
 
+    @method("term.set", who="tenant")
+    async def set_timeout(self, context: Context, request: requests.SetTimeout) -> None:
+        """Starts a running sandbox's time-out anew."""
 
-def _within_lifetime(context: Context, lease: Lease, seconds: float) -> float:
-    most_s, until = context.service.limits.max_lifetime_s, time.time() + seconds
-    if until > lease.created_at + lease.paused_s + most_s:
-        raise BadRequest(f"That would take the sandbox past {most_s:g} s (limits.max_lifetime_s).")
-    return until
+        def change(lease: Lease) -> Lease:
+            if sandbox.is_paused:
+                raise is_paused(sandbox.id)
+            until = self._within_lifetime(lease, request.term_s)
+            return replace(lease.with_deadline_in(request.term_s), expires_at=max(lease.expires_at, until))
 
+        sandbox = self._find(context, request)
+        await self.manager.update(sandbox, change)
 
-async def get(context: Context, request: requests.OnSandbox) -> dict[str, Any]:
-    return views.describe(context.service, context.service.pausing.look_up(context.caller, request.sandbox))
+    @method("extend", who="tenant")
+    async def extend(self, context: Context, request: requests.Extend) -> None:
+        """Makes a sandbox last at least so much longer, used or not."""
 
+        def change(lease: Lease) -> Lease:
+            until = self._within_lifetime(lease, request.seconds)
+            lease = replace(lease, expires_at=max(lease.expires_at, until))
+            if lease.deadline is None:
+                return replace(lease, idle_not_before=max(lease.idle_not_before, until))
+            return replace(lease, deadline=max(lease.deadline, until))
 
-async def list_all(context: Context, request: requests.Filter) -> list[dict[str, Any]]:
-    service = context.service
-    return [views.describe(service, found) for found in views.matching(service, context.caller, request)]
+        sandbox = self._find(context, request)
+        async with self.manager.running(context.caller, sandbox):
+            await self.manager.update_locked(sandbox, change)
 
+    @method("network.set", who="tenant")
+    async def set_network(self, context: Context, request: requests.SetNetwork) -> None:
+        """Replaces a sandbox's rules. From an admin it also undoes a cut, outside quarantine."""
 
-async def usage(context: Context, request: requests.Filter) -> list[dict[str, Any]]:
-    return await views.usage(context.service, context.caller, request)
+        def change(lease: Lease) -> Lease:
+            if not context.caller.admin:
+                lease.check_not_cut()
+            allow, deny = self.gateway.policies.narrow(lease.pool, request.allow, request.deny)
+            return replace(lease, allow=allow, deny=deny, cut=lease.quarantine)
 
+        await self.manager.update(self._find(context, request), change)
 
-async def tie(context: Context, request: requests.OnSandbox) -> None:
-    """Never returns, so that a client which picks its calls up keeps the tie across a restart."""
-    found = context.service.pausing.look_up(context.caller, request.sandbox)
-    context.tie(request.sandbox)
-    with found.held() if isinstance(found, Sandbox) else nullcontext():
-        await asyncio.Event().wait()
+    @method("url")
+    async def url(self, context: Context, request: requests.OnPort) -> str:
+        """Returns the URL of a port, which is the same until it is revoked."""
+        sandbox = self._find(context, request)
+        await self.manager.update(sandbox, partial(self.urls.grant, request.port))
+        sandbox.lease.check_not_cut()
+        return self.urls.url_of(sandbox.lease, request.port)
 
+    @method("url.revoke", audit=Audit.BEST_EFFORT)
+    async def revoke_url(self, context: Context, request: requests.OnPort) -> None:
+        """Ends a port's URL, and its visitors' connections."""
 
-async def extend(context: Context, request: requests.Extend) -> None:
-    sandbox = await context.sandbox(request.sandbox)
-    lease, until = sandbox.lease, _within_lifetime(context, sandbox.lease, request.seconds)
-    ends = ("expires_at", "idle_not_before" if lease.deadline is None else "deadline")
-    later = {key: max(getattr(lease, key), until) for key in ends}
-    context.service.roster.amend(sandbox, later)
+        def change(lease: Lease) -> Lease:
+            return replace(
+                lease, urls={key: port for key, port in lease.urls.items() if port != request.port}
+            )
 
+        await self.manager.update(self._find(context, request), change)
 
-async def set_network(context: Context, request: requests.SetNetwork) -> None:
-    def change(lease: Lease) -> dict[str, Any]:
-        if not context.caller.admin:
-            lease.check_not_cut()
-        return {**network.policies.narrow(lease.pool, request.allow, request.deny), "cut": lease.quarantine}
+    @method("pause", audit=Audit.BEST_EFFORT)
+    async def pause(self, context: Context, request: requests.OnSandbox) -> bool:
+        """Pauses a sandbox, and says whether it was running."""
+        return await self.manager.pause(self._find(context, request))
 
-    network = context.service.network
-    await network.enforce(await context.service.pausing.amend(context.caller, request.sandbox, change))
+    @method("resume")
+    async def resume(self, context: Context, request: requests.Resume) -> None:
+        """Resumes a paused sandbox. From an admin it also ends a quarantine."""
+        options = RestoreOptions(request.from_disk, context.caller.consents(request.accept_old_runtime))
+        sandbox = self._find(context, request)
+        if sandbox.lease.quarantine:
+            await self.manager.release(sandbox, options)
+        else:
+            async with self.manager.running(context.caller, sandbox, options):
+                pass
 
-
-async def url(context: Context, request: requests.OnPort) -> str:
-    def change(lease: Lease) -> dict[str, Any]:
-        lease.check_not_cut()
-        return service.urls.grant(lease, request.port)
-
-    service = context.service
-    lease = await service.pausing.amend(context.caller, request.sandbox, change)
-    url = service.urls.url_of(lease, request.port)
-    await service.network.publish(lease)
-    return url
-
-
-async def revoke_url(context: Context, request: requests.OnPort) -> None:
-    def change(lease: Lease) -> dict[str, Any]:
-        return {"urls": {key: port for key, port in lease.urls.items() if port != request.port}}
-
-    service = context.service
-    await service.network.publish(await service.pausing.amend(context.caller, request.sandbox, change))
-
-
-async def kill(context: Context, request: requests.OnSandbox) -> bool:
-    """Says whether it still existed."""
-    try:
-        await context.service.pausing.kill(context.caller, request.sandbox, "it was killed on request")
-    except SandboxGone as error:
-        if error.reason in ("not_found", "quarantined"):
-            raise
-        return False
-    return True
-
-
-async def pause(context: Context, request: requests.OnSandbox) -> bool:
-    return await context.service.pausing.pause(context.caller, request.sandbox)
-
-
-async def resume(context: Context, request: requests.Resume) -> None:
-    old_runtime = context.caller.consents(request.accept_old_runtime)
-    service = context.service
-    if lease_in(service.pausing.look_up(context.caller, request.sandbox)).quarantine:
-        await service.quarantine.release(request.sandbox, old_runtime, request.from_disk)
-    else:
-        await service.pausing.awake(context.caller, request.sandbox, old_runtime, request.from_disk)
-
-
-async def fork(context: Context, request: requests.Fork) -> list[dict[str, Any]]:
-    if context.caller.sandbox is not None:
-        raise NotAllowed("This token reaches only one sandbox, and may not make another.")
-    check_term(context.service.limits, request.term_s)
-    children = await context.service.branching.fork(context.caller, request, context.call_id)
-    return [_with_own_key(context, child) for child in children]
-
-
-async def snapshot(context: Context, request: requests.Snapshot) -> dict[str, Any]:
-    return describe_snapshot(
-        await context.service.branching.snapshot(
-            context.caller, request.sandbox, request.name, context.call_id
+    @method("kill", audit=Audit.BEST_EFFORT)
+    async def kill(self, context: Context, request: requests.OnSandbox) -> bool:
+        """Ends a sandbox, and says whether it still existed."""
+        is_admin, key = context.caller.admin, paused_key(request.sandbox)
+        if is_admin and key in self.local.saved.unreadable:
+            await asyncio.wait([self.local.saved.remove(key)])
+            return True
+        try:
+            sandbox = self._find(context, request)
+        except SandboxGone as error:
+            if error.reason in ("not_found", "quarantined"):
+                raise
+            return False
+        has_ended = await self.manager.kill(
+            sandbox, Cause("killed", "it was killed on request"), force=is_admin
         )
-    )
+        if not (has_ended or is_admin):
+            sandbox.lease.check_not_quarantined()
+        return has_ended
 
+    def _find(self, context: Context, request: requests.OnSandbox) -> Sandbox:
+        return self.local.sandboxes.find(context.caller, request.sandbox)
 
-async def list_snapshots(context: Context, _: requests.Request) -> list[dict[str, Any]]:
-    if not context.caller.may_list:
-        raise NotAllowed("This token may not list snapshots. One made with `--allow-list` may.")
-    return [
-        describe_snapshot(saved) for saved in await context.service.branching.list_snapshots(context.caller)
-    ]
+    def _describe_with_key(self, context: Context, sandbox: Sandbox) -> dict[str, Any]:
+        shown = self.views.describe(sandbox)
+        if sandbox.lease.keys:
+            shown["key"] = key_of(sandbox.lease.keys, context.caller)
+        return shown
 
+    def _end_with_the_connection(self, context: Context, sandbox: Sandbox) -> None:
+        cause = Cause("killed", "the client that it belonged to left")
+        context.on_leaving.append(partial(self.manager.kill_soon, sandbox, cause))
 
-async def get_snapshot(context: Context, request: requests.Named) -> dict[str, Any]:
-    return describe_snapshot(await context.service.branching.find_snapshot(context.caller, request.name))
-
-
-async def remove_snapshot(context: Context, request: requests.Named) -> None:
-    await context.service.branching.remove_snapshot(context.caller, request.name)
+    def _within_lifetime(self, lease: Lease, seconds: float) -> float:
+        most_s, until = self.local.config.now.limits.max_lifetime_s, time.time() + seconds
+        if until > lease.created_at + lease.paused_s + most_s:
+            raise BadRequest(f"That would take the sandbox past {most_s:g} s (limits.max_lifetime_s).")
+        return until

@@ -1,113 +1,74 @@
-"""What callers are shown of the daemon. Each sees only what it may reach."""
+"""Turns sandboxes and snapshots into what callers are shown."""
 
-import os
-import time
+from dataclasses import dataclass
 from typing import Any
 
-from vmpool import __version__
 from vmpool.errors import NotAllowed
-from vmpool.host.tasks import in_thread
-from vmpool.saved.origin import versions_in
+from vmpool.rpc.requests import Filter
 from vmpool.saved.store import Saved
 from vmpool.service.caller import Caller
-from vmpool.saved.lease import lease_of
-from vmpool.rpc.requests import Filter
-from vmpool.service.lifecycle.sandbox import Sandbox
-from vmpool.service.service import Service
+from vmpool.service.gateway_client import GatewayClient
+from vmpool.service.lifecycle.sandbox import Paused, Sandbox
+from vmpool.service.lifecycle.table import SandboxTable
 
 _SHOWN = (
-    "id",
-    "tenant",
-    "pool",
-    "labels",
-    "created_at",
-    "idle_timeout_s",
-    "memory_mib",
-    "disk_mib",
-    "alias",
-    "pauses_at_deadline",
-    "keys_wake",
-    "public_ports",
-    "deny",
-    "cut",
-    "quarantine",
+    *("id", "tenant", "pool", "labels", "alias", "created_at", "idle_timeout_s", "memory_mib", "disk_mib"),
+    *("pauses_at_deadline", "keys_wake", "public_ports", "deny", "cut", "quarantine"),
 )
+"""The fields of a lease that are shown as they are."""
 
 
-def describe(service: Service, found: Sandbox | Saved) -> dict[str, Any]:
-    lease, origin = (
-        (found.lease, found.guest.origin)
-        if isinstance(found, Sandbox)
-        else (lease_of(found), found.manifest.origin)
-    )
+@dataclass(frozen=True)
+class Views:
+    """Describes the sandboxes of this node."""
+
+    gateway: GatewayClient
+    node: str | None
+
+    def describe(self, sandbox: Sandbox) -> dict[str, Any]:
+        """Returns all that a caller who reaches the sandbox may know of it."""
+        lease, origin, state = sandbox.lease, sandbox.origin, sandbox.state
+        return {
+            **{key: getattr(lease, key) for key in _SHOWN},
+            "expires_at": min(lease.expires_at, lease.deadline or lease.expires_at),
+            "node": self.node,
+            "vcpus": origin.sizes.vcpus,
+            "runtime": origin.runtime,
+            "versions": origin.all_versions,
+            "paused": isinstance(state, Paused),
+            "allow": self.gateway.policies.allowed(lease),
+            "narrowed": lease.allow is not None,
+            "saved_at": state.saved.manifest.saved_at if isinstance(state, Paused) else None,
+            "pauses": lease.pauses_when_idle,
+        }
+
+
+def describe_snapshot(saved: Saved) -> dict[str, Any]:
+    """Returns all that a caller who reaches the snapshot may know of it."""
+    manifest = saved.manifest
+    lease, origin = manifest.lease, manifest.origin
     return {
-        **{key: getattr(lease, key) for key in _SHOWN},
-        "expires_at": min(lease.expires_at, lease.deadline or lease.expires_at),
-        "node": service.peers and service.peers.own_name,
-        "vcpus": origin["sizes"]["vcpus"],
-        "runtime": origin["runtime"],
-        "versions": versions_in(origin),
-        "paused": isinstance(found, Saved),
-        "allow": service.network.policies.allowed(lease),
-        "narrowed": lease.allow is not None,
-        "saved_at": found.manifest.saved_at if isinstance(found, Saved) else None,
-        "pauses": lease.pauses_when_idle,
+        "name": manifest.name,
+        "created_at": manifest.saved_at,
+        "size": manifest.stored_bytes,
+        "in_use": bool(saved.users),
+        "sandbox_id": lease.id,
+        "versions": origin.all_versions,
+        "template": origin.template.name,
+        "runtime": origin.runtime,
+        "runtime_version": origin.runtime_version,
+        **{key: getattr(lease, key) for key in ("tenant", "pool", "labels", "memory_mib", "disk_mib")},
     }
 
 
-def matching(service: Service, caller: Caller, wanted: Filter) -> list[Sandbox | Saved]:
+def matching(table: SandboxTable, caller: Caller, wanted: Filter) -> list[Sandbox]:
+    """Returns the caller's sandboxes that pass a filter, if the caller may list any."""
     if not caller.may_list:
         raise NotAllowed("This token may not list sandboxes. One made with `--allow-list` may.")
     return [
-        found
-        for lease, found in service.everything()
-        if caller.may_reach(lease)
-        and wanted.tenant in (None, lease.tenant)
-        and (wanted.labels or {}).items() <= lease.labels.items()
+        sandbox
+        for sandbox in table
+        if caller.may_reach(sandbox.lease)
+        and wanted.tenant in (None, sandbox.lease.tenant)
+        and (wanted.labels or {}).items() <= sandbox.lease.labels.items()
     ]
-
-
-async def usage(service: Service, caller: Caller, wanted: Filter) -> list[dict[str, Any]]:
-    running = [found for found in matching(service, caller, wanted) if isinstance(found, Sandbox)]
-    measured = await in_thread(lambda: [sandbox.guest.machine.usage() for sandbox in running])
-    return [
-        describe(service, sandbox)
-        | {"memory_bytes": memory_bytes, "cpu_s": cpu_s, "busy": sandbox.guest.link.busy}
-        for sandbox, (memory_bytes, cpu_s) in zip(running, measured, strict=True)
-    ]
-
-
-def status(service: Service, caller: Caller) -> dict[str, Any]:
-    own = [pair for pair in service.everything() if caller.may_reach(pair[0])]
-    running = [lease for lease, found in own if isinstance(found, Sandbox)]
-    shown = {
-        "version": __version__,
-        "pid": os.getpid(),
-        "uptime_s": time.time() - service.started_at,
-        "draining": bool(service.admission.closed),
-        "listen": service.http_address,
-        "tls": bool(service.config.now.server.tls_cert),
-        "ports_listen": service.urls.address,
-        "gateway_pid": service.network.gateway.pid,
-        "monitor_pid": service.watching.monitor.pid if service.watching.is_up else None,
-        "audit_error": service.audit.problem,
-        "tenant": caller.tenant,
-        "sandboxes": len(running),
-        "paused": len(own) - len(running),
-        "pools": {
-            name: {**pool, "sandboxes": sum(lease.pool == name for lease in running)}
-            for name, pool in service.pools.status().items()
-            if caller.may_use(name)
-        },
-    }
-    if not caller.is_scoped:
-        quotas, tenant = service.admission.quotas, caller.tenant
-        shown["stored_bytes"] = (
-            service.shelf.stored_bytes(tenant) + quotas.held_elsewhere(tenant).paused_bytes
-        )
-        shown["quota"] = quotas.of(tenant).model_dump()
-    if caller.admin:
-        admission = service.admission
-        promised = {"promised_mib": admission.total.memory_mib, "budget_mib": admission.memory_budget_mib}
-        shown["host"] = admission.room._asdict() | promised
-    return shown

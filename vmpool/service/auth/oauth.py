@@ -1,4 +1,4 @@
-"""Access tokens from an OAuth issuer: JWTs, checked against the keys that it publishes."""
+"""Checks an OAuth issuer's access tokens: JWTs, against the keys that it publishes."""
 
 import asyncio
 import json
@@ -28,6 +28,8 @@ _MAX_REMEMBERED = 1024
 
 
 class JwtVerifier:
+    """Verifies one issuer's JWTs, and caches its keys and the outcomes."""
+
     def __init__(self, config: OauthConfig, earlier: "JwtVerifier | None" = None) -> None:
         self.config = config
         self._keys: list[dict[str, Any]] = []
@@ -38,7 +40,10 @@ class JwtVerifier:
             self._keys = earlier._keys
 
     async def learn_keys_for(self, token: str) -> None:
-        """Waits only if the key is unknown. However many ask, the issuer hears from us every few seconds."""
+        """Fetches the issuer's keys if they are due, and waits only if this token's key is unknown.
+
+        However many ask, the issuer gets a request only every few seconds.
+        """
         is_known = token in self._verified or bool(self._keys_for(token))
         age_s = time.monotonic() - self._fetched_at
         if not self._fetching and age_s > (_KEYS_LAST_S if is_known else _SOONEST_FETCH_S):
@@ -51,7 +56,7 @@ class JwtVerifier:
             raise HostError("The OAuth issuer's keys cannot be fetched. Try again, or see the daemon's log.")
 
     def verify(self, token: str) -> Caller:
-        """The caller's `expires_at` is left to check."""
+        """Returns who a JWT stands for, or raises NotAllowed. Its `expires_at` is left to check."""
         if token not in self._verified:
             caller = self._as_caller(self._claims(token), token)
             if len(self._verified) >= _MAX_REMEMBERED:

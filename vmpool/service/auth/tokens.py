@@ -1,4 +1,4 @@
-"""Bearer tokens. Only a hash is stored; 192 random bits need no slow one."""
+"""Stores bearer tokens. Only a hash is kept; 192 random bits need no slow one."""
 
 import hashlib
 import json
@@ -9,8 +9,8 @@ from typing import Any
 
 from vmpool.errors import AtCapacity, BadRequest
 from vmpool.limits import MAX_MINTED_TOKENS
-from vmpool.service.caller import Caller
 from vmpool.rpc.requests import NewToken
+from vmpool.service.caller import Caller
 from vmpool.service.store import Store
 from vmpool.text import printable
 
@@ -27,6 +27,7 @@ def _hash(token: str) -> str:
 
 
 def stored_hash(caller: Caller) -> str | None:
+    """Returns the hash of the caller's token, if that is one of vmpool's own."""
     return _hash(caller.token) if caller.token and caller.token.startswith(PREFIX) else None
 
 
@@ -40,21 +41,24 @@ def _caller(row: Any, token: str | None = None) -> Caller:
 
 
 class Tokens:
+    """Makes, finds and revokes the tokens in state.db."""
+
     def __init__(self, store: Store) -> None:
         self._store = store
 
     def create(self, name: str, caller: Caller) -> str:
+        """Makes a named token with these rights, and returns its text."""
         for word in (name, caller.tenant):
             if not _NAME.fullmatch(word):
                 raise BadRequest(
                     f"`{printable(word, 80)}` is no valid name. Use up to 64 letters, digits and _.@-"
                 )
-        if caller.admin + caller.is_scoped + caller.metrics_only > 1:
+        if [caller.admin, caller.is_scoped, caller.metrics_only].count(True) > 1:
             raise BadRequest("A token is either an admin's, or for metrics, or for a sandbox or label.")
         return self._insert(name, caller, None)
 
     def mint(self, minter: Caller, caller: Caller) -> str:
-        """It is revoked together with the token that made it."""
+        """Makes a token that is revoked together with that of its minter."""
         count = "SELECT count(*) FROM tokens WHERE tenant = ? AND parent IS NOT NULL"
         if self._store.execute(count, caller.tenant)[0][0] >= MAX_MINTED_TOKENS:
             problem = f"The tenant has {MAX_MINTED_TOKENS} minted tokens, the limit. Give them less time."
@@ -62,21 +66,26 @@ class Tokens:
         return self._insert(f"minted-{secrets.token_hex(8)}", caller, stored_hash(minter) or "")
 
     def revoke(self, name: str) -> None:
+        """Revokes a token by its name."""
         statement = f"{_REVOKE} WHERE name = ? RETURNING 1"
         if not self._store.execute(statement, printable(name)):
             raise BadRequest(f"No token is named {printable(name, 80)}. `vmpool token list` shows them.")
 
     def revoke_minted(self, caller: Caller, token: str) -> None:
-        """Another tenant's is left alone, with no sign that it exists."""
+        """Revokes a minted token. Another tenant's is left alone, with no sign that it exists."""
         statement = f"{_REVOKE} WHERE sha256 = ? AND parent IS NOT NULL AND (? OR tenant = ?)"
         self._store.execute(statement, _hash(token), caller.admin, caller.tenant)
 
     def drop_expired(self) -> None:
-        """Only minted ones, since an operator wants to see why a named one stopped working."""
+        """Deletes expired minted tokens.
+
+        Named ones stay, so that an operator sees why one stopped working.
+        """
         self._store.execute("DELETE FROM tokens WHERE parent IS NOT NULL AND expires_at < ?", time.time())
         self._store.execute("DELETE FROM revoked WHERE expires_at < ?", time.time() - _CLOCKS_APART_S)
 
     def describe_all(self) -> list[dict[str, Any]]:
+        """Returns each token's name and rights."""
         found = []
         for created_at, *rights in self._store.execute(
             f"SELECT created_at, {_RIGHTS} FROM tokens ORDER BY name"
@@ -87,10 +96,11 @@ class Tokens:
         return found
 
     def find(self, token: str) -> Caller | None:
-        """It may have expired."""
+        """Returns a token's rights. It may have expired."""
         return self.find_by_hash(_hash(token), PREFIX + token.removeprefix(PREFIX))
 
     def find_by_hash(self, sha256: str, shown: str) -> Caller | None:
+        """Does as `find` does, for a caller who showed something else, such as a key."""
         rows = self._store.execute(f"SELECT {_RIGHTS} FROM tokens WHERE sha256 = ?", sha256)
         return _caller(rows[0], shown) if rows else None
 
@@ -109,14 +119,18 @@ class Tokens:
             *scope,
             name,
         )
-        places, unless_taken = ", ".join("?" * len(row)), "NOT EXISTS (SELECT 1 FROM tokens WHERE name = ?)"
-        statement = f"INSERT INTO tokens ({COLUMNS}) SELECT {places} WHERE {unless_taken} RETURNING 1"
+        placeholders, unless_taken = (
+            ", ".join("?" * len(row)),
+            "NOT EXISTS (SELECT 1 FROM tokens WHERE name = ?)",
+        )
+        statement = f"INSERT INTO tokens ({COLUMNS}) SELECT {placeholders} WHERE {unless_taken} RETURNING 1"
         if not self._store.execute(statement, *row, name):
             raise BadRequest(f"A token named {name} exists. Choose another name, or revoke that one first.")
         return token
 
 
 def rights_of(request: NewToken) -> Caller:
+    """Returns the rights that a request asks for."""
     return Caller(
         request.tenant or request.name,
         frozenset(request.pools) if request.pools else None,

@@ -37,7 +37,10 @@ async def watch_memory(manager: SandboxManager, table: SandboxTable, admission: 
 
 
 async def _evict_one(manager: SandboxManager, resident: list[Sandbox], tried_to_save: set[str]) -> bool:
-    """Ends the largest sandbox, and says whether there was one. Evidence goes last, after a try to save it."""
+    """Ends the largest sandbox, and says whether there was one.
+
+    Evidence goes last, and only after a try to save it.
+    """
     candidates = [sandbox for sandbox in resident if not sandbox.lease.quarantine]
     is_evidence = not candidates
     for sandbox in resident:
@@ -54,7 +57,9 @@ async def _evict_one(manager: SandboxManager, resident: list[Sandbox], tried_to_
     # Meanwhile it may have been paused or quarantined, and then the next look chooses anew.
     cause = Cause("host_memory", "the host ran out of memory, and it was the largest")
     if largest.resident and (removal := manager.end(largest, cause, force=is_evidence, awaited=True)):
-        log.warning("The host is out of memory, so its largest sandbox is ended", extra={"sandbox": largest.id})
+        log.warning(
+            "The host is out of memory, so its largest sandbox is ended", extra={"sandbox": largest.id}
+        )
         await asyncio.wait([removal])
     return True
 

@@ -75,7 +75,10 @@ class Forker:
 
         async with AsyncExitStack() as locked:
             await locked.enter_async_context(self.manager.running(caller, parent))
-            with self.admission.reserve(parent.lease.tenant, Resources.of(parent.origin, count)), parent.held():
+            with (
+                self.admission.reserve(parent.lease.tenant, Resources.of(parent.origin, count)),
+                parent.held(),
+            ):
                 async with self.local.saved.staging_dir() as directory:
                     return await self.starter.start_forks(
                         parent.origin, parent.lease.pool, directory, count, save(directory), written

@@ -131,7 +131,25 @@ class SandboxManager:
         A paused sandbox stays paused. `change` may raise, and may be called again if the lease changes.
         """
         async with sandbox.lock:
-            await to_the_end(self._update(sandbox, change))
+            await to_the_end(self.update_locked(sandbox, change))
+
+    async def update_locked(self, sandbox: Sandbox, change: Callable[[Lease], Lease]) -> None:
+        """Does as `update` does, for a caller that holds the lock."""
+        sandbox.check_exists()
+        self.finish_start(sandbox)
+        while True:
+            before, state = sandbox.lease, sandbox.state
+            after = change(before)
+            if not isinstance(state, Paused):
+                self._store.save_lease(after)
+            elif after != state.saved.manifest.lease:
+                await self._saved.replace_lease(state.saved, after)
+            # Otherwise the network was cut during the write.
+            if sandbox.lease is before:
+                break
+        sandbox.lease = after
+        self._set_timer(sandbox)
+        await self._gateway.follow(sandbox, before)
 
     async def cut_network(self, sandbox: Sandbox, why: str, quarantine: bool = False) -> None:
         """Ends a sandbox's connections and URLs, even if that cannot be stored. Only an admin can undo it."""
@@ -189,7 +207,7 @@ class SandboxManager:
             if isinstance(sandbox.state, Paused):
                 await self._resume(sandbox, sandbox.state.saved, options)
             await self._thaw(sandbox)
-            await self._update(sandbox, lambda lease: replace(lease, quarantine=None))
+            await self.update_locked(sandbox, lambda lease: replace(lease, quarantine=None))
 
         async with sandbox.lock:
             await to_the_end(run_and_release())
@@ -323,23 +341,6 @@ class SandboxManager:
             log.error("%s", failure)
         return self._reaper.remove(guest, awaited)
 
-    async def _update(self, sandbox: Sandbox, change: Callable[[Lease], Lease]) -> None:
-        sandbox.check_exists()
-        self.finish_start(sandbox)
-        while True:
-            before, state = sandbox.lease, sandbox.state
-            after = change(before)
-            if not isinstance(state, Paused):
-                self._store.save_lease(after)
-            elif after != state.saved.manifest.lease:
-                await self._saved.replace_lease(state.saved, after)
-            # Otherwise the network was cut during the write.
-            if sandbox.lease is before:
-                break
-        sandbox.lease = after
-        self._set_timer(sandbox)
-        await self._gateway.follow(sandbox, before)
-
     async def _pause(self, sandbox: Sandbox, urgent: bool) -> None:
         def on_saved(saved: Saved) -> asyncio.Task[None]:
             error: VmpoolError = CallInterrupted(
@@ -436,9 +437,13 @@ class SandboxManager:
                 self._set_timer(sandbox)
                 await self._pause(sandbox, urgent=False)
             elif has_deadline:
-                self.end(sandbox, Cause("lifetime", f"it reached the end of its time-out of {lease.term_s:g} s"))
+                self.end(
+                    sandbox, Cause("lifetime", f"it reached the end of its time-out of {lease.term_s:g} s")
+                )
             else:
-                self.end(sandbox, Cause("idle", f"it expired after {lease.idle_timeout_s:g} s without a call"))
+                self.end(
+                    sandbox, Cause("idle", f"it expired after {lease.idle_timeout_s:g} s without a call")
+                )
 
 
 def _with_new_deadline(lease: Lease) -> Lease:

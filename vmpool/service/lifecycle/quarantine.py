@@ -10,7 +10,9 @@ from vmpool.service.lifecycle.manager import SandboxManager
 from vmpool.service.lifecycle.sandbox import Sandbox
 
 
-async def quarantine(manager: SandboxManager, sandboxes: Iterable[Sandbox], why: str) -> dict[str, str | None]:
+async def quarantine(
+    manager: SandboxManager, sandboxes: Iterable[Sandbox], why: str
+) -> dict[str, str | None]:
     """Quarantines sandboxes. Returns, for each that still existed, why it could not be saved, or None."""
     outcomes: dict[str, str | None] = {}
 

@@ -4,17 +4,14 @@ import asyncio
 import os
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
-from pathlib import Path
+from functools import partial
 from weakref import WeakValueDictionary
 
 from vmpool.config import LiveConfig
 from vmpool.errors import AtCapacity, VmpoolError, disk_full
-from vmpool.host.capacity import measure_capacity
-from vmpool.host.tasks import in_thread
-from vmpool.saved.origin import host_disk_mib
 from vmpool.guests.save import cost_of_saving
+from vmpool.host.tasks import in_thread
 from vmpool.runtimes.interface import SaveCost
-from vmpool.saved.artifacts import ArtifactStore
 from vmpool.service.admission import Admission
 from vmpool.service.lifecycle.sandbox import Sandbox
 from vmpool.text import size
@@ -31,15 +28,14 @@ def saves_per_tenant() -> int:
 class SaveQueue:
     """Admits pauses, forks and snapshots in order. A sandbox runs on while it waits.
 
-    The host has one place more than a tenant may take, so a tenant whose guests stall holds up nobody else.
+    The host has one slot more than a tenant may take, so a tenant whose guests stall holds up nobody else.
     """
 
-    def __init__(self, config: LiveConfig, admission: Admission, state_dir: Path) -> None:
+    def __init__(self, config: LiveConfig, admission: Admission) -> None:
         self._config = config
         self._admission = admission
-        self._state_dir = state_dir
-        self._places = asyncio.Semaphore(saves_per_tenant() + 1)
-        self._tenants_places: WeakValueDictionary[str | None, asyncio.Semaphore] = WeakValueDictionary()
+        self._slots = asyncio.Semaphore(saves_per_tenant() + 1)
+        self._tenant_slots: WeakValueDictionary[str | None, asyncio.Semaphore] = WeakValueDictionary()
         self._under_way: list[SaveCost] = []
         self._one_ended = asyncio.Event()
 
@@ -50,9 +46,9 @@ class SaveQueue:
         An `urgent` save is the operator's: it skips the tenant's queue, and may use the host's reserves.
         """
         owner = None if urgent else sandbox.lease.tenant
-        places = self._tenants_places.setdefault(owner, asyncio.Semaphore(saves_per_tenant()))
+        slots = self._tenant_slots.setdefault(owner, asyncio.Semaphore(saves_per_tenant()))
         with sandbox.held():
-            async with places, self._places:
+            async with slots, self._slots:
                 cost = await self._wait_for_room(sandbox, lasting, urgent)
                 self._under_way.append(cost)
                 try:
@@ -61,12 +57,11 @@ class SaveQueue:
                     self._under_way.remove(cost)
                     self._one_ended.set()
                     # A resume may follow at once, and must not be judged by what the save took for a moment.
-                    self._admission.room = measure_capacity(self._state_dir)
+                    self._admission.measure()
 
     async def _wait_for_room(self, sandbox: Sandbox, lasting: bool, urgent: bool) -> SaveCost:
         while True:
-            sandbox.guest.link.check_open()
-            cost = await in_thread(lambda: cost_of_saving(sandbox.guest, ArtifactStore(self._state_dir), lasting))
+            cost = await in_thread(partial(cost_of_saving, sandbox.guest, lasting))
             refusal = self._refusal(sandbox, cost)
             if not refusal or (urgent and not self._under_way):
                 return cost
@@ -77,11 +72,11 @@ class SaveQueue:
 
     def _refusal(self, sandbox: Sandbox, cost: SaveCost) -> VmpoolError | None:
         """Says why the save does not fit beside those under way, if it does not."""
-        limits, room = self._config.now.limits, measure_capacity(self._state_dir)
-        free_disk_mib = room.free_disk_mib - sum(other.disk_mib for other in self._under_way)
-        free_memory_mib = room.free_memory_mib - sum(other.memory_mib for other in self._under_way)
+        limits, capacity = self._config.now.limits, self._admission.measure()
+        free_disk_mib = capacity.free_disk_mib - sum(other.disk_mib for other in self._under_way)
+        free_memory_mib = capacity.free_memory_mib - sum(other.memory_mib for other in self._under_way)
         # What is saved must also find room for its own disk when it comes back.
-        needed_mib = cost.disk_mib + int(host_disk_mib(sandbox.guest.origin) / limits.overcommit)
+        needed_mib = cost.disk_mib + int(sandbox.origin.host_disk_mib / limits.overcommit)
         if needed_mib > free_disk_mib - limits.reserve_disk_mib:
             return disk_full(
                 _REFUSED,

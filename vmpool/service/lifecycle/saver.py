@@ -30,7 +30,10 @@ class Saver:
         """
 
         async def save() -> asyncio.Task[None]:
-            async with self.saved.staging_dir() as directory, saved_into(sandbox.guest, directory, lasting=True):
+            async with (
+                self.saved.staging_dir() as directory,
+                saved_into(sandbox.guest, directory, lasting=True),
+            ):
                 saved = await self.saved.write_manifest(directory, None, sandbox.lease, sandbox.origin)
                 # Cutting the network does not wait for the lock.
                 while saved.manifest.lease is not sandbox.lease:

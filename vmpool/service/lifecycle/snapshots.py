@@ -41,7 +41,9 @@ class Snapshots:
     async def list_all(self, caller: Caller) -> list[Saved]:
         """Returns the caller's snapshots, oldest first."""
         await self.catalog.catch_up()
-        found = (saved for saved in self.catalog.snapshots().values() if caller.may_reach(saved.manifest.lease))
+        found = (
+            saved for saved in self.catalog.snapshots().values() if caller.may_reach(saved.manifest.lease)
+        )
         return sorted(found, key=lambda saved: saved.manifest.saved_at)
 
     async def find(self, caller: Caller, name: str) -> Saved:

@@ -1,0 +1,293 @@
+"""The real service on the fake runtime, driven at random. Nothing may be lost, and all must add up."""
+
+import asyncio
+from collections import Counter
+
+import uvloop
+from hypothesis import settings
+from hypothesis import strategies as st
+from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
+
+from tests.support.fake_host import ADMIN, FakeHost, fake_config
+from vmpool import HostError, VmpoolError
+from vmpool.host.capacity import HostCapacity
+from vmpool.pool import pool as pool_module
+from vmpool.saved.manifest import Manifest
+from vmpool.service.admission import Resources
+from vmpool.service.caller import Caller
+from vmpool.service.lifecycle.sandbox import Ended, Frozen, Paused, Running
+
+MEMORY_MIB = {"small": 128, "large": 384}
+MAX_SANDBOXES, TENANT_QUOTA, BUDGET_MIB = 6, 4, 1280
+TENANTS = st.sampled_from("abc")
+POOLS = st.sampled_from(list(MEMORY_MIB))
+INDEX = st.integers(0, 20)
+TURNS = st.sampled_from([0, 1, 3, None])
+"""Of the loop, before the next step. Few leave work half done, and None waits until nothing moves."""
+FAILURE = HostError("It failed.")
+
+
+def configuration(max_ready):
+    pools = {
+        name: {"memory_mib": memory_mib, "min_ready": min(1, max_ready), "max_ready": max_ready}
+        for name, memory_mib in MEMORY_MIB.items()
+    }
+    limits = {"max_sandboxes": MAX_SANDBOXES, "max_waiting": 3, "reserve_memory_mib": 0}
+    return fake_config(pools, limits=limits, quota={"max_sandboxes": TENANT_QUOTA})
+
+
+def has_sandboxes(machine):
+    return machine.host.sandboxes.by_id
+
+
+class Life(RuleBasedStateMachine):
+    def __init__(self):
+        super().__init__()
+        self.loop, self.host = uvloop.new_event_loop(), FakeHost(configuration(2))
+        self.host.capacity = HostCapacity(BUDGET_MIB, BUDGET_MIB, 1 << 20)
+        self.host.patches.setattr(pool_module, "_FIRST_BACKOFF_S", 0)
+        self.calls = []
+        self.given = set()
+        """The ids that callers were given."""
+        self.may_end = set()
+        """The sandboxes that somebody ended, that ran out of time, or whose machine or agent failed."""
+        self.evidence = set()
+        """Those that were quarantined, until an admin's call or the death of their machine."""
+        self.values = {}
+        """What each sandbox was told to remember."""
+        self.loop.run_until_complete(self.host.start())
+
+    def step(self, action, turns):
+        async def run():
+            action()
+            if turns is None:
+                await self.host.at_rest()
+            for _ in range(turns or 0):
+                await asyncio.sleep(0)
+
+        self.loop.run_until_complete(run())
+
+    def call(self, caller, method, then=lambda result: None, **parameters):
+        async def send():
+            then(await self.host.call(method, caller, **parameters))
+
+        self.calls.append(self.loop.create_task(send()))
+
+    def call_on(self, index, method, turns, caller=None, then=lambda result: None, **parameters):
+        sandbox = self.sandbox(index)
+        caller = caller or Caller(sandbox.lease.tenant)
+        self.step(lambda: self.call(caller, method, then, sandbox=sandbox.id, **parameters), turns)
+
+    def sandbox(self, index):
+        found = list(self.host.sandboxes)
+        return found[index % len(found)]
+
+    @initialize(pools=st.lists(POOLS, min_size=1, max_size=2))
+    def begin_with_sandboxes(self, pools):
+        async def create(pool):
+            box = (await self.host.call("create", Caller("a"), pool=pool))["id"]
+            await self.host.call("run_code", Caller("a"), sandbox=box, code=f"kept={box}")
+            self.given.add(box)
+            self.values[box] = box
+
+        for pool in pools:
+            self.loop.run_until_complete(create(pool))
+
+    @rule(tenant=TENANTS, pool=POOLS, once=st.booleans(), count=st.integers(1, 3), turns=TURNS)
+    def claim(self, tenant, pool, once, count, turns):
+        def claim():
+            for _ in range(count):
+                if once:
+                    self.call(Caller(tenant), "run_code", pool=pool, code="wait")
+                else:
+                    self.call(Caller(tenant), "create", lambda made: self.given.add(made["id"]), pool=pool)
+
+        self.step(claim, turns)
+
+    @rule(step=st.sampled_from(["saves", "restores"]), turns=TURNS)
+    def hold_up_the_runtime_or_let_it_go(self, step, turns):
+        gate = getattr(self.host.world, step)
+        self.step(gate.open if gate.is_closed else lambda: setattr(gate, "is_closed", True), turns)
+
+    @rule(count=st.integers(1, 3), error=st.sampled_from([None, FAILURE]), turns=TURNS)
+    def end_held_steps(self, count, error, turns):
+        gates = self.host.world.saves, self.host.world.restores
+        self.step(lambda: [gate.let_through(count, error) for gate in gates], turns)
+
+    @rule(index=INDEX, turns=TURNS)
+    def cancel(self, index, turns):
+        waiting = [call for call in self.calls if not call.done()]
+        self.step(lambda: waiting and waiting[index % len(waiting)].cancel(), turns)
+
+    @rule(turns=TURNS)
+    def end_cells(self, turns):
+        self.step(lambda: [agent.end_waits() for agent in self.host.world.agents.values()], turns)
+
+    @precondition(has_sandboxes)
+    @rule(index=INDEX, method=st.sampled_from(["pause", "pause", "resume"]), turns=TURNS)
+    def pause_or_resume(self, index, method, turns):
+        self.call_on(index, method, turns)
+
+    @precondition(has_sandboxes)
+    @rule(index=INDEX, count=st.integers(1, 2), turns=TURNS)
+    def fork(self, index, count, turns):
+        def note(children):
+            self.given.update(child["id"] for child in children)
+            if parent in self.values:
+                self.values |= {child["id"]: self.values[parent] for child in children}
+
+        parent = self.sandbox(index).id
+        self.call_on(index, "fork", turns, then=note, count=count)
+
+    @precondition(has_sandboxes)
+    @rule(index=INDEX, term_s=st.sampled_from([0, 1000, 2000]), turns=TURNS)
+    def change_the_deadline(self, index, term_s, turns):
+        def check(_):
+            assert sandbox.lease.term_s == term_s or sandbox.lock.locked() or sandbox.id in self.may_end
+
+        sandbox = self.sandbox(index)
+        if not term_s:
+            self.may_end.add(sandbox.id)
+        self.call_on(index, "term.set", turns, then=check, term_s=term_s)
+
+    @precondition(has_sandboxes)
+    @rule(index=INDEX, can_be_saved=st.booleans())
+    def quarantine(self, index, can_be_saved):
+        sandbox, saves = self.sandbox(index), self.host.world.saves
+        is_undisturbed = all(call.done() for call in self.calls)
+        saves.error = None if can_be_saved else FAILURE
+        self.step(lambda: self.call(ADMIN, "quarantine", sandboxes=[sandbox.id]), None)
+        saves.error = None
+        # An admin's earlier call may still be waiting for its turn, and a machine may be dying.
+        if is_undisturbed and sandbox.id not in self.may_end:
+            self.evidence.add(sandbox.id)
+
+    @precondition(has_sandboxes)
+    @rule(index=INDEX, turns=TURNS)
+    def release(self, index, turns):
+        self.evidence.discard(self.sandbox(index).id)
+        self.call_on(index, "resume", turns, ADMIN)
+
+    @precondition(has_sandboxes)
+    @rule(index=INDEX, how=st.sampled_from(["owner", "admin", "crash", "agent"]), turns=TURNS)
+    def end_a_sandbox(self, index, how, turns):
+        sandbox = self.sandbox(index)
+        self.may_end.add(sandbox.id)
+        if how in ("admin", "crash"):
+            self.evidence.discard(sandbox.id)
+        if how in ("owner", "admin"):
+            self.call_on(index, "kill", turns, ADMIN if how == "admin" else None)
+        elif how == "crash" and sandbox.resident:
+            self.host.crash(sandbox.resident.machine)
+            self.loop.run_until_complete(asyncio.wait([sandbox.resident.machine.exited]))
+        elif sandbox.resident:
+            self.step(self.host.agent_of(sandbox.id).break_the_protocol, turns)
+
+    @rule(max_ready=st.integers(0, 3))
+    def reload(self, max_ready):
+        async def reload():
+            assert await self.host.call("reload", ADMIN) == {"rolled": [], "need_restart": []}
+
+        self.host.config = configuration(max_ready)
+        self.loop.run_until_complete(reload())
+
+    @rule()
+    def restart(self):
+        self.step(self.let_the_runtime_go, 0)
+        self.loop.run_until_complete(self.host.stop("restarting"))
+        self.loop.run_until_complete(self.host.start())
+        # Their callers would pick the one-shots up.
+        self.given.update(sandbox.id for sandbox in self.host.sandboxes if sandbox.lease.once)
+        self.may_end.update(sandbox.id for sandbox in self.host.sandboxes if sandbox.lease.once)
+
+    @rule()
+    def everything_adds_up_at_rest(self):
+        self.step(self.let_the_runtime_go, None)
+        self.loop.run_until_complete(self.host.until(self.is_at_rest))
+        admission, resident = self.host.service.admission, self.host.sandboxes.resident.values()
+        pools = self.host.service.pools.status()
+        assert admission.total.memory_mib == sum(sandbox.lease.memory_mib for sandbox in resident)
+        assert sum(held.sandboxes for held in admission.by_tenant.values()) == admission.total.sandboxes
+        # Each pool also has one machine prepared.
+        assert len(self.host.machines()) == len(resident) + sum(pool["ready"] + 1 for pool in pools.values())
+        for name, pool in pools.items():
+            assert pool["ready"] <= self.host.config.pools[name].max_ready
+        for sandbox in self.host.sandboxes:
+            assert not (sandbox.lease.quarantine and isinstance(sandbox.state, Running))
+            if isinstance(sandbox.state, Paused):
+                assert Manifest.read(sandbox.state.saved.directory).lease == sandbox.lease
+
+    def let_the_runtime_go(self):
+        self.host.world.saves.open()
+        self.host.world.restores.open()
+
+    def is_at_rest(self):
+        service = self.host.service
+        is_changing = service.manager.tasks or any(sandbox.lock.locked() for sandbox in self.host.sandboxes)
+        is_filled = all(pool["settled"] for pool in service.pools.status().values())
+        return is_filled and not (is_changing or service.admission.arriving)
+
+    @invariant()
+    def no_limit_is_passed(self):
+        admission = self.host.service.admission
+        leases = [sandbox.lease for sandbox in self.host.sandboxes.resident.values()]
+        assert len(leases) + admission.arriving == admission.total.sandboxes <= MAX_SANDBOXES
+        assert sum(lease.memory_mib for lease in leases) <= BUDGET_MIB
+        assert max(Counter(lease.tenant for lease in leases).values(), default=0) <= TENANT_QUOTA
+        assert len({lease.machine for lease in leases}) == len(leases)
+
+    @invariant()
+    def each_lease_is_stored_where_its_state_says(self):
+        rows = {lease.id: lease for lease in self.host.store.leases()}
+        assert rows.keys() <= self.host.sandboxes.resident.keys()
+        for sandbox in self.host.sandboxes:
+            assert not isinstance(sandbox.state, Ended)
+            assert isinstance(sandbox.state, Running | Frozen) == (sandbox.id in self.host.sandboxes.resident)
+            if isinstance(sandbox.state, Paused):
+                assert sandbox.state.saved.directory.exists()
+            elif not sandbox.lease.once:
+                assert rows[sandbox.id] == sandbox.lease
+
+    @invariant()
+    def nothing_is_lost(self):
+        sandboxes = self.host.sandboxes.by_id
+        assert self.given - self.may_end <= sandboxes.keys()
+        assert all(sandboxes[box].lease.quarantine and sandboxes[box].lease.cut for box in self.evidence)
+
+    def teardown(self):
+        async def check_and_stop():
+            try:
+                self.let_the_runtime_go()
+                await self.host.until(self.is_at_rest)
+                for box, value in self.values.items():
+                    await self.check_value(box, value)
+            finally:
+                await self.host.close()
+            return await asyncio.gather(*self.calls, return_exceptions=True)
+
+        try:
+            outcomes = self.loop.run_until_complete(check_and_stop())
+        finally:
+            self.loop.close()
+        expected = VmpoolError | asyncio.CancelledError | None
+        assert [outcome for outcome in outcomes if not isinstance(outcome, expected)] == []
+        admission = self.host.service.admission
+        assert (admission.total, admission.by_tenant) == (Resources(), {})
+
+    async def check_value(self, box, value):
+        if box in self.may_end:
+            return
+        # So that a paused one finds room.
+        for other in list(self.host.sandboxes.resident):
+            if other not in self.values:
+                await self.host.call("kill", ADMIN, sandbox=other)
+        if self.host.sandboxes.by_id[box].is_paused:
+            for other in list(self.host.sandboxes.resident):
+                await self.host.call("resume", ADMIN, sandbox=other)
+                await self.host.call("pause", ADMIN, sandbox=other)
+        await self.host.call("resume", ADMIN, sandbox=box)
+        assert (await self.host.call("run_code", ADMIN, sandbox=box, code="kept"))["value"] == value
+
+
+TestLife = Life.TestCase
+TestLife.settings = settings(max_examples=40, stateful_step_count=30)

@@ -1,0 +1,32 @@
+"""Types the arguments of the agent's operations that run users' code."""
+
+from typing import TypedDict
+
+
+class Work(TypedDict, total=False):
+    """Describes a cell or a command. Its source leads the operation's input."""
+
+    timeout_s: float
+    source_bytes: int
+    env: dict[str, str]
+    """For this work alone."""
+    sandbox_env: dict[str, str]
+    keep_bytes: int
+    """Of each stream."""
+    stream: bool
+    """Whether all output is sent as it comes. Otherwise the agent makes the excerpt."""
+    save: bool
+    """Whether a stream that was cut is kept whole in a file."""
+
+    # Of a cell.
+    language: str
+    context: str | None
+    must_exist: bool
+    image_bytes: int | None
+    extracts: bool
+
+    # Of a command.
+    cwd: bytes | None
+    user: str | None
+    terminal: list[int] | None
+    stdin: bool

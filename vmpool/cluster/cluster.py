@@ -1,0 +1,99 @@
+"""Builds the parts through which a node knows and reaches the others. They need nothing of the service."""
+
+import asyncio
+from collections import Counter
+from collections.abc import Callable, Sequence
+from contextlib import AbstractAsyncContextManager
+
+from nats.js import JetStreamContext
+
+from vmpool.cluster import certificates
+from vmpool.cluster.blob_store import BlobStore
+from vmpool.cluster.fan_out import FanOut
+from vmpool.cluster.forwarder import Forwarder
+from vmpool.cluster.kv_mirror import KvMirror
+from vmpool.cluster.links import Links
+from vmpool.cluster.members import Members
+from vmpool.cluster.nats_connection import JoinRefused, NatsConnection
+from vmpool.cluster.port_proxy import PortProxy
+from vmpool.cluster.secret import Secret, read_line
+from vmpool.cluster.snapshots import SharedCatalog
+from vmpool.cluster.templates import SharedTemplates
+from vmpool.cluster.tokens import SharedTokens
+from vmpool.config import Config
+from vmpool.config.cluster import ClusterConfig
+from vmpool.host.streams import Streams
+from vmpool.service.auth.keys import Credential
+from vmpool.service.caller import Caller
+from vmpool.service.state import LocalState
+
+_FORMAT = 1
+
+
+class Cluster:
+    """Implements `Peers`, which describes the methods."""
+
+    def __init__(self, config: ClusterConfig, local: LocalState) -> None:
+        secret = Secret(read_line(config.secret_file, "cluster.secret_file"), config.name)
+        tag = local.store.tag
+        self.own_name = config.node
+        self.server_tls, client_tls = certificates.contexts(secret, tag)
+        self.nats = nats = NatsConnection(config, secret)
+        # The order is that in which they load.
+        self._about = KvMirror(nats, "about")
+        nats.on_connect.append(self._check_format)
+        self.members = Members(local, nats)
+        self.tokens = SharedTokens(local.store, nats)
+        self.blobs = BlobStore(nats, local.state_dir)
+        self.catalog = SharedCatalog(local.saved, nats, self.members, self.blobs, tag)
+        self.templates = SharedTemplates(local.config, nats, self.members, self.blobs, local.state_dir, tag)
+        self.links = Links(client_tls)
+        self.forwarder = Forwarder(local.auth, self.links, config.node)
+        self.fan_out = FanOut(self.members, self.forwarder)
+        self.port_proxy = PortProxy(self.members, self.forwarder)
+
+    @property
+    def nats_problem(self) -> str | None:
+        return self.nats.problem
+
+    def count_states(self) -> Counter[str]:
+        return Counter(member.state for member in self.members)
+
+    def have_pool(self, name: str) -> bool:
+        return any(name in member.report.pools for member in self.members if not member.is_gone)
+
+    async def fetch_templates(self, config: Config) -> None:
+        await self.templates.prepare(config)
+
+    async def fetch_tokens(self) -> None:
+        await self.tokens.catch_up()
+
+    async def publish_tokens(self) -> None:
+        await self.tokens.publish()
+
+    async def find_key(self, sandbox_id: str | None, credential: Credential) -> Caller | None:
+        return await self.fan_out.find_key(sandbox_id, credential)
+
+    async def connect_to_port(
+        self, sandbox_id: str, port: int, traffic_key: str
+    ) -> AbstractAsyncContextManager[Streams] | None:
+        return await self.port_proxy.connect_to_port(sandbox_id, port, traffic_key)
+
+    def follow_url_key(self, key: str, answer: Callable[[Sequence[int]], None]) -> None:
+        self.port_proxy.follow_url_key(key, answer)
+
+    async def catch_up(self) -> None:
+        """Reads all that the other nodes have shared so far. This also finds a watch that has stalled."""
+        await asyncio.gather(self.tokens.catch_up(), self.catalog.catch_up(), self.templates.catch_up())
+
+    async def _check_format(self, _: JetStreamContext) -> None:
+        about, name = self._about, self.nats.config.name
+        if "format" not in about.records and not about.has_unreadable:
+            await about.swap("format", _FORMAT)
+        if "format" not in about.records:
+            raise JoinRefused(
+                f"The cluster `{name}` on this NATS has another secret. Copy cluster.secret_file from one of "
+                "its nodes, or choose another cluster.name."
+            )
+        if about.records["format"] > _FORMAT:
+            raise JoinRefused(f"The cluster `{name}` was made by a newer vmpool. Upgrade this one.")

@@ -1,0 +1,52 @@
+"""Types what the daemon returns for cells, commands and jobs. On the wire these are plain maps."""
+
+from typing import NotRequired, TypedDict
+
+
+class WorkResult(TypedDict):
+    """Holds what the results of cells and commands share."""
+
+    stdout: str
+    stderr: str
+    truncated: bool
+    denied: list[str]
+    notes: list[str]
+    sandbox_id: NotRequired[str]
+    """Of a fresh sandbox that was kept, because its output was cut."""
+
+
+class CommandResult(WorkResult):
+    """Says how a command ended."""
+
+    exit_code: int | None
+    timed_out: bool
+    out_of_memory: bool
+
+
+class CellFailure(TypedDict):
+    """Says why a cell failed."""
+
+    kind: str
+    name: str
+    message: str
+    traceback: str
+    exit_code: int
+    state_lost: bool
+
+
+class CellResult(WorkResult):
+    """Says how a cell ended."""
+
+    value: str | None
+    displays: list[dict[str, str | bytes]]
+    error: CellFailure | None
+
+
+class JobSummary(TypedDict):
+    """Describes a background job."""
+
+    number: int
+    kind: str
+    summary: str
+    pid: int | None
+    running: bool

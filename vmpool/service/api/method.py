@@ -1,0 +1,85 @@
+"""Describes a method in one place: the decorator on its handler."""
+
+import enum
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+from typing import Any, Literal, TypeVar
+
+from vmpool.rpc.requests import OnSandbox, Request
+
+Handler = TypeVar("Handler", bound=Callable[..., Awaitable[Any]])
+
+
+class Route(enum.Enum):
+    """Says which nodes of a cluster serve a call."""
+
+    HERE = enum.auto()
+    OWNER = enum.auto()
+    """The node of the sandbox that the request names, or this one if it names none."""
+    PLACED = enum.auto()
+    """As OWNER, but without a sandbox it goes to a node that has room for a new one."""
+    ALL = enum.auto()
+    """Every node that is not gone. Their lists are joined."""
+    REACHABLE = enum.auto()
+    """As ALL, but without waiting for a node that is silent."""
+    SUMMED = enum.auto()
+    """As REACHABLE, and their counts are added up."""
+    EACH_OWNER = enum.auto()
+    """The node of each sandbox that the request names, or every node if it names none."""
+
+
+class Audit(enum.Enum):
+    """Says how a call reaches the audit log."""
+
+    BEFORE_WORK = enum.auto()
+    """It is refused if its record cannot be written."""
+    BEST_EFFORT = enum.auto()
+    """It starts no work, and so is taken even when the log cannot be written."""
+    IF_FAILED = enum.auto()
+    """It only reads, and is recorded only if it fails."""
+
+
+@dataclass(frozen=True)
+class Method:
+    """Holds all that is known of a method."""
+
+    name: str
+    request: type[Request]
+    handler: Callable[..., Awaitable[Any]]
+    who: Literal["anybody", "tenant", "admin"]
+    """`tenant` keeps out tokens for one sandbox or label, which could else undo their maker's limits."""
+    route: Route
+    audit: Audit
+    idempotent: bool
+    """Whether it is harmless to repeat, or knows its earlier try by the call's id."""
+    uploads: bool
+    """Whether a stream of bytes follows the request."""
+    endless: bool
+    """Whether it lasts as long as its connection, so that nobody should wait for it."""
+
+
+METHODS: dict[str, Method] = {}
+"""By name. Importing `vmpool.service.api.dispatch` fills it."""
+
+
+def method(
+    name: str,
+    *,
+    who: Literal["anybody", "tenant", "admin"] = "anybody",
+    route: Route | None = None,
+    audit: Audit = Audit.BEFORE_WORK,
+    idempotent: bool = True,
+    uploads: bool = False,
+    endless: bool = False,
+) -> Callable[[Handler], Handler]:
+    """Registers a handler. The annotation of its parameter `request` gives the request's type."""
+
+    def register(handler: Handler) -> Handler:
+        request = handler.__annotations__["request"]
+        usual_route = Route.OWNER if issubclass(request, OnSandbox) else Route.HERE
+        METHODS[name] = Method(
+            name, request, handler, who, route or usual_route, audit, idempotent, uploads, endless
+        )
+        return handler
+
+    return register
