@@ -1,7 +1,6 @@
 """The real service on the fake runtime, with a state directory in memory and no sidecar processes."""
 
 import asyncio
-import json
 import os
 import shutil
 import signal
@@ -14,6 +13,7 @@ import pytest
 
 from tests.support.fake_runtime import FakeRuntime, World
 from vmpool.agent.call_id import CallId
+from vmpool.audit import reading
 from vmpool.config import Config
 from vmpool.guests.burst_gate import BurstGate
 from vmpool.host import cgroups
@@ -126,8 +126,7 @@ class FakeHost:
         return (await self.call("run_code", sandbox=sandbox_id, code=code))["value"]
 
     def audit(self, kind):
-        lines = (line for file in sorted(self.home.glob("audit/*.jsonl")) for line in file.open())
-        return [record for record in map(json.loads, lines) if record["kind"] == kind]
+        return [record for record in reading.latest(self.home / "audit") if record["type"] == kind]
 
     def machines(self):
         return {path.name for path in self.home.glob("machines/*")}

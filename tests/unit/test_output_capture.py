@@ -18,8 +18,8 @@ limits = st.integers(0, 200)
 
 
 class Relay(Task):
-    def __init__(self, collector):
-        super().__init__("relay", collector.arguments | {"save": False})
+    def __init__(self, collector, stream):
+        super().__init__("relay", {"keep_bytes": collector.limit, "stream": stream, "save": False})
         self._collector = collector
 
     def emit(self, stream, data):
@@ -32,7 +32,7 @@ class Relay(Task):
 
 def captured(data, cuts, limit, stream, emit=lambda *_: None):
     collector = Collector(Collecting(max_output_bytes=limit, stream=stream), emit)
-    output = Output(Relay(collector))
+    output = Output(Relay(collector, stream))
     for piece in pieces(data, cuts):
         output.write("stdout", piece)
     output.finish({})

@@ -64,7 +64,7 @@ async def settle():
 @asynccontextmanager
 async def open_pool(min_ready=0, max_ready=0, gate=OPEN_GATE, **limits):
     source, config = Source(), PoolConfig(min_ready=min_ready, max_ready=max_ready)
-    pool = Pool("p", config, LimitsConfig(**limits), source.clone, gate, Reaper(OPEN_GATE), may_grow)
+    pool = Pool("p", config, LimitsConfig(**limits), source.clone, gate, Reaper(OPEN_GATE), lambda: True)
     pool.start(FakeGuest())
     try:
         yield pool, source

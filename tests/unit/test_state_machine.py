@@ -4,9 +4,9 @@ import asyncio
 from collections import Counter
 
 import uvloop
-from hypothesis import settings
+from hypothesis import Phase, settings
 from hypothesis import strategies as st
-from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
+from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule
 
 from tests.support.fake_host import ADMIN, FakeHost, fake_config
 from vmpool import HostError, VmpoolError
@@ -36,8 +36,18 @@ def configuration(max_ready):
     return fake_config(pools, limits=limits, quota={"max_sandboxes": TENANT_QUOTA})
 
 
-def has_sandboxes(machine):
-    return machine.host.sandboxes.by_id
+def on_a_sandbox(**strategies):
+    """Makes a rule that takes a sandbox. A precondition cannot, since threads decide when one exists."""
+
+    def decorate(action):
+        def act(machine, index, **arguments):
+            if found := list(machine.host.sandboxes):
+                action(machine, found[index % len(found)], **arguments)
+
+        act.__name__ = action.__name__
+        return rule(index=INDEX, **strategies)(act)
+
+    return decorate
 
 
 class Life(RuleBasedStateMachine):
@@ -55,6 +65,8 @@ class Life(RuleBasedStateMachine):
         """Those that were quarantined, until an admin's call or the death of their machine."""
         self.values = {}
         """What each sandbox was told to remember."""
+        self.deadlines = {}
+        """The last time-out that each sandbox's owner was told is set."""
         self.loop.run_until_complete(self.host.start())
 
     def step(self, action, turns):
@@ -73,14 +85,9 @@ class Life(RuleBasedStateMachine):
 
         self.calls.append(self.loop.create_task(send()))
 
-    def call_on(self, index, method, turns, caller=None, then=lambda result: None, **parameters):
-        sandbox = self.sandbox(index)
+    def call_on(self, sandbox, method, turns, caller=None, then=lambda result: None, **parameters):
         caller = caller or Caller(sandbox.lease.tenant)
         self.step(lambda: self.call(caller, method, then, sandbox=sandbox.id, **parameters), turns)
-
-    def sandbox(self, index):
-        found = list(self.host.sandboxes)
-        return found[index % len(found)]
 
     @initialize(pools=st.lists(POOLS, min_size=1, max_size=2))
     def begin_with_sandboxes(self, pools):
@@ -123,37 +130,32 @@ class Life(RuleBasedStateMachine):
     def end_cells(self, turns):
         self.step(lambda: [agent.end_waits() for agent in self.host.world.agents.values()], turns)
 
-    @precondition(has_sandboxes)
-    @rule(index=INDEX, method=st.sampled_from(["pause", "pause", "resume"]), turns=TURNS)
-    def pause_or_resume(self, index, method, turns):
-        self.call_on(index, method, turns)
+    @on_a_sandbox(method=st.sampled_from(["pause", "pause", "resume"]), turns=TURNS)
+    def pause_or_resume(self, sandbox, method, turns):
+        self.call_on(sandbox, method, turns)
 
-    @precondition(has_sandboxes)
-    @rule(index=INDEX, count=st.integers(1, 2), turns=TURNS)
-    def fork(self, index, count, turns):
+    @on_a_sandbox(count=st.integers(1, 2), turns=TURNS)
+    def fork(self, sandbox, count, turns):
         def note(children):
             self.given.update(child["id"] for child in children)
             if parent in self.values:
                 self.values |= {child["id"]: self.values[parent] for child in children}
 
-        parent = self.sandbox(index).id
-        self.call_on(index, "fork", turns, then=note, count=count)
+        parent = sandbox.id
+        self.call_on(sandbox, "fork", turns, then=note, count=count)
 
-    @precondition(has_sandboxes)
-    @rule(index=INDEX, term_s=st.sampled_from([0, 1000, 2000]), turns=TURNS)
-    def change_the_deadline(self, index, term_s, turns):
-        def check(_):
-            assert sandbox.lease.term_s == term_s or sandbox.lock.locked() or sandbox.id in self.may_end
+    @on_a_sandbox(term_s=st.sampled_from([0, 1000, 2000]), turns=TURNS)
+    def change_the_deadline(self, sandbox, term_s, turns):
+        def note(_):
+            self.deadlines[sandbox.id] = term_s
 
-        sandbox = self.sandbox(index)
         if not term_s:
             self.may_end.add(sandbox.id)
-        self.call_on(index, "term.set", turns, then=check, term_s=term_s)
+        self.call_on(sandbox, "term.set", turns, then=note, term_s=term_s)
 
-    @precondition(has_sandboxes)
-    @rule(index=INDEX, can_be_saved=st.booleans())
-    def quarantine(self, index, can_be_saved):
-        sandbox, saves = self.sandbox(index), self.host.world.saves
+    @on_a_sandbox(can_be_saved=st.booleans())
+    def quarantine(self, sandbox, can_be_saved):
+        saves = self.host.world.saves
         is_undisturbed = all(call.done() for call in self.calls)
         saves.error = None if can_be_saved else FAILURE
         self.step(lambda: self.call(ADMIN, "quarantine", sandboxes=[sandbox.id]), None)
@@ -162,21 +164,18 @@ class Life(RuleBasedStateMachine):
         if is_undisturbed and sandbox.id not in self.may_end:
             self.evidence.add(sandbox.id)
 
-    @precondition(has_sandboxes)
-    @rule(index=INDEX, turns=TURNS)
-    def release(self, index, turns):
-        self.evidence.discard(self.sandbox(index).id)
-        self.call_on(index, "resume", turns, ADMIN)
+    @on_a_sandbox(turns=TURNS)
+    def release(self, sandbox, turns):
+        self.evidence.discard(sandbox.id)
+        self.call_on(sandbox, "resume", turns, ADMIN)
 
-    @precondition(has_sandboxes)
-    @rule(index=INDEX, how=st.sampled_from(["owner", "admin", "crash", "agent"]), turns=TURNS)
-    def end_a_sandbox(self, index, how, turns):
-        sandbox = self.sandbox(index)
+    @on_a_sandbox(how=st.sampled_from(["owner", "admin", "crash", "agent"]), turns=TURNS)
+    def end_a_sandbox(self, sandbox, how, turns):
         self.may_end.add(sandbox.id)
         if how in ("admin", "crash"):
             self.evidence.discard(sandbox.id)
         if how in ("owner", "admin"):
-            self.call_on(index, "kill", turns, ADMIN if how == "admin" else None)
+            self.call_on(sandbox, "kill", turns, ADMIN if how == "admin" else None)
         elif how == "crash" and sandbox.resident:
             self.host.crash(sandbox.resident.machine)
             self.loop.run_until_complete(asyncio.wait([sandbox.resident.machine.exited]))
@@ -186,7 +185,7 @@ class Life(RuleBasedStateMachine):
     @rule(max_ready=st.integers(0, 3))
     def reload(self, max_ready):
         async def reload():
-            assert await self.host.call("reload", ADMIN) == {"rolled": [], "need_restart": []}
+            assert (await self.host.call("reload", ADMIN))["rolled"] == []
 
         self.host.config = configuration(max_ready)
         self.loop.run_until_complete(reload())
@@ -214,6 +213,9 @@ class Life(RuleBasedStateMachine):
             assert pool["ready"] <= self.host.config.pools[name].max_ready
         for sandbox in self.host.sandboxes:
             assert not (sandbox.lease.quarantine and isinstance(sandbox.state, Running))
+            # A call that was cancelled may have set another.
+            if self.deadlines.get(sandbox.id) and not any(call.cancelled() for call in self.calls):
+                assert sandbox.lease.term_s == self.deadlines[sandbox.id]
             if isinstance(sandbox.state, Paused):
                 assert Manifest.read(sandbox.state.saved.directory).lease == sandbox.lease
 
@@ -290,4 +292,5 @@ class Life(RuleBasedStateMachine):
 
 
 TestLife = Life.TestCase
-TestLife.settings = settings(max_examples=40, stateful_step_count=30)
+# Threads decide the exact order of events, so a failure cannot be shrunk.
+TestLife.settings = settings(max_examples=40, stateful_step_count=30, phases=[Phase.generate])

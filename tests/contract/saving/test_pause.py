@@ -4,6 +4,7 @@ import shutil
 import subprocess
 import time
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -162,8 +163,8 @@ def test_a_paused_sandbox_outlives_a_stop_and_the_loss_of_all_that_it_was_made_f
         # It was paused for longer than its lifetime.
         directory = directory_of(daemon, box.id)
         lease = Manifest.read(directory).lease
-        times = {key: lease[key] - 1e6 for key in ("created_at", "expires_at")}
-        rewrite_manifest(directory, lease=lease | times, saved_at=time.time() - 1e6)
+        times = {key: getattr(lease, key) - 1e6 for key in ("created_at", "expires_at")}
+        rewrite_manifest(directory, lease=replace(lease, **times), saved_at=time.time() - 1e6)
         daemon.start()
         assert has_its_state(box)
         assert has_its_state(box.fork()[0])
@@ -236,7 +237,7 @@ def test_another_cpu_or_an_old_runtime_keeps_the_data_and_says_what_to_do(runtim
         rewrite_manifest(directory_of(daemon, moved.id), cpu={"model name": "Other 9000"})
         origin = Manifest.read(directory_of(daemon, old.id)).origin
         version = "1.9.0" if runtime == "firecracker" else "release-20231204.0"
-        rewrite_manifest(directory_of(daemon, old.id), origin=origin | {"runtime_version": version})
+        rewrite_manifest(directory_of(daemon, old.id), origin=replace(origin, runtime_version=version))
         daemon.start()
         with pytest.raises(HostError, match=r"another CPU \(Other 9000\).* Its data is kept") as refused:
             moved.resume()
