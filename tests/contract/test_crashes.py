@@ -97,7 +97,10 @@ def test_a_resume_that_fails_gives_the_runtimes_own_words_and_is_logged(make_dae
             directory, checksums=Manifest.read(directory).checksums | {file.name: checksum(file)}
         )
         daemon.start()
-        said = "Firecracker refused PUT /snapshot/load" if runtime == "firecracker" else "status 128.*magic"
-        with pytest.raises(HostError, match=said):
+        said = {
+            "firecracker": "Firecracker refused PUT /snapshot/load",
+            "gvisor": "status 128.* printed: .*restoring container",
+        }
+        with pytest.raises(HostError, match=said[runtime]):
             value_of(box, "1")
         wait_until(lambda: f"ERROR Could not start sandbox {box.id}. Cannot start" in daemon.log())
