@@ -268,7 +268,6 @@ def test_packages_from_apt_pip_and_npm_go_on_a_built_in_template(make_daemon, tm
         world.close()
 
 
-@pytest.mark.lab
 def test_docker_builds_and_runs_a_container_and_the_host_side_gains_nothing(daemon, box, make_daemon):
     def confinement(record):
         """Of each process of the runtime's. Those that gVisor clones for guest programs count once."""

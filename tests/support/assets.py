@@ -14,6 +14,7 @@ from pathlib import Path
 from vmpool.cli.progress import ProgressLines
 from vmpool.config import Config
 from vmpool.errors import HostError
+from vmpool.host.files import file_identity
 from vmpool.host.programs import version_text
 from vmpool.images import kernel, releases, rootfs
 from vmpool.images.cache import Artifact, content_key
@@ -91,7 +92,19 @@ def runsc():
     chosen = os.environ.get("VMPOOL_TEST_RUNSC")
     if chosen == "debian":
         return debian_runsc()
-    return Path(chosen).resolve(strict=True) if chosen else releases.find_runsc(Config())
+    return _cached_copy(Path(chosen).resolve(strict=True)) if chosen else releases.find_runsc(Config())
+
+
+def _cached_copy(program):
+    """Copies a runsc into the image cache, which is all of the host that some tests' containers see."""
+
+    def copy(output, _):
+        shutil.copy(program, output / "runsc")
+        if (helpers := program.with_name("gvisor-bin")).is_dir():
+            shutil.copytree(helpers, output / helpers.name)
+
+    artifact = Artifact("test-runsc", content_key([str(program), file_identity(program)]), "runsc under test")
+    return (artifact.path if artifact.path.exists() else artifact.ensure(ProgressLines(), copy)) / "runsc"
 
 
 def _pip(*arguments):
@@ -123,6 +136,9 @@ def firecracker(progress):
         progress.say(str(error))
         OLD_FIRECRACKER.ensure(progress, unpack)
     kernel.build_kernel(None, progress)
+
+
+def docker_kernel(progress):
     kernel.build_kernel(None, progress, docker=True)
 
 
