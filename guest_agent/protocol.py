@@ -8,7 +8,8 @@ from typing import Any
 
 import msgpack
 
-VERSIONS = [1]
+VERSIONS = [1, 2]
+"""In version 2 the agent's greeting lists its features, and it refuses an unknown argument."""
 
 CHUNK_BYTES = 256 << 10
 MAX_FRAME_BYTES = CHUNK_BYTES + (4 << 10)
@@ -28,7 +29,7 @@ MAX_METADATA_BYTES = 4096
 """Of one file, counting names and values."""
 
 # Messages, by their first element. Both ends send HELLO and QUIESCE.
-HELLO = 0  # host: versions. agent: version, {name: first unacknowledged offset}
+HELLO = 0  # host: versions. agent: version, {name: first unacknowledged offset}, {kind: arguments}
 START = 1  # host: name, kind, arguments, offset to send output from
 INPUT = 2  # host: name, offset, data, whether the input ends here
 ACK = 3  # host: name, offset up to which output was taken

@@ -4,7 +4,7 @@ import time
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from guest_agent import protocol
+from guest_agent import features, protocol
 from guest_agent.channel import Channel
 from guest_agent.loop import loop
 from guest_agent.operation import Operation
@@ -14,6 +14,7 @@ from guest_agent.task import Refusal, describe_failure
 Handler = Callable[[Operation], None]
 
 _REMEMBERED_NAMES = 4096
+_OWN_FEATURES = {kind: sorted(names) for kind, names in features.CURRENT.items()}
 
 
 class Server:
@@ -27,6 +28,7 @@ class Server:
         self._released: dict[str, float] = {}
         self._remembers_since = time.monotonic()
         self._connection: Channel | None = None
+        self._version = protocol.VERSIONS[-1]
         self._outbox: list[bytes] = []
         # All that one turn of the loop produced goes out in one write: system calls are dear here.
         loop.before_wait = self._flush
@@ -55,9 +57,12 @@ class Server:
             previous.close()
         self._connection = connection
         connection.renew_writer()
-        version = max(set(versions) & set(protocol.VERSIONS), default=protocol.VERSIONS[-1])
+        self._version = max(set(versions) & set(protocol.VERSIONS), default=protocol.VERSIONS[-1])
         offsets = {name: operation.acknowledged for name, operation in self._operations.items()}
-        self._outbox.append(protocol.greeting(connection.reader.epoch, [protocol.HELLO, version, offsets]))
+        hello = [protocol.HELLO, self._version, offsets]
+        if self._version > 1:
+            hello.append(_OWN_FEATURES)
+        self._outbox.append(protocol.greeting(connection.reader.epoch, hello))
         self._on_greeting()
 
     def _disconnect(self) -> None:
@@ -119,6 +124,10 @@ class Server:
         try:
             if kind not in self._handlers:
                 raise Refusal(f"This sandbox's agent does not know the operation {kind!r}.")
+            if self._version > 1 and (
+                unknown := features.first_unknown(features.CURRENT, kind, operation.arguments)
+            ):
+                raise Refusal(f"This sandbox's agent does not know {unknown}.")
             self._handlers[kind](operation)
         except Exception as error:
             operation.finish(describe_failure(error))

@@ -54,6 +54,15 @@ async def test_work_survives_dropped_connections_and_runs_once(make_daemon):
         assert await run(guest.link, b"cat runs") == b"ran\n"
 
 
+async def test_the_agent_refuses_an_argument_that_it_does_not_know(make_daemon):
+    async with fresh_guest(make_daemon) as guest:
+        script = b"touch ran"
+        arguments = {"source_bytes": len(script), "timeout_s": 60 * deadlines.SCALE, "max_cpu_s": 1}
+        result = await guest.link.call("command", arguments, script)
+        assert (result["failure"], "'max_cpu_s'" in result["message"]) == ("refused", True)
+        assert await run(guest.link, b"ls") == b""
+
+
 async def test_a_handshake_recovers_from_a_half_sent_frame(make_daemon):
     async with fresh_guest(make_daemon) as guest:
         for length in (2, 40, -3):

@@ -13,8 +13,8 @@ from tests.support.daemon import wait_until
 from tests.support.guest import output_of, running, value_of
 from tests.support.mcp import ask, over_stdio
 from vmpool import AsyncClient, CallLost, DaemonUnavailable, SandboxGone
-from vmpool.client import wire
 from vmpool.deadlines import SCALE
+from vmpool.rpc import wire
 
 pytestmark = pytest.mark.slow
 

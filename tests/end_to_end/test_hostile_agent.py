@@ -15,7 +15,7 @@ from guest_agent import protocol
 from guest_agent.protocol import CHUNK_BYTES, DONE, OUTPUT
 from tests.support.guest import value_of
 from vmpool import SandboxGone
-from vmpool.client.wire import unpack
+from vmpool.rpc.wire import unpack
 
 ENDLESS = range(1_000_000)
 

@@ -21,12 +21,13 @@ from vmpool.host.capacity import HostCapacity
 from vmpool.images import rootfs
 from vmpool.images.templates import Template, Templates
 from vmpool.runtimes.selection import RUNTIMES
-from vmpool.service import admission, gateway_client, monitor_client
+from vmpool.service import admission
 from vmpool.service.api.context import Context
 from vmpool.service.api.dispatch import Api
 from vmpool.service.caller import Caller
-from vmpool.service.policies import Policies
 from vmpool.service.service import Service
+from vmpool.service.sidecars import gateway_client, monitor_client
+from vmpool.service.sidecars.policies import Policies
 from vmpool.service.state import LocalState
 from vmpool.service.store import Store
 

@@ -55,6 +55,8 @@ class Agent:
     def __init__(self, variables):
         self.variables = variables
         self.is_silent = False
+        self.features = None
+        """Without them, it speaks version 1."""
         self.waiting = set()
         self.egress = None
         self._stream = self._reader = None
@@ -105,7 +107,9 @@ class Agent:
     def _handle(self, message):
         match message:
             case [protocol.HELLO, _]:
-                self._send([protocol.HELLO, 1, dict.fromkeys(self.waiting, 0)], protocol.greeting)
+                held = dict.fromkeys(self.waiting, 0)
+                hello = [1, held] if self.features is None else [2, held, self.features]
+                self._send([protocol.HELLO, *hello], protocol.greeting)
             case [protocol.QUIESCE]:
                 self._send([protocol.QUIESCE])
             case [protocol.START, name, "cell", *_]:
@@ -215,7 +219,7 @@ class FakeRuntime:
         if agent.egress:
             agent.egress.close()
         agent.egress, hosts_end = socket.socketpair()
-        into["knocks"] = hosts_end.detach()
+        into["tunnel"] = hosts_end.detach()
 
     async def open_events(self, machine, afresh):
         machine.events = machine.events or socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM)

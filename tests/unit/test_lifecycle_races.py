@@ -9,7 +9,7 @@ from vmpool import HostError, SandboxGone, deadlines
 from vmpool.agent.call_id import CallId
 from vmpool.runtimes.machine import Machine
 from vmpool.service.api.context import Context
-from vmpool.service.lifecycle.tombstone import Cause
+from vmpool.service.sandboxes.sandbox import Cause
 
 NO_DISK = HostError("The disk failed.")
 

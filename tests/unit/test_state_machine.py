@@ -15,7 +15,7 @@ from vmpool.pool import pool as pool_module
 from vmpool.saved.manifest import Manifest
 from vmpool.service.admission import Resources
 from vmpool.service.caller import Caller
-from vmpool.service.lifecycle.sandbox import Ended, Frozen, Paused, Running
+from vmpool.service.sandboxes.sandbox import Ended, Frozen, Paused, Running
 
 MEMORY_MIB = {"small": 128, "large": 384}
 MAX_SANDBOXES, TENANT_QUOTA, BUDGET_MIB = 6, 4, 1280

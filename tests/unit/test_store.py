@@ -8,8 +8,7 @@ from vmpool import BadRequest, HostError
 from vmpool.service import store as store_module
 from vmpool.service.auth.tokens import Tokens
 from vmpool.service.caller import Caller
-from vmpool.service.lifecycle.tombstone import Tombstone
-from vmpool.service.store import Store
+from vmpool.service.store import Store, Tombstone
 
 
 def test_a_token_is_stored_hashed_and_works_until_it_is_revoked(tmp_path):

@@ -6,20 +6,20 @@ from collections.abc import AsyncIterable, Awaitable, Callable, Mapping
 from contextlib import suppress
 from typing import Any
 
-from guest_agent import protocol
+from guest_agent import features, protocol
 from guest_agent.protocol import CHUNK_BYTES, MAX_OPERATIONS, ProtocolError
 from vmpool import deadlines
 from vmpool.agent.call_id import CallId
 from vmpool.agent.connection import Channel, Connection
 from vmpool.agent.operation import Operation
-from vmpool.errors import AtCapacity, VmpoolError, call_lost
+from vmpool.errors import AtCapacity, BadRequest, VmpoolError, call_lost
 
 OnOutput = Callable[[str, bytes | int], Awaitable[None] | None]
 
 _RELEASE_DELAY_S = 0.25
 _REDIAL_PAUSE_S = 0.02
 _SHAPES: dict[int, list[tuple[type, ...]]] = {
-    protocol.HELLO: [(int, dict)],
+    protocol.HELLO: [(int, dict), (int, dict, dict)],
     protocol.QUIESCE: [()],
     protocol.OUTPUT: [(str, int, str, bytes), (str, int, str, int)],
     protocol.TAKEN: [(str, int)],
@@ -35,6 +35,7 @@ class AgentLink:
     ) -> None:
         self._dial = dial
         self._on_failure = on_failure
+        self._features = features.CURRENT
         self._operations: dict[str, Operation] = {}
         self._connection: Connection | None = None
         self._greeted = False
@@ -52,7 +53,7 @@ class AgentLink:
         return bool(self._operations)
 
     @property
-    def free_places(self) -> int:
+    def free_slots(self) -> int:
         return MAX_OPERATIONS - len(self._operations)
 
     async def connect(self, within_s: float, quiesced: bool = False) -> None:
@@ -119,10 +120,17 @@ class AgentLink:
     ) -> dict[str, Any]:
         """Runs one operation. `arguments` must hold `timeout_s`. Leaving early stops the work."""
         self.check_open()
-        if self.free_places <= 0:
+        if self._features is not features.CURRENT and (
+            unknown := features.first_unknown(self._features, kind, arguments)
+        ):
+            raise BadRequest(
+                f"This sandbox was saved by an older vmpool, and its agent does not know {unknown}. "
+                "Create a new sandbox for this call."
+            )
+        if self.free_slots <= 0:
             raise AtCapacity(f"The sandbox is at its limit of {MAX_OPERATIONS} calls at once. Wait for one.")
         if call_id:
-            arguments = self._find_place(call_id, arguments)
+            arguments = self._resume_call(call_id, arguments)
         operation = Operation(kind, arguments, call_id or CallId.new(), lambda: self._overdue(kind))
         self._operations[operation.name] = operation
         feeder = None
@@ -149,7 +157,7 @@ class AgentLink:
         self._on_failure("protocol_error", f"its agent sent {error}")
         return self._error()
 
-    def _find_place(self, call_id: CallId, arguments: Mapping[str, Any]) -> Mapping[str, Any]:
+    def _resume_call(self, call_id: CallId, arguments: Mapping[str, Any]) -> Mapping[str, Any]:
         if call_id.name in self._operations:
             raise call_lost("The call's earlier connection has not ended yet")
         call_id.start = self._orphans.pop(call_id.name, 0)
@@ -297,7 +305,7 @@ class AgentLink:
             self._operations.pop(operation.name).end(fields[1])
             self._release(operation.name)
 
-    def _on_hello(self, version: int, known: dict[str, int]) -> None:
+    def _on_hello(self, version: int, known: dict[str, int], offered: dict[str, Any] | None = None) -> None:
         if version not in protocol.VERSIONS:
             raise ProtocolError(f"version {version}, which this vmpool does not speak")
         if any(
@@ -305,6 +313,7 @@ class AgentLink:
             for name, offset in known.items()
         ):
             raise ProtocolError("a malformed operation name")
+        self._features = features.OF_VERSION_1 if offered is None else _features_in(offered)
         self._greeted = True
         if self._adopting:
             self._orphans, self._adopting = known, False
@@ -325,3 +334,12 @@ class AgentLink:
         self._connection.queue([protocol.RELEASE, name])
         if not self._release_timer:
             self._release_timer = asyncio.get_running_loop().call_later(_RELEASE_DELAY_S, self._send)
+
+
+def _features_in(offered: dict[str, Any]) -> features.Features:
+    """Keeps of an agent's offer only what this host could ask for, which bounds its size."""
+    found = {}
+    for kind, known in features.CURRENT.items():
+        if isinstance(names := offered.get(kind), list):
+            found[kind] = known.intersection(name for name in names if isinstance(name, str))
+    return features.CURRENT if found == features.CURRENT else found

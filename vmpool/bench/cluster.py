@@ -14,8 +14,8 @@ import uvloop
 
 from vmpool.bench.figures import Figure, Goal, Series, check, timed_ms
 from vmpool.bench.footprint import cpu_s
+from vmpool.bench.harness import ANSWER, CELL, Daemon, Harness
 from vmpool.bench.latency import IDLE_S, one_shot_ms
-from vmpool.bench.rig import ANSWER, CELL, Daemon, Rig
 from vmpool.client.call import raw
 from vmpool.cluster.kv_mirror import KvMirror
 from vmpool.cluster.nats_connection import NatsConnection
@@ -30,25 +30,29 @@ from vmpool.service.quotas import TenantUsage
 _TENANTS = 20
 
 
-def cluster(rig: Rig) -> None:
+def cluster(harness: Harness) -> None:
     try:
         program = find_program("nats-server")
     except HostError:
-        rig.results.skipped.append("The measure `cluster` needs nats-server on PATH.")
+        harness.results.skipped.append("The measure `cluster` needs nats-server on PATH.")
         return
     with ExitStack() as opened:
-        url, nats_pid = opened.enter_context(_nats(program, rig.home / "nats"))
-        (secret := rig.home / "cluster-secret").write_text(os.urandom(32).hex())
+        url, nats_pid = opened.enter_context(_nats(program, harness.home / "nats"))
+        (secret := harness.home / "cluster-secret").write_text(os.urandom(32).hex())
         shared = ClusterConfig(nats=[url], secret_file=str(secret), listen="127.0.0.1:0", node="bench")
 
         def node(name: str, ready: int) -> Daemon:
             section = shared.model_dump(exclude_none=True) | {"node": name}
-            return opened.enter_context(rig.daemon(ready, beside=name, cluster=section))
+            return opened.enter_context(harness.daemon(ready, beside=name, cluster=section))
 
-        single, owner, other = opened.enter_context(rig.daemon(ready=2)), node("owner", 2), node("other", 0)
+        single, owner, other = (
+            opened.enter_context(harness.daemon(ready=2)),
+            node("owner", 2),
+            node("other", 0),
+        )
         other.client._transport.send(raw("drain"))
-        _claims(rig, single, owner, other)
-        _cells(rig, owner, other)
+        _claims(harness, single, owner, other)
+        _cells(harness, owner, other)
 
         def claim(count: int) -> None:
             for _ in range(count):
@@ -60,16 +64,19 @@ def cluster(rig: Rig) -> None:
             check(len(other.client.status()["cluster"]["nodes"]), 3)
 
         _cost(
-            rig, {"A node's CPU for a sandbox, from restore to removal": owner.pid}, rig.size(100, 1), claim
+            harness,
+            {"A node's CPU for a sandbox, from restore to removal": owner.pid},
+            harness.size(100, 1),
+            claim,
         )
         hearers = {
             "A node's CPU to hear a report": other.pid,
             "NATS's CPU for a report to 3 readers": nats_pid,
         }
-        _cost(rig, hearers, rig.size(5000, 10), report)
+        _cost(harness, hearers, harness.size(5000, 10), report)
 
 
-def _claims(rig: Rig, single: Daemon, owner: Daemon, other: Daemon) -> None:
+def _claims(harness: Harness, single: Daemon, owner: Daemon, other: Daemon) -> None:
     def claim_ms(daemon: Daemon) -> float:
         for each in (single, owner):
             each.settle()
@@ -80,36 +87,36 @@ def _claims(rig: Rig, single: Daemon, owner: Daemon, other: Daemon) -> None:
         "the same on a single host": partial(claim_ms, single),
         "Create + first cell, passed to another node": partial(claim_ms, other),
     }
-    local, alone, passed = rig.sample_in_turn(rig.size(50, 1), measures)
-    rig.results.figures += [Figure(local, alone, [Goal("at most", 1.1)]), Figure(passed, alone)]
+    local, alone, passed = harness.sample_in_turn(harness.size(50, 1), measures)
+    harness.results.figures += [Figure(local, alone, [Goal("at most", 1.1)]), Figure(passed, alone)]
 
 
-def _cells(rig: Rig, owner: Daemon, other: Daemon) -> None:
+def _cells(harness: Harness, owner: Daemon, other: Daemon) -> None:
     with owner.client.create() as near:
-        far, count = other.client.get(near.id), rig.size(1000, 5)
+        far, count = other.client.get(near.id), harness.size(1000, 5)
         owner.settle()
         measures = {
             "A cell through another node": lambda: timed_ms(lambda: far.run_code(CELL).value, ANSWER),
             "the same on the sandbox's node": lambda: timed_ms(lambda: near.run_code(CELL).value, ANSWER),
         }
-        forwarded, local = rig.sample_in_turn(count, measures)
-        rig.results.figures.append(Figure(forwarded, local, [Goal("at most", 3)]))
+        forwarded, local = harness.sample_in_turn(count, measures)
+        harness.results.figures.append(Figure(forwarded, local, [Goal("at most", 3)]))
 
         def call(count: int) -> None:
             for _ in range(count):
                 check(far.run_code(CELL).value, ANSWER)
 
         nodes = {"A node's CPU to pass a cell on": other.pid, "A node's CPU to serve it": owner.pid}
-        _cost(rig, nodes, 2 * count, call)
+        _cost(harness, nodes, 2 * count, call)
 
 
-def _cost(rig: Rig, pids: Mapping[str, int], count: int, repeat: Callable[[int], None]) -> None:
-    rig.progress.say("; ".join(pids))
+def _cost(harness: Harness, pids: Mapping[str, int], count: int, repeat: Callable[[int], None]) -> None:
+    harness.progress.say("; ".join(pids))
     before = {name: cpu_s([pid]) for name, pid in pids.items()}
     repeat(count)
     for name, pid in pids.items():
         each_ms = 1000 * (cpu_s([pid]) - before[name]) / count
-        rig.results.figures.append(Figure(Series(name, "ms", [each_ms]), None))
+        harness.results.figures.append(Figure(Series(name, "ms", [each_ms]), None))
 
 
 async def _send_reports(config: ClusterConfig, count: int) -> None:

@@ -6,8 +6,8 @@ from functools import partial
 
 from vmpool.bench import peers
 from vmpool.bench.figures import Figure, Goal, timed_ms
+from vmpool.bench.harness import ANSWER, CELL, Harness
 from vmpool.bench.latency import IDLE_S
-from vmpool.bench.rig import ANSWER, CELL, Rig
 from vmpool.daemon.private import VMPOOL
 
 _STUB = """
@@ -31,8 +31,8 @@ uvloop.run(uvicorn.Server(config).serve(sockets=[socket.socket(fileno=int(sys.ar
 """
 
 
-def e2b(rig: Rig) -> None:
-    if not peers.has(rig, "e2b_code_interpreter"):
+def e2b(harness: Harness) -> None:
+    if not peers.has(harness, "e2b_code_interpreter"):
         return
     from e2b_code_interpreter import Sandbox
 
@@ -45,7 +45,7 @@ def e2b(rig: Rig) -> None:
 
     os.environ.pop("E2B_DEBUG", None)
     os.environ["NO_PROXY"] = os.environ["no_proxy"] = "*"
-    with peers.server(_STUB) as stub, rig.daemon(ready=2, server={"listen": "127.0.0.1:0"}) as daemon:
+    with peers.server(_STUB) as stub, harness.daemon(ready=2, server={"listen": "127.0.0.1:0"}) as daemon:
         token = peers.output_of(*VMPOOL, "token", "create", os.urandom(4).hex(), env=daemon.env).strip()
         measures = {
             "Create + first cell, through E2B's SDK": partial(
@@ -56,5 +56,5 @@ def e2b(rig: Rig) -> None:
         # The first call also loads the SDK's parts and opens its connections.
         for measure in measures.values():
             measure()
-        ours, baseline = rig.sample_in_turn(rig.size(50, 1), measures)
-    rig.results.figures.append(Figure(ours, baseline, [Goal("at most", 2)]))
+        ours, baseline = harness.sample_in_turn(harness.size(50, 1), measures)
+    harness.results.figures.append(Figure(ours, baseline, [Goal("at most", 2)]))

@@ -8,8 +8,8 @@ from pathlib import Path
 
 from vmpool.bench.bare import bare_runtime
 from vmpool.bench.figures import Figure, Goal, Series
+from vmpool.bench.harness import Harness
 from vmpool.bench.latency import one_shot_ms
-from vmpool.bench.rig import Rig
 
 
 def cpu_s(pids: list[int]) -> float:
@@ -26,10 +26,10 @@ def _memory_mib(pids: list[int], kind: str) -> float:
     return total_kib / 1024
 
 
-def idle(rig: Rig) -> None:
-    count, seconds = rig.size(50, 3), rig.size(20, 0.5)
-    rig.progress.say(f"Watching {count} ready sandboxes")
-    with rig.daemon(ready=count) as daemon:
+def idle(harness: Harness) -> None:
+    count, seconds = harness.size(50, 3), harness.size(20, 0.5)
+    harness.progress.say(f"Watching {count} ready sandboxes")
+    with harness.daemon(ready=count) as daemon:
         machines = daemon.machine_pids()
         pids = [daemon.pid, *(pid for machine in machines for pid in machine)]
         before = cpu_s(pids)
@@ -45,7 +45,7 @@ def idle(rig: Rig) -> None:
             "MiB",
             sorted(_memory_mib(machine, "Pss") for machine in machines)[-count:],
         )
-    bare, snapshot, guests = bare_runtime(rig), rig.home / "for-memory", []
+    bare, snapshot, guests = bare_runtime(harness), harness.home / "for-memory", []
     snapshot.mkdir()
     bare.snapshot_relay(snapshot)
     with ExitStack() as made:
@@ -57,31 +57,31 @@ def idle(rig: Rig) -> None:
         baseline = Series(
             "a bare restored Python", "MiB", [_memory_mib(guest.cgroup.members(), "Pss") for guest in guests]
         )
-    rig.results.figures += [
+    harness.results.figures += [
         Figure(cpu, None, [Goal("under", 5)]),
         Figure(ours, baseline, [Goal("at most", 2)]),
     ]
 
 
-def scale(rig: Rig) -> None:
+def scale(harness: Harness) -> None:
     def measure(ready: int, count: int) -> tuple[Series, float]:
-        rig.progress.say(f"Filling a pool of {ready}")
-        with rig.daemon(ready=ready) as daemon:
-            claims = rig.sample(
+        harness.progress.say(f"Filling a pool of {ready}")
+        with harness.daemon(ready=ready) as daemon:
+            claims = harness.sample(
                 f"Create + first cell with {ready} ready", count, lambda: one_shot_ms(daemon, 0.2)
             )
             for _ in range(ready):
                 daemon.client.create()
             return claims, _memory_mib([daemon.pid], "Rss")
 
-    few, many = rig.size((20, 200), (1, 3))
-    small, _ = measure(few, rig.size(25, 1))
-    large, memory_mib = measure(many, rig.size(50, 1))
-    if not rig.quick:
+    few, many = harness.size((20, 200), (1, 3))
+    small, _ = measure(few, harness.size(25, 1))
+    large, memory_mib = measure(many, harness.size(50, 1))
+    if not harness.quick:
         # Half before and half after, so that a host whose speed drifts favours neither.
         small.samples += measure(few, 25)[0].samples
     memory = Series(f"The daemon's RSS with {many} sandboxes", "MiB", [memory_mib])
-    rig.results.figures += [
+    harness.results.figures += [
         Figure(large, small, [Goal("at most", 1.2)]),
         Figure(memory, None, [Goal("under", 150)]),
     ]

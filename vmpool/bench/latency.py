@@ -14,7 +14,7 @@ from vmpool.bench import peers
 from vmpool.bench.bare import bare_runtime
 from vmpool.bench.bare.gvisor import BareGvisor
 from vmpool.bench.figures import Figure, Goal, Series, check, timed_ms
-from vmpool.bench.rig import ANSWER, CELL, Daemon, Rig
+from vmpool.bench.harness import ANSWER, CELL, Daemon, Harness
 from vmpool.daemon.private import VMPOOL
 
 IDLE_S = 1
@@ -32,22 +32,22 @@ def _two_calls_ms(daemon: Daemon) -> float:
         return timed_ms(lambda: made.enter_context(daemon.client.create()).run_code(CELL).value, ANSWER)
 
 
-def fresh(rig: Rig) -> None:
-    with rig.daemon(ready=2) as daemon:
+def fresh(harness: Harness) -> None:
+    with harness.daemon(ready=2) as daemon:
         measures = {
             "Create + first cell, in one call": lambda: one_shot_ms(daemon, IDLE_S),
             "Create + first cell, in two calls": lambda: _two_calls_ms(daemon),
             _HOST_PYTHON: lambda: peers.host_python_ms(daemon),
         }
-        if peers.has(rig, "gvisor") and peers.has_runsc(rig):
-            measures["create + exec with the `gvisor` package"] = lambda: peers.gvisor_package_ms(rig)
-        one_call, two_calls, python, *package = rig.sample_in_turn(rig.size(50, 1), measures)
+        if peers.has(harness, "gvisor") and peers.has_runsc(harness):
+            measures["create + exec with the `gvisor` package"] = lambda: peers.gvisor_package_ms(harness)
+        one_call, two_calls, python, *package = harness.sample_in_turn(harness.size(50, 1), measures)
     goals = [Goal("at most", 0.3), Goal("at most", 1, rank=95)]
-    rig.results.figures += [Figure(series, python, goals) for series in (one_call, two_calls)]
-    rig.results.figures += [Figure(one_call, series, [Goal("faster", 80)]) for series in package]
+    harness.results.figures += [Figure(series, python, goals) for series in (one_call, two_calls)]
+    harness.results.figures += [Figure(one_call, series, [Goal("faster", 80)]) for series in package]
 
 
-def mcp(rig: Rig) -> None:
+def mcp(harness: Harness) -> None:
     import httpx2
     from anyio.from_thread import start_blocking_portal
     from mcp import Client
@@ -75,7 +75,7 @@ def mcp(rig: Rig) -> None:
 
     with (
         peers.server(peers.PLAIN_MCP_SERVER) as plain,
-        rig.daemon(ready=2, server={"listen": "127.0.0.1:0"}) as daemon,
+        harness.daemon(ready=2, server={"listen": "127.0.0.1:0"}) as daemon,
         start_blocking_portal() as portal,
         ExitStack() as opened,
     ):
@@ -84,16 +84,16 @@ def mcp(rig: Rig) -> None:
             "Create + first cell, as one MCP call over HTTP": caller(daemon.client.status()["listen"]),
             "a no-op tool on a plain `mcp` server": caller(plain),
         }
-        ours, baseline = rig.sample_in_turn(rig.size(30, 1), measures)
-    rig.results.figures.append(Figure(ours, baseline, [Goal("at most", 2)]))
+        ours, baseline = harness.sample_in_turn(harness.size(30, 1), measures)
+    harness.results.figures.append(Figure(ours, baseline, [Goal("at most", 2)]))
 
 
-def live(rig: Rig) -> None:
+def live(harness: Harness) -> None:
     def sample(name: str, count: int, work: Callable[[], object], expected: object) -> Series:
-        return rig.sample(name, count, lambda: timed_ms(work, expected))
+        return harness.sample(name, count, lambda: timed_ms(work, expected))
 
-    cells, commands = rig.size(1000, 20), rig.size(150, 3)
-    with rig.daemon(ready=0) as daemon, daemon.client.create() as box:
+    cells, commands = harness.size(1000, 20), harness.size(150, 3)
+    with harness.daemon(ready=0) as daemon, daemon.client.create() as box:
         daemon.settle()
         cell = sample("A cell in a live sandbox", cells, lambda: box.run_code(CELL).value, ANSWER)
         program = sample('`run_command("true")`', commands, lambda: box.run_command("true").exit_code, 0)
@@ -101,10 +101,13 @@ def live(rig: Rig) -> None:
             '`run_command(":")`, which needs bash', commands, lambda: box.run_command(":").exit_code, 0
         )
     figures = [Figure(series, None) for series in (cell, program, line)]
-    if peers.has(rig, "ipykernel", "jupyter_client"):
-        figures[0] = Figure(cell, peers.jupyter_kernel(rig, cells), [Goal("at most", 0.3)])
-    if peers.has_runsc(rig):
-        runsc, snapshot = BareGvisor(rig.config, rig.source.spec, rig.home), rig.home / "for-exec"
+    if peers.has(harness, "ipykernel", "jupyter_client"):
+        figures[0] = Figure(cell, peers.jupyter_kernel(harness, cells), [Goal("at most", 0.3)])
+    if peers.has_runsc(harness):
+        runsc, snapshot = (
+            BareGvisor(harness.config, harness.source.spec, harness.home),
+            harness.home / "for-exec",
+        )
         snapshot.mkdir()
         runsc.snapshot_relay(snapshot)
 
@@ -116,29 +119,31 @@ def live(rig: Rig) -> None:
         with runsc.restore(snapshot) as guest:
             figures[1] = Figure(program, runsc_exec("/bin/true"), [Goal("faster", 4)])
             figures[2] = Figure(line, runsc_exec("/bin/bash", "-c", ":"))
-    rig.results.figures += figures
+    harness.results.figures += figures
 
 
-def empty(rig: Rig) -> None:
-    bare = bare_runtime(rig)
+def empty(harness: Harness) -> None:
+    bare = bare_runtime(harness)
 
     def bare_ms() -> float:
         daemon.settle(0.2)
         with ExitStack() as made:
-            return timed_ms(lambda: made.enter_context(bare.restore(rig.source.snapshot)).ask(CELL), ANSWER)
+            return timed_ms(
+                lambda: made.enter_context(bare.restore(harness.source.snapshot)).ask(CELL), ANSWER
+            )
 
-    with rig.daemon(ready=0) as daemon:
+    with harness.daemon(ready=0) as daemon:
         measures = {
             "Pool empty: create + first cell": lambda: one_shot_ms(daemon, 0.2),
             f"{bare.restore_name} + first cell": bare_ms,
         }
-        ours, baseline = rig.sample_in_turn(rig.size(30, 1), measures)
+        ours, baseline = harness.sample_in_turn(harness.size(30, 1), measures)
     emulated = deadlines.SCALE > 1
-    rig.results.figures.append(Figure(ours, baseline, [Goal("at most", 1.25 if emulated else 0.9)]))
+    harness.results.figures.append(Figure(ours, baseline, [Goal("at most", 1.25 if emulated else 0.9)]))
 
 
-def burst(rig: Rig) -> None:
-    size = rig.size(50, 4)
+def burst(harness: Harness) -> None:
+    size = harness.size(50, 4)
 
     async def slowest_ms() -> float:
         async with AsyncClient(daemon.url) as client:
@@ -149,17 +154,17 @@ def burst(rig: Rig) -> None:
         return elapsed_ms
 
     def measure() -> float:
-        daemon.settle(rig.size(IDLE_S, 0))
+        daemon.settle(harness.size(IDLE_S, 0))
         return uvloop.run(slowest_ms())
 
-    with rig.daemon(ready=size) as daemon:
+    with harness.daemon(ready=size) as daemon:
         name = f"The slowest of {size} claims at once, each with a cell"
         measures = {name: measure, _HOST_PYTHON: lambda: peers.host_python_ms(daemon)}
-        ours, python = rig.sample_in_turn(rig.size(9, 1), measures)
-    rig.results.figures.append(Figure(ours, python, [Goal("at most", 10)]))
+        ours, python = harness.sample_in_turn(harness.size(9, 1), measures)
+    harness.results.figures.append(Figure(ours, python, [Goal("at most", 10)]))
 
 
-def command_line(rig: Rig) -> None:
+def command_line(harness: Harness) -> None:
     script = os.path.join(os.path.dirname(sys.executable), "vmpool")
     argv = [*([script] if os.path.exists(script) else VMPOOL), "run", "-c", CELL]
 
@@ -167,7 +172,7 @@ def command_line(rig: Rig) -> None:
         daemon.settle()
         return timed_ms(lambda: peers.output_of(*argv, env=daemon.env), f"{ANSWER}\n")
 
-    with rig.daemon(ready=2) as daemon:
+    with harness.daemon(ready=2) as daemon:
         measures = {"`vmpool run -c`": measure, _HOST_PYTHON: lambda: peers.host_python_ms(daemon)}
-        ours, python = rig.sample_in_turn(rig.size(30, 1), measures)
-    rig.results.figures.append(Figure(ours, python, [Goal("at most", 12)]))
+        ours, python = harness.sample_in_turn(harness.size(30, 1), measures)
+    harness.results.figures.append(Figure(ours, python, [Goal("at most", 12)]))

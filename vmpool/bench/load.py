@@ -12,13 +12,13 @@ import uvloop
 from vmpool import AsyncClient, AtCapacity
 from vmpool.bench.bare import bare_runtime
 from vmpool.bench.figures import Figure, Goal, LoadStep, Series, check
-from vmpool.bench.rig import ANSWER, CELL, Daemon, Rig
+from vmpool.bench.harness import ANSWER, CELL, Daemon, Harness
 
 _CORES = len(os.sched_getaffinity(0))
 _READY, _MAX_WAITING = 16, 32
 
 
-def _closed_loop(rig: Rig, work: Callable[[], object], callers: int, seconds: float) -> int:
+def _closed_loop(harness: Harness, work: Callable[[], object], callers: int, seconds: float) -> int:
     """Gives the number of completions."""
     began = time.monotonic()
 
@@ -27,7 +27,7 @@ def _closed_loop(rig: Rig, work: Callable[[], object], callers: int, seconds: fl
         while not count or time.monotonic() < began + seconds:
             check(work(), ANSWER)
             count += 1
-            rig.progress.tick(f"{callers} at once")
+            harness.progress.tick(f"{callers} at once")
         return count
 
     with ThreadPoolExecutor(callers) as threads:
@@ -39,33 +39,35 @@ def _rate(loop: Callable[[], int]) -> float:
     return loop() / (time.monotonic() - began)
 
 
-def _our_loop(rig: Rig, daemon: Daemon, seconds: float) -> int:
-    count = _closed_loop(rig, lambda: daemon.client.run_code(CELL).value, rig.size(4, 1) * _CORES, seconds)
+def _our_loop(harness: Harness, daemon: Daemon, seconds: float) -> int:
+    count = _closed_loop(
+        harness, lambda: daemon.client.run_code(CELL).value, harness.size(4, 1) * _CORES, seconds
+    )
     # The last removals count too, as they do in the bare loop.
     daemon.settle()
     return count
 
 
-def sustained(rig: Rig) -> None:
-    bare, seconds = bare_runtime(rig), rig.size(12, 1)
+def sustained(harness: Harness) -> None:
+    bare, seconds = bare_runtime(harness), harness.size(12, 1)
 
     def restore_run_delete() -> str:
-        with bare.restore(rig.source.snapshot) as guest:
+        with bare.restore(harness.source.snapshot) as guest:
             return guest.ask(CELL)
 
     def bare_rate(callers: int, seconds: float) -> float:
-        return _rate(lambda: _closed_loop(rig, restore_run_delete, callers, seconds))
+        return _rate(lambda: _closed_loop(harness, restore_run_delete, callers, seconds))
 
-    with rig.daemon(ready=0) as daemon:
-        factors = rig.size((0.5, 1, 1.5, 2, 4), ())
+    with harness.daemon(ready=0) as daemon:
+        factors = harness.size((0.5, 1, 1.5, 2, 4), ())
         trials = sorted({max(1, round(_CORES * factor)) for factor in factors})
         best = max(trials, key=lambda callers: bare_rate(callers, 8), default=_CORES)
         measures = {
-            "Sustained one-shot runs": lambda: _rate(lambda: _our_loop(rig, daemon, seconds)),
+            "Sustained one-shot runs": lambda: _rate(lambda: _our_loop(harness, daemon, seconds)),
             f"a bare restore, run and delete loop, {best} at once": lambda: bare_rate(best, seconds),
         }
-        ours, baseline = rig.sample_in_turn(rig.size(7, 1), measures, "/s")
-    rig.results.figures.append(Figure(ours, baseline, [Goal("at least", 0.85)]))
+        ours, baseline = harness.sample_in_turn(harness.size(7, 1), measures, "/s")
+    harness.results.figures.append(Figure(ours, baseline, [Goal("at least", 0.85)]))
 
 
 async def _offer(daemon: Daemon, per_s: float, seconds: float) -> LoadStep:
@@ -94,11 +96,11 @@ async def _offer(daemon: Daemon, per_s: float, seconds: float) -> LoadStep:
     return step
 
 
-def curve(rig: Rig) -> None:
-    with rig.daemon(ready=0) as daemon:
-        capacity = _rate(lambda: _our_loop(rig, daemon, rig.size(8, 0)))
-    with rig.daemon(ready=rig.size(_READY, 2), limits={"max_waiting": _MAX_WAITING}) as daemon:
-        for share in rig.size((0.1, 0.25, 0.5, 0.75, 0.9, 1.1, 1.5, 2.5), (0.25, 1.5)):
-            rig.progress.say(f"Offering {share * capacity:.1f} runs a second")
+def curve(harness: Harness) -> None:
+    with harness.daemon(ready=0) as daemon:
+        capacity = _rate(lambda: _our_loop(harness, daemon, harness.size(8, 0)))
+    with harness.daemon(ready=harness.size(_READY, 2), limits={"max_waiting": _MAX_WAITING}) as daemon:
+        for share in harness.size((0.1, 0.25, 0.5, 0.75, 0.9, 1.1, 1.5, 2.5), (0.25, 1.5)):
+            harness.progress.say(f"Offering {share * capacity:.1f} runs a second")
             daemon.settle()
-            rig.results.curve.append(uvloop.run(_offer(daemon, share * capacity, rig.size(20, 0.5))))
+            harness.results.curve.append(uvloop.run(_offer(daemon, share * capacity, harness.size(20, 0.5))))

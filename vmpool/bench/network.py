@@ -7,8 +7,8 @@ from contextlib import ExitStack
 
 from vmpool.bench import peers
 from vmpool.bench.figures import Figure, Goal, Series, check, timed_ms
+from vmpool.bench.harness import ANSWER, CELL, Daemon, Harness
 from vmpool.bench.latency import IDLE_S
-from vmpool.bench.rig import ANSWER, CELL, Daemon, Rig
 from vmpool.daemon.private import running
 
 _NAME = "bench.test"
@@ -49,8 +49,8 @@ def _claim_ms(daemon: Daemon, pool: str, allow: list[str] | None) -> float:
         )
 
 
-def network(rig: Rig) -> None:
-    mib = rig.size(512, 4)
+def network(harness: Harness) -> None:
+    mib = harness.size(512, 4)
 
     def elapsed_ms(run: Callable[[str], str], host: str) -> float:
         total, _, ms = run(_CLIENT.format(host, port, mib)).partition(" ")
@@ -66,14 +66,14 @@ def network(rig: Rig) -> None:
         opened.enter_context(running([sys.executable, "-c", _SERVER, str(fd)], pass_fds=[fd]))
         allow = [_NAME, f"127.0.0.1:{port}", *(f"*.{number}.{_NAME}" for number in range(18))]
         pools = {"closed": {}, "listed": {"allow": allow}}
-        daemon = opened.enter_context(rig.daemon(2, pools, network={"addresses": {_NAME: "127.0.0.1"}}))
+        daemon = opened.enter_context(harness.daemon(2, pools, network={"addresses": {_NAME: "127.0.0.1"}}))
         claims = {
             "Create + first cell, with 3 of a pool's 20 rules": lambda: _claim_ms(
                 daemon, "listed", allow[:3]
             ),
             "the same with no policy": lambda: _claim_ms(daemon, "closed", None),
         }
-        with_policy, without = rig.sample_in_turn(rig.size(40, 1), claims)
+        with_policy, without = harness.sample_in_turn(harness.size(40, 1), claims)
         box = opened.enter_context(daemon.client.create("listed"))
         daemon.settle()
         downloads = {
@@ -84,10 +84,10 @@ def network(rig: Rig) -> None:
         }
         ours, direct = (
             Series(series.name, "MiB/s", [1000 * mib / ms for ms in series.samples])
-            for series in rig.sample_in_turn(rig.size(7, 1), downloads)
+            for series in harness.sample_in_turn(harness.size(7, 1), downloads)
         )
     enough = Goal("at least", min(0.5, float(f"{_ENOUGH_MIB_S / direct.percentile(50):.2g}")))
-    rig.results.figures += [
+    harness.results.figures += [
         Figure(with_policy, without, [Goal("at most", 1.2)]),
         Figure(ours, direct, [enough]),
     ]

@@ -5,7 +5,7 @@ from functools import partial
 
 from vmpool.bench import peers
 from vmpool.bench.figures import timed_ms
-from vmpool.bench.rig import Rig
+from vmpool.bench.harness import Harness
 
 _PANDAS = """
 import pandas as pd
@@ -36,8 +36,8 @@ _PAYLOADS = {
 _TEMPLATES = ("python", "data")
 
 
-def payloads(rig: Rig) -> None:
-    count, on_host = rig.size(10, 1), peers.has(rig, "pandas", "matplotlib")
+def payloads(harness: Harness) -> None:
+    count, on_host = harness.size(10, 1), peers.has(harness, "pandas", "matplotlib")
 
     def sandbox_ms(code: str, printed: str, template: str) -> float:
         daemon.settle()
@@ -47,11 +47,11 @@ def payloads(rig: Rig) -> None:
         daemon.settle()
         return timed_ms(lambda: peers.output_of(sys.executable, "-c", code), printed)
 
-    with rig.daemon(ready=1, pools={name: {"template": name} for name in _TEMPLATES}) as daemon:
-        for name, payload in list(_PAYLOADS.items())[: rig.size(None, 1)]:
+    with harness.daemon(ready=1, pools={name: {"template": name} for name in _TEMPLATES}) as daemon:
+        for name, payload in list(_PAYLOADS.items())[: harness.size(None, 1)]:
             places = {
                 f"template `{template}`": partial(sandbox_ms, *payload, template) for template in _TEMPLATES
             }
             places |= {"host": partial(host_ms, *payload)} if on_host else {}
-            rig.progress.say(f"{name}:")
-            rig.results.payloads[name] = rig.sample_in_turn(count, places)
+            harness.progress.say(f"{name}:")
+            harness.results.payloads[name] = harness.sample_in_turn(count, places)

@@ -9,7 +9,7 @@ from contextlib import ExitStack, contextmanager
 from importlib.util import find_spec
 
 from vmpool.bench.figures import Series, timed_ms
-from vmpool.bench.rig import ANSWER, CELL, Daemon, Rig
+from vmpool.bench.harness import ANSWER, CELL, Daemon, Harness
 from vmpool.daemon.private import running
 from vmpool.errors import HostError
 from vmpool.runtimes.gvisor.release import find_runsc
@@ -29,17 +29,17 @@ uvloop.run(uvicorn.Server(config).serve(sockets=[socket.socket(fileno=int(sys.ar
 """
 
 
-def has(rig: Rig, *modules: str) -> bool:
+def has(harness: Harness, *modules: str) -> bool:
     if missing := [module for module in modules if not find_spec(module)]:
-        rig.results.skipped.append(f"A baseline needs {', '.join(missing)}: install `vmpool[peers]`.")
+        harness.results.skipped.append(f"A baseline needs {', '.join(missing)}: install `vmpool[peers]`.")
     return not missing
 
 
-def has_runsc(rig: Rig) -> bool:
+def has_runsc(harness: Harness) -> bool:
     try:
-        find_runsc(rig.config)
+        find_runsc(harness.config)
     except HostError:
-        rig.results.skipped.append('A baseline needs runsc: run `vmpool setup` with runtime = "gvisor".')
+        harness.results.skipped.append('A baseline needs runsc: run `vmpool setup` with runtime = "gvisor".')
         return False
     return True
 
@@ -55,15 +55,15 @@ def host_python_ms(daemon: Daemon) -> float:
     return [timed_ms(lambda: output_of(python, "-c", "print(1)"), "1\n") for _ in range(3)][-1]
 
 
-def gvisor_package_ms(rig: Rig) -> float:
+def gvisor_package_ms(harness: Harness) -> float:
     import gvisor
 
-    os.environ["RUNSC_PATH"] = str(find_runsc(rig.config))
+    os.environ["RUNSC_PATH"] = str(find_runsc(harness.config))
     with ExitStack() as made:
         return timed_ms(lambda: made.enter_context(gvisor.Sandbox()).exec("echo", ANSWER)[0], f"{ANSWER}\n")
 
 
-def jupyter_kernel(rig: Rig, count: int) -> Series:
+def jupyter_kernel(harness: Harness, count: int) -> Series:
     from jupyter_client.manager import run_kernel
 
     with run_kernel(stderr=subprocess.DEVNULL) as kernel:
@@ -78,7 +78,7 @@ def jupyter_kernel(rig: Rig, count: int) -> Series:
             kernel.get_shell_msg(timeout=30)
             return value
 
-        return rig.sample("a local Jupyter kernel", count, lambda: timed_ms(run, ANSWER))
+        return harness.sample("a local Jupyter kernel", count, lambda: timed_ms(run, ANSWER))
 
 
 @contextmanager

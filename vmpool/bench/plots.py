@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from vmpool.bench.figures import check
-from vmpool.bench.rig import Rig
+from vmpool.bench.harness import Harness
 
 _DRAW = """
 import json, os
@@ -32,8 +32,8 @@ if curve := results["curve"]:
 """
 
 
-def draw(rig: Rig, directory: Path) -> None:
-    with rig.daemon(ready=0) as daemon, daemon.client.create() as box:
+def draw(harness: Harness, directory: Path) -> None:
+    with harness.daemon(ready=0) as daemon, daemon.client.create() as box:
         box.write_file("results.json", (directory / "results.json").read_bytes())
         check(box.run_code(_DRAW).error, None)
         drawn = {entry.name for entry in box.list_files("plots")}

@@ -24,7 +24,7 @@ from vmpool.bench import (
     transfer,
     watching,
 )
-from vmpool.bench.rig import Rig
+from vmpool.bench.harness import Harness
 from vmpool.config import Config, PoolConfig
 from vmpool.errors import BadRequest
 from vmpool.host.cpu import cpu_identity
@@ -32,7 +32,7 @@ from vmpool.host.programs import require_programs, require_root
 from vmpool.images.cache import Progress
 from vmpool.text import printable, size
 
-MEASURES: dict[str, Callable[[Rig], None]] = {
+MEASURES: dict[str, Callable[[Harness], None]] = {
     "fresh": latency.fresh,
     "mcp": latency.mcp,
     "e2b": e2b.e2b,
@@ -54,16 +54,16 @@ MEASURES: dict[str, Callable[[Rig], None]] = {
 _STAT = Path("/proc/stat")
 
 
-def _describe_machine(rig: Rig) -> dict[str, str]:
+def _describe_machine(harness: Harness) -> dict[str, str]:
     memory = size(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"))
     cpu = cpu_identity().get("model name", platform.machine())
     facts = {
         "Run": f"{time.strftime('%Y-%m-%d')}, vmpool {__version__}, Python {platform.python_version()}",
         "Host": f"{len(os.sched_getaffinity(0))} cores of {cpu}, {memory}, Linux {platform.release()}",
-        "Runtime": f"{rig.pool.runtime} {rig.source.runtime.version}, because {rig.source.choice.why}",
-        "Sandbox": f"{rig.pool.vcpus} vCPU, {rig.pool.memory_mib} MiB",
+        "Runtime": f"{harness.pool.runtime} {harness.source.runtime.version}, because {harness.source.choice.why}",
+        "Sandbox": f"{harness.pool.vcpus} vCPU, {harness.pool.memory_mib} MiB",
     }
-    if rig.quick:
+    if harness.quick:
         facts["Quick"] = "small pools and few samples; these figures only show that each measure runs"
     if deadlines.SCALE > 1:
         facts["Slowed"] = (
@@ -87,14 +87,14 @@ def run_bench(config: Config, only: Sequence[str], quick: bool, output: Path, pr
     sizes = {"runtime", "vcpus", "memory_mib", "disk_mib", "max_processes"}
     pool = PoolConfig(**next(iter(config.pools.values())).model_dump(include=sizes))
     with tempfile.TemporaryDirectory(prefix="bench-", dir=paths.state_dir()) as home:
-        rig = Rig(config, pool, Path(home).resolve(), quick, progress)
-        rig.results.machine = _describe_machine(rig)
+        harness = Harness(config, pool, Path(home).resolve(), quick, progress)
+        harness.results.machine = _describe_machine(harness)
         before = _STAT.read_text()
         for name in dict.fromkeys(only or MEASURES):
-            MEASURES[name](rig)
-            rig.results.machine["Stolen"] = report.stolen_time(before, _STAT.read_text())
+            MEASURES[name](harness)
+            harness.results.machine["Stolen"] = report.stolen_time(before, _STAT.read_text())
             # After each measure, so that an interrupted run keeps what it has.
-            (output / "results.json").write_text(json.dumps(report.as_json(rig.results), indent=1))
-            (output / "report.md").write_text(report.as_markdown(rig.results))
-        plots.draw(rig, output)
-    return report.as_markdown(rig.results)
+            (output / "results.json").write_text(json.dumps(report.as_json(harness.results), indent=1))
+            (output / "report.md").write_text(report.as_markdown(harness.results))
+        plots.draw(harness, output)
+    return report.as_markdown(harness.results)

@@ -9,14 +9,14 @@ from pathlib import Path
 from vmpool import Sandbox
 from vmpool.bench.bare import bare_runtime
 from vmpool.bench.figures import Figure, Goal, check, timed_ms
-from vmpool.bench.rig import ANSWER, CELL, Rig
+from vmpool.bench.harness import ANSWER, CELL, Harness
 from vmpool.host.files import flush_files
 
 _SETTLE_S = 0.2
 
 
-def saving(rig: Rig) -> None:
-    bare, many = bare_runtime(rig), rig.size(10, 2)
+def saving(harness: Harness) -> None:
+    bare, many = bare_runtime(harness), harness.size(10, 2)
 
     def settled(measure_ms: Callable[[], float]) -> Callable[[], float]:
         def measure() -> float:
@@ -42,8 +42,8 @@ def saving(rig: Rig) -> None:
             bare.save(parent, Path(snapshot), resume=True)
             return made.enter_context(bare.restore(Path(snapshot))).ask(CELL)
 
-        with tempfile.TemporaryDirectory(dir=rig.home) as snapshot, ExitStack() as made:
-            parent = made.enter_context(bare.restore(rig.source.snapshot))
+        with tempfile.TemporaryDirectory(dir=harness.home) as snapshot, ExitStack() as made:
+            parent = made.enter_context(bare.restore(harness.source.snapshot))
             check(parent.ask(CELL), ANSWER)
             return timed_ms(fork, ANSWER)
 
@@ -54,7 +54,7 @@ def saving(rig: Rig) -> None:
             guest.close()
 
         paused.mkdir()
-        with bare.restore(rig.source.snapshot) as guest:
+        with bare.restore(harness.source.snapshot) as guest:
             check(guest.ask(CELL), ANSWER)
             return timed_ms(pause, None)
 
@@ -63,8 +63,8 @@ def saving(rig: Rig) -> None:
             made.callback(shutil.rmtree, paused)
             return timed_ms(lambda: made.enter_context(bare.restore(paused)).ask(CELL), ANSWER)
 
-    paused = rig.home / "paused"
-    with rig.daemon(ready=0) as daemon, daemon.client.create() as box:
+    paused = harness.home / "paused"
+    with harness.daemon(ready=0) as daemon, daemon.client.create() as box:
         # The first save also keeps the images.
         box.pause()
         check(box.run_code(CELL).value, ANSWER)
@@ -77,8 +77,10 @@ def saving(rig: Rig) -> None:
             "Resume + first cell": lambda: timed_ms(lambda: box.run_code(CELL).value, ANSWER),
             f"{bare.restore_name} + first cell": bare_resume_ms,
         }
-        found = rig.sample_in_turn(rig.size(15, 1), {name: settled(each) for name, each in measures.items()})
+        found = harness.sample_in_turn(
+            harness.size(15, 1), {name: settled(each) for name, each in measures.items()}
+        )
     one, bare_fork, several, pause, bare_pause, resume, bare_resume = found
     pairs = ((one, bare_fork), (pause, bare_pause), (resume, bare_resume))
-    rig.results.figures += [Figure(*pair, [Goal("at most", 1.3)]) for pair in pairs]
-    rig.results.figures.append(Figure(several, one, [Goal("at most", 6)]))
+    harness.results.figures += [Figure(*pair, [Goal("at most", 1.3)]) for pair in pairs]
+    harness.results.figures.append(Figure(several, one, [Goal("at most", 6)]))

@@ -8,11 +8,11 @@ from functools import partial
 
 from vmpool.bench.bare import bare_runtime
 from vmpool.bench.figures import Figure, Goal, check, timed_ms
-from vmpool.bench.rig import Rig
+from vmpool.bench.harness import Harness
 
 
-def files(rig: Rig) -> None:
-    mib, count = min(rig.size(256, 8), rig.pool.disk_mib // 2), rig.size(15, 1)
+def files(harness: Harness) -> None:
+    mib, count = min(harness.size(256, 8), harness.pool.disk_mib // 2), harness.size(15, 1)
     content = random.Random(0).randbytes(1 << 20) * mib
     digest, received = hashlib.sha256(content).hexdigest(), io.BytesIO(content)
 
@@ -35,8 +35,8 @@ def files(rig: Rig) -> None:
         check(hashlib.sha256(received.getbuffer()).hexdigest(), digest)
         return elapsed_ms
 
-    with rig.daemon(ready=0) as daemon, daemon.client.create() as box:
-        bare, snapshot = bare_runtime(rig), rig.home / "for-bytes"
+    with harness.daemon(ready=0) as daemon, daemon.client.create() as box:
+        bare, snapshot = bare_runtime(harness), harness.home / "for-bytes"
         snapshot.mkdir()
         bare.snapshot_relay(snapshot)
         with bare.restore(snapshot) as guest:
@@ -46,5 +46,5 @@ def files(rig: Rig) -> None:
                     f"{mib} MiB file, {way}": rate(ours_ms),
                     f"raw bytes {way}": rate(partial(raw_ms, way == "in")),
                 }
-                ours, raw = rig.sample_in_turn(count, measures, "MiB/s")
-                rig.results.figures.append(Figure(ours, raw, [Goal("at least", 0.5)]))
+                ours, raw = harness.sample_in_turn(count, measures, "MiB/s")
+                harness.results.figures.append(Figure(ours, raw, [Goal("at least", 0.5)]))

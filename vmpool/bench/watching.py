@@ -4,14 +4,14 @@ from contextlib import ExitStack
 from functools import partial
 
 from vmpool.bench.figures import Figure, Goal, timed_ms
+from vmpool.bench.harness import Daemon, Harness
 from vmpool.bench.latency import IDLE_S, one_shot_ms
 from vmpool.bench.payloads import PANDAS_JOB
-from vmpool.bench.rig import Daemon, Rig
 
 _OFF = "the same with monitor and audit off"
 
 
-def watching(rig: Rig) -> None:
+def watching(harness: Harness) -> None:
     def cell_ms(daemon: Daemon) -> float:
         for other in (on, off):
             other.settle()
@@ -23,15 +23,15 @@ def watching(rig: Rig) -> None:
         return timed_ms(lambda: daemon.client.run_code(PANDAS_JOB[0]).stdout, PANDAS_JOB[1])
 
     with ExitStack() as opened:
-        on = opened.enter_context(rig.daemon(ready=2))
+        on = opened.enter_context(harness.daemon(ready=2))
         off = opened.enter_context(
-            rig.daemon(ready=2, beside="unwatched", monitor={"enabled": False}, audit={"enabled": False})
+            harness.daemon(ready=2, beside="unwatched", monitor={"enabled": False}, audit={"enabled": False})
         )
         for name, measure, count, bound in (
             ("Create + first cell, watched", cell_ms, 50, 1.15),
             ("The pandas job, watched", job_ms, 80, 1.1),
         ):
-            ours, bare = rig.sample_in_turn(
-                rig.size(count, 1), {name: partial(measure, on), _OFF: partial(measure, off)}
+            ours, bare = harness.sample_in_turn(
+                harness.size(count, 1), {name: partial(measure, on), _OFF: partial(measure, off)}
             )
-            rig.results.figures.append(Figure(ours, bare, [Goal("at most", bound)]))
+            harness.results.figures.append(Figure(ours, bare, [Goal("at most", bound)]))

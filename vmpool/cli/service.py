@@ -14,17 +14,17 @@ def service() -> None:
 @click.option("--no-start", is_flag=True, help="Only write the files, as when building a machine's image.")
 def install(no_start: bool) -> None:
     """Set up, write the units, a group and a configuration, and start. After an upgrade, run it again."""
-    from vmpool.admin import install as installing
+    from vmpool.admin import install as installer
     from vmpool.cli.progress import ProgressLines
 
     stop_on_signals()
-    installing.install(ProgressLines(), start=not no_start)
+    installer.install(ProgressLines(), start=not no_start)
 
 
 @service.command()
 def uninstall() -> None:
     """Stop the service, and remove what `install` wrote. State and a changed configuration stay."""
-    from vmpool.admin import install as installing
+    from vmpool.admin import install as installer
     from vmpool.cli.progress import ProgressLines
 
-    installing.uninstall(ProgressLines())
+    installer.uninstall(ProgressLines())

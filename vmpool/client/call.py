@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Generic, TypeVar
 
 from vmpool import errors, limits
-from vmpool.client import wire
+from vmpool.rpc import wire
 from vmpool.text import size
 
 T = TypeVar("T")

@@ -6,10 +6,10 @@ from contextlib import suppress
 from typing import Any, Generic, Protocol, TypeVar
 
 from vmpool import deadlines
-from vmpool.client import wire
 from vmpool.client.call import Call
 from vmpool.client.locate import is_remote
 from vmpool.errors import BadRequest, CallLost, call_lost
+from vmpool.rpc import wire
 
 SILENCE_S = 6 * wire.ALIVE_EVERY_S
 _MAX_IDLE = 16

@@ -7,8 +7,8 @@ import time
 from contextlib import suppress
 
 from vmpool import paths
-from vmpool.client.wire import SOCKET_BUFFER_BYTES
 from vmpool.errors import BadRequest, DaemonUnavailable, NotAllowed
+from vmpool.rpc.wire import SOCKET_BUFFER_BYTES
 from vmpool.text import printable
 
 

@@ -15,9 +15,9 @@ from websockets.frames import DATA_OPCODES, Frame
 from websockets.protocol import State
 from websockets.uri import parse_uri
 
-from vmpool.client import wire
 from vmpool.client.connections import SILENCE_S, fell_silent
 from vmpool.errors import BadRequest, DaemonUnavailable, NotAllowed
+from vmpool.rpc import wire
 from vmpool.text import printable
 
 _OPEN_S = 10

@@ -5,9 +5,9 @@ import sys
 import time
 from typing import Any
 
-from vmpool.client import wire
 from vmpool.client.call import Call
 from vmpool.errors import AtCapacity, DaemonUnavailable, VmpoolError, call_lost
+from vmpool.rpc import wire
 
 _MAX_BREAKS = 10
 _FIRST_PAUSE_S = 0.02

@@ -10,7 +10,7 @@ from vmpool import ids
 from vmpool.cluster.forwarder import Forwarder, caller_from_wire, own_context
 from vmpool.cluster.members import SILENT_S, Member, Members
 from vmpool.errors import AtCapacity, SandboxGone, VmpoolError
-from vmpool.host.bucket import Bucket
+from vmpool.host.token_bucket import TokenBucket
 from vmpool.rpc.requests import Quarantine
 from vmpool.service.api.context import Context
 from vmpool.service.api.dispatch import RunHere
@@ -24,7 +24,7 @@ class FanOut:
     def __init__(self, members: Members, forwarder: Forwarder) -> None:
         self._members = members
         self._forwarder = forwarder
-        self._searches = Bucket(200, 200)
+        self._searches = TokenBucket(200, 200)
 
     async def ask_all(self, context: Context, name: str, parameters: Any) -> dict[Member, Any]:
         """Returns the answer of every other node, but for those that are gone."""

@@ -9,10 +9,10 @@ from typing import Any
 
 from vmpool import errors
 from vmpool.agent.call_id import CallId
-from vmpool.client import wire
 from vmpool.cluster.links import DIAL_S, ConnectionLost, Link, Links
 from vmpool.cluster.members import Member
 from vmpool.errors import AtCapacity, BadRequest, DaemonUnavailable, call_lost
+from vmpool.rpc import wire
 from vmpool.service.api.context import Context
 from vmpool.service.api.method import METHODS
 from vmpool.service.auth.authenticator import Authenticator

@@ -7,11 +7,11 @@ import time
 from typing import Any
 
 from vmpool import deadlines
-from vmpool.client import wire
 from vmpool.cluster.certificates import server_name
 from vmpool.cluster.members import SILENT_S, Member
 from vmpool.config import split_address
 from vmpool.host.streams import READ_BYTES, Streams
+from vmpool.rpc import wire
 
 DIAL_S = 1.5 * deadlines.SCALE
 _LOOK_S = 0.5

@@ -14,7 +14,6 @@ from starlette.routing import Route, Router, WebSocketRoute
 from starlette.types import ASGIApp
 from starlette.websockets import WebSocket
 
-from vmpool.client import wire
 from vmpool.config import Config
 from vmpool.fronts.e2b import openapi
 from vmpool.fronts.e2b.front import E2bFront
@@ -25,6 +24,7 @@ from vmpool.fronts.rpc import RpcFront
 from vmpool.fronts.tls import Certificate, load_tls
 from vmpool.fronts.websocket import serve_websocket
 from vmpool.host.tasks import Tasks, in_thread
+from vmpool.rpc import wire
 from vmpool.service.gauges import exposition
 from vmpool.service.service import Service
 

@@ -6,7 +6,6 @@ from contextlib import AbstractAsyncContextManager
 from typing import Any
 
 from vmpool import deadlines
-from vmpool.client import wire
 from vmpool.cluster.forwarder import caller_from_wire, caller_to_wire
 from vmpool.cluster.links import keep_alive
 from vmpool.cluster.members import BEAT_S
@@ -14,6 +13,7 @@ from vmpool.cluster.node import Node
 from vmpool.errors import AtCapacity, NotFound
 from vmpool.fronts.rpc import Connection, RpcFront
 from vmpool.host.streams import Streams, splice, streams_of, take_over
+from vmpool.rpc import wire
 from vmpool.service.api.context import Context
 from vmpool.service.api.dispatch import Api
 from vmpool.service.auth.keys import Credential

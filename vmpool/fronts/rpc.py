@@ -1,4 +1,4 @@
-"""Serves the native RPC on the Unix socket and on WebSockets. vmpool/client/wire.py describes it."""
+"""Serves the native RPC on the Unix socket and on WebSockets. vmpool/rpc/wire.py describes it."""
 
 import asyncio
 import logging
@@ -14,8 +14,8 @@ import msgpack
 
 from vmpool import errors, limits
 from vmpool.agent.call_id import CallId
-from vmpool.client import wire
 from vmpool.host.tasks import Tasks
+from vmpool.rpc import wire
 from vmpool.service.api.context import Context
 from vmpool.service.api.dispatch import Api
 from vmpool.service.caller import Caller

@@ -6,8 +6,8 @@ from contextlib import suppress
 
 from starlette.websockets import WebSocket, WebSocketDisconnect
 
-from vmpool.client.wire import MESSAGE_BYTES
 from vmpool.fronts.rpc import Connection, RpcFront
+from vmpool.rpc.wire import MESSAGE_BYTES
 
 
 class _Transport(asyncio.Transport):

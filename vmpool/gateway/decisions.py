@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable
 
 from vmpool.gateway.messages import Decision
-from vmpool.host.bucket import Bucket
+from vmpool.host.token_bucket import TokenBucket
 
 _PER_S, _BURST = 10, 200
 _REPEAT_S = 60
@@ -19,7 +19,7 @@ class DecisionReporter:
     def __init__(self, sandbox_id: str, report: Callable[[Decision], None]) -> None:
         self._sandbox_id = sandbox_id
         self._report = report
-        self._rate_limit = Bucket(_PER_S, _BURST)
+        self._rate_limit = TokenBucket(_PER_S, _BURST)
         self._reported_at: dict[tuple[str, str | None], float] = {}
         self._skipped = 0
 

@@ -142,12 +142,10 @@ class Gateway:
         session = SandboxSession(Outbound(enforcer), lambda: report(messages.TunnelDropped(sandbox_id)))
         self._sessions[sandbox_id] = session
         self._set_policy(sandbox_id, policy)
-        if "knocks" in fds:
-            os.close(fds["knocks"])
+        if "tunnel" in fds:
+            os.close(fds["tunnel"])
         if "connections" in fds:
-            session.watch_tap(
-                socket.socket(fileno=fds["connections"]), socket.socket(fileno=fds["questions"])
-            )
+            session.watch_tap(socket.socket(fileno=fds["connections"]), socket.socket(fileno=fds["dns"]))
 
     def _detach(self, sandbox_id: str) -> None:
         self._inbound_reported_at.pop(sandbox_id, None)

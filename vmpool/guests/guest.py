@@ -14,7 +14,7 @@ from vmpool.agent.connection import Channel
 from vmpool.agent.link import AgentLink
 from vmpool.errors import AtCapacity, HostError, SandboxGone, VmpoolError
 from vmpool.guests.egress import EgressFds
-from vmpool.host.tasks import in_thread, to_the_end
+from vmpool.host.tasks import in_thread, uncancellable
 from vmpool.runtimes.interface import MachineSpec, Runtime
 from vmpool.runtimes.machine import Machine
 from vmpool.runtimes.selection import RUNTIMES
@@ -115,7 +115,7 @@ class Guest:
         task = asyncio.create_task(self._after_lowering(work))
         self._exclusive = task
         try:
-            await to_the_end(asyncio.wait([task]))
+            await uncancellable(asyncio.wait([task]))
         finally:
             self._exclusive = None
         if task.cancelled() or task.exception():

@@ -14,7 +14,7 @@ from vmpool.guests.guest import Guest
 from vmpool.guests.reaper import Reaper
 from vmpool.guests.restorer import Grants, Restorer
 from vmpool.host.cpu import cpu_identity, cpu_mismatch
-from vmpool.host.tasks import in_thread, to_the_end
+from vmpool.host.tasks import in_thread, uncancellable
 from vmpool.runtimes.selection import RUNTIMES
 from vmpool.saved.artifacts import ArtifactStore
 from vmpool.saved.origin import Origin
@@ -115,7 +115,9 @@ class GuestStarter:
             if any(guest.ended for guest in guests):
                 raise HostError("Cannot fork the sandbox: a copy stopped as it started. Try again.")
         except BaseException as error:
-            await to_the_end(asyncio.gather(*(self._reaper.remove(guest, awaited=True) for guest in guests)))
+            await uncancellable(
+                asyncio.gather(*(self._reaper.remove(guest, awaited=True) for guest in guests))
+            )
             raise error.exceptions[0] if isinstance(error, ExceptionGroup) else error from None
         return guests
 

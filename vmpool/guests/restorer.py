@@ -12,7 +12,7 @@ from vmpool.config import Config, PoolConfig
 from vmpool.errors import HostError, SandboxGone, host_error
 from vmpool.gateway.settings import guest_settings
 from vmpool.guests.guest import Guest
-from vmpool.host.tasks import to_the_end
+from vmpool.host.tasks import uncancellable
 from vmpool.runtimes.machine import Machine
 from vmpool.saved.artifacts import ArtifactStore
 from vmpool.saved.origin import Origin
@@ -176,7 +176,7 @@ class Restorer:
             except OSError as error:
                 raise host_error(error, "start a sandbox") from None
         except BaseException:
-            await to_the_end((start.guest or start.machine).remove())
+            await uncancellable((start.guest or start.machine).remove())
             raise
 
 

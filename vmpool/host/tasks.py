@@ -12,7 +12,7 @@ T = TypeVar("T")
 log = logging.getLogger(__name__)
 
 
-async def to_the_end(work: Awaitable[T]) -> T:
+async def uncancellable(work: Awaitable[T]) -> T:
     """Waits for `work` through any cancellation, and only then passes the cancellation on."""
     future = asyncio.ensure_future(work)
     cancelled = None
@@ -60,7 +60,7 @@ def start_thread(function: Callable[[], T]) -> asyncio.Future[T]:
 
 async def in_thread(function: Callable[[], T]) -> T:
     """A cancelled caller waits for the thread, so that its clean-up sees all that the thread made."""
-    return await to_the_end(start_thread(function))
+    return await uncancellable(start_thread(function))
 
 
 async def until(condition: Callable[[], bool], every_s: float = 0.005) -> None:

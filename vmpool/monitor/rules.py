@@ -5,7 +5,7 @@ import itertools
 import re
 import time
 
-from vmpool.host.bucket import Bucket
+from vmpool.host.token_bucket import TokenBucket
 from vmpool.monitor.events import Event
 from vmpool.monitor.messages import RuleSettings
 
@@ -44,7 +44,7 @@ class _RuleState:
     def __init__(self) -> None:
         self.recent: dict[object, float] = {}
         self.alerted: set[int] = set()
-        self.alerts = Bucket(_ALERTS_PER_S, _ALERT_BURST)
+        self.alerts = TokenBucket(_ALERTS_PER_S, _ALERT_BURST)
         self.quiet_until = 0.0
 
 

@@ -10,7 +10,7 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 
-from vmpool.host.bucket import Bucket
+from vmpool.host.token_bucket import TokenBucket
 from vmpool.monitor.events import Event
 from vmpool.monitor.linux_audit import AuditReader
 from vmpool.monitor.messages import Alert, EventsLost, ProgramStarted, Report, SourceClosed
@@ -38,7 +38,7 @@ class SandboxWatcher:
         self._loop = asyncio.get_running_loop()
         self._reader: SentryReader | AuditReader | None = None
         self._timer: asyncio.TimerHandle | None = None
-        self._rate_limit = Bucket(events_per_s, _BURST_S * events_per_s)
+        self._rate_limit = TokenBucket(events_per_s, _BURST_S * events_per_s)
         self._programs: set[int] = set()
         self._read_count = self._malformed = 0
         self._flood_noted = False

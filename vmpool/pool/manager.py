@@ -13,7 +13,7 @@ from vmpool.errors import BadRequest, HostError, VmpoolError
 from vmpool.guests.burst_gate import BurstGate
 from vmpool.guests.guest import Guest
 from vmpool.guests.reaper import Reaper
-from vmpool.host.tasks import in_thread, to_the_end
+from vmpool.host.tasks import in_thread, uncancellable
 from vmpool.pool.pool import Pool
 from vmpool.pool.source import PoolSource, open_source
 from vmpool.pool.template import TemplateRestorer
@@ -136,7 +136,7 @@ class PoolManager:
         endings = self._switch(config, opened)
         commit()
         try:
-            await to_the_end(asyncio.gather(*endings))
+            await uncancellable(asyncio.gather(*endings))
         finally:
             for source in retired:
                 source.release()

@@ -16,7 +16,7 @@ from pathlib import Path
 from vmpool.errors import HostError, host_error
 from vmpool.host.cpu import cpu_identity
 from vmpool.host.files import flush_directory, flush_files
-from vmpool.host.tasks import Tasks, in_thread, to_the_end
+from vmpool.host.tasks import Tasks, in_thread, uncancellable
 from vmpool.saved.artifacts import ArtifactRef, ArtifactStore, Damaged
 from vmpool.saved.checksums import checksum
 from vmpool.saved.lease import Lease
@@ -221,7 +221,7 @@ class SavedStore:
 
     async def close(self) -> None:
         """Waits for the deletions that are under way."""
-        await to_the_end(self._deletions.wait())
+        await uncancellable(self._deletions.wait())
 
     def _add(self, key: str, saved: Saved) -> None:
         self._entries[key] = saved

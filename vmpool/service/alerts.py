@@ -15,8 +15,7 @@ from vmpool.config.fields import is_loopback
 from vmpool.host.tasks import Tasks, start_thread
 from vmpool.service.lifecycle.manager import SandboxManager
 from vmpool.service.lifecycle.quarantine import quarantine
-from vmpool.service.lifecycle.sandbox import Sandbox
-from vmpool.service.lifecycle.tombstone import Cause
+from vmpool.service.sandboxes.sandbox import Cause, Sandbox
 
 log = logging.getLogger(__name__)
 

@@ -7,7 +7,7 @@ from vmpool.errors import NotAllowed
 from vmpool.host.streams import Streams, streams_of
 from vmpool.service.auth.keys import Credential
 from vmpool.service.caller import Caller
-from vmpool.service.lifecycle.table import no_such_sandbox
+from vmpool.service.sandboxes.table import no_such_sandbox
 from vmpool.service.service import Service
 from vmpool.service.state import LocalState
 

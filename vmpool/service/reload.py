@@ -10,9 +10,9 @@ from vmpool.config.reloading import keep_fixed_keys
 from vmpool.errors import VmpoolError, going_away
 from vmpool.host.tasks import Tasks, in_thread
 from vmpool.pool.manager import PoolManager
-from vmpool.service.gateway_client import GatewayClient
-from vmpool.service.monitor_client import MonitorClient
 from vmpool.service.peers import Peers
+from vmpool.service.sidecars.gateway_client import GatewayClient
+from vmpool.service.sidecars.monitor_client import MonitorClient
 from vmpool.service.state import LocalState
 
 log = logging.getLogger(__name__)

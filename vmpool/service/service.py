@@ -17,23 +17,22 @@ from vmpool.saved.catalog import SnapshotCatalog
 from vmpool.service.admission import Admission
 from vmpool.service.alerts import Alerts
 from vmpool.service.auth.keys import Credential
-from vmpool.service.baselines import Baselines
 from vmpool.service.caller import DAEMON, Caller
-from vmpool.service.gateway_client import GatewayClient
 from vmpool.service.lifecycle import eviction, recovery
 from vmpool.service.lifecycle.create import SandboxFactory
 from vmpool.service.lifecycle.fork import Forker
 from vmpool.service.lifecycle.manager import SandboxManager
-from vmpool.service.lifecycle.sandbox import Sandbox
 from vmpool.service.lifecycle.save_queue import SaveQueue
 from vmpool.service.lifecycle.saver import Saver
 from vmpool.service.lifecycle.snapshots import Snapshots
-from vmpool.service.lifecycle.tombstone import Cause
-from vmpool.service.monitor_client import MonitorClient
 from vmpool.service.peers import Peers
 from vmpool.service.reload import Reloader
+from vmpool.service.sandboxes.sandbox import Cause, Sandbox
+from vmpool.service.sidecars.baselines import Baselines
+from vmpool.service.sidecars.gateway_client import GatewayClient
+from vmpool.service.sidecars.monitor_client import MonitorClient
+from vmpool.service.sidecars.urls import Urls
 from vmpool.service.state import LocalState
-from vmpool.service.urls import Urls
 
 log = logging.getLogger(__name__)
 

@@ -8,9 +8,9 @@ from vmpool.saved.store import SavedStore
 from vmpool.service.auth.authenticator import Authenticator
 from vmpool.service.auth.keys import SandboxKeys
 from vmpool.service.auth.tokens import Tokens
-from vmpool.service.lifecycle.table import SandboxTable
 from vmpool.service.phase import DaemonPhase
 from vmpool.service.quotas import Quotas, RateLimiter
+from vmpool.service.sandboxes.table import SandboxTable
 from vmpool.service.store import Store
 
 

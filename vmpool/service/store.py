@@ -5,12 +5,12 @@ import os
 import sqlite3
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from vmpool.errors import HostError, disk_full, host_error
-from vmpool.saved.lease import Lease
-from vmpool.service.lifecycle.tombstone import Tombstone
+from vmpool.errors import HostError, SandboxGone, disk_full, host_error
+from vmpool.saved.lease import Holder, Lease
 
 _KEPT_TOMBSTONES = 10_000
 
@@ -57,6 +57,27 @@ _MIGRATIONS = [
         "CREATE TABLE members (tag TEXT PRIMARY KEY, report TEXT NOT NULL)",
     ],
 ]
+
+
+@dataclass(frozen=True)
+class Tombstone:
+    """Lets a late caller learn why a sandbox ended. Its fields are keys in state.db."""
+
+    id: str
+    tenant: str
+    pool: str
+    labels: dict[str, str]
+    reason: str
+    detail: str
+    keys: dict[str, Holder] = field(default_factory=dict)
+
+    def as_error(self) -> SandboxGone:
+        """Returns the error for a call to the sandbox."""
+        return SandboxGone(
+            f"Sandbox {self.id} is gone: {self.detail}. "
+            "Its variables and files are lost; create a new sandbox.",
+            self.reason,
+        )
 
 
 class Store:

@@ -23,12 +23,12 @@ from tests.support.e2b import http_to, settings_of
 from tests.support.guest import output_of, running, value_of
 from tests.support.mcp import ask, over_http, over_stdio
 from vmpool import BadRequest, FileError, NotAllowed, SandboxGone
-from vmpool.client import wire
 from vmpool.client.call import raw
 from vmpool.cluster import certificates
 from vmpool.cluster.secret import Secret
 from vmpool.config import split_address
 from vmpool.deadlines import SCALE
+from vmpool.rpc import wire
 
 pytestmark = pytest.mark.slow
 

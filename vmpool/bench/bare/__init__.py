@@ -6,10 +6,10 @@ They get the same images and limits as vmpool's sandboxes, and share none of its
 from vmpool.bench.bare.firecracker import BareFirecracker
 from vmpool.bench.bare.guest import BareRuntime
 from vmpool.bench.bare.gvisor import BareGvisor
-from vmpool.bench.rig import Rig
+from vmpool.bench.harness import Harness
 
 
-def bare_runtime(rig: Rig) -> BareRuntime:
-    return (BareGvisor if rig.pool.runtime == "gvisor" else BareFirecracker)(
-        rig.config, rig.source.spec, rig.home
+def bare_runtime(harness: Harness) -> BareRuntime:
+    return (BareGvisor if harness.pool.runtime == "gvisor" else BareFirecracker)(
+        harness.config, harness.source.spec, harness.home
     )

@@ -159,13 +159,13 @@ class Exchange:
 
     @contextmanager
     def kept_alive(self, every_s: float, sign: bytes) -> Iterator[None]:
-        async def show_life() -> None:
+        async def heartbeat() -> None:
             while True:
                 await asyncio.sleep(every_s)
                 if self.has_begun:
                     await self.write(sign)
 
-        task = asyncio.create_task(show_life())
+        task = asyncio.create_task(heartbeat())
         try:
             yield
         finally:

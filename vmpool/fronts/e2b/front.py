@@ -18,8 +18,8 @@ from vmpool.fronts.gate import HostCheck, Refusal
 from vmpool.service.api.dispatch import Api
 from vmpool.service.auth import tokens
 from vmpool.service.auth.keys import Credential
-from vmpool.service.lifecycle.sandbox import is_paused
-from vmpool.service.lifecycle.table import no_such_sandbox
+from vmpool.service.sandboxes.sandbox import is_paused
+from vmpool.service.sandboxes.table import no_such_sandbox
 
 log = logging.getLogger(__name__)
 

@@ -2,6 +2,7 @@
 
 import base64
 import re
+from collections.abc import Mapping
 from typing import Any
 
 from mcp.types import CallToolResult, ContentBlock, ImageContent, TextContent
@@ -51,7 +52,7 @@ def _display_text(bundle: dict[str, Any]) -> str:
     return str(next((bundle[mime_type] for mime_type in preferred if mime_type in bundle), plain))
 
 
-def _displays(result: dict[str, Any], notes: list[str]) -> tuple[str, list[ContentBlock]]:
+def _displays(result: Mapping[str, Any], notes: list[str]) -> tuple[str, list[ContentBlock]]:
     texts: list[str] = []
     images: list[ContentBlock] = []
     room, left_out = IMAGE_BYTES, 0
@@ -83,7 +84,7 @@ def _error_text(error: dict[str, Any] | None) -> str:
     return f"{_shorten(error['traceback'])}{_shorten(error['message'])}"
 
 
-def work_result(result: dict[str, Any], *more_notes: str) -> CallToolResult:
+def work_result(result: Mapping[str, Any], *more_notes: str) -> CallToolResult:
     """The guest's own text comes first. What vmpool says about it is a block apart, never glued on."""
     notes = [*result["notes"], *more_notes]
     shown, images = _displays(result, notes)

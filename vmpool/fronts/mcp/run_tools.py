@@ -1,9 +1,11 @@
 """The tools that run code and manage sandboxes. Each docstring is what the model reads."""
 
-from typing import Annotated, Any, Literal
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from typing import Annotated, Literal
 
 from mcp.types import CallToolResult
-from pydantic import Field
+from pydantic import Field, ValidationError
 
 from vmpool.client.call import raw
 from vmpool.errors import BadRequest
@@ -11,6 +13,8 @@ from vmpool.fronts.mcp import render
 from vmpool.fronts.mcp.backend import Backend
 from vmpool.limits import MAX_FORKS
 from vmpool.policy.rules import in_words
+from vmpool.rpc.requests import Run, RunCode, RunCommand, explained
+from vmpool.rpc.results import CellResult, CommandResult, JobSummary
 
 Timeout = Annotated[float, Field(gt=0)] | None
 
@@ -36,8 +40,18 @@ class RunTools:
         images come back. Has numpy, pandas, matplotlib and Node.js. Network access is limited.
         {default_sandbox} Set background for anything that may take a minute.
         Example: {"code": "6 * 7"}"""
-        parameters = {"code": code, "language": language, "image_bytes": render.IMAGE_BYTES}
-        return await self._run("run_code", sandbox_id, background, timeout_s=timeout_s, **parameters)
+        async with self._sandbox(sandbox_id, background) as sandbox:
+            request = RunCode(
+                sandbox=sandbox,
+                code=code.encode(errors="replace"),
+                language=language,
+                timeout_s=timeout_s,
+                background=background,
+                image_bytes=render.IMAGE_BYTES,
+                max_output_bytes=render.STREAM_BYTES,
+                keep_if_cut_s=_KEEP_IF_CUT_S,
+            )
+            return await self._run("run_code", request)
 
     async def run_command(
         self,
@@ -49,27 +63,40 @@ class RunTools:
     ) -> CallToolResult:
         """Run a script in a new bash, in the same sandbox as run_code. Set background for servers and
         long work. Example: {"command": "ls -l"}"""
-        return await self._run(
-            "run_command", sandbox_id, background, command=command, cwd=cwd, timeout_s=timeout_s
-        )
+        async with self._sandbox(sandbox_id, background) as sandbox:
+            request = RunCommand(
+                sandbox=sandbox,
+                command=command.encode(errors="replace"),
+                cwd=None if cwd is None else cwd.encode(errors="replace"),
+                timeout_s=timeout_s,
+                background=background,
+                max_output_bytes=render.STREAM_BYTES,
+                keep_if_cut_s=_KEEP_IF_CUT_S,
+            )
+            return await self._run("run_command", request)
 
-    async def _run(
-        self, method: str, sandbox_id: str | None, background: bool, **parameters: Any
-    ) -> CallToolResult:
+    @asynccontextmanager
+    async def _sandbox(self, sandbox_id: str | None, background: bool) -> AsyncIterator[str | None]:
+        """Gives the sandbox that work is for, and words a request that is past a limit."""
         async with self._backend.sandbox(sandbox_id) as sandbox:
             if background and sandbox is None:
                 raise BadRequest(
                     "A job needs a sandbox that lasts. Call create_sandbox, and pass its sandbox_id."
                 )
-            bounds = {"max_output_bytes": render.STREAM_BYTES, "keep_if_cut_s": _KEEP_IF_CUT_S}
-            result = await self._backend.send(
-                raw(method, sandbox=sandbox, background=background, **bounds, **parameters)
-            )
-        if background:
+            try:
+                yield sandbox
+            except ValidationError as error:
+                raise explained(error) from None
+
+    async def _run(self, method: str, request: Run) -> CallToolResult:
+        call = raw(method, **request.model_dump(exclude_unset=True))
+        if request.background:
+            job: JobSummary = await self._backend.send(call)
             return render.text_result(
-                f"Started job_id={sandbox}.{result['number']}. Use job to wait for its output."
+                f"Started job_id={request.sandbox}.{job['number']}. Use job to wait for its output."
             )
-        if sandbox is not None:
+        result: CellResult | CommandResult = await self._backend.send(call)
+        if request.sandbox is not None:
             return render.work_result(result)
         if kept := result.get("sandbox_id"):
             return render.work_result(

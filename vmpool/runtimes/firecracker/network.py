@@ -89,6 +89,6 @@ def open_listeners() -> dict[str, int]:
         connections.setsockopt(socket.SOL_IP, socket.IP_TRANSPARENT, 1)
         connections.bind((TAP_ADDRESS, _GATEWAY_PORT))
         connections.listen(256)
-        questions = opened.enter_context(socket.socket(type=socket.SOCK_DGRAM))
-        questions.bind((TAP_ADDRESS, _DNS_PORT))
-        return {"connections": connections.detach(), "questions": questions.detach()}
+        dns = opened.enter_context(socket.socket(type=socket.SOCK_DGRAM))
+        dns.bind((TAP_ADDRESS, _DNS_PORT))
+        return {"connections": connections.detach(), "dns": dns.detach()}

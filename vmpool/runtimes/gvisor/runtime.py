@@ -153,7 +153,7 @@ class Gvisor:
 
     @staticmethod
     async def open_egress(machine: Machine, into: dict[str, int]) -> None:
-        into["knocks"] = os.open(machine.directory / bundle.TUNNEL / _FROM_GUEST, os.O_RDWR | os.O_NONBLOCK)
+        into["tunnel"] = os.open(machine.directory / bundle.TUNNEL / _FROM_GUEST, os.O_RDWR | os.O_NONBLOCK)
 
     async def open_events(self, machine: Machine, afresh: bool) -> None:
         if not machine.events:

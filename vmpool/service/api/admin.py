@@ -17,9 +17,9 @@ from vmpool.service.api.method import Audit, Route, method
 from vmpool.service.api.views import matching
 from vmpool.service.lifecycle.manager import SandboxManager
 from vmpool.service.lifecycle.quarantine import quarantine
-from vmpool.service.lifecycle.sandbox import Sandbox
-from vmpool.service.monitor_client import MonitorClient
 from vmpool.service.reload import Reloader
+from vmpool.service.sandboxes.sandbox import Sandbox
+from vmpool.service.sidecars.monitor_client import MonitorClient
 from vmpool.service.state import LocalState
 from vmpool.text import printable
 

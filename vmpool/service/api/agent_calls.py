@@ -11,10 +11,10 @@ from vmpool.errors import BadRequest
 from vmpool.rpc.results import JobSummary, WorkResult
 from vmpool.service.api import results
 from vmpool.service.api.context import Context
-from vmpool.service.gateway_client import GatewayClient
 from vmpool.service.lifecycle.manager import SandboxManager
-from vmpool.service.lifecycle.sandbox import R, Sandbox
-from vmpool.service.monitor_client import MonitorClient
+from vmpool.service.sandboxes.sandbox import R, Sandbox
+from vmpool.service.sidecars.gateway_client import GatewayClient
+from vmpool.service.sidecars.monitor_client import MonitorClient
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,7 @@ from vmpool.service.api.agent_calls import WorkHandlers
 from vmpool.service.api.collector import MAX_EVENT_BYTES, Collector
 from vmpool.service.api.context import Context
 from vmpool.service.api.method import Audit, method
-from vmpool.service.lifecycle.sandbox import Sandbox
+from vmpool.service.sandboxes.sandbox import Sandbox
 
 _SPARE_CALLS = 8
 
@@ -161,7 +161,7 @@ class ProcessHandlers(WorkHandlers):
             return context.emit("event", parse_record(DETAILED_EVENT, data))
 
         # Else no call would be left with which to end one of them.
-        if sandbox.guest.link.free_places <= _SPARE_CALLS:
+        if sandbox.guest.link.free_slots <= _SPARE_CALLS:
             most = MAX_OPERATIONS - _SPARE_CALLS
             raise AtCapacity(f"The sandbox is at its limit of {most} streams at once. Disconnect from one.")
         wait_s = self.config.now.limits.max_lifetime_s

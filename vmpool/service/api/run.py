@@ -18,8 +18,7 @@ from vmpool.service.api.collector import Collector
 from vmpool.service.api.context import Context
 from vmpool.service.api.method import Audit, Route, method
 from vmpool.service.lifecycle.create import SandboxFactory
-from vmpool.service.lifecycle.sandbox import Running, Sandbox
-from vmpool.service.lifecycle.tombstone import Cause
+from vmpool.service.sandboxes.sandbox import Cause, Running, Sandbox
 
 Result = TypeVar("Result", CellResult, CommandResult)
 Kind = Literal["cell", "command"]

@@ -15,14 +15,13 @@ from vmpool.service.api.context import Context
 from vmpool.service.api.method import Audit, Route, method
 from vmpool.service.api.views import Views
 from vmpool.service.auth.keys import key_of
-from vmpool.service.gateway_client import GatewayClient
 from vmpool.service.lifecycle.create import SandboxFactory, check_timeout
 from vmpool.service.lifecycle.fork import Forker
 from vmpool.service.lifecycle.manager import SandboxManager
-from vmpool.service.lifecycle.sandbox import Sandbox, is_paused
-from vmpool.service.lifecycle.tombstone import Cause
+from vmpool.service.sandboxes.sandbox import Cause, Sandbox, is_paused
+from vmpool.service.sidecars.gateway_client import GatewayClient
+from vmpool.service.sidecars.urls import Urls
 from vmpool.service.state import LocalState
-from vmpool.service.urls import Urls
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ from vmpool.service.api.context import Context
 from vmpool.service.api.method import Audit, method
 from vmpool.service.api.views import describe_snapshot
 from vmpool.service.lifecycle.snapshots import Snapshots
-from vmpool.service.lifecycle.table import SandboxTable
+from vmpool.service.sandboxes.table import SandboxTable
 
 
 @dataclass(frozen=True)

@@ -16,11 +16,11 @@ from vmpool.service.admission import Admission
 from vmpool.service.api.context import Context
 from vmpool.service.api.method import Audit, Route, method
 from vmpool.service.api.views import Views, matching
-from vmpool.service.gateway_client import GatewayClient
-from vmpool.service.lifecycle.sandbox import Sandbox
-from vmpool.service.monitor_client import MonitorClient
+from vmpool.service.sandboxes.sandbox import Sandbox
+from vmpool.service.sidecars.gateway_client import GatewayClient
+from vmpool.service.sidecars.monitor_client import MonitorClient
+from vmpool.service.sidecars.urls import Urls
 from vmpool.service.state import LocalState
-from vmpool.service.urls import Urls
 
 _KEPT_SAMPLES = 60
 _CPU_WINDOW_S = 0.2

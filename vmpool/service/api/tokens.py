@@ -12,8 +12,8 @@ from vmpool.service.api.context import Context
 from vmpool.service.api.method import Audit, Route, method
 from vmpool.service.auth.tokens import Tokens, rights_of
 from vmpool.service.caller import Caller
-from vmpool.service.lifecycle.table import SandboxTable
 from vmpool.service.peers import Peers
+from vmpool.service.sandboxes.table import SandboxTable
 
 _MINTED_TTL_S = 900
 

@@ -7,9 +7,9 @@ from vmpool.errors import NotAllowed
 from vmpool.rpc.requests import Filter
 from vmpool.saved.store import Saved
 from vmpool.service.caller import Caller
-from vmpool.service.gateway_client import GatewayClient
-from vmpool.service.lifecycle.sandbox import Paused, Sandbox
-from vmpool.service.lifecycle.table import SandboxTable
+from vmpool.service.sandboxes.sandbox import Paused, Sandbox
+from vmpool.service.sandboxes.table import SandboxTable
+from vmpool.service.sidecars.gateway_client import GatewayClient
 
 _SHOWN = (
     *("id", "tenant", "pool", "labels", "alias", "created_at", "idle_timeout_s", "memory_mib", "disk_mib"),

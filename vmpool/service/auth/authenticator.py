@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from vmpool.audit.log import AuditLog
 from vmpool.config import LiveConfig
 from vmpool.errors import HostError, NotAllowed
-from vmpool.host.bucket import Bucket
+from vmpool.host.token_bucket import TokenBucket
 from vmpool.limits import MAX_TOKEN_BYTES
 from vmpool.service.auth.keys import PREFIX, SandboxKeys
 from vmpool.service.auth.tokens import Tokens
@@ -29,7 +29,7 @@ class Authenticator:
         self._tokens = tokens
         self._keys = keys
         self._audit = audit
-        self._refusals = Bucket(1, 100)
+        self._refusals = TokenBucket(1, 100)
         self._issuer: JwtVerifier | None = None
         self._live: dict[str, set[asyncio.Timeout]] = {}
         self._recheck: asyncio.TimerHandle | None = None

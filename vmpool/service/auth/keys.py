@@ -16,7 +16,7 @@ from vmpool.limits import MAX_KEYS
 from vmpool.saved.lease import Holder
 from vmpool.service.auth.tokens import Tokens, stored_hash
 from vmpool.service.caller import Caller
-from vmpool.service.lifecycle.table import SandboxTable
+from vmpool.service.sandboxes.table import SandboxTable
 
 PREFIX = "vmk_"
 

@@ -17,11 +17,11 @@ from vmpool.saved.origin import Sizes
 from vmpool.service.admission import Admission, Resources
 from vmpool.service.auth.keys import with_key
 from vmpool.service.caller import Caller
-from vmpool.service.gateway_client import GatewayClient
 from vmpool.service.lifecycle.manager import SandboxManager
-from vmpool.service.lifecycle.sandbox import Sandbox
 from vmpool.service.lifecycle.snapshots import Snapshots
-from vmpool.service.monitor_client import MonitorClient
+from vmpool.service.sandboxes.sandbox import Sandbox
+from vmpool.service.sidecars.gateway_client import GatewayClient
+from vmpool.service.sidecars.monitor_client import MonitorClient
 from vmpool.service.state import LocalState
 from vmpool.text import printable
 

@@ -8,9 +8,8 @@ from contextlib import suppress
 from vmpool.host.tasks import in_thread
 from vmpool.service.admission import Admission
 from vmpool.service.lifecycle.manager import SandboxManager
-from vmpool.service.lifecycle.sandbox import Frozen, Paused, Sandbox
-from vmpool.service.lifecycle.table import SandboxTable
-from vmpool.service.lifecycle.tombstone import Cause
+from vmpool.service.sandboxes.sandbox import Cause, Frozen, Paused, Sandbox
+from vmpool.service.sandboxes.table import SandboxTable
 
 log = logging.getLogger(__name__)
 

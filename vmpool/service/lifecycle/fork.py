@@ -14,16 +14,15 @@ from vmpool.guests.guest import Guest
 from vmpool.guests.reaper import Reaper
 from vmpool.guests.restore import GuestStarter
 from vmpool.guests.save import saved_into
-from vmpool.host.tasks import to_the_end
+from vmpool.host.tasks import uncancellable
 from vmpool.rpc.requests import Fork
 from vmpool.saved.lease import Lease
 from vmpool.service.admission import Admission, Resources
 from vmpool.service.auth.keys import with_key
 from vmpool.service.caller import Caller
 from vmpool.service.lifecycle.manager import SandboxManager
-from vmpool.service.lifecycle.sandbox import Sandbox
 from vmpool.service.lifecycle.save_queue import SaveQueue
-from vmpool.service.lifecycle.tombstone import Cause
+from vmpool.service.sandboxes.sandbox import Cause, Sandbox
 from vmpool.service.state import LocalState
 
 
@@ -71,7 +70,7 @@ class Forker:
         async def save(directory: Path) -> None:
             # This takes the parent's lock over, so that its calls need not wait for the copies.
             async with locked.pop_all(), self.queue.admitted(parent, lasting=False):
-                await to_the_end(parent.exclusively(partial(write, directory)))
+                await uncancellable(parent.exclusively(partial(write, directory)))
 
         async with AsyncExitStack() as locked:
             await locked.enter_async_context(self.manager.running(caller, parent))

@@ -17,17 +17,16 @@ from vmpool.errors import CallInterrupted, HostError, SandboxGone, VmpoolError, 
 from vmpool.guests.guest import Guest
 from vmpool.guests.reaper import Reaper
 from vmpool.guests.restore import AS_SAVED, GuestStarter, RestoreOptions
-from vmpool.host.tasks import Tasks, to_the_end
+from vmpool.host.tasks import Tasks, uncancellable
 from vmpool.saved.lease import Lease
 from vmpool.saved.store import Saved
 from vmpool.service.admission import Admission, Resources
 from vmpool.service.caller import Caller
-from vmpool.service.gateway_client import GatewayClient
 from vmpool.service.lifecycle.records import record_end, record_start
-from vmpool.service.lifecycle.sandbox import Ended, Frozen, Paused, Running, Sandbox, State, is_paused
 from vmpool.service.lifecycle.saver import Saver
-from vmpool.service.lifecycle.tombstone import Cause
-from vmpool.service.monitor_client import MonitorClient
+from vmpool.service.sandboxes.sandbox import Cause, Ended, Frozen, Paused, Running, Sandbox, State, is_paused
+from vmpool.service.sidecars.gateway_client import GatewayClient
+from vmpool.service.sidecars.monitor_client import MonitorClient
 from vmpool.service.state import LocalState
 
 log = logging.getLogger(__name__)
@@ -119,7 +118,7 @@ class SandboxManager:
             if isinstance(state, Paused):
                 if caller.by_key and not sandbox.lease.keys_wake:
                     raise is_paused(sandbox.id)
-                await to_the_end(self._resume(sandbox, state.saved, options))
+                await uncancellable(self._resume(sandbox, state.saved, options))
                 sandbox.lease.check_not_quarantined()
             yield isinstance(state, Paused)
 
@@ -131,7 +130,7 @@ class SandboxManager:
         A paused sandbox stays paused. `change` may raise, and may be called again if the lease changes.
         """
         async with sandbox.lock:
-            await to_the_end(self.update_locked(sandbox, change))
+            await uncancellable(self.update_locked(sandbox, change))
 
     async def update_locked(self, sandbox: Sandbox, change: Callable[[Lease], Lease]) -> None:
         """Does as `update` does, for a caller that holds the lock."""
@@ -190,7 +189,7 @@ class SandboxManager:
             if not (sandbox.resident and sandbox.lease.quarantine):
                 return None
             try:
-                await to_the_end(self._thaw(sandbox))
+                await uncancellable(self._thaw(sandbox))
                 await self._pause(sandbox, urgent=True)
             except VmpoolError as error:
                 if not sandbox.resident:
@@ -210,7 +209,7 @@ class SandboxManager:
             await self.update_locked(sandbox, lambda lease: replace(lease, quarantine=None))
 
         async with sandbox.lock:
-            await to_the_end(run_and_release())
+            await uncancellable(run_and_release())
 
     # Ending
 
@@ -351,7 +350,7 @@ class SandboxManager:
                 error = sandbox.lease.quarantined()
             return self._remove_machine(sandbox, Paused(saved), error, awaited=True)
 
-        await to_the_end(self._saver.pause(sandbox, urgent, on_saved))
+        await uncancellable(self._saver.pause(sandbox, urgent, on_saved))
 
     async def _resume(self, sandbox: Sandbox, saved: Saved, options: RestoreOptions) -> None:
         with self._admission.reserve(sandbox.lease.tenant, Resources.of(sandbox.origin), resuming=True):

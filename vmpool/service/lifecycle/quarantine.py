@@ -5,9 +5,9 @@ from collections.abc import Iterable
 from contextlib import suppress
 
 from vmpool.errors import SandboxGone
-from vmpool.host.tasks import to_the_end
+from vmpool.host.tasks import uncancellable
 from vmpool.service.lifecycle.manager import SandboxManager
-from vmpool.service.lifecycle.sandbox import Sandbox
+from vmpool.service.sandboxes.sandbox import Sandbox
 
 
 async def quarantine(
@@ -21,5 +21,5 @@ async def quarantine(
             await manager.cut_network(sandbox, why, quarantine=True)
             outcomes[sandbox.id] = await manager.save_evidence(sandbox)
 
-    await to_the_end(asyncio.gather(*map(one, sandboxes)))
+    await uncancellable(asyncio.gather(*map(one, sandboxes)))
     return outcomes

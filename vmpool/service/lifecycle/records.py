@@ -7,8 +7,8 @@ from vmpool.audit.log import AuditLog
 from vmpool.errors import HostError
 from vmpool.saved.lease import Lease
 from vmpool.saved.origin import Origin
-from vmpool.service.lifecycle.tombstone import Cause, Tombstone
-from vmpool.service.store import Store
+from vmpool.service.sandboxes.sandbox import Cause
+from vmpool.service.store import Store, Tombstone
 
 log = logging.getLogger(__name__)
 

@@ -9,12 +9,11 @@ from vmpool.guests.guest import Guest
 from vmpool.runtimes.machine import Machine
 from vmpool.saved.origin import Origin
 from vmpool.saved.store import paused_key
-from vmpool.service.gateway_client import GatewayClient
 from vmpool.service.lifecycle.manager import SandboxManager
 from vmpool.service.lifecycle.records import record_end
-from vmpool.service.lifecycle.sandbox import Paused, Running, Sandbox
-from vmpool.service.lifecycle.tombstone import Cause
-from vmpool.service.monitor_client import MonitorClient
+from vmpool.service.sandboxes.sandbox import Cause, Paused, Running, Sandbox
+from vmpool.service.sidecars.gateway_client import GatewayClient
+from vmpool.service.sidecars.monitor_client import MonitorClient
 from vmpool.service.state import LocalState
 
 log = logging.getLogger(__name__)

@@ -13,7 +13,7 @@ from vmpool.guests.save import cost_of_saving
 from vmpool.host.tasks import in_thread
 from vmpool.runtimes.interface import SaveCost
 from vmpool.service.admission import Admission
-from vmpool.service.lifecycle.sandbox import Sandbox
+from vmpool.service.sandboxes.sandbox import Sandbox
 from vmpool.text import size
 
 _REFUSED = "Cannot save the sandbox, which is still running"

@@ -7,9 +7,9 @@ from dataclasses import dataclass, replace
 from vmpool.guests.save import saved_into
 from vmpool.saved.catalog import SnapshotCatalog
 from vmpool.saved.store import Saved, SavedStore, paused_key, snapshot_key
-from vmpool.service.lifecycle.sandbox import Sandbox
 from vmpool.service.lifecycle.save_queue import SaveQueue
 from vmpool.service.quotas import Quotas
+from vmpool.service.sandboxes.sandbox import Sandbox
 
 
 @dataclass(frozen=True)

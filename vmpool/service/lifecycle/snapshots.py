@@ -5,13 +5,13 @@ from dataclasses import dataclass
 
 from vmpool.agent.call_id import CallId
 from vmpool.errors import BadRequest, NotFound
-from vmpool.host.tasks import to_the_end
+from vmpool.host.tasks import uncancellable
 from vmpool.saved.catalog import SnapshotCatalog
 from vmpool.saved.store import Saved, SavedStore, snapshot_key
 from vmpool.service.caller import Caller
 from vmpool.service.lifecycle.manager import SandboxManager
-from vmpool.service.lifecycle.sandbox import Sandbox
 from vmpool.service.lifecycle.saver import Saver
+from vmpool.service.sandboxes.sandbox import Sandbox
 from vmpool.text import printable
 
 
@@ -33,7 +33,7 @@ class Snapshots:
             if earlier and earlier.manifest.lease.call == call_id.name:
                 return earlier
             if not self.saver.is_taken(key) and (
-                saved := await to_the_end(self.saver.snapshot(sandbox, name, call_id.name))
+                saved := await uncancellable(self.saver.snapshot(sandbox, name, call_id.name))
             ):
                 return saved
         raise BadRequest(f"There is a snapshot `{name}` already. Choose another name, or remove it.")

@@ -3,7 +3,7 @@
 import time
 
 
-class Bucket:
+class TokenBucket:
     def __init__(self, per_s: float, size: float) -> None:
         self._per_s = per_s
         self._size = self._left = size

@@ -20,10 +20,10 @@ from vmpool.gateway.settings import gateway_settings
 from vmpool.gateway.supervisor import GatewaySupervisor
 from vmpool.host.tasks import Tasks, in_thread
 from vmpool.saved.lease import Lease
-from vmpool.service.lifecycle.sandbox import Ended, Running, Sandbox
-from vmpool.service.monitor_client import MonitorClient
 from vmpool.service.peers import Peers
-from vmpool.service.policies import Policies
+from vmpool.service.sandboxes.sandbox import Ended, Running, Sandbox
+from vmpool.service.sidecars.monitor_client import MonitorClient
+from vmpool.service.sidecars.policies import Policies
 from vmpool.sidecar.control import close_all
 from vmpool.text import printable
 

@@ -38,7 +38,7 @@ class Daemon(PrivateDaemon):
         return [Cgroup(record["cgroups"]).members() for record in records]
 
 
-class Rig:
+class Harness:
     def __init__(self, config: Config, pool: PoolConfig, home: Path, quick: bool, progress: Progress) -> None:
         self.config = config
         self.home = home
@@ -75,7 +75,7 @@ class Rig:
         beside: str = "",
         **sections: Any,
     ) -> Iterator[Daemon]:
-        """Runs pools that differ from the rig's as `pools` says, each with `ready` clones and no more.
+        """Runs pools that differ from the harness's as `pools` says, each with `ready` clones and no more.
 
         One that is `beside` has a state of its own under that name, so that several can run.
         """

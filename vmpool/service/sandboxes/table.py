@@ -6,7 +6,7 @@ from vmpool.errors import SandboxGone
 from vmpool.saved.lease import Holder
 from vmpool.saved.store import SavedStore, paused_key
 from vmpool.service.caller import Caller
-from vmpool.service.lifecycle.sandbox import Sandbox
+from vmpool.service.sandboxes.sandbox import Sandbox
 from vmpool.service.store import Store
 from vmpool.text import printable
 

@@ -22,8 +22,8 @@ from vmpool.host.tasks import Tasks
 from vmpool.monitor import messages
 from vmpool.monitor.settings import monitor_settings
 from vmpool.saved.lease import Lease
-from vmpool.service.baselines import Baselines
-from vmpool.service.lifecycle.sandbox import Sandbox
+from vmpool.service.sandboxes.sandbox import Sandbox
+from vmpool.service.sidecars.baselines import Baselines
 from vmpool.sidecar.supervisor import Supervisor
 from vmpool.text import printable
 

@@ -7,7 +7,7 @@ import time
 from collections.abc import AsyncIterable, Callable, Coroutine, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from vmpool.agent.call_id import CallId
 from vmpool.agent.link import OnOutput
@@ -61,6 +61,15 @@ class Ended:
 
 
 State = Running | Paused | Frozen | Ended
+
+
+class Cause(NamedTuple):
+    """Says why a sandbox is to end."""
+
+    reason: str
+    """As `SandboxGone.reason` has it."""
+    detail: str
+    """A clause for people, such as "it was killed on request"."""
 
 
 def is_paused(sandbox_id: str) -> SandboxGone:

@@ -1,0 +1,1 @@
+"""Defines the sandbox and the table of all sandboxes. `lifecycle` changes them."""

@@ -1,0 +1,1 @@
+"""Holds the daemon's ends of the gateway and the monitor."""
