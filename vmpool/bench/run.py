@@ -60,7 +60,9 @@ def _describe_machine(harness: Harness) -> dict[str, str]:
     facts = {
         "Run": f"{time.strftime('%Y-%m-%d')}, vmpool {__version__}, Python {platform.python_version()}",
         "Host": f"{len(os.sched_getaffinity(0))} cores of {cpu}, {memory}, Linux {platform.release()}",
-        "Runtime": f"{harness.pool.runtime} {harness.source.runtime.version}, because {harness.source.choice.why}",
+        "Runtime": (
+            f"{harness.pool.runtime} {harness.source.runtime.version}, because {harness.source.choice.why}"
+        ),
         "Sandbox": f"{harness.pool.vcpus} vCPU, {harness.pool.memory_mib} MiB",
     }
     if harness.quick:

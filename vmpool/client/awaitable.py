@@ -8,13 +8,14 @@ from collections.abc import Callable, Coroutine
 from contextlib import suppress
 from typing import Any, Concatenate, ParamSpec, Protocol, Self, TypeVar
 
-from vmpool.client import calls, file_calls, job_calls, wire
+from vmpool.client import calls, file_calls, job_calls
 from vmpool.client.call import Call, outcome
 from vmpool.client.connections import SILENCE_S, Connections, Stream, UnixStream, fell_silent
 from vmpool.client.locate import connect, locate
 from vmpool.client.methods import document, name_methods
 from vmpool.client.retry import Interrupted, RetryState
 from vmpool.errors import DaemonUnavailable, NotAllowed, SandboxGone
+from vmpool.rpc import wire
 
 P = ParamSpec("P")
 T = TypeVar("T")

@@ -8,11 +8,12 @@ from contextlib import suppress
 from typing import Any, BinaryIO
 
 from vmpool import limits
-from vmpool.client import results, wire
+from vmpool.client import results
 from vmpool.client.call import Call, raw, void
 from vmpool.client.calls import GuestPath, Info, SandboxAddress, guest_path
 from vmpool.client.results import FileInfo
 from vmpool.errors import BadRequest
+from vmpool.rpc import wire
 
 
 def _on_path(box: SandboxAddress, path: GuestPath, user: str | None, **more: object) -> Info:
