@@ -32,11 +32,11 @@ def test_a_fork_has_its_parents_rules_and_none_of_its_connections_or_urls(online
 @pytest.mark.lab
 def test_a_connection_that_a_fork_makes_the_moment_it_runs_is_served(client):
     dial_when_forked = f"""
-import socket, threading
+import socket, threading, time
 def dial(name=socket.gethostname()):
     global way
     while socket.gethostname() == name:
-        pass
+        time.sleep(0.001)
     way = greeted("{NAMED_PRIVATE}")
 (dialler := threading.Thread(target=dial)).start()
 """
