@@ -11,8 +11,8 @@ from pathlib import Path
 
 from vmpool import __version__, paths
 from vmpool.admin import host_checks
+from vmpool.client import admin_calls
 from vmpool.client.blocking import Transport
-from vmpool.client.call import raw
 from vmpool.config import Config, PoolConfig, load_config
 from vmpool.errors import VmpoolError
 from vmpool.fronts.tls import load_tls
@@ -148,7 +148,12 @@ def _examine_disk() -> Iterator[Finding]:
     ):
         existing = next(parent for parent in (Path(path), *Path(path).parents) if os.path.exists(parent))
         free = shutil.disk_usage(existing).free
-        level = "ok" if free > _LOW_DISK_BYTES else "warning" if free > _LOW_DISK_BYTES // 16 else "error"
+        if free > _LOW_DISK_BYTES:
+            level = "ok"
+        elif free > _LOW_DISK_BYTES // 16:
+            level = "warning"
+        else:
+            level = "error"
         remedy = "" if level == "ok" else f"Free some space, or move it with {variable}."
         yield Finding(check, level, f"{path} has {size(free)} free.", remedy)
 
@@ -189,7 +194,7 @@ def _describe_cgroups() -> str:
 def _examine_daemon() -> Iterator[Finding]:
     try:
         with closing(Transport(reconnect_s=0)) as transport:
-            state = transport.send(raw("status"))
+            state = transport.send(admin_calls.status())
     except VmpoolError as error:
         yield _problem("daemon", "warning", str(error))
         return

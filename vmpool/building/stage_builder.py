@@ -14,7 +14,7 @@ from guest_agent.build_tools import ORDER_VARIABLE, UPLOAD
 from guest_agent.layout import AGENT_PYTHON, APP_DIR
 from vmpool import Client, Sandbox
 from vmpool.building.stages import Copy, MakeDirectory, Run, Step
-from vmpool.client.call import Call
+from vmpool.client import admin_calls
 from vmpool.config import Config
 from vmpool.daemon.private import private_daemon
 from vmpool.images.cache import Progress
@@ -124,17 +124,17 @@ class StageBuilder:
                 last_lines.extend(printable(line, 200) for line in lines)
                 self._progress.tick(last_lines[-1])
 
-        parameters: dict[str, Any] = {
-            "sandbox": box.id,
-            "command": _TOOLS,
-            "user": user,
-            "cwd": cwd,
-            "timeout_s": _STEP_S,
-            "env": {**(env or {}), ORDER_VARIABLE: json.dumps(order)},
-            "stream": True,
-            "max_output_bytes": 4096,
-        }
-        done = box._transport.send(Call("run_command", parameters, dict, take))
+        call = admin_calls.stream_command(
+            take,
+            sandbox=box.id,
+            command=_TOOLS,
+            user=user,
+            cwd=cwd,
+            timeout_s=_STEP_S,
+            env={**(env or {}), ORDER_VARIABLE: json.dumps(order)},
+            max_output_bytes=4096,
+        )
+        done = box._transport.send(call)
         if done["exit_code"]:
             hint = " Raise it with --memory-mib." if done["out_of_memory"] else ""
             said = "".join(f"\n  {line}" for line in (*last_lines, *done["notes"]))

@@ -9,6 +9,7 @@ import click
 
 from vmpool import paths
 from vmpool.cli import common
+from vmpool.client import admin_calls
 from vmpool.errors import BadRequest, HostError
 from vmpool.text import printable
 
@@ -112,7 +113,7 @@ def verify(kept: str | None, directory: str | None) -> None:
 @click.option("--relearn", is_flag=True, help="Forget it, and learn from the next sandboxes.")
 def baseline(template: str, relearn: bool) -> None:
     """Print the programs and destinations that are usual for a template, as JSON."""
-    common.print_json(common.send("baseline", name=template, relearn=relearn))
+    common.print_json(common.send(admin_calls.baseline(template, relearn)))
 
 
 @click.command()
@@ -121,7 +122,7 @@ def baseline(template: str, relearn: bool) -> None:
 @click.argument("sandboxes", metavar="[ID...]", nargs=-1)
 def quarantine(sandboxes: tuple[str, ...], **options: Any) -> None:
     """Cut sandboxes off and save them as evidence, which only an admin can resume or kill."""
-    outcomes = common.send("quarantine", sandboxes=list(sandboxes) or None, **options)
+    outcomes = common.send(admin_calls.quarantine(list(sandboxes) or None, **options))
     for sandbox, problem in outcomes.items():
         click.echo(sandbox)
         if problem:

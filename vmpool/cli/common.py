@@ -5,14 +5,17 @@ import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
 from functools import wraps
-from typing import Any
+from typing import Any, TypeVar
 
 import click
 
+from vmpool.client import admin_calls
 from vmpool.client.blocking import Transport
-from vmpool.client.call import raw
+from vmpool.client.call import Call
 from vmpool.errors import HostError, VmpoolError
 from vmpool.text import printable
+
+T = TypeVar("T")
 
 
 def pairs(_: click.Context, __: click.Parameter, values: tuple[str, ...]) -> dict[str, str] | None:
@@ -62,22 +65,22 @@ def network_options(command: Callable[..., None]) -> Callable[..., None]:
     return with_rules
 
 
-def send(method: str, **parameters: Any) -> Any:
+def send(call: Call[T]) -> T:
     """Makes one call to a daemon that is running."""
     with closing(Transport()) as transport:
-        return transport.send(raw(method, **parameters))
+        return transport.send(call)
 
 
 @contextmanager
 def own_sandbox(transport: Transport, **options: Any) -> Iterator[str]:
     """It ends with the connection, which a restart of the daemon breaks, and so also with the block."""
-    sandbox: str = transport.send(raw("create", tied=True, **options))["id"]
+    sandbox = transport.send(admin_calls.create(tied=True, **options))["id"]
     try:
         yield sandbox
     finally:
         if transport.has_lost_a_tie():
             with suppress(VmpoolError):
-                transport.send(raw("kill", sandbox=sandbox))
+                transport.send(admin_calls.kill(sandbox))
 
 
 def stop_on_signals() -> None:

@@ -1,13 +1,13 @@
 """What `status`, `ls` and `top` show of a cluster."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any
 
 from vmpool.cli import common
+from vmpool.rpc.admin_results import NodeStatus, SandboxSummary, Status
 from vmpool.text import printable
 
 
-def table(state: dict[str, Any]) -> list[str]:
+def table(state: Status) -> list[str]:
     """Empty for a single host."""
     if not (cluster := state.get("cluster")):
         return []
@@ -18,29 +18,34 @@ def table(state: dict[str, Any]) -> list[str]:
     return [*lines, ""]
 
 
-def _row(node: dict[str, Any]) -> list[object]:
-    pools = node["pools"]
-    counts = (None if pools is None else sum(p[key] for p in pools.values()) for key in ("ready", "waiting"))
+def _row(node: NodeStatus) -> list[object]:
+    ready = waiting = None
+    if (pools := node["pools"]) is not None:
+        ready = sum(pool["ready"] for pool in pools.values())
+        waiting = sum(pool["waiting"] for pool in pools.values())
     cells = (
         node["name"],
         node["state"],
         node["address"],
         node["version"],
-        *counts,
+        ready,
+        waiting,
         node["sandboxes"],
         node["paused"],
     )
     return ["-" if cell is None else cell for cell in cells]
 
 
-def missing(state: dict[str, Any]) -> Iterator[str]:
-    for node in state.get("cluster", {}).get("nodes", ()):
+def missing(state: Status) -> Iterator[str]:
+    if "cluster" not in state:
+        return
+    for node in state["cluster"]["nodes"]:
         if node["state"] in ("lost", "stopped"):
             yield f"The node {node['name']} is {node['state']}, and its sandboxes are not shown."
 
 
 def with_nodes(
-    header: Sequence[str], rows: Iterable[Sequence[object]], boxes: Sequence[dict[str, Any]]
+    header: Sequence[str], rows: Iterable[Sequence[object]], boxes: Sequence[SandboxSummary]
 ) -> list[str]:
     """A table of sandboxes. In a cluster, each one's node follows its id."""
     if any(box["node"] for box in boxes):

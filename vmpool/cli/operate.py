@@ -18,8 +18,8 @@ from vmpool.cli.common import (
     send,
     stop_on_signals,
 )
+from vmpool.client import admin_calls
 from vmpool.client.blocking import Transport
-from vmpool.client.call import raw
 from vmpool.errors import HostError, VmpoolError
 from vmpool.text import printable
 
@@ -53,10 +53,11 @@ def doctor(config_path: str | None, as_json: bool) -> None:
     healthy = all(finding.level != "error" for finding in findings)
     if as_json:
         print_json({"ok": healthy, "findings": [vars(finding) for finding in findings]})
-    for finding in () if as_json else findings:
-        click.echo(f"{finding.level:8}{finding.check}: {finding.message}")
-        if finding.remedy:
-            click.echo(f"{'':8}{finding.remedy}")
+    else:
+        for finding in findings:
+            click.echo(f"{finding.level:8}{finding.check}: {finding.message}")
+            if finding.remedy:
+                click.echo(f"{'':8}{finding.remedy}")
     sys.exit(0 if healthy else 1)
 
 
@@ -97,7 +98,7 @@ def serve(config_path: str | None, verbose: bool, idle_exit_s: float | None) -> 
 @click.command()
 def reload() -> None:
     """Make the daemon read its configuration again. If that fails, the old one stays in force."""
-    outcome = send("reload")
+    outcome = send(admin_calls.reload())
     if outcome["rolled"]:
         click.echo(f"These pools have new clones: {', '.join(outcome['rolled'])}.")
     if outcome["need_restart"]:
@@ -111,7 +112,7 @@ def reload() -> None:
 @click.option("--cancel", is_flag=True, help="Take new sandboxes again.")
 def drain(wait_s: float, cancel: bool) -> None:
     """Take no new sandbox, and wait until none runs."""
-    if left := send("drain", wait_s=wait_s, cancel=cancel):
+    if left := send(admin_calls.drain(wait_s, cancel)):
         raise HostError(
             f"{left} sandboxes still run after {wait_s:g} s, and the daemon goes on draining. "
             "Wait again, or save them with `vmpool stop --pause`."
@@ -127,7 +128,7 @@ def stop(pause: bool) -> None:
     from vmpool import deadlines
 
     with closing(Transport()) as transport:
-        pid = transport.send(raw("stop", pause=pause))
+        pid = transport.send(admin_calls.stop(pause))
         # Off Linux, a socket can only have been forwarded from another host.
         if transport.is_remote or sys.platform != "linux":
             return
@@ -142,7 +143,7 @@ def stop(pause: bool) -> None:
 @json_option
 def status(as_json: bool) -> None:
     """Show the pools, and a cluster's nodes."""
-    state = send("status")
+    state = send(admin_calls.status())
     if as_json:
         print_json(state)
         return

@@ -3,15 +3,16 @@
 import os
 import sys
 from contextlib import closing
-from typing import Any, NoReturn
+from typing import Any, NoReturn, TypeVar
 
 import click
 
 from vmpool import limits
 from vmpool.cli import common
-from vmpool.client import calls, file_calls
+from vmpool.client import admin_calls, calls, file_calls
 from vmpool.client.blocking import Transport
 from vmpool.client.call import Call
+from vmpool.rpc.results import WorkResult
 
 _INTERPRETERS = {"python": "python3", "javascript": "node", "bash": "bash"}
 _TIMED_OUT = 124
@@ -20,9 +21,12 @@ _stdin_option = click.option("-i", "--stdin", "with_stdin", is_flag=True, help="
 _OWN_OPTIONS_FIRST = {"allow_interspersed_args": False}
 
 
-def _stream(transport: Transport, method: str, **parameters: Any) -> dict[str, Any]:
-    parameters |= {"stream": True, "max_output_bytes": _KEPT_BYTES}
-    result: dict[str, Any] = transport.send(Call(method, parameters, dict, common.pass_on))
+R = TypeVar("R", bound=WorkResult)
+
+
+def _send(transport: Transport, call: Call[R]) -> R:
+    """Makes a call, and prints the notes that come with its result."""
+    result = transport.send(call)
     for note in result["notes"]:
         common.complain(f"vmpool: {note}")
     return result
@@ -30,12 +34,17 @@ def _stream(transport: Transport, method: str, **parameters: Any) -> dict[str, A
 
 def _run_command(transport: Transport, with_stdin: bool, command: str, **parameters: Any) -> NoReturn:
     stdin = sys.stdin.buffer.read(limits.MAX_STDIN_BYTES + 1) if with_stdin else None
-    done = _stream(transport, "run_command", command=os.fsencode(command), stdin=stdin, **parameters)
+    call = admin_calls.stream_command(
+        common.pass_on, command=os.fsencode(command), stdin=stdin, max_output_bytes=_KEPT_BYTES, **parameters
+    )
+    done = _send(transport, call)
     sys.exit(_TIMED_OUT if done["timed_out"] else done["exit_code"])
 
 
 def _run_cell(transport: Transport, **parameters: Any) -> NoReturn:
-    cell = _stream(transport, "run_code", **parameters)
+    cell = _send(
+        transport, admin_calls.stream_cell(common.pass_on, max_output_bytes=_KEPT_BYTES, **parameters)
+    )
     if cell["value"] is not None:
         common.pass_on("stdout", f"{cell['value']}\n".encode())
     if error := cell["error"]:

@@ -7,9 +7,10 @@ from typing import Any
 import click
 
 from vmpool.cli import common, nodes
+from vmpool.client import admin_calls
 from vmpool.client.blocking import Transport
-from vmpool.client.call import raw
 from vmpool.errors import AtCapacity, SandboxGone
+from vmpool.rpc.admin_results import SandboxSummary
 
 _from_disk_option = click.option(
     "--from-disk", is_flag=True, help="Boot a saved microVM with its files, and without its memory."
@@ -34,7 +35,13 @@ _old_runtime_option = click.option(
 def create(**options: Any) -> None:
     """Create a sandbox, and print its id."""
     with closing(Transport(may_start=True)) as transport:
-        click.echo(transport.send(raw("create", **options))["id"])
+        click.echo(transport.send(admin_calls.create(**options))["id"])
+
+
+def _state_of(box: SandboxSummary) -> str:
+    if box["quarantine"]:
+        return "quarantined"
+    return "paused" if box["paused"] else "running"
 
 
 @click.command()
@@ -43,19 +50,21 @@ def create(**options: Any) -> None:
 def ls(as_json: bool, **wanted: Any) -> None:
     """List sandboxes."""
     with closing(Transport()) as transport:
-        found = transport.send(raw("list", **wanted))
+        found = transport.send(admin_calls.list_sandboxes(**wanted))
         # A token with a rate may have spent it on the list.
         with suppress(AtCapacity):
-            common.complain("\n".join(nodes.missing(transport.send(raw("status")))))
+            common.complain("\n".join(nodes.missing(transport.send(admin_calls.status()))))
     if as_json:
         common.print_json(found)
         return
     rows = (
         (
-            *(box[key] for key in ("id", "pool", "runtime")),
+            box["id"],
+            box["pool"],
+            box["runtime"],
             box["versions"][box["runtime"]],
             box["tenant"],
-            "quarantined" if box["quarantine"] else "paused" if box["paused"] else "running",
+            _state_of(box),
             f"{time.time() - box['created_at']:.0f}s",
             ",".join(f"{name}={value}" for name, value in box["labels"].items()),
         )
@@ -74,11 +83,14 @@ def kill(sandboxes: tuple[str, ...], **wanted: Any) -> None:
         raise click.UsageError("Give either ids, or --tenant or --label.")
     unknown = []
     with closing(Transport()) as transport:
-        for sandbox in sandboxes or [box["id"] for box in transport.send(raw("list", **wanted))]:
+        for sandbox in sandboxes or [
+            box["id"] for box in transport.send(admin_calls.list_sandboxes(**wanted))
+        ]:
             try:
-                transport.send(raw("kill", sandbox=sandbox))
+                transport.send(admin_calls.kill(sandbox))
             except SandboxGone as error:
-                unknown += [str(error)] if sandboxes else []
+                if sandboxes:
+                    unknown.append(str(error))
             if not sandboxes:
                 click.echo(sandbox)
     if unknown:
@@ -96,9 +108,10 @@ def network(sandbox: str, reset: bool, **rules: list[str] | None) -> None:
         raise click.UsageError("Give either --reset or rules.")
     with closing(Transport()) as transport:
         if given or reset:
-            transport.send(raw("network.set", sandbox=sandbox, **rules))
-        info = transport.send(raw("get", sandbox=sandbox))
-    lines = [f"{key} {rule}" for key in ("allow", "deny") for rule in info[key]]
+            transport.send(admin_calls.set_network(sandbox, **rules))
+        info = transport.send(admin_calls.get(sandbox))
+    lines = [f"allow {rule}" for rule in info["allow"]]
+    lines += [f"deny {rule}" for rule in info["deny"]]
     click.echo("\n".join(lines) if info["allow"] else "no network")
 
 
@@ -106,17 +119,19 @@ def network(sandbox: str, reset: bool, **rules: list[str] | None) -> None:
 @click.option("--revoke", is_flag=True, help="End the port's URL and its connections.")
 @click.argument("sandbox", metavar="ID")
 @click.argument("port", type=int)
-def url(revoke: bool, **place: Any) -> None:
+def url(revoke: bool, sandbox: str, port: int) -> None:
     """Print a private URL to a server in a sandbox."""
-    if found := common.send("url.revoke" if revoke else "url", **place):
-        click.echo(found)
+    if revoke:
+        common.send(admin_calls.revoke_url(sandbox, port))
+    else:
+        click.echo(common.send(admin_calls.url(sandbox, port)))
 
 
 @click.command()
 @click.argument("sandbox", metavar="ID")
 def pause(sandbox: str) -> None:
     """Move a sandbox to disk. Its next call resumes it."""
-    common.send("pause", sandbox=sandbox)
+    common.send(admin_calls.pause(sandbox))
 
 
 @click.command()
@@ -125,7 +140,7 @@ def pause(sandbox: str) -> None:
 @click.argument("sandbox", metavar="ID")
 def resume(**options: Any) -> None:
     """Bring a paused sandbox back."""
-    common.send("resume", **options)
+    common.send(admin_calls.resume(**options))
 
 
 @click.command()
@@ -133,7 +148,7 @@ def resume(**options: Any) -> None:
 @click.argument("sandbox", metavar="ID")
 def fork(**options: Any) -> None:
     """Copy a sandbox with its variables, files and processes, and print the copies' ids."""
-    for child in common.send("fork", **options):
+    for child in common.send(admin_calls.fork(**options)):
         click.echo(child["id"])
 
 

@@ -8,10 +8,10 @@ from contextlib import closing, nullcontext, suppress
 import click
 
 from vmpool.cli import common
-from vmpool.client import calls, job_calls
+from vmpool.client import admin_calls, calls, job_calls
 from vmpool.client.blocking import Transport
-from vmpool.client.call import Call
 from vmpool.errors import HostError, VmpoolError
+from vmpool.rpc.admin_results import JobProgress
 
 
 def _window() -> tuple[int, int]:
@@ -57,13 +57,15 @@ def shell(sandbox: str | None, pool: str | None, user: str | None) -> None:
         signal.signal(signal.SIGWINCH, resize)
         for number in (signal.SIGTERM, signal.SIGHUP):
             signal.signal(number, lambda received, _: sys.exit(128 + received))
-        state = {"running": True, "offset": 0, "exit_code": 0}
+        state: JobProgress = {"running": True, "offset": 0, "exit_code": 0}
         try:
             with raw_terminal():
                 threading.Thread(target=_forward_keys, args=(transport, job), daemon=True).start()
                 while state["running"]:
-                    follow = {"offset": state["offset"], "stream": True, "max_output_bytes": 0}
-                    state = transport.send(Call("job.read", {**job._address, **follow}, dict, common.pass_on))
+                    read = admin_calls.stream_job(
+                        common.pass_on, sandbox=box.id, job=job.id, offset=state["offset"], max_output_bytes=0
+                    )
+                    state = transport.send(read)
         finally:
             if state["running"]:
                 with suppress(VmpoolError):

@@ -5,6 +5,7 @@ import time
 import click
 
 from vmpool.cli import common
+from vmpool.client import admin_calls
 from vmpool.text import size
 
 
@@ -18,20 +19,24 @@ def snapshot() -> None:
 @click.argument("name")
 def create(sandbox: str, name: str) -> None:
     """Save a sandbox as it is now, for `vmpool create --snapshot NAME`."""
-    common.send("snapshot", sandbox=sandbox, name=name)
+    common.send(admin_calls.snapshot(sandbox, name))
 
 
 @snapshot.command("list")
 @common.json_option
 def list_snapshots(as_json: bool) -> None:
     """List the snapshots."""
-    found = common.send("snapshot.list")
+    found = common.send(admin_calls.list_snapshots())
     if as_json:
         common.print_json(found)
         return
     rows = (
         (
-            *(entry[key] for key in ("name", "tenant", "template", "runtime", "runtime_version")),
+            entry["name"],
+            entry["tenant"],
+            entry["template"],
+            entry["runtime"],
+            entry["runtime_version"],
             size(entry["size"]),
             time.strftime("%Y-%m-%d %H:%M", time.localtime(entry["created_at"])),
         )
@@ -44,11 +49,11 @@ def list_snapshots(as_json: bool) -> None:
 @click.argument("name")
 def inspect(name: str) -> None:
     """Print all that is known of a snapshot, as JSON."""
-    common.print_json(common.send("snapshot.get", name=name))
+    common.print_json(common.send(admin_calls.get_snapshot(name)))
 
 
 @snapshot.command()
 @click.argument("name")
 def remove(name: str) -> None:
     """Delete a snapshot. Sandboxes that were created from it go on."""
-    common.send("snapshot.remove", name=name)
+    common.send(admin_calls.remove_snapshot(name))

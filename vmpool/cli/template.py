@@ -9,6 +9,7 @@ import click
 
 from vmpool import paths
 from vmpool.cli import common
+from vmpool.client import admin_calls
 from vmpool.errors import BadRequest, DaemonUnavailable, HostError
 from vmpool.text import printable, size
 
@@ -42,7 +43,7 @@ def _roll(name: str, progress: "Progress") -> None:
     pools = []
     with suppress(DaemonUnavailable):
         try:
-            pools = common.send("template.roll", name=name)
+            pools = common.send(admin_calls.roll_template(name))
         except HostError as error:
             raise HostError(f"`{name}` is saved, but its pools still run the older one. {error}") from None
     if pools:
@@ -115,10 +116,19 @@ def build(name: str, config_path: str | None, **options: Any) -> None:
     origins = map(click.get_current_context().get_parameter_source, options)
     if name in BUILT_IN and click.core.ParameterSource.COMMANDLINE in origins:
         raise click.UsageError(f"`{name}` is built in. Choose another name, and use --base {name}.")
-    files = {key: options[key] and Path(options[key]) for key in ("archive", "file", "context", "warm_up")}
-    fields: dict[str, Any] = {key: options[key] for key in ("base", "image", "start", "ready")} | files
+
+    def path_option(key: str) -> Any:
+        return options[key] and Path(options[key])
+
     request = Request(
-        **fields,
+        base=options["base"],
+        image=options["image"],
+        start=options["start"],
+        ready=options["ready"],
+        archive=path_option("archive"),
+        file=path_option("file"),
+        context=path_option("context"),
+        warm_up=path_option("warm_up"),
         packages={key: list(options[key]) for key in ("apt", "pip", "npm")},
         arguments=options["build_arg"] or {},
         registries=Registries(options["authfile"], options["insecure"]),

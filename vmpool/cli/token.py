@@ -4,21 +4,26 @@ import os
 import sys
 import time
 from contextlib import closing
-from typing import Any
+from typing import Any, TypeVar
 
 import click
 
 from vmpool import paths
 from vmpool.cli import common
+from vmpool.client import admin_calls
 from vmpool.client.blocking import Transport
-from vmpool.client.call import raw
+from vmpool.client.call import Call
 from vmpool.client.locate import is_remote
 from vmpool.errors import DaemonUnavailable, HostError
+from vmpool.rpc.admin_results import TokenSummary
+
+T = TypeVar("T")
 
 
-def _call(method: str, **parameters: Any) -> Any:
+def _send(call: Call[T]) -> T:
+    """Makes a call on tokens: through a daemon if that is remote or in a cluster, and else on the store."""
     if sys.platform != "linux" or is_remote(os.environ.get("VMPOOL_URL") or None):
-        return common.send(f"token.{method}", **parameters)
+        return common.send(call)
     from pathlib import Path
 
     from vmpool.rpc import requests
@@ -30,20 +35,25 @@ def _call(method: str, **parameters: Any) -> Any:
     with closing(Store(Path(paths.state_dir()))) as store:
         if store.execute("SELECT 1 FROM members"):
             try:
-                return _through_the_daemon(method, parameters)
+                return _through_the_daemon(call)
             except DaemonUnavailable:
                 common.complain("No daemon is running here. The other nodes hear of this when it starts.")
-        if method == "create":
-            request = requests.parse(requests.NewToken, parameters)
-            return Tokens(store).create(request.name, rights_of(request))
-        return Tokens(store).revoke(**parameters) if method == "revoke" else Tokens(store).describe_all()
+        result: Any = None
+        if call.method == "token.create":
+            request = requests.parse(requests.NewToken, call.parameters)
+            result = Tokens(store).create(request.name, rights_of(request))
+        elif call.method == "token.revoke":
+            Tokens(store).revoke(call.parameters["name"])
+        else:
+            result = Tokens(store).describe_all()
+        return call.parse(result)
 
 
-def _through_the_daemon(method: str, parameters: dict[str, Any]) -> Any:
+def _through_the_daemon(call: Call[T]) -> T:
     """In a cluster, so that every node knows of the change when this returns."""
     os.environ.pop("VMPOOL_TOKEN", None)
     with closing(Transport(f"unix://{paths.state_socket()}", reconnect_s=0)) as transport:
-        return transport.send(raw(f"token.{method}", **parameters))
+        return transport.send(call)
 
 
 @click.group()
@@ -72,11 +82,17 @@ def token() -> None:
 @click.option("--metrics", "metrics_only", is_flag=True, help="Let it read /metrics, and nothing else.")
 def create(pools: tuple[str, ...], **options: Any) -> None:
     """Print a new token. It is stored hashed, and cannot be shown again."""
-    click.echo(_call("create", pools=list(pools) or None, **options))
+    click.echo(_send(admin_calls.create_token(pools=list(pools) or None, **options)))
 
 
-def _grants(entry: dict[str, Any]) -> str:
-    kind = "admin" if entry["admin"] else "metrics" if entry["metrics_only"] else "list" * entry["may_list"]
+def _grants(entry: TokenSummary) -> str:
+    kind = ""
+    if entry["admin"]:
+        kind = "admin"
+    elif entry["metrics_only"]:
+        kind = "metrics"
+    elif entry["may_list"]:
+        kind = "list"
     labels = (f"{name}={value}" for name, value in entry["labels"].items())
     return ",".join(filter(None, (kind, entry["sandbox"], *labels))) or "-"
 
@@ -89,7 +105,7 @@ def _moment(seconds: float | None) -> str:
 @common.json_option
 def list_tokens(as_json: bool) -> None:
     """List the tokens."""
-    found = _call("list")
+    found = _send(admin_calls.list_tokens())
     if as_json:
         common.print_json(found)
         return
@@ -111,4 +127,4 @@ def list_tokens(as_json: bool) -> None:
 @click.argument("name")
 def revoke(name: str) -> None:
     """End a token, the tokens that it minted, and their running calls."""
-    _call("revoke", name=name)
+    _send(admin_calls.revoke_token(name))

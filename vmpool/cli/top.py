@@ -10,8 +10,9 @@ from typing import Any
 import click
 
 from vmpool.cli import common, nodes
+from vmpool.client import admin_calls
 from vmpool.client.blocking import Transport
-from vmpool.client.call import raw
+from vmpool.rpc.admin_results import SandboxUsage, Status
 from vmpool.text import size
 
 _POOL_COLUMNS = ("runtime", "ready", "target", "starting", "waiting", "sandboxes")
@@ -26,14 +27,16 @@ class _View:
         self._looked_at = 0.0
 
     def look(self) -> list[str]:
-        state = self._transport.send(raw("status"))
-        boxes, now = self._transport.send(raw("usage", **self._wanted)), time.monotonic()
+        state = self._transport.send(admin_calls.status())
+        boxes = self._transport.send(admin_calls.usage(**self._wanted))
+        now = time.monotonic()
+        loads: dict[str, float] = {}
         for box in boxes:
             spent_s = box["cpu_s"] - self._cpu_s.get(box["id"], box["cpu_s"])
-            box["load"] = max(0, spent_s) / (now - self._looked_at)
+            loads[box["id"]] = max(0, spent_s) / (now - self._looked_at)
         self._cpu_s, self._looked_at = {box["id"]: box["cpu_s"] for box in boxes}, now
         pools = ([name, *map(pool.get, _POOL_COLUMNS)] for name, pool in state["pools"].items())
-        boxes.sort(key=lambda box: (-box["load"], -box["memory_bytes"]))
+        boxes.sort(key=lambda box: (-loads[box["id"]], -box["memory_bytes"]))
         return [
             _headline(state),
             "",
@@ -41,30 +44,37 @@ class _View:
             *common.table(["POOL", *map(str.upper, _POOL_COLUMNS)], pools),
             "",
             *nodes.with_nodes(
-                ["ID", "POOL", "TENANT", "STATE", "CPU", "MEMORY", "AGE", "LABELS"], map(_row, boxes), boxes
+                ["ID", "POOL", "TENANT", "STATE", "CPU", "MEMORY", "AGE", "LABELS"],
+                (_row(box, loads[box["id"]]) for box in boxes),
+                boxes,
             ),
         ]
 
 
-def _headline(state: dict[str, Any]) -> str:
+def _headline(state: Status) -> str:
     parts = [f"vmpool {state['version']}", f"{state['sandboxes']} running", f"{state['paused']} paused"]
-    hosts = (
-        [node["host"] for node in state["cluster"]["nodes"]] if "cluster" in state else [state.get("host")]
-    )
-    if hosts := list(filter(None, hosts)):
-        host = {
-            key: sum(each[key] for each in hosts) for key in ("promised_mib", "budget_mib", "free_memory_mib")
-        }
-        parts.append(f"{size(host['promised_mib'] << 20)} of {size(host['budget_mib'] << 20)} promised")
-        parts.append(f"{size(host['free_memory_mib'] << 20)} free")
-    return ", ".join(parts + ["draining"] * state["draining"])
+    if "cluster" in state:
+        reported = [node["host"] for node in state["cluster"]["nodes"]]
+    else:
+        reported = [state.get("host")]
+    if hosts := [host for host in reported if host]:
+        promised_mib = sum(host["promised_mib"] for host in hosts)
+        budget_mib = sum(host["budget_mib"] for host in hosts)
+        free_mib = sum(host["free_memory_mib"] for host in hosts)
+        parts.append(f"{size(promised_mib << 20)} of {size(budget_mib << 20)} promised")
+        parts.append(f"{size(free_mib << 20)} free")
+    if state["draining"]:
+        parts.append("draining")
+    return ", ".join(parts)
 
 
-def _row(box: dict[str, Any]) -> list[str]:
+def _row(box: SandboxUsage, load: float) -> list[str]:
     return [
-        *(box[key] for key in ("id", "pool", "tenant")),
+        box["id"],
+        box["pool"],
+        box["tenant"],
         "busy" if box["busy"] else "idle",
-        f"{box['load']:.0%}",
+        f"{load:.0%}",
         size(box["memory_bytes"]),
         f"{time.time() - box['created_at']:.0f}s",
         ",".join(f"{name}={value}" for name, value in box["labels"].items()),
