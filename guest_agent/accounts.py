@@ -60,11 +60,13 @@ def _look_up(spec: str) -> Account:
 
 
 # Looked up once, so that the template's user and root work whatever happens to /etc/passwd.
-_lasting = cache(_look_up)
+_look_up_once = cache(_look_up)
 
 
 def find_account(name: str | None) -> Account:
-    return (_lasting if name in (None, settings.user, "root") else _look_up)(name or settings.user)
+    if name in (None, settings.user, "root"):
+        return _look_up_once(name or settings.user)
+    return _look_up(name or settings.user)
 
 
 def find_actor(arguments: dict[str, Any]) -> Account:

@@ -78,13 +78,10 @@ def pack(
         for pattern in patterns:
             relative = os.path.normpath(f"/{pattern}").lstrip("/") or "."
             found = sorted(glob.glob(relative, root_dir=root, include_hidden=True))
-            if not (
-                found := [
-                    name
-                    for name in found
-                    if name == "." or not ignored(name) or os.path.isdir(f"{root}/{name}")
-                ]
-            ):
+            found = [
+                name for name in found if name == "." or not ignored(name) or os.path.isdir(f"{root}/{name}")
+            ]
+            if not found:
                 raise BuildError(f"nothing matches {pattern}")
             for name in found:
                 path = os.path.realpath(os.path.join(root, name))
@@ -94,7 +91,8 @@ def pack(
                     _add(archive, path, os.path.basename(name), NAMED_FILE)
                     continue
                 for inner in _walk(path, lambda directory: directory not in _MOUNT_POINTS):
-                    if not ignored(os.path.relpath(inner, root) + "/" * os.path.isdir(inner)):
+                    suffix = "/" if os.path.isdir(inner) else ""
+                    if not ignored(os.path.relpath(inner, root) + suffix):
                         _add(archive, inner, os.path.relpath(inner, path))
 
 
@@ -103,10 +101,10 @@ def _is_named(member: tarfile.TarInfo) -> bool:
 
 
 def _extract(archive: tarfile.TarFile, member: tarfile.TarInfo, directory: str) -> None:
-    place = os.path.join(directory, member.name)
+    path = os.path.join(directory, member.name)
     # A link to a directory, such as /bin, stays.
-    if os.path.lexists(place) and not os.path.isdir(place):
-        os.unlink(place)
+    if os.path.lexists(path) and not os.path.isdir(path):
+        os.unlink(path)
     archive.extract(member, directory, numeric_owner=True, filter="fully_trusted")
 
 
@@ -129,7 +127,8 @@ def _unpack(destination: str, owner: str | None, mode: int | None, opens_archive
                 directory, member.name = os.path.split(destination)
             if account:
                 member.uid, member.gid = account.uid, account.gid
-            member.mode = member.mode if mode is None else mode
+            if mode is not None:
+                member.mode = mode
             _make_directory(directory, owner)
             _extract(archive, member, directory)
     if not alone:

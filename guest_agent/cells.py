@@ -32,7 +32,7 @@ class _Cell:
         self.task = task
         self.output = Output(task)
         self.tag = processes.new_tag()
-        self.witness = memory.KillWitness(self.tag)
+        self.oom_check = memory.OomCheck(self.tag)
         self.result: Result = {}
         self.interrupts = 0
         self.timer: Timer | None = None
@@ -90,7 +90,10 @@ class _Context:
 
     def become_a_copy(self) -> None:
         """The calls that were running are the original's. Background cells go on in both."""
-        for task in [*self._waiting, *([self._cell.task] if self._cell else [])]:
+        tasks = list(self._waiting)
+        if self._cell:
+            tasks.append(self._cell.task)
+        for task in tasks:
             if isinstance(task, Operation):
                 task.stop("cancelled")
         # The next cell reseeds in any case. The signal is for threads and for a cell that runs.
@@ -188,7 +191,7 @@ class _Context:
         if stopped := cell.task.stop_reason:
             processes.kill_tree(cell.tag, spare=self._interpreter.pid)
             cell.result["stopped"] = stopped
-        if cell.witness.saw_kill(failed and not stopped):
+        if cell.oom_check.saw_kill(failed and not stopped):
             cell.result["out_of_memory"] = True
         for pipe in self._interpreter.pipes:
             pipe.detach()

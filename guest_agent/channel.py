@@ -34,14 +34,14 @@ class Channel:
         self.writer.stop()
         self.writer = self._new_writer()
 
-    def let_go(self) -> None:
-        """Closes the descriptors, and keeps what is half read or half written for `take_up`."""
+    def release_fds(self) -> None:
+        """Closes the descriptors, and keeps what is half read or half written for `replace_fds`."""
         self.writer.hold()
         loop.remove_reader(self._read_fd)
         os.close(self._read_fd)
         os.close(self._write_fd)
 
-    def take_up(self, read_fd: int, write_fd: int) -> None:
+    def replace_fds(self, read_fd: int, write_fd: int) -> None:
         self._read_fd, self._write_fd = read_fd, write_fd
         self.writer.move_to(write_fd)
 

@@ -33,7 +33,7 @@ class Command:
         except BaseException:
             self._close_stdin()
             raise
-        self._witness = memory.KillWitness(self.tag)
+        self._oom_check = memory.OomCheck(self.tag)
         attach(self._pipes, self._output)
         task.on_stop = lambda: processes.kill_tree(self.tag, self.pid)
         if not task.arguments.get("warm_up"):
@@ -55,9 +55,9 @@ class Command:
                 descriptors = connect(childs_ends)
             cwd = os.fsdecode(account.resolve(arguments.get("cwd") or b""))
             env = environment(account, arguments)
-            place = (cwd, descriptors, self.tag, self._exited)
+            launch = (cwd, descriptors, self.tag, self._exited)
             if arguments.get("argv"):
-                return _start_program([*map(os.fsdecode, script.split(b"\0"))], account, env, *place)
+                return _start_program([*map(os.fsdecode, script.split(b"\0"))], account, env, *launch)
             if len(script) > _MAX_ARGUMENT_BYTES:
                 file = childs_ends.enter_context(open(os.memfd_create("script"), "w+b"))
                 file.write(script)
@@ -67,8 +67,8 @@ class Command:
             if argv := plain_argv(script, env):
                 # If it cannot be run as it is, bash says why in its usual words, or runs it as a script.
                 with suppress(OSError):
-                    return processes.spawn(argv, account, env, *place, as_bash_would=True)
-            return _start_shell(script, account, env, *place)
+                    return processes.spawn(argv, account, env, *launch, as_bash_would=True)
+            return _start_shell(script, account, env, *launch)
 
     def _open_pipes(self, childs_ends: ExitStack) -> list[int | str]:
         descriptors: list[int | str] = ["/dev/null"]
@@ -106,7 +106,7 @@ class Command:
                 "exit_code": status if status >= 0 else 128 - status,
                 "signal": max(0, -status),
                 "stopped": stopped,
-                "out_of_memory": self._witness.saw_kill(failed=status != 0 and not stopped),
+                "out_of_memory": self._oom_check.saw_kill(failed=status != 0 and not stopped),
             }
         )
 

@@ -55,7 +55,10 @@ class Interpreter:
         with ExitStack() as childs_ends, ExitStack() as our_ends:
 
             def pipe(we_read: bool) -> tuple[int, int]:
-                ours, theirs = os.pipe()[:: 1 if we_read else -1]
+                if we_read:
+                    ours, theirs = os.pipe()
+                else:
+                    theirs, ours = os.pipe()
                 our_ends.callback(os.close, ours)
                 childs_ends.callback(os.close, theirs)
                 os.set_blocking(ours, False)

@@ -138,10 +138,15 @@ class _Reader:
         job.readers.remove(self)
         job.taken = self.offset
         ended = job.result is not None and self.offset == job.end
-        for stream, data in job.closing_output if ended else ():
-            (self._operation.emit if stream.startswith("display:") else self._output.write)(stream, data)
+        if ended:
+            for stream, data in job.closing_output:
+                if stream.startswith("display:"):
+                    self._operation.emit(stream, data)
+                else:
+                    self._output.write(stream, data)
         state = {"kind": job.arguments["kind"], "offset": self.offset, "missed": self._missed, "ended": ended}
-        self._output.finish({**(job.result or {} if ended else {}), "job": state})
+        result = job.result if ended else None
+        self._output.finish({**(result or {}), "job": state})
         if job.arguments.get("ends_with_reader"):
             job.stop("cancelled")
         if not job.full:

@@ -87,7 +87,8 @@ class _KernelEvents:
         """The host sends `0` to start afresh, or `1`. The answer is `+`, or `-` without audit."""
         if (greeting := channel.read()) is None:
             channel.close()
-            self._channel = None if channel is self._channel else self._channel
+            if channel is self._channel:
+                self._channel = None
         elif greeting and channel is not self._channel:
             self.hang_up()
             if greeting.startswith(b"0"):
@@ -100,9 +101,11 @@ class _KernelEvents:
             self._flush()
 
     def _read_kernel(self) -> None:
+        if not self._kernel:
+            self._flush()
+            return
         with suppress(OSError):
-            for _ in range(1024) if self._kernel else ():
-                assert self._kernel
+            for _ in range(1024):
                 packet, (sender, _) = self._kernel.recvfrom(1 << 14)
                 kind = int.from_bytes(packet[4:6], "little")
                 serial, _, record = packet[16:].partition(b": ")

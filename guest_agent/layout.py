@@ -36,4 +36,7 @@ LAST_PART = "application/vnd.vmpool.role"
 
 def agent_command(channel: str, containers: bool = False) -> list[str]:
     """The guest's first process. `channel` is `vsock` or `stdio`."""
-    return [*AGENT_PYTHON, f"{APP_DIR}/guest_agent", channel, *(["containers"] if containers else [])]
+    command = [*AGENT_PYTHON, f"{APP_DIR}/guest_agent", channel]
+    if containers:
+        command.append("containers")
+    return command

@@ -75,8 +75,9 @@ def prepare_for_children(containers: bool) -> None:
     resource.setrlimit(resource.RLIMIT_NOFILE, (_OPEN_FILES, _OPEN_FILES))
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     # Not even root may unmount the agent or raise its limits, unless it is to make containers.
-    for capability in () if containers else (_CAP_SYS_ADMIN, _CAP_SYS_RESOURCE):
-        libc.call("prctl", _DROP_FROM_BOUNDING_SET, ctypes.c_ulong(capability), 0, 0, 0)
+    if not containers:
+        for capability in (_CAP_SYS_ADMIN, _CAP_SYS_RESOURCE):
+            libc.call("prctl", _DROP_FROM_BOUNDING_SET, ctypes.c_ulong(capability), 0, 0, 0)
 
 
 def _write(path: str, text: str) -> None:

@@ -78,7 +78,7 @@ def _serve_stdio(server: Server) -> None:
         os.dup2(nothing.fileno(), 1)
 
 
-def _stand_still(channel: str) -> None:
+def _quiesce(channel: str) -> None:
     tunnel.tunnel.suspend()
     kernel_events.hang_up()
     if channel == "vsock":
@@ -94,7 +94,9 @@ def main(channel: str, containers: bool) -> None:
     accounts.find_account("root")
     processes.start_reaping()
     sudo_service.listen()
-    (_serve_vsock if channel == "vsock" else _serve_stdio)(
-        Server(HANDLERS, partial(_stand_still, channel), tunnel.tunnel.go_on)
-    )
+    server = Server(HANDLERS, partial(_quiesce, channel), tunnel.tunnel.resume)
+    if channel == "vsock":
+        _serve_vsock(server)
+    else:
+        _serve_stdio(server)
     loop.run_forever()

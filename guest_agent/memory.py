@@ -15,11 +15,11 @@ from guest_agent.settings import settings
 
 _RESERVE_BYTES = 12 << 20
 _FASTEST_BYTES_PER_S = 4 << 30
-_SETTLE_S = 0.3
+_AFTER_KILL_S = 0.3
 
 _timer: Timer | None = None
 _killed_tags: set[int | None] = set()
-_witnesses: "set[KillWitness]" = set()
+_open_checks: "set[OomCheck]" = set()
 
 
 def start_watching() -> None:
@@ -63,7 +63,7 @@ def _resident_pages(pid: int) -> int:
 def _check() -> None:
     global _timer
     # Freed memory comes back with a delay; looking too soon would cost a second process its life.
-    wait_s = _SETTLE_S * settings.time_scale
+    wait_s = _AFTER_KILL_S * settings.time_scale
     try:
         spare = _available_bytes() - _RESERVE_BYTES
         if spare > 0:
@@ -75,18 +75,18 @@ def _check() -> None:
         _timer = loop.call_later(wait_s, _check)
 
 
-class KillWitness:
+class OomCheck:
     """Tells whether a piece of work lost a process for lack of memory."""
 
     def __init__(self, tag: int) -> None:
         self._tag = tag
         self._kernel_kills = _kernel_kills()
-        _witnesses.add(self)
+        _open_checks.add(self)
 
     def saw_kill(self, failed: bool) -> bool:
-        _witnesses.discard(self)
+        _open_checks.discard(self)
         # The kernel does not say whom it killed, so its kills are laid to work that failed or ran alone.
-        suspect = failed or not _witnesses
+        suspect = failed or not _open_checks
         return self._tag in _killed_tags or (suspect and _kernel_kills() > self._kernel_kills)
 
 

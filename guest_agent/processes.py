@@ -150,7 +150,7 @@ def members(tag: int, session: int | None = None) -> set[int]:
 def kill_tree(tag: int, session: int | None = None, spare: int | None = None) -> None:
     """Kills every process with the tag or in the session, however fast they multiply."""
     caught: set[int] = set()
-    # None dies until none can fork, or a fork bomb would refill each place that is freed.
+    # None dies until none can fork, or a fork bomb would refill each slot that is freed.
     for _ in range(50):
         found = members(tag, session) - caught - {spare}
         if not found:

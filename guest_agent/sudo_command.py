@@ -33,7 +33,12 @@ def _request(arguments: list[str]) -> dict[str, object]:
         env[name] = value
     login = "-i" in options or "--login" in options
     if login or "-s" in options or "--shell" in options:
-        argv = [shell(), *(["-l"] if login else []), *(["-c", '"$@"', "sh", *argv] if argv else [])]
+        through_shell = [shell()]
+        if login:
+            through_shell.append("-l")
+        if argv:
+            through_shell += ["-c", '"$@"', "sh", *argv]
+        argv = through_shell
     if not argv and not options.keys() & {"-v", "-k"}:
         raise getopt.GetoptError("no command given")
     return {

@@ -54,23 +54,23 @@ class _Tunnel:
         """gVisor cannot save a machine that holds the FIFOs."""
         if self._has_fifos and self._channel and not self._suspended:
             self._suspended = True
-            self._channel.let_go()
+            self._channel.release_fds()
 
-    def go_on(self) -> None:
+    def resume(self) -> None:
         if self._suspended and (channel := self._channel):
             read_fd, write_fd = _open_fifos()
             self._suspended = False
-            channel.take_up(read_fd, write_fd)
+            channel.replace_fds(read_fd, write_fd)
             loop.add_reader(read_fd, lambda: self._read(channel))
 
-    def carry_out(self, connection: socket.socket) -> None:
+    def forward(self, connection: socket.socket) -> None:
         if len(self._streams.open) >= _MAX_STREAMS:
             streams.abort(connection)
             return
         connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         stream = self._streams.add(next(self._numbers), connection)
-        patience = loop.call_later(_GATEWAY_WAIT_S * settings.time_scale, stream.reset)
-        stream.on_accept = stream.on_reset = patience.cancel
+        timeout = loop.call_later(_GATEWAY_WAIT_S * settings.time_scale, stream.reset)
+        stream.on_accept = stream.on_reset = timeout.cancel
         # With no gateway there yet, these bytes make the host bring one. Its greeting repeats the offer.
         stream.offer(0)
 
@@ -119,7 +119,7 @@ class _Tunnel:
         dialling = self._dialling
         dialling.setdefault(number, [])
 
-        def settled() -> None:
+        def on_writable() -> None:
             loop.remove_writer(connection.fileno())
             finish(connection.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR))
 
@@ -142,7 +142,7 @@ class _Tunnel:
             self._streams.refuse(number)
             return
         if (error := connection.connect_ex((address, port))) == errno.EINPROGRESS:
-            loop.add_writer(connection.fileno(), settled)
+            loop.add_writer(connection.fileno(), on_writable)
         else:
             finish(error)
 
@@ -161,6 +161,6 @@ def offer_proxy() -> None:
 
     def accept() -> None:
         with suppress(OSError):
-            tunnel.carry_out(listener.accept()[0])
+            tunnel.forward(listener.accept()[0])
 
     loop.add_reader(listener.fileno(), accept)

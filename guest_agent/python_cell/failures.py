@@ -12,7 +12,7 @@ _OWN_DIR = os.path.dirname(__file__)
 def exit_code(error: BaseException | None) -> int:
     if isinstance(error, SystemExit) and (error.code is None or isinstance(error.code, int)):
         return error.code or 0
-    return int(error is not None)
+    return 0 if error is None else 1
 
 
 def describe(error: BaseException | None) -> tuple[dict[str, Any] | None, str]:

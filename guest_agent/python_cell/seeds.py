@@ -40,7 +40,10 @@ class Seeds:
         @functools.wraps(plain)
         def seed(*arguments: Any, **options: Any) -> Any:
             given = arguments[0] if arguments else options.get("a", options.get("seed"))
-            (self._chosen.discard if given is None else self._chosen.add)(name)
+            if given is None:
+                self._chosen.discard(name)
+            else:
+                self._chosen.add(name)
             return plain(*arguments, **options)
 
         # So that pickle finds it by name.

@@ -19,7 +19,7 @@ _GATHER_S, _GATHER_BYTES = 0.02, 256 << 10
 _STARTS_A_PROCESS = frozenset(("os.exec", "os.posix_spawn", "os.system", "subprocess.Popen"))
 
 
-class _Gathering(io.FileIO):
+class _BatchingFile(io.FileIO):
     def __init__(self, fd: int) -> None:
         super().__init__(fd, "w", closefd=False)
         self._hooked = False
@@ -93,7 +93,7 @@ class _Output(io.TextIOWrapper):
     """Line buffering does not come through `flush`, so this sees only the flushes that were asked for."""
 
     def __init__(self, fd: int) -> None:
-        self._raw = _Gathering(fd)
+        self._raw = _BatchingFile(fd)
         super().__init__(io.BufferedWriter(self._raw), "utf-8", "backslashreplace", line_buffering=True)
 
     def flush(self) -> None:

@@ -20,7 +20,7 @@ def test_running_out_of_memory_at_a_pods_limit_ends_one_process_and_not_all():
     try:
         # As the kubelet does.
         Path(pod.directories[1], "memory.oom.group").write_text("1")
-        enter = f'echo $$ >{pod.entrances[0]} && exec "$@"'
+        enter = f'echo $$ >{pod.procs_files[0]} && exec "$@"'
         hog = f"{sys.executable} -Sc 'b\"m\" * (200 << 20)'; echo survived $?"
         argv = [
             "unshare",

@@ -57,7 +57,7 @@ class User:
 
     def cli(self, *arguments):
         # Under version 2, a daemon moves its group's processes into a leaf.
-        groups = [Path(file).parent for file in (self.group.entrances if self.group else ())]
+        groups = [Path(file).parent for file in (self.group.procs_files if self.group else ())]
         joining = [f"echo $$ >{next(group.glob('vmpool-own'), group)}/cgroup.procs" for group in groups]
         script = " && ".join([*joining, *opening_up(self.home / "stash"), 'exec "$@"'])
         as_user = ["setpriv", f"--reuid={UID}", f"--regid={UID}", "--clear-groups"]

@@ -41,7 +41,8 @@ def install(progress: Progress, start: bool) -> None:
             progress.say(f"configuration: keeping {config_file}")
             _advise(config, progress)
         else:
-            receipt["made_group"] |= _add_group()
+            if _add_group():
+                receipt["made_group"] = True
             choice = choose_runtime(PoolConfig().runtime)
             text = _fill("vmpool.toml", runtime=choice.name, why=choice.why, group=_GROUP)
             _write(config_file, text)

@@ -58,16 +58,16 @@ class AgentLink:
 
     async def connect(self, within_s: float, quiesced: bool = False) -> None:
         """Raises TimeoutError. `quiesced` promises that the channel holds no half-sent frame."""
-        patience_s = deadlines.HANDSHAKE_S
+        attempt_s = deadlines.HANDSHAKE_S
         pause_s = 0.002
         async with asyncio.timeout(within_s):
             while not self._greeted:
                 self.check_open()
                 try:
-                    async with asyncio.timeout(patience_s):
+                    async with asyncio.timeout(attempt_s):
                         await self._handshake(pad=not quiesced)
                 except TimeoutError:
-                    patience_s *= 2
+                    attempt_s *= 2
                 except OSError:
                     await asyncio.sleep(pause_s)
                     pause_s = min(2 * pause_s, 0.05 * deadlines.SCALE)

@@ -69,11 +69,11 @@ def cluster(harness: Harness) -> None:
             harness.size(100, 1),
             claim,
         )
-        hearers = {
+        readers = {
             "A node's CPU to hear a report": other.pid,
             "NATS's CPU for a report to 3 readers": nats_pid,
         }
-        _cost(harness, hearers, harness.size(5000, 10), report)
+        _cost(harness, readers, harness.size(5000, 10), report)
 
 
 def _claims(harness: Harness, single: Daemon, owner: Daemon, other: Daemon) -> None:
@@ -121,16 +121,16 @@ def _cost(harness: Harness, pids: Mapping[str, int], count: int, repeat: Callabl
 
 async def _send_reports(config: ClusterConfig, count: int) -> None:
     """In the name of a node that has stopped, so that nobody tries to reach it."""
-    broker = NatsConnection(config, Secret(Path(config.secret_file).read_text(), config.name))
-    table = KvMirror(broker, "nodes", mirrored=False)
-    broker.first_try = asyncio.get_running_loop().create_future()
-    connection = asyncio.create_task(broker.stay_connected())
+    nats = NatsConnection(config, Secret(Path(config.secret_file).read_text(), config.name))
+    table = KvMirror(nats, "nodes", mirrored=False)
+    nats.first_try = asyncio.get_running_loop().create_future()
+    connection = asyncio.create_task(nats.stay_connected())
     pool = PoolReport(ready=1, waiting=0, has_room=True, runtime="gvisor", snapshot=None)
     report = Report(tag="0" * 8, name="bench", address="127.0.0.1:0", time=time.time(), state="stopped")
     report.pools = {"python": pool}
     report.tenants = {f"tenant-{number}": TenantUsage(1, 512, 0) for number in range(_TENANTS)}
     try:
-        await broker.first_try
+        await nats.first_try
         for _ in range(count):
             await table.put(f"report.{report.tag}", report.model_dump())
     finally:

@@ -49,9 +49,10 @@ def payloads(harness: Harness) -> None:
 
     with harness.daemon(ready=1, pools={name: {"template": name} for name in _TEMPLATES}) as daemon:
         for name, payload in list(_PAYLOADS.items())[: harness.size(None, 1)]:
-            places = {
+            measures = {
                 f"template `{template}`": partial(sandbox_ms, *payload, template) for template in _TEMPLATES
             }
-            places |= {"host": partial(host_ms, *payload)} if on_host else {}
+            if on_host:
+                measures["host"] = partial(host_ms, *payload)
             harness.progress.say(f"{name}:")
-            harness.results.payloads[name] = harness.sample_in_turn(count, places)
+            harness.results.payloads[name] = harness.sample_in_turn(count, measures)

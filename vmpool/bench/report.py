@@ -13,7 +13,11 @@ _MOST_STOLEN = 0.1
 
 
 def _number(value: float) -> str:
-    return f"{value:.0f}" if value >= 100 else f"{value:.1f}" if value >= 10 else f"{value:.2f}"
+    if value >= 100:
+        return f"{value:.0f}"
+    if value >= 10:
+        return f"{value:.1f}"
+    return f"{value:.2f}"
 
 
 def _spread(series: Series) -> str:
@@ -83,10 +87,10 @@ def as_markdown(results: Results) -> str:
             _table(("Offered", "Served", "Refused", "p50 / p95 / p99"), rows),
         ]
     if results.payloads:
-        places = [series.name for series in next(iter(results.payloads.values()))]
+        columns = [series.name for series in next(iter(results.payloads.values()))]
         parts.append(
             _table(
-                ("Payload", *places), ([name, *map(_spread, row)] for name, row in results.payloads.items())
+                ("Payload", *columns), ([name, *map(_spread, row)] for name, row in results.payloads.items())
             )
         )
     parts += [f"Left out. {reason}" for reason in dict.fromkeys(results.skipped)]

@@ -48,7 +48,8 @@ class UnixListener:
     """
 
     def __init__(self, server: ServerConfig) -> None:
-        self._path, self._pointer = path, _ = Path(server.socket), Path(paths.state_socket())
+        path = self._path = Path(server.socket)
+        self._pointer = Path(paths.state_socket())
         with suppress(DaemonUnavailable), connect(server.socket):
             raise HostError(
                 f"Another daemon answers at {path}. Stop it, or set server.socket to another path."
@@ -70,7 +71,9 @@ class UnixListener:
 
     def __exit__(self, *_: object) -> None:
         self.socket.close()
-        for own in () if self.stays else (self._path, self._pointer):
+        if self.stays:
+            return
+        for own in (self._path, self._pointer):
             with suppress(OSError):
                 own.unlink()
 

@@ -95,8 +95,9 @@ async def _run(load: Callable[[], Config], on_ready: Callable[[], None], idle_ex
         ):
             loop.add_signal_handler(number, phase.end, how)
         loop.add_signal_handler(signal.SIGHUP, service.reloader.start)
-        for start in (*([node.join] if node else []), service.start):
-            await _until_ended(asyncio.create_task(start()), phase)
+        if node:
+            await _until_ended(asyncio.create_task(node.join()), phase)
+        await _until_ended(asyncio.create_task(service.start()), phase)
         if not phase.ending.done():
             if tcp:
                 from vmpool.fronts.http import serving_http
@@ -122,7 +123,10 @@ async def _run(load: Callable[[], Config], on_ready: Callable[[], None], idle_ex
         listener.stays = how == "restarting"
         rpc.stop_accepting()
         # The fronts outlive the sandboxes, to tell waiting callers why their calls ended.
-        await asyncio.gather(service.wind_down(), *([node.finish_calls()] if node else []))
+        endings = [service.wind_down()]
+        if node:
+            endings.append(node.finish_calls())
+        await asyncio.gather(*endings)
         if how == "restarting":
             # In this order, and at one go: a call that lost its client first would be cancelled.
             service.detach()

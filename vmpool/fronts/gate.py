@@ -40,7 +40,8 @@ class HostCheck:
         config = self._service.config.now
         server, host = config.server, headers.get("host", "").lower()
         public = [urlsplit(config.oauth.resource).netloc] if config.oauth else []
-        public += [f"api.{config.e2b.domain.partition(':')[0]}"] if config.e2b.domain else []
+        if config.e2b.domain:
+            public.append(f"api.{config.e2b.domain.partition(':')[0]}")
         names = (name.lower() for name in (*self._own_names, *server.allowed_hosts, *public))
         # With TLS, no browser would get this far under a name that is not in the certificate.
         if not (

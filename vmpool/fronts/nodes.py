@@ -79,7 +79,7 @@ class _NodeConnection(Connection):
         return await self._front.api.call(context, method, parameters)
 
     async def _join(self, entering: AbstractAsyncContextManager[Streams]) -> None:
-        """After the reply, the connection carries a visitor's bytes until it ends."""
+        """After the reply, the connection carries a proxied client's bytes until it ends."""
         async with entering as inside:
             self._front.connections.discard(self)
             self.send([wire.RESULT, None])

@@ -93,8 +93,8 @@ class Connection(asyncio.Protocol):
     def connection_lost(self, error: Exception | None) -> None:
         self._front.connections.discard(self)
         self._task.cancel()
-        for tidy_up in self._on_leaving:
-            tidy_up()
+        for callback in self._on_leaving:
+            callback()
 
     def hang_up(self) -> None:
         self._on_leaving.clear()
@@ -127,20 +127,20 @@ class Connection(asyncio.Protocol):
     async def _receive(self) -> Any:
         while (body := wire.take_frame(self._buffer)) is None:
             if len(self._buffer) >= 4 and int.from_bytes(self._buffer[:4], "big") > limits.MAX_REQUEST_BYTES:
-                raise _Garbled
+                raise _Malformed
             self._arrived.clear()
             self._transport.resume_reading()
             await self._arrived.wait()
         try:
             return wire.unpack(body, max_array_len=4096, max_map_len=4096)
         except (ValueError, msgpack.UnpackException):
-            raise _Garbled from None
+            raise _Malformed from None
 
     async def _serve(self) -> None:
         try:
             while await self._serve_one():
                 await self._writable.wait()
-        except _Garbled:
+        except _Malformed:
             problem = "The request is malformed, too large, or from a newer client. Upgrade the daemon if so."
             self.send([wire.ERROR, errors.to_wire(errors.BadRequest(problem))])
         finally:
@@ -150,15 +150,15 @@ class Connection(asyncio.Protocol):
         """Answers one request, and says whether the connection can carry another."""
         match await self._receive():
             case [wire.VERSION, str(method), parameters, str() | None as token, bool(uploading), dict(about)]:
-                call_id = _ticket(about)
+                call_id = _call_id_in(about)
             case _:
-                raise _Garbled
+                raise _Malformed
 
         async def upload() -> AsyncIterator[bytes]:
             nonlocal uploading
             while uploading and (block := await self._receive()) is not None:
                 if not isinstance(block, bytes):
-                    raise _Garbled
+                    raise _Malformed
                 yield block
             uploading = False
 
@@ -171,7 +171,7 @@ class Connection(asyncio.Protocol):
             self.send([wire.RESULT, await self._call(context, method, parameters, about)])
         except errors.VmpoolError as error:
             self.send([wire.ERROR, errors.to_wire(error, self.is_a_node)])
-        except _Garbled:
+        except _Malformed:
             raise
         except Exception as error:
             log.exception("The call %r failed", method)
@@ -191,13 +191,13 @@ class Connection(asyncio.Protocol):
         return await self._front.api.call(context, method, parameters)
 
 
-def _ticket(about: dict[str, Any]) -> CallId:
+def _call_id_in(about: dict[str, Any]) -> CallId:
     match about.get("call"), about.get("sent_ago_s"), about.get("delivered", 0):
         # The name becomes part of a path in the sandbox.
         case str(name), float() | None as sent_ago_s, int(delivered) if _CALL_NAME.fullmatch(name):
             return CallId(name, sent_ago_s, delivered)
-    raise _Garbled
+    raise _Malformed
 
 
-class _Garbled(Exception):
+class _Malformed(Exception):
     pass

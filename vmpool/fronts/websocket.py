@@ -17,20 +17,20 @@ class _Transport(asyncio.Transport):
         self._outbox: deque[bytes] = deque()
         self._backlog = 0
         self._closing = False
-        self._stirred = asyncio.Event()
+        self._changed = asyncio.Event()
         self._may_read = asyncio.Event()
         self._may_read.set()
 
     def write(self, data: bytes | bytearray | memoryview) -> None:
         self._outbox += (bytes(data[at : at + MESSAGE_BYTES]) for at in range(0, len(data), MESSAGE_BYTES))
         self._backlog += len(data)
-        self._stirred.set()
+        self._changed.set()
         if self._backlog > MESSAGE_BYTES:
             self._connection.pause_writing()
 
     def close(self) -> None:
         self._closing = True
-        self._stirred.set()
+        self._changed.set()
 
     def is_closing(self) -> bool:
         return self._closing
@@ -47,8 +47,8 @@ class _Transport(asyncio.Transport):
             while self._outbox or not self._closing:
                 if not self._outbox:
                     self._connection.resume_writing()
-                    self._stirred.clear()
-                    await self._stirred.wait()
+                    self._changed.clear()
+                    await self._changed.wait()
                     continue
                 self._backlog -= len(self._outbox[0])
                 await self._websocket.send_bytes(self._outbox.popleft())

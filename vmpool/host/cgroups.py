@@ -68,27 +68,27 @@ def _systemds_groups() -> list[str]:
 
 
 @cache
-def _places() -> dict[str, Path]:
-    """Where machines' groups may go, for each controller that has such a place."""
+def _writable_parents() -> dict[str, Path]:
+    """Returns the group under which machines' groups may go, for each controller that has one."""
     chosen, own = os.environ.get("VMPOOL_CGROUP", ""), _own_groups()
     if version() == 1:
         found = {name: _under(_ROOT / name, own[name]) for name in _CONTROLLERS if name in own}
     else:
         # Root's own group is usually a login session's, which is not vmpool's to rearrange.
         group = Path("/") if os.geteuid() == 0 and not chosen else own[""]
-        place, found = _under(_ROOT, group.parent if group.name == _LEAF else group), {}
+        parent, found = _under(_ROOT, group.parent if group.name == _LEAF else group), {}
         with suppress(OSError):
-            found = dict.fromkeys((place / "cgroup.controllers").read_text().split(), place)
+            found = dict.fromkeys((parent / "cgroup.controllers").read_text().split(), parent)
     return {name: found[name] for name in _CONTROLLERS if name in found and os.access(found[name], os.W_OK)}
 
 
 def available() -> bool:
-    return len(_places()) == len(_CONTROLLERS)
+    return len(_writable_parents()) == len(_CONTROLLERS)
 
 
 def parents() -> tuple[Path, ...]:
     """Where machines' groups go, for each controller. Raises if the host lacks one."""
-    if missing := ", ".join(name for name in _CONTROLLERS if name not in _places()):
+    if missing := ", ".join(name for name in _CONTROLLERS if name not in _writable_parents()):
         if os.environ.get("VMPOOL_CGROUP"):
             remedy = "Correct VMPOOL_CGROUP; under systemd, check vmpool-sandboxes.service."
         elif os.geteuid() == 0:
@@ -99,14 +99,14 @@ def parents() -> tuple[Path, ...]:
                 "or set gvisor.without_limits = true, and a sandbox can use up the host."
             )
         raise HostError(f"Sandboxes need writable cgroups, and there are none for {missing}. {remedy}")
-    return tuple(_places().values())
+    return tuple(_writable_parents().values())
 
 
 def memory_ancestors() -> list[Path]:
     """The groups whose limits hold for all machines together."""
-    if not (place := _places().get("memory")):
+    if not (parent := _writable_parents().get("memory")):
         return []
-    return [group for group in (place, *place.parents) if group.is_relative_to(_ROOT)]
+    return [group for group in (parent, *parent.parents) if group.is_relative_to(_ROOT)]
 
 
 def memory_limit(group: Path) -> int:
@@ -150,7 +150,7 @@ class Cgroup:
         return str(self._pids.relative_to(_ROOT)) if version() == 2 else self._pids.name
 
     @property
-    def entrances(self) -> list[str]:
+    def procs_files(self) -> list[str]:
         """The files that a process writes its id to, to join."""
         directories = dict.fromkeys([*self.directories, *_systemds_groups()])
         return [f"{directory}/cgroup.procs" for directory in directories]

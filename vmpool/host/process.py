@@ -30,10 +30,10 @@ _PIDFD_INFO = struct.Struct("Q52xi")
 
 
 def spawn(
-    argv: Sequence[str | Path], stdio: Sequence[int], cgroup_entrances: list[str], env: Mapping[str, str]
+    argv: Sequence[str | Path], stdio: Sequence[int], procs_files: list[str], env: Mapping[str, str]
 ) -> Child:
     """Starts a program inside cgroups, with no other environment than `env`."""
-    joining = ["/bin/sh", "-c", _JOIN_AND_RUN, "sh", *cgroup_entrances, "--"]
+    joining = ["/bin/sh", "-c", _JOIN_AND_RUN, "sh", *procs_files, "--"]
     return start_in_session([*joining, *argv], stdio, env)
 
 

@@ -31,7 +31,7 @@ def take_over(transport: asyncio.Transport) -> Streams:
 
 async def splice(one: Streams, other: Streams) -> None:
     """Returns when either has ended."""
-    directions = [asyncio.create_task(_pour(a[0], b[1])) for a, b in ((one, other), (other, one))]
+    directions = [asyncio.create_task(_copy(a[0], b[1])) for a, b in ((one, other), (other, one))]
     try:
         await asyncio.wait(directions, return_when=asyncio.FIRST_COMPLETED)
     finally:
@@ -39,7 +39,7 @@ async def splice(one: Streams, other: Streams) -> None:
             direction.cancel()
 
 
-async def _pour(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+async def _copy(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
     with suppress(OSError):
         while (data := await reader.read(READ_BYTES)) and not writer.is_closing():
             writer.write(data)

@@ -12,7 +12,8 @@ class TokenBucket:
     def take(self, count: int = 1) -> bool:
         """Takes them even if that overdraws it, and says whether there were any."""
         now = time.monotonic()
-        self._left, self._filled_at = min(self._size, self._left + (now - self._filled_at) * self._per_s), now
+        self._left = min(self._size, self._left + (now - self._filled_at) * self._per_s)
+        self._filled_at = now
         if self._left < 1:
             return False
         self._left -= count

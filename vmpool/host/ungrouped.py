@@ -15,7 +15,7 @@ class Ungrouped:
     memory_limit_file = None
 
     def __init__(self, mark: str) -> None:
-        self.entrances: list[str] = []
+        self.procs_files: list[str] = []
         self._mark = os.fsencode(mark)
 
     def create(self, limits: Limits) -> None:

@@ -31,7 +31,9 @@ def parse_options(text: str) -> dict[str, str]:
 
 
 def wanted_options(machine: str, docker: bool = False) -> dict[str, str]:
-    names = ("common", "hardening", machine, *(["docker"] if docker else []))
+    names = ["common", "hardening", machine]
+    if docker:
+        names.append("docker")
     files = (recipe_dir("kernel-config") / f"{name}.config" for name in names)
     return parse_options("\n".join(file.read_text() for file in files))
 

@@ -53,12 +53,12 @@ def verify(archive: Path, url: str, algorithm: str, expected: str) -> None:
 
 
 def unpack(
-    archive: Path, output: Path, place: Callable[[PurePosixPath], str | None], required: list[str]
+    archive: Path, output: Path, name_for: Callable[[PurePosixPath], str | None], required: list[str]
 ) -> None:
-    """Copies out the programs that `place` gives a name to. No path in the archive is followed."""
+    """Copies out the programs that `name_for` gives a name to. No path in the archive is followed."""
     with tarfile.open(archive) as tar:
         for member in tar:
-            name = place(PurePosixPath(member.name)) if member.isfile() else None
+            name = name_for(PurePosixPath(member.name)) if member.isfile() else None
             if name and (source := tar.extractfile(member)):
                 target = output / name
                 target.parent.mkdir(exist_ok=True)

@@ -181,7 +181,7 @@ class Machine:
                 if prepare:
                     prepare(launch)
                 stdio = (launch.stdin, launch.stdout, console)
-                started.append(process.spawn(argv, stdio, self.cgroup.entrances, launch.env))
+                started.append(process.spawn(argv, stdio, self.cgroup.procs_files, launch.env))
 
         self._console = self._console or Console(self.directory / _CONSOLE)
         try:

@@ -10,6 +10,5 @@ from vmpool.bench.harness import Harness
 
 
 def bare_runtime(harness: Harness) -> BareRuntime:
-    return (BareGvisor if harness.pool.runtime == "gvisor" else BareFirecracker)(
-        harness.config, harness.source.spec, harness.home
-    )
+    runtime_type = BareGvisor if harness.pool.runtime == "gvisor" else BareFirecracker
+    return runtime_type(harness.config, harness.source.spec, harness.home)

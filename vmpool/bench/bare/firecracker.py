@@ -83,7 +83,7 @@ class BareFirecracker:
                     fcntl.ioctl(tun, _SET_PERSIST, 1)
                 argv = jail.command(guest.directory, uid, self._jailer, self._binary, spec)
                 return process.spawn(
-                    argv, [guest.open(os.devnull, os.O_RDWR)] * 3, guest.cgroup.entrances, {}
+                    argv, [guest.open(os.devnull, os.O_RDWR)] * 3, guest.cgroup.procs_files, {}
                 )
 
             def dial() -> None:

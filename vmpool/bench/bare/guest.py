@@ -126,11 +126,10 @@ class BareGuest(ExitStack):
         os.write(self.write_fd, bytes([inward]) + count.to_bytes(8))
         block = memoryview(_BLOCK)
         while count:
-            count -= (
-                os.write(self.write_fd, block[:count])
-                if inward
-                else len(self.receive(min(count, len(block))))
-            )
+            if inward:
+                count -= os.write(self.write_fd, block[:count])
+            else:
+                count -= len(self.receive(min(count, len(block))))
         return self.receive(1)
 
 

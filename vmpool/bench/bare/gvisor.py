@@ -32,7 +32,9 @@ class BareGvisor:
 
     def save(self, guest: BareGuest, snapshot: Path, resume: bool) -> None:
         guest.quiesce()
-        options = ("--compression=none", f"--image-path={snapshot}", *["--leave-running"] * resume)
+        options = ["--compression=none", f"--image-path={snapshot}"]
+        if resume:
+            options.append("--leave-running")
         if self.command(guest, "checkpoint", *options, guest.id):
             raise HostError("The baseline's `runsc checkpoint` failed.")
 
@@ -72,7 +74,7 @@ class BareGvisor:
                 namespaces.enter_private_mounts()
                 namespaces.mount_tmpfs(directory / bundle.OVERLAY, self._spec.disk_mib)
                 env = helpers.enter_directory(self._runsc)
-                return process.spawn(argv, stdio, guest.cgroup.entrances, env)
+                return process.spawn(argv, stdio, guest.cgroup.procs_files, env)
 
             if on_own_thread(spawn).wait():
                 raise HostError(f"The baseline's `runsc {arguments[0]}` failed.")

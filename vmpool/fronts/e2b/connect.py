@@ -93,8 +93,8 @@ async def messages(exchange: Exchange) -> AsyncIterator[bytes]:
         raise Failure(400, "The request ends inside a message.")
 
 
-def kept_alive(exchange: Exchange, sign: object) -> AbstractContextManager[None]:
-    return exchange.kept_alive(exchange.number("keepalive-ping-interval") or _KEEP_ALIVE_S, frame(sign))
+def kept_alive(exchange: Exchange, keep_alive: object) -> AbstractContextManager[None]:
+    return exchange.kept_alive(exchange.number("keepalive-ping-interval") or _KEEP_ALIVE_S, frame(keep_alive))
 
 
 def timeout_s(exchange: Exchange) -> float | None:

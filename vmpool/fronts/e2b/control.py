@@ -111,19 +111,21 @@ def _page(
     name_of: Callable[[shapes.Shown], str],
     newest_first: bool,
 ) -> list[shapes.Shown]:
-    """The token is the last one's place, so a page is right even if that one has gone meanwhile."""
+    """The token is the last one's sort key, so a page is right even if that one has gone meanwhile."""
 
-    def place(shown: shapes.Shown) -> str:
+    def sort_key(shown: shapes.Shown) -> str:
         digest = hashlib.sha256(name_of(shown).encode()).hexdigest()
         return f"{round(shown['created_at'] * 1e6):020}-{digest[:16]}"
 
     if token := paging.nextToken:
         if not token[:20].isdigit() or len(token) != 37:
             raise BadRequest("nextToken is not one that a page gave.")
-        found = [shown for shown in found if (place(shown) < token if newest_first else place(shown) > token)]
-    page = sorted(found, key=place, reverse=newest_first)[: min(paging.limit, _PAGE)]
+        found = [
+            shown for shown in found if (sort_key(shown) < token if newest_first else sort_key(shown) > token)
+        ]
+    page = sorted(found, key=sort_key, reverse=newest_first)[: min(paging.limit, _PAGE)]
     if len(page) < len(found):
-        exchange.reply_headers["x-next-token"] = place(page[-1])
+        exchange.reply_headers["x-next-token"] = sort_key(page[-1])
     return page
 
 

@@ -22,7 +22,7 @@ def rules(given: shapes.Egress | None, internet: bool | None) -> dict[str, Any]:
         return {"allow": [str(rule) for rule in allowed], "deny": None}
     if denied and any(isinstance(rule, str) for rule in allowed):
         raise BadRequest(f"A name in allowOut cannot lift a part of denyOut. Deny {_EVERYTHING} instead.")
-    for hole in allowed if denied else ():
+    for hole in allowed:
         denied = [part for whole in denied for part in _without(whole, hole)]
         if len(denied) > limits.MAX_RULES:
             raise BadRequest(f"denyOut less allowOut takes more rules than the limit of {limits.MAX_RULES}.")
@@ -34,7 +34,10 @@ def describe(shown: shapes.Shown, is_public: bool) -> shapes.Network:
     network: shapes.Network = {"allowPublicTraffic": is_public}
     if shown["narrowed"]:
         network["allowOut"] = shown["allow"]
-    if denied := [*shown["deny"], *[_EVERYTHING] * shown["narrowed"]]:
+    denied = list(shown["deny"])
+    if shown["narrowed"]:
+        denied.append(_EVERYTHING)
+    if denied:
         network["denyOut"] = denied
     return network
 

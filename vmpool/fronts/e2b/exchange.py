@@ -60,7 +60,7 @@ class Exchange:
         self._receive = receive
         self._send = send
         self._calls = 0
-        self._fuse = asyncio.timeout(None)
+        self._cancel_scope = asyncio.timeout(None)
         self._watcher: asyncio.Task[None] | None = None
 
     @cached_property
@@ -74,10 +74,10 @@ class Exchange:
     async def while_client_stays(self, work: Coroutine[Any, Any, None]) -> None:
         """Cancels the work if the client hangs up, which shows once the body has been read."""
         try:
-            async with self._fuse:
+            async with self._cancel_scope:
                 await work
         except TimeoutError:
-            if not self._fuse.expired():
+            if not self._cancel_scope.expired():
                 raise
             raise ClientLeft from None
         finally:
@@ -119,7 +119,8 @@ class Exchange:
     ) -> Any:
         """Parameters that are None are left out."""
         context = Context(self.caller, emit, call_id or CallId.new(), "e2b", upload)
-        context.is_counted, self._calls = self._calls > 0, self._calls + 1
+        context.is_counted = self._calls > 0
+        self._calls += 1
         given = {name: value for name, value in parameters.items() if value is not None}
         context.trace = self.headers.get("traceparent", "")[:128]
         return await self._api.call(context, method, given)
@@ -158,12 +159,12 @@ class Exchange:
         await self._send({"type": "http.response.body", "body": data})
 
     @contextmanager
-    def kept_alive(self, every_s: float, sign: bytes) -> Iterator[None]:
+    def kept_alive(self, every_s: float, keep_alive: bytes) -> Iterator[None]:
         async def heartbeat() -> None:
             while True:
                 await asyncio.sleep(every_s)
                 if self.has_begun:
-                    await self.write(sign)
+                    await self.write(keep_alive)
 
         task = asyncio.create_task(heartbeat())
         try:
@@ -173,7 +174,7 @@ class Exchange:
 
     async def _watch(self) -> None:
         await self._receive()
-        self._fuse.reschedule(0)
+        self._cancel_scope.reschedule(0)
 
     def _stop_watching(self) -> None:
         if self._watcher:

@@ -66,12 +66,14 @@ def _on_path(exchange: Exchange, path: str) -> dict[str, Any]:
 
 def _entry(path: bytes, entry: tuple[Any, ...]) -> dict[str, Any]:
     _, kind, size, mode, changed_at, owner, group, target, target_kind, metadata = entry
+    if kind == "directory" and not size:
+        size = _DIRECTORY_BYTES
     link = {} if target is None else {"symlinkTarget": decoded(target), "isSymlink": True}
     return {
         "name": decoded(posixpath.basename(path)),
         "path": decoded(path),
         "type": "FILE_TYPE_DIRECTORY" if target_kind == "directory" else "FILE_TYPE_FILE",
-        "size": str(size or _DIRECTORY_BYTES * (kind == "directory")),
+        "size": str(size),
         "mode": mode & 0o777,
         "permissions": stat.filemode(_KINDS.get(kind, stat.S_IFREG) | mode),
         "owner": owner,

@@ -44,11 +44,11 @@ class E2bFront:
         exchange = Exchange(self._api, scope, receive, send)
         address = address_of(self._service, exchange.headers)
         if address and address.is_the_guests:
-            await _run(exchange, self._visit(exchange, address), failures.of_sandbox)
+            await _run(exchange, self._proxy_to_port(exchange, address), failures.of_sandbox)
         elif exchange.path == transfer.PATH and "signature" in exchange.query:
             await _run(exchange, self._signed(exchange, address), failures.of_sandbox)
         elif address:
-            await _run(exchange, self._inside(exchange, address), failures.of_sandbox)
+            await _run(exchange, self._sandbox_route(exchange, address), failures.of_sandbox)
         elif routes.is_control(exchange.path):
             await _run(exchange, self._control(exchange), failures.of_control)
         else:
@@ -70,7 +70,7 @@ class E2bFront:
             raise Refusal(401, str(error)) from None
         await routes.answer(exchange)
 
-    async def _visit(self, exchange: Exchange, address: Address) -> None:
+    async def _proxy_to_port(self, exchange: Exchange, address: Address) -> None:
         if not address.by_host:
             self._host_check.check(exchange.headers)
         await ports.pass_on(exchange, address)
@@ -81,12 +81,14 @@ class E2bFront:
         if exchange.method == "OPTIONS":
             exchange.reply_headers["access-control-allow-headers"] = "*"
             await exchange.reply(204)
-        elif await self._knows(exchange, address.sandbox if address else None, transfer.signed_by(exchange)):
+        elif await self._authenticate(
+            exchange, address.sandbox if address else None, transfer.signed_by(exchange)
+        ):
             await transfer.answer(exchange)
         else:
             raise Refusal(401, "The signature is not valid, or its sandbox has ended.")
 
-    async def _inside(self, exchange: Exchange, address: Address) -> None:
+    async def _sandbox_route(self, exchange: Exchange, address: Address) -> None:
         if not address.by_host:
             self._host_check.check(exchange.headers)
         key, traffic = exchange.headers.get("x-access-token"), exchange.headers.get(ports.TRAFFIC_HEADER)
@@ -98,12 +100,15 @@ class E2bFront:
             credential = Credential("traffic", traffic)
         else:
             raise Refusal(401, "This needs the sandbox's access token, in the header X-Access-Token.")
-        if not await self._knows(exchange, address.sandbox, credential):
+        if not await self._authenticate(exchange, address.sandbox, credential):
             raise no_such_sandbox(address.sandbox)
         if exchange.path == "/health":
             if (await exchange.call_inside("get", {}))["paused"]:
                 raise is_paused(address.sandbox)
-            await (exchange.reply(200, "OK") if is_interpreter else exchange.reply(204))
+            if is_interpreter:
+                await exchange.reply(200, "OK")
+            else:
+                await exchange.reply(204)
         elif is_interpreter:
             await interpreter.answer(exchange)
         elif exchange.path == transfer.PATH:
@@ -113,7 +118,7 @@ class E2bFront:
         else:
             raise Failure(501, "A sandbox does not have this route.")
 
-    async def _knows(self, exchange: Exchange, sandbox_id: str | None, credential: Credential) -> bool:
+    async def _authenticate(self, exchange: Exchange, sandbox_id: str | None, credential: Credential) -> bool:
         if caller := await self._service.identify_by_key(sandbox_id, credential):
             exchange.caller = caller
         return caller is not None

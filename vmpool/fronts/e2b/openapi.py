@@ -53,7 +53,7 @@ def _operation(route: Route, contents: dict[Any, Document]) -> Document:
     body = {"content": contents[route.gives]} if route.gives else {}
     responses = {str(status): {"description": HTTPStatus(status).phrase, **body} for status in route.statuses}
     operation: Document = {
-        "operationId": route.handler.__name__ + "_v1" * route.is_old,
+        "operationId": route.handler.__name__ + ("_v1" if route.is_old else ""),
         "description": route.handler.__doc__ or "",
         "deprecated": route.is_old,
         "parameters": [

@@ -76,13 +76,13 @@ async def _pass_answer(exchange: Exchange, http: h11.Connection, reader: asyncio
             # A guest chooses how small the pieces are, and must not hold the loop with them.
             await asyncio.sleep(0)
         elif isinstance(event, h11.Response) and event.status_code < 600:
-            await exchange.begin(event.status_code, _for_the_visitor(event))
+            await exchange.begin(event.status_code, _headers_for_client(event))
         elif not isinstance(event, h11.InformationalResponse):
             raise ConnectionResetError
     await exchange.end()
 
 
-def _for_the_visitor(response: h11.Response) -> list[tuple[bytes, bytes]]:
+def _headers_for_client(response: h11.Response) -> list[tuple[bytes, bytes]]:
     """A length beside chunks is not the body's."""
     is_chunked = any(name == b"transfer-encoding" for name, _ in response.headers)
     dropped = (*_OF_THE_LISTENER, b"content-length") if is_chunked else _OF_THE_LISTENER

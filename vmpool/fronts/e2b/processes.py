@@ -125,12 +125,12 @@ def _end(done: dict[str, Any]) -> dict[str, Any]:
 async def list_all(exchange: Exchange, _: Message) -> dict[str, Any]:
     def describe(found: dict[str, Any]) -> dict[str, Any]:
         cmd, *args = map(decoded, found["argv"])
-        place = {"cwd": decoded(found["cwd"])} if found["cwd"] else {}
+        directory = {"cwd": decoded(found["cwd"])} if found["cwd"] else {}
         tag = {"tag": found["tag"]} if found["tag"] else {}
         return {
             "pid": found["pid"],
             **tag,
-            "config": {"cmd": cmd, "args": args, "envs": found["env"], **place},
+            "config": {"cmd": cmd, "args": args, "envs": found["env"], **directory},
         }
 
     return {"processes": [*map(describe, await exchange.call_inside("process.list", {}))]}

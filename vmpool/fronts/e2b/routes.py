@@ -91,9 +91,10 @@ async def answer(exchange: Exchange) -> None:
 
 def _find(method: str, path: str) -> tuple[Route, tuple[str, ...]]:
     # These two would pass for the name of a sandbox and of a snapshot.
-    for route in ROUTES if path not in ("/sandboxes/metrics", "/templates/tags") else ():
-        if route.method == method and (match := route.pattern.fullmatch(path)):
-            return route, match.groups()
+    if path not in ("/sandboxes/metrics", "/templates/tags"):
+        for route in ROUTES:
+            if route.method == method and (match := route.pattern.fullmatch(path)):
+                return route, match.groups()
     for pattern, words in _LACKING.items():
         if re.fullmatch(pattern, path):
             raise unsupported(*words)

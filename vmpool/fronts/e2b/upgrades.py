@@ -31,9 +31,9 @@ def upgrade_protocol(service: Service, tasks: Tasks) -> type[asyncio.Protocol]:
             lines = (line.partition(": ") for line in data.decode("latin-1").split("\r\n")[1:])
             headers = {name: value for name, _, value in lines}
             if (address := address_of(service, headers)) and address.is_the_guests:
-                visitor = take_over(self._transport)
-                visitor[0].feed_data(data)
-                tasks.start(_pass_on(service, address, headers, visitor))
+                client = take_over(self._transport)
+                client[0].feed_data(data)
+                tasks.start(_pass_on(service, address, headers, client))
             else:
                 protocol = WebSocketsSansIOProtocol(**self._for_uvicorn)
                 protocol.connection_made(self._transport)
@@ -43,14 +43,14 @@ def upgrade_protocol(service: Service, tasks: Tasks) -> type[asyncio.Protocol]:
     return Upgrade
 
 
-async def _pass_on(service: Service, address: Address, headers: dict[str, str], visitor: Streams) -> None:
-    writer, was_let_in = visitor[1], False
+async def _pass_on(service: Service, address: Address, headers: dict[str, str], client: Streams) -> None:
+    writer, was_connected = client[1], False
     try:
         async with gateway_for(service, address, headers) as guest:
-            was_let_in = True
-            await splice(visitor, guest)
+            was_connected = True
+            await splice(client, guest)
     except (Failure, VmpoolError) as error:
-        if not (was_let_in or writer.is_closing()):
+        if not (was_connected or writer.is_closing()):
             writer.write(_refusal(error if isinstance(error, Failure) else failures.of_sandbox(error)))
     finally:
         writer.close()

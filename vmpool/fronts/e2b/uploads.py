@@ -57,7 +57,8 @@ class Form:
         """A file's name is its whole path."""
         head = bytearray()
         while (event := await self._next())[0] != "end":
-            head += event[1] if event[0] == "head" else b""
+            if event[0] == "head":
+                head += event[1]
             if len(head) > _MAX_HEAD_BYTES:
                 raise Failure(400, "A part's headers are too long.")
             if event[0] == "part":

@@ -22,7 +22,7 @@ _MAX_LISTED = 500
 _SCALE_IMAGE = f'python3 -I {APP_DIR}/guest_agent/python_cell/images.py "$(cat)" {render.IMAGE_BYTES}'
 
 
-def _lasting(sandbox_id: str | None) -> calls.SandboxAddress:
+def _require_sandbox(sandbox_id: str | None) -> calls.SandboxAddress:
     if sandbox_id is None:
         raise BadRequest("Files need a sandbox that lasts. Call create_sandbox, and pass its sandbox_id.")
     return calls.SandboxAddress(sandbox_id)
@@ -38,7 +38,7 @@ class FileTools:
         """Read a text file a page at a time, from a byte offset, or look at an image.
         Example: {"path": "notes.txt"}"""
         async with self._backend.sandbox(sandbox_id) as found:
-            box = _lasting(found)
+            box = _require_sandbox(found)
             blocks: list[bytes] = []
             parameters = {"sandbox": box.id, "path": path, "offset": offset, "length": _PAGE_BYTES + 1}
             file = await self._backend.send(
@@ -64,8 +64,14 @@ class FileTools:
         return render.text_result(text)
 
     async def _read_image(self, box: calls.SandboxAddress, file: dict[str, Any]) -> CallToolResult:
-        scale = {"command": _SCALE_IMAGE, "stdin": file["path"], "max_output_bytes": 2 * render.IMAGE_BYTES}
-        done = await self._backend.send(raw("run_command", sandbox=box.id, **scale))
+        scale = raw(
+            "run_command",
+            sandbox=box.id,
+            command=_SCALE_IMAGE,
+            stdin=file["path"],
+            max_output_bytes=2 * render.IMAGE_BYTES,
+        )
+        done = await self._backend.send(scale)
         image = b""
         with suppress(ValueError):
             image = base64.b64decode(done["stdout"].strip(), validate=True)
@@ -97,7 +103,7 @@ class FileTools:
         except (binascii.Error, ValueError) as error:
             raise BadRequest(f"Bad content: it is not valid {encoding} ({error}).") from None
         async with self._backend.sandbox(sandbox_id) as found:
-            await self._backend.send(file_calls.write_file(_lasting(found), path, data))
+            await self._backend.send(file_calls.write_file(_require_sandbox(found), path, data))
         return render.text_result(f"Wrote {len(data)} bytes to {printable(path)}.")
 
     async def list_files(self, path: str = ".", sandbox_id: str | None = None) -> CallToolResult:
@@ -105,7 +111,7 @@ class FileTools:
         Example: {"path": "."}"""
         async with self._backend.sandbox(sandbox_id) as found:
             entries = await self._backend.send(
-                file_calls.list_files(_lasting(found), path, limit=_MAX_LISTED + 1)
+                file_calls.list_files(_require_sandbox(found), path, limit=_MAX_LISTED + 1)
             )
         lines: list[str] = []
         room = _PAGE_BYTES

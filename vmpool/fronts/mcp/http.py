@@ -28,7 +28,7 @@ from vmpool.service.caller import Caller
 T = TypeVar("T")
 
 _NO_REPLY_S = 0.01
-_let_in = ContextVar[Caller]("caller")
+_authenticated = ContextVar[Caller]("caller")
 
 
 class _AfterReply:
@@ -56,7 +56,7 @@ class _HttpBackend:
         self.after_reply = _AfterReply()
 
     async def verify_token(self, token: str) -> AccessToken | None:
-        caller = _let_in.get()
+        caller = _authenticated.get()
         # A session belongs to this name. A JWT is renewed while its session lasts.
         owner = caller.tenant if "." in token else hashlib.sha256(token.encode()).hexdigest()
         return AccessToken(token=token, client_id=owner, scopes=[], claims={"caller": caller})
@@ -105,13 +105,13 @@ async def mcp_app(api: Api) -> AsyncIterator[ASGIApp]:
     )
 
     async def serve(scope: Scope, receive: Receive, send: Send) -> None:
-        async def send_then_tidy(message: Message) -> None:
+        async def send_then_run_deferred(message: Message) -> None:
             await send(message)
             if message["type"] == "http.response.body":
                 backend.after_reply.run()
 
-        _let_in.set(caller_of(HTTPConnection(scope)))
-        await app(scope, receive, send_then_tidy)
+        _authenticated.set(caller_of(HTTPConnection(scope)))
+        await app(scope, receive, send_then_run_deferred)
 
     try:
         async with tools.session_manager.run():

@@ -96,8 +96,9 @@ class ToolServer(MCPServer[Any]):
 
 async def _report_progress(context: Context[Any, Any] | None) -> None:
     """Keeps clients from giving up on a long call."""
+    if not context:
+        return
     with suppress(Exception):
-        for elapsed_s in itertools.count(_PROGRESS_EVERY_S, _PROGRESS_EVERY_S) if context else ():
+        for elapsed_s in itertools.count(_PROGRESS_EVERY_S, _PROGRESS_EVERY_S):
             await asyncio.sleep(_PROGRESS_EVERY_S)
-            assert context
             await context.report_progress(elapsed_s, None, f"Running for {elapsed_s} s")

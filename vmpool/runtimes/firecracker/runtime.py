@@ -165,13 +165,13 @@ class Firecracker:
 
     @staticmethod
     async def resume(machine: Machine, spec: MachineSpec) -> None:
-        def tidy() -> None:
+        def remove_leftovers() -> None:
             for name in (calls.STATE, calls.MEMORY):
                 remove_if_present(str(jail.root_of(machine) / (calls.NEW + name)))
 
         # Firecracker answers this only when a save that is still under way has ended.
         await _send(machine, calls.resume())
-        await in_thread(tidy)
+        await in_thread(remove_leftovers)
 
     @staticmethod
     def lower_memory_limit(machine: Machine, spec: MachineSpec) -> bool:
@@ -209,14 +209,14 @@ class Firecracker:
             await in_thread(open_inside)
 
     async def open_events(self, machine: Machine, afresh: bool) -> None:
-        answer, patience_s = b"", deadlines.HANDSHAKE_S
+        answer, attempt_s = b"", deadlines.HANDSHAKE_S
         # The first connection after a restore may go silent.
         async with asyncio.timeout(deadlines.RECONNECT_S):
             while not (answer or machine.events):
                 with suppress(TimeoutError, ConnectionResetError, BrokenPipeError):
-                    async with asyncio.timeout(patience_s):
+                    async with asyncio.timeout(attempt_s):
                         answer = await _greet_for_events(machine, afresh)
-                patience_s *= 2
+                attempt_s *= 2
                 await asyncio.sleep(0 if answer else deadlines.NUDGE_S)
         if not machine.events:
             raise OSError(errno.ENOTSUP, "its kernel lacks CONFIG_AUDITSYSCALL")

@@ -109,7 +109,10 @@ def _hooks(spec: MachineSpec, limit_file: Path | None) -> dict[str, Any]:
 
 
 def describe(spec: MachineSpec, cgroup: cgroups.Cgroup | Ungrouped, directory: Path) -> dict[str, Any]:
-    capabilities = [f"CAP_{name}" for name in f"{_CAPABILITIES} {_FOR_CONTAINERS * spec.containers}".split()]
+    names = _CAPABILITIES.split()
+    if spec.containers:
+        names += _FOR_CONTAINERS.split()
+    capabilities = [f"CAP_{name}" for name in names]
     shared_memory = ["nosuid", "nodev", "mode=1777", f"size={spec.memory_mib // 4}m"]
     return {
         "ociVersion": "1.0.2",

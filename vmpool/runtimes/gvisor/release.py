@@ -35,7 +35,7 @@ def find_runsc(config: Config) -> Path:
 def fetch_runsc(config: Config, progress: Progress) -> None:
     """Puts the official release into the cache, or Debian's runsc if that cannot be reached."""
 
-    def place(member: PurePosixPath) -> str | None:
+    def name_for(member: PurePosixPath) -> str | None:
         if member.parent.name == GVISOR_HELPERS:
             return f"{GVISOR_HELPERS}/{member.name}"
         return "runsc" if member.name == "runsc" else None
@@ -50,7 +50,7 @@ def fetch_runsc(config: Config, progress: Progress) -> None:
             ]
         archive = downloads.download(url, scratch, progress)
         downloads.verify(archive, url, "sha512", expected)
-        downloads.unpack(archive, output, place, required=["runsc"])
+        downloads.unpack(archive, output, name_for, required=["runsc"])
 
     if not config.gvisor.binary:
         try:

@@ -203,9 +203,8 @@ class Gvisor:
         await in_thread(lay_out)
         options = (f"--bundle={directory}", f"--pid-file={directory / 'pid'}")
         async with tracing.session(machine, at_creation=True) if machine.observed else nullcontext() as file:
-            argv = self._command(
-                machine, *([f"--pod-init-config={file}"] if file else []), *command, *options
-            )
+            trace_flags = [f"--pod-init-config={file}"] if file else []
+            argv = self._command(machine, *trace_flags, *command, *options)
             if self._unshare:
                 mount = ["/bin/sh", "-c", _MOUNT_AND_RUN, "sh", str(overlay_dir), str(spec.disk_mib)]
                 argv[len(self._unshare) : len(self._unshare)] = mount

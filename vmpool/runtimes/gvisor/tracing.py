@@ -20,7 +20,7 @@ _UNTRACED = ("openat2", "fsopen")
 
 
 def _points() -> list[dict[str, Any]]:
-    """`sentry/execve` would send each program's whole environment, so the system call stands in for it."""
+    """`sentry/execve` would send each program's whole environment, so the system call is traced instead."""
     points = []
     for number, name in WATCHED[platform.machine()].items():
         point: dict[str, Any] = {"context_fields": ["group_id", "process_name"]}
@@ -28,7 +28,8 @@ def _points() -> list[dict[str, Any]]:
             continue
         if name in (*OPENS, *STARTS):
             point["context_fields"].append("cwd")
-            point |= {"optional_fields": ["fd_path"]} if name in ("openat", "execveat") else {}
+            if name in ("openat", "execveat"):
+                point["optional_fields"] = ["fd_path"]
         is_named = name in (*OPENS, *STARTS, "connect")
         points.append(
             {"name": f"syscall/{name}/exit" if is_named else f"syscall/sysno/{number}/enter", **point}
