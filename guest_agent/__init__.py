@@ -1,1 +1,1 @@
-"""All that runs inside a sandbox. It needs only the standard library and msgpack."""
+"""Holds all that runs inside a sandbox. It needs only the standard library and msgpack."""

@@ -1,4 +1,4 @@
-"""Run as `python guest_agent MODE`, where MODE is `vsock`, `stdio`, `sudo ...` or `build`."""
+"""Runs as `python guest_agent MODE`, where MODE is `vsock`, `stdio`, `sudo ...` or `build`."""
 
 import os
 import sys

@@ -1,4 +1,4 @@
-"""The template's users, and acting as one of them."""
+"""Looks up the template's users, and acts as one of them."""
 
 import os
 from collections.abc import Iterator
@@ -14,6 +14,8 @@ _SYSTEM_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 
 
 class Account(NamedTuple):
+    """Describes a user of the sandbox."""
+
     name: str
     uid: int
     gid: int
@@ -25,7 +27,10 @@ class Account(NamedTuple):
         return settings.workdir or self.home
 
     def resolve(self, path: bytes) -> bytes:
-        """Relative paths start in the template's directory, and those that begin with `~/` at home."""
+        """Returns a path as an absolute one.
+
+        Relative paths start in the template's directory, and those that begin with `~/` at home.
+        """
         if path == b"~" or path.startswith(b"~/"):
             return os.path.join(os.fsencode(self.home), path[1:].lstrip(b"/"))
         return os.path.join(os.fsencode(self.workdir), path)
@@ -42,7 +47,7 @@ def _table(path: str) -> list[list[str]]:
 
 
 def _look_up(spec: str) -> Account:
-    """Takes a name or a number, and perhaps a group after a colon."""
+    """Finds an account by name or number, perhaps with a group after a colon."""
     name, _, group = spec.partition(":")
     rows = (row for row in _table("/etc/passwd") if len(row) >= 6 and row[3].isdigit())
     if row := next((row for row in rows if name in (row[0], row[2])), None):
@@ -64,19 +69,21 @@ _look_up_once = cache(_look_up)
 
 
 def find_account(name: str | None) -> Account:
+    """Returns the named account, or the template's user for None."""
     if name in (None, settings.user, "root"):
         return _look_up_once(name or settings.user)
     return _look_up(name or settings.user)
 
 
 def find_actor(arguments: dict[str, Any]) -> Account:
-    """Whose permissions a file call has. Root's only where the user could take them anyway."""
+    """Returns whose permissions a file call has. They are root's only if the user could take them anyway."""
     is_privileged = arguments.get("privileged") and settings.allows_sudo
     return find_account("root" if is_privileged else arguments.get("user"))
 
 
 @cache
 def shell() -> str:
+    """Returns the path of bash, or of sh if the template has no bash."""
     return next((path for path in ("/bin/bash", "/usr/bin/bash") if os.path.exists(path)), "/bin/sh")
 
 
@@ -99,6 +106,7 @@ def acting_as(account: Account, really: bool = False) -> Iterator[None]:
 
 
 def base_environment(account: Account) -> dict[str, str]:
+    """Returns an account's usual variables, with those of the template."""
     usual = {
         "HOME": account.home,
         "USER": account.name,
@@ -112,7 +120,7 @@ def base_environment(account: Account) -> dict[str, str]:
 
 
 def environment(account: Account, arguments: dict[str, Any]) -> dict[str, str]:
-    """The account's defaults, then the sandbox's variables, then those of this one call."""
+    """Returns a program's variables: the account's, then the sandbox's, then those of this one call."""
     if arguments.get("terminal"):
         interaction = {"TERM": "xterm-256color"}
     else:

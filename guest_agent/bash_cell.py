@@ -28,6 +28,7 @@ done
 
 
 def encode(header: dict[str, Any], source: bytes) -> bytes:
+    """Turns a cell into the request that `RUNNER` reads."""
     env = header.get("env", {})
     assignments = (f"{name}={shlex.quote(env[name])} " for name in env if _VARIABLE.fullmatch(name))
     quoted = source.replace(b"\r\n", b"\n").replace(b"'", b"'\\''")

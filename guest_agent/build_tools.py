@@ -1,4 +1,4 @@
-"""What a template's build runs in its sandbox, which may have neither tar nor a shell.
+"""Holds what a template's build runs in its sandbox, which may have neither tar nor a shell.
 
 The host also uses `pack`, for the build's context.
 """
@@ -25,7 +25,7 @@ _BUFFER_BYTES = 1 << 20
 
 
 class BuildError(Exception):
-    pass
+    """Says why a step of a build cannot be carried out."""
 
 
 class _Writing(tarfile.TarFile):
@@ -38,7 +38,7 @@ class _Writing(tarfile.TarFile):
 
 
 def _walk(top: str, enters: Callable[[str], bool] = lambda _: True) -> Iterator[str]:
-    """Depth first and by name. No link is followed."""
+    """Yields the paths under `top`, depth first and by name. No link is followed."""
     for entry in sorted(os.scandir(top), key=lambda entry: entry.name):
         yield entry.path
         if entry.is_dir(follow_symlinks=False) and enters(entry.path):
@@ -182,6 +182,7 @@ _TOOLS: dict[str, Callable[..., None]] = {
 
 
 def main() -> int:
+    """Runs the tool that `ORDER_VARIABLE` names, and returns the exit status."""
     from guest_agent.task import Refusal
 
     order: list[Any] = json.loads(os.environ.pop(ORDER_VARIABLE))

@@ -1,4 +1,4 @@
-"""Cells: each context runs its own one at a time, in an interpreter that is replaced when it dies."""
+"""Runs cells. Each context runs one at a time, in an interpreter that is replaced when it dies."""
 
 import os
 import signal
@@ -28,6 +28,8 @@ _generation = 0
 
 
 class _Cell:
+    """Holds the output and the result of the cell that is running."""
+
     def __init__(self, task: Task) -> None:
         self.task = task
         self.output = Output(task)
@@ -41,7 +43,10 @@ class _Cell:
         self._announcement: tuple[Timer, int] | None = None
 
     def announce_soon(self, count: int) -> None:
-        """A quick cell's number travels with its result, which saves waking the host twice."""
+        """Sends the cell's number after a delay.
+
+        A quick cell's goes with its result, and wakes the host once.
+        """
         self._announcement = loop.call_later(_ANNOUNCE_S, self.announce), count
 
     def announce(self) -> None:
@@ -61,6 +66,8 @@ class _Cell:
 
 
 class _Context:
+    """Queues the cells that share one interpreter."""
+
     def __init__(self, language: str, cwd: str | None = None) -> None:
         self.cwd = cwd
         self._language = language
@@ -89,7 +96,7 @@ class _Context:
         self._next()
 
     def become_a_copy(self) -> None:
-        """The calls that were running are the original's. Background cells go on in both."""
+        """Cancels the calls that were running, which are the original's. Background cells go on in both."""
         tasks = list(self._waiting)
         if self._cell:
             tasks.append(self._cell.task)
@@ -199,10 +206,12 @@ class _Context:
 
 
 def dormant_interpreters() -> int:
+    """Counts the interpreters that run no cell and have no timer."""
     return sum(context.dormant for context in _contexts.values())
 
 
 def become_a_copy() -> None:
+    """Tells every context that this machine is now a clone or a fork."""
     global _generation
     _generation += 1
     for context in _contexts.values():
@@ -214,7 +223,7 @@ def _key(task: Task) -> tuple[str, str]:
 
 
 def _check_known(task: Task) -> None:
-    """A default context is there from the start, though its interpreter may not be."""
+    """Raises if a context must exist and does not. A default context always exists."""
     if (key := _key(task)) not in _contexts and key[1] != "default" and task.arguments.get("must_exist"):
         raise Missing(f"The sandbox has no {key[0]} context {key[1]!r}.")
 
@@ -233,6 +242,7 @@ def _describe(key: tuple[str, str]) -> Result:
 
 
 def run_cell(task: Task) -> None:
+    """Queues a cell in its context, which it opens if need be."""
     key = _key(task)
     if task.arguments.get("if_running") and not (key in _contexts and _contexts[key].has_interpreter):
         task.finish({})
@@ -242,6 +252,7 @@ def run_cell(task: Task) -> None:
 
 
 def open_context(operation: Operation) -> None:
+    """Opens a context with a working directory, unless it is open."""
     cwd = os.fsdecode(os.path.normpath(find_account(None).resolve(operation.arguments.get("cwd") or b"")))
     if not os.path.isdir(cwd):
         raise Refusal(f"Cannot use {cwd} as the working directory: it is no directory.")
@@ -250,11 +261,13 @@ def open_context(operation: Operation) -> None:
 
 
 def list_contexts(operation: Operation) -> None:
+    """Describes the default contexts and those that were opened."""
     keys = dict.fromkeys([("python", "default"), ("javascript", "default"), *_contexts])
     operation.finish({"contexts": [_describe(key) for key in keys]})
 
 
 def restart_context(operation: Operation) -> None:
+    """Replaces a context by an empty one, and kills its interpreter."""
     _check_known(operation)
     if old := _contexts.get(key := _key(operation)):
         _contexts[key] = _Context(key[0], old.cwd)
@@ -263,6 +276,7 @@ def restart_context(operation: Operation) -> None:
 
 
 def close_context(operation: Operation) -> None:
+    """Removes a context, and kills its interpreter."""
     _check_known(operation)
     if context := _contexts.pop(_key(operation), None):
         context.close()

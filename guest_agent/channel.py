@@ -1,4 +1,4 @@
-"""A way to the host: a pair of FIFOs, or a vsock connection."""
+"""Connects the agent to the host, by a pair of FIFOs or by vsock."""
 
 import os
 import socket
@@ -13,6 +13,8 @@ _VSOCK_WRITE_BYTES = 31 << 10
 
 
 class Channel:
+    """Holds the descriptors of one connection, with its frame reader and its writer."""
+
     def __init__(self, read_fd: int, write_fd: int) -> None:
         self._read_fd = read_fd
         self._write_fd = write_fd
@@ -22,7 +24,7 @@ class Channel:
         os.set_blocking(write_fd, False)
 
     def read(self) -> bytes | None:
-        """None means that the host has left."""
+        """Returns the bytes that have arrived, or None if the host has left."""
         try:
             return os.read(self._read_fd, 4 * protocol.CHUNK_BYTES) or None
         except BlockingIOError:
@@ -31,6 +33,7 @@ class Channel:
             return None
 
     def renew_writer(self) -> None:
+        """Drops what is still unwritten, and starts a new writer."""
         self.writer.stop()
         self.writer = self._new_writer()
 
@@ -42,10 +45,12 @@ class Channel:
         os.close(self._write_fd)
 
     def replace_fds(self, read_fd: int, write_fd: int) -> None:
+        """Goes on with new descriptors after `release_fds`."""
         self._read_fd, self._write_fd = read_fd, write_fd
         self.writer.move_to(write_fd)
 
     def close(self) -> None:
+        """Closes the descriptors, and drops what is unwritten."""
         self.writer.stop()
         loop.remove_reader(self._read_fd)
         for fd in {self._read_fd, self._write_fd}:
@@ -56,6 +61,7 @@ class Channel:
 
 
 def listen_on_vsock(port: int, take_over: Callable[[int, int], None]) -> None:
+    """Listens on a port, and passes each connection from the host to `take_over`."""
     listener = socket.socket(socket.AF_VSOCK)
     listener.bind((socket.VMADDR_CID_ANY, port))
     listener.listen(16)

@@ -1,4 +1,4 @@
-"""Shell commands, on pipes or on a terminal."""
+"""Runs shell commands, on pipes or on a terminal."""
 
 import fcntl
 import os
@@ -20,7 +20,10 @@ _READ_LONG_SCRIPT = 'IFS= read -rd "" -u 3 BASH_EXECUTION_STRING; exec 3<&-; eva
 
 
 class Command:
-    """Ends when its shell exits. What the shell left running goes on, and its output is dropped."""
+    """Runs one command, until its shell exits.
+
+    What the shell left running goes on, and its output is dropped.
+    """
 
     def __init__(self, task: Task) -> None:
         self.stdin: InputPipe | None = None
@@ -40,6 +43,7 @@ class Command:
             memory.start_watching()
 
     def resize(self, columns: int, rows: int) -> None:
+        """Sets the size of the command's terminal."""
         if not self._task.arguments.get("terminal"):
             raise Refusal("This job has no terminal to resize.")
         if (terminal := self._pipes[0].fd) is not None:
@@ -126,5 +130,6 @@ def _start_shell(script: bytes, *details: Any) -> int:
 
 
 def run_command(operation: Operation) -> None:
+    """Starts a command, and feeds it the operation's input if it takes any."""
     if stdin := Command(operation).stdin:
         stdin.feed(operation, then=stdin.close)

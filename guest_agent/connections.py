@@ -1,4 +1,4 @@
-"""Under Firecracker: ends the outside connections that a restored machine remembers and nobody else does."""
+"""Ends the outside connections that a restored microVM remembers and nobody else does."""
 
 import os
 import socket
@@ -13,7 +13,7 @@ _open_at_save: set[str] = set()
 
 
 def _is_outside(address: str) -> bool:
-    """Takes the kernel's hexadecimal, in which the last byte is an IPv4 address's first."""
+    """Tells whether an IPv4 address is not loopback. In the kernel's hex, an address's first byte is last."""
     is_v4 = len(address) == 8 or address.startswith("0000000000000000FFFF0000")
     return is_v4 and not address.endswith("7F")
 

@@ -19,6 +19,7 @@ def _type(mode: int) -> str:
 
 
 def set_metadata(fd: int, metadata: dict[str, str]) -> None:
+    """Stores metadata in a file's extended attributes."""
     for name, value in metadata.items():
         os.setxattr(fd, _METADATA + name, value.encode())
 
@@ -35,7 +36,10 @@ def _metadata(path: bytes) -> dict[str, str]:
 
 
 def describer(details: bool) -> Callable[[bytes, bytes], list[Any]]:
-    """With `details` a link's target is resolved, and that target's type and metadata are added."""
+    """Returns a function that describes a file.
+
+    With `details` a link's target is resolved, and that target's type and metadata are added.
+    """
     users, groups = owner_names("/etc/passwd"), owner_names("/etc/group")
 
     def describe(path: bytes, name: bytes) -> list[Any]:

@@ -2,7 +2,7 @@
 
 
 def whole_characters(data: bytes | bytearray) -> int:
-    """The length of `data` without a last UTF-8 character that is still incomplete."""
+    """Returns the length of `data` without a last UTF-8 character that is still incomplete."""
     for back in range(1, min(3, len(data)) + 1):
         byte = data[-back]
         if byte < 0x80:
@@ -14,7 +14,7 @@ def whole_characters(data: bytes | bytearray) -> int:
 
 
 def continuation_bytes(data: bytes | bytearray) -> int:
-    """How many bytes at the start of `data` are the rest of a character that was cut."""
+    """Counts the bytes at the start of `data` that are the rest of a character that was cut."""
     count = 0
     while count < min(3, len(data)) and data[count] & 0xC0 == 0x80:
         count += 1

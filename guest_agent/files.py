@@ -1,4 +1,4 @@
-"""File calls. Each is a generator whose short steps run with the user's permissions, between other work."""
+"""Serves file calls. Each is a generator whose short steps run as the user, between other work."""
 
 import errno
 import os
@@ -22,6 +22,8 @@ _REMOVALS_PER_STEP = 200
 
 
 class _Stepper:
+    """Runs a file call's steps as its input and its room for output allow."""
+
     def __init__(self, operation: Operation, call: Callable[[Operation, bytes], Steps]) -> None:
         self._operation = operation
         self._account = find_actor(operation.arguments)
@@ -65,7 +67,7 @@ def _user(operation: Operation) -> Account:
 
 
 def _make_directories(operation: Operation, path: bytes) -> None:
-    """The new ones are the user's, also in a privileged call."""
+    """Makes a directory and its parents. The new ones are the user's, also in a privileged call."""
     missing, above = [], os.path.realpath(path)
     while operation.arguments.get("privileged") and not os.path.lexists(above):
         missing.append(above)

@@ -1,4 +1,4 @@
-"""One interpreter process, and the messages that the agent exchanges with it.
+"""Runs one interpreter process, and exchanges messages with it.
 
 A message is two 4-byte lengths, a JSON object and a payload: all that Python and Node.js share.
 """
@@ -38,6 +38,8 @@ def _encode(header: dict[str, Any], payload: bytes) -> bytes:
 
 
 class Interpreter:
+    """Starts a language's interpreter, and reports its messages and its exit."""
+
     def __init__(
         self,
         language: str,
@@ -82,19 +84,22 @@ class Interpreter:
         loop.add_reader(self._reply_fd, self._readable)
 
     def send(self, header: dict[str, Any], payload: bytes) -> None:
+        """Sends a request to the interpreter."""
         self._requests.write(self._encode(header, payload))
 
     def suits(self, sandbox_env: dict[str, str]) -> bool:
-        """False if one of these variables would have had to be set before the interpreter started."""
+        """Returns False if one of these variables would have had to be set before the interpreter started."""
         return all(
             self._env.get(name) == value or not name.startswith(_READ_AT_START)
             for name, value in sandbox_env.items()
         )
 
     def kill(self) -> None:
+        """Kills the interpreter. Its exit is reported as usual."""
         processes.send_signal(self.pid, signal.SIGKILL)
 
     def discard(self) -> None:
+        """Kills the interpreter, and does not report its exit."""
         self._on_exit = lambda _: None
         self.kill()
 

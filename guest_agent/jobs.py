@@ -1,4 +1,4 @@
-"""Background jobs: cells, commands and watches that run on after the operation that started them."""
+"""Runs background jobs: cells, commands and watches that outlast the operation that started them."""
 
 import itertools
 import signal
@@ -84,6 +84,7 @@ class Job(Task):
             del _jobs[job.number]
 
     def describe(self) -> Result:
+        """Returns the job's number, kind, summary and pid, and whether it runs."""
         return {
             "number": self.number,
             "kind": self.arguments["kind"],
@@ -161,7 +162,10 @@ def _process(pid: int | None, tag: str | None) -> Job:
 
 
 def _is_a(job: Job, kind: str) -> bool:
-    """Only a watch with details gives the events that a follower expects."""
+    """Tells whether a job is of this kind.
+
+    Only a watch with details gives the events that a follower expects.
+    """
     return job.arguments["kind"] == kind and (kind != "watch" or bool(job.arguments.get("details")))
 
 
@@ -186,10 +190,12 @@ def _running_command(operation: Operation) -> Command:
 
 
 def running() -> int:
+    """Counts the jobs that have not finished."""
     return sum(job.result is None for job in _jobs.values())
 
 
 def start(operation: Operation) -> None:
+    """Starts a job. With `follow`, the same operation also reads its output."""
     if running() >= MAX_JOBS:
         raise Refusal(f"The sandbox is at its limit of {MAX_JOBS} running jobs. Stop one first.")
     job = Job(next(_numbers), operation.arguments["work"], operation.source)
@@ -210,14 +216,17 @@ def start(operation: Operation) -> None:
 
 
 def read(operation: Operation) -> None:
+    """Sends a job's output from an offset on."""
     _Reader(_job(operation), operation)
 
 
 def list_all(operation: Operation) -> None:
+    """Describes every job that is kept."""
     operation.finish({"jobs": [job.describe() for job in _jobs.values()]})
 
 
 def list_processes(operation: Operation) -> None:
+    """Describes each command that runs as a job."""
     for job in _jobs.values():
         if job.command and job.result is None:
             given, source = job.arguments, job.source[:_LISTED_SOURCE_BYTES]
@@ -228,6 +237,7 @@ def list_processes(operation: Operation) -> None:
 
 
 def stop(operation: Operation) -> None:
+    """Cancels a job, or kills what a finished command left running."""
     job = _job(operation)
     if job.command and job.result is not None:
         # The shell has exited, but what it started in the background may not have.
@@ -237,6 +247,7 @@ def stop(operation: Operation) -> None:
 
 
 def send_signal(operation: Operation) -> None:
+    """Signals every process of a running command."""
     command = _running_command(operation)
     for pid in processes.members(command.tag, command.pid):
         processes.send_signal(pid, operation.arguments.get("signal", signal.SIGTERM))
@@ -244,11 +255,13 @@ def send_signal(operation: Operation) -> None:
 
 
 def resize(operation: Operation) -> None:
+    """Sets the size of a running command's terminal."""
     _running_command(operation).resize(operation.arguments["columns"], operation.arguments["rows"])
     operation.finish({})
 
 
 def write(operation: Operation) -> None:
+    """Feeds the operation's input to a running command, and with `close` then closes its stdin."""
     stdin = _running_command(operation).stdin
     if not stdin or stdin.closed:
         raise Refusal("This job's input is closed. Start it with stdin=True to feed it.")

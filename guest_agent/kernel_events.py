@@ -1,4 +1,4 @@
-"""Under Firecracker: passes the kernel's audit records on to the host's monitor, which parses them.
+"""Passes a microVM's audit records on to the host's monitor, which parses them.
 
 A line is one system call: its records, with tabs between. The kernel writes in hex whatever is not plain.
 """
@@ -34,6 +34,8 @@ def _rule(where: int, numbers: list[int], *conditions: tuple[int, int, int]) -> 
 
 
 class _KernelEvents:
+    """Reads the kernel's audit records, and buffers them for the host."""
+
     def __init__(self) -> None:
         self._kernel: socket.socket | None = None
         self._has_rules = False
@@ -43,7 +45,7 @@ class _KernelEvents:
         self._lost = self._told_lost = 0
 
     def start(self) -> None:
-        """At boot, since Linux audits only processes that were started after this."""
+        """Turns auditing on. It runs at boot, since Linux audits only processes that start later."""
         with suppress(OSError):
             self._kernel = socket.socket(
                 socket.AF_NETLINK, socket.SOCK_RAW | socket.SOCK_NONBLOCK, _NETLINK_AUDIT
@@ -62,7 +64,7 @@ class _KernelEvents:
         self._channel = None
 
     def forget(self) -> None:
-        """A copy's past is its parent's."""
+        """Drops the records so far, since a copy's past is its parent's."""
         self._read_kernel()
         self._waiting.clear()
         self._lost = self._told_lost = 0
@@ -84,7 +86,10 @@ class _KernelEvents:
         loop.add_reader(read_fd, lambda: self._read_host(channel))
 
     def _read_host(self, channel: Channel) -> None:
-        """The host sends `0` to start afresh, or `1`. The answer is `+`, or `-` without audit."""
+        """Answers the host's greeting.
+
+        The host sends `0` to start afresh, or `1`. The answer is `+`, or `-` without audit.
+        """
         if (greeting := channel.read()) is None:
             channel.close()
             if channel is self._channel:

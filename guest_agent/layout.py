@@ -1,4 +1,4 @@
-"""Where the agent's image appears in a guest, and how its Python is started."""
+"""Says where the agent's image appears in a guest, and how its Python is started."""
 
 AGENT_DIR = "/.vmpool"
 APP_DIR = f"{AGENT_DIR}/app"
@@ -23,7 +23,7 @@ RESEED_SIGNAL = 30
 """SIGPWR, which Node.js can catch too, and which programs leave alone."""
 SUDO_SOCKET = "\0vmpool-sudo"
 UPLOAD_PREFIX = b".vmpool-"
-"""Of the name under which a file is written before it takes its place."""
+"""Begins the name under which a file is written before it is renamed."""
 
 # The parts that a display gains when a cell's caller asks for extracts.
 TABLE_PART = "application/vnd.vmpool.table+json"
@@ -35,7 +35,7 @@ LAST_PART = "application/vnd.vmpool.role"
 
 
 def agent_command(channel: str, containers: bool = False) -> list[str]:
-    """The guest's first process. `channel` is `vsock` or `stdio`."""
+    """Returns the command of the guest's first process. `channel` is `vsock` or `stdio`."""
     command = [*AGENT_PYTHON, f"{APP_DIR}/guest_agent", channel]
     if containers:
         command.append("containers")

@@ -1,4 +1,4 @@
-"""The system calls that Python does not wrap."""
+"""Makes the system calls that Python does not wrap."""
 
 import ctypes
 import os
@@ -7,6 +7,7 @@ _libc = ctypes.CDLL(None, use_errno=True)
 
 
 def call(name: str, *arguments: object) -> int:
+    """Calls a function of the C library, and raises OSError if it returns -1."""
     result: int = getattr(_libc, name)(*arguments)
     if result == -1:
         number = ctypes.get_errno()
@@ -15,6 +16,8 @@ def call(name: str, *arguments: object) -> int:
 
 
 class SystemInfo(ctypes.Structure):
+    """Mirrors Linux's `struct sysinfo`."""
+
     _fields_ = (
         ("_times", ctypes.c_long * 4),
         ("total_bytes", ctypes.c_ulong),
@@ -26,13 +29,17 @@ class SystemInfo(ctypes.Structure):
 
 
 def system_info() -> SystemInfo:
+    """Returns the machine's memory and its number of threads."""
     info = SystemInfo()
     call("sysinfo", ctypes.byref(info))
     return info
 
 
 def keep_freed_memory() -> None:
-    """Otherwise each buffer for a read is mapped, faulted in and unmapped, which costs more than the read."""
+    """Makes malloc keep freed memory.
+
+    Otherwise each buffer for a read is mapped, faulted in and unmapped, which costs more than the read.
+    """
     trim_threshold, mmap_threshold = -1, -3
     if tune := getattr(_libc, "mallopt", None):
         tune(mmap_threshold, 4 << 20)

@@ -1,4 +1,4 @@
-"""The agent's event loop. asyncio would add megabytes to every clone, and time to every cell."""
+"""Provides the agent's event loop. asyncio would add megabytes to every clone, and time to every cell."""
 
 import heapq
 import itertools
@@ -12,10 +12,13 @@ Callback = Callable[[], None]
 
 
 class Timer:
+    """Holds a callback that is due later."""
+
     def __init__(self, callback: Callback) -> None:
         self.callback: Callback | None = callback
 
     def cancel(self) -> None:
+        """Keeps the callback from running."""
         self.callback = None
 
 
@@ -26,6 +29,8 @@ def report_bug() -> None:
 
 
 class Loop:
+    """Runs callbacks when descriptors are ready and when timers are due."""
+
     def __init__(self) -> None:
         self.before_wait: Callback | None = None
         self._epoll = select.epoll()
@@ -36,22 +41,27 @@ class Loop:
         self._order = itertools.count()
 
     def add_reader(self, fd: int, callback: Callback) -> None:
+        """Calls `callback` whenever `fd` is readable."""
         self._readers[fd] = callback
         self._update(fd)
 
     def remove_reader(self, fd: int) -> None:
+        """Stops watching `fd` for reading."""
         self._readers.pop(fd, None)
         self._update(fd)
 
     def add_writer(self, fd: int, callback: Callback) -> None:
+        """Calls `callback` whenever `fd` is writable."""
         self._writers[fd] = callback
         self._update(fd)
 
     def remove_writer(self, fd: int) -> None:
+        """Stops watching `fd` for writing."""
         self._writers.pop(fd, None)
         self._update(fd)
 
     def call_later(self, delay_s: float, callback: Callback) -> Timer:
+        """Calls `callback` once, after a delay."""
         if len(self._timers) > 1024:
             self._timers = sorted(entry for entry in self._timers if entry[2].callback)
         timer = Timer(callback)
@@ -59,6 +69,7 @@ class Loop:
         return timer
 
     def run_forever(self) -> None:
+        """Runs the loop for good. A callback's exception is reported, and does not end it."""
         while True:
             try:
                 self.run_once()
@@ -66,6 +77,7 @@ class Loop:
                 report_bug()
 
     def run_once(self) -> None:
+        """Waits for a descriptor or a timer, and runs the callbacks that are due."""
         if self.before_wait:
             self.before_wait()
         while self._timers and not self._timers[0][2].callback:

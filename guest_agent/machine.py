@@ -1,4 +1,4 @@
-"""The agent as the first process: it builds the file systems, and renews a restored machine."""
+"""Does the work of the first process: it builds the file systems, and renews a restored machine."""
 
 import ctypes
 import fcntl
@@ -35,7 +35,7 @@ def _mount(source: str, target: str, kind: str = "", flags: int = 0, options: st
 
 
 def mount_file_systems(containers: bool) -> None:
-    """Under Firecracker: replaces the agent image, as the root, by the template under an overlay."""
+    """Replaces the agent image, as a microVM's root, by the template under an overlay."""
     global _has_disk
     _has_disk = True
     _mount("tmpfs", "/mnt", "tmpfs")
@@ -71,6 +71,7 @@ def mount_file_systems(containers: bool) -> None:
 
 
 def prepare_for_children(containers: bool) -> None:
+    """Sets the umask, the limits and the capabilities that every child inherits."""
     os.umask(0o022)
     resource.setrlimit(resource.RLIMIT_NOFILE, (_OPEN_FILES, _OPEN_FILES))
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
@@ -87,6 +88,7 @@ def _write(path: str, text: str) -> None:
 
 
 def configure(operation: Operation) -> None:
+    """Takes the host's settings for this sandbox."""
     settings.template_env = operation.arguments.get("env", {})
     for key in (
         "sudo",
@@ -106,7 +108,7 @@ def configure(operation: Operation) -> None:
 
 
 def settle(operation: Operation) -> None:
-    """Comes before a save."""
+    """Prepares for a save, by flushing the disk if there is one and the host asks."""
     if operation.arguments.get("flush") and _has_disk:
         os.sync()
     operation.finish({})

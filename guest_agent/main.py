@@ -28,7 +28,7 @@ from guest_agent.server import Handler, Server
 
 
 def _report_idleness(operation: Operation) -> None:
-    """Idle means that no user work could notice if the machine stood still until the next call."""
+    """Reports whether the machine could stand still until the next call, unnoticed by any user work."""
     operation.finish(
         {"idle": not jobs.running() and system_info().threads == 1 + cells.dormant_interpreters()}
     )
@@ -87,6 +87,7 @@ def _quiesce(channel: str) -> None:
 
 
 def main(channel: str, containers: bool) -> None:
+    """Sets the guest up, and serves the host for good."""
     keep_freed_memory()
     if channel == "vsock":
         machine.mount_file_systems(containers)

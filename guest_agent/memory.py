@@ -23,7 +23,7 @@ _open_checks: "set[OomCheck]" = set()
 
 
 def start_watching() -> None:
-    """Called when user code starts, so that a clone which only waits in the pool never wakes."""
+    """Starts checking free memory. Only user code starts this, so a clone in the pool never wakes."""
     global _timer
     _timer = _timer or loop.call_later(0.02, _check)
 
@@ -46,6 +46,7 @@ def _available_bytes() -> int:
 
 
 def usage() -> dict[str, int]:
+    """Returns the bytes of memory in use, and those of the page cache."""
     total, available, cached = (
         _counter("/proc/meminfo", name) << 10 for name in (b"MemTotal:", b"MemAvailable:", b"Cached:")
     )
@@ -84,6 +85,7 @@ class OomCheck:
         _open_checks.add(self)
 
     def saw_kill(self, failed: bool) -> bool:
+        """Ends the check, and returns whether the work lost a process."""
         _open_checks.discard(self)
         # The kernel does not say whom it killed, so its kills are laid to work that failed or ran alone.
         suspect = failed or not _open_checks

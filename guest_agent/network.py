@@ -41,7 +41,10 @@ def _trust(authority: str) -> None:
 
 
 def connect(operation: Operation) -> None:
-    """Runs after each restore, since the pool's secrets may differ from those at the snapshot."""
+    """Sets up DNS or the proxy, and the gateway's certificate.
+
+    It runs after each restore, since the pool's secrets may differ from those at the snapshot.
+    """
     arguments = operation.arguments
     env = dict(arguments["env"])
     if resolver := arguments.get("resolver"):

@@ -1,4 +1,4 @@
-"""One named request of the host's. It outlives connections, and keeps what the host has not taken."""
+"""Tracks one named request of the host's, which outlives connections."""
 
 from collections import deque
 from collections.abc import Callable
@@ -11,6 +11,8 @@ _Record = tuple[int, str, bytes | int]
 
 
 class Operation(Task):
+    """Buffers a request's input, and keeps its output until the host has acknowledged it."""
+
     def __init__(self, name: str, arguments: dict[str, Any], send: Callable[[list[Any]], None]) -> None:
         super().__init__(name, arguments)
         self.acknowledged = 0
@@ -41,6 +43,7 @@ class Operation(Task):
         self._pump()
 
     def take_input(self) -> bytes:
+        """Returns the input so far, and now and then tells the host that it may send more."""
         data = bytes(self.input)
         self.input.clear()
         if self._received - self._reported_taken >= WINDOW_BYTES // 4:
@@ -57,6 +60,7 @@ class Operation(Task):
         self._pump()
 
     def detach(self) -> None:
+        """Stops sending until the next `attach`."""
         self._attached = False
 
     def receive(self, offset: int, data: bytes, ends: bool) -> None:
@@ -69,6 +73,7 @@ class Operation(Task):
             self.on_input()
 
     def acknowledge(self, offset: int) -> None:
+        """Drops the output before `offset`, which makes room for more."""
         self.acknowledged = max(self.acknowledged, offset)
         while self._sent and self._sent[0][0] < self.acknowledged:
             self._sent.popleft()
@@ -77,7 +82,7 @@ class Operation(Task):
             self.on_drain()
 
     def release(self) -> None:
-        """Nobody will read this any more. Work goes on, unheard, unless it only follows a job."""
+        """Drops all output from now on. The work keeps running, unless it only follows a job."""
         self._released = True
         self.detach()
         self._unsent.clear()

@@ -14,7 +14,7 @@ _saved_sizes: dict[str, int] = {}
 
 
 class _SavedStream:
-    """The whole of a stream that is too long for its excerpt. The oldest such files make room."""
+    """Writes a whole stream that is too long for its excerpt to a file. The oldest files make room."""
 
     def __init__(self, name: str) -> None:
         self.path = f"{_SAVE_DIR}/{name}"
@@ -45,7 +45,7 @@ class _SavedStream:
 
 
 class Output:
-    """Follows the task's arguments `keep_bytes`, `stream` and `save`."""
+    """Handles a task's text as its arguments `keep_bytes`, `stream` and `save` say."""
 
     def __init__(self, task: Task) -> None:
         self.task = task
@@ -55,6 +55,7 @@ class Output:
         self._saved: dict[str, _SavedStream] = {}
 
     def write(self, stream: str, data: bytes) -> None:
+        """Takes the next bytes of a stream."""
         if self._streaming:
             self.task.emit(stream, data)
             if not self._saving:
@@ -69,6 +70,7 @@ class Output:
         excerpt.add(data)
 
     def finish(self, result: Result) -> None:
+        """Sends the excerpts unless it was streaming, and finishes the task."""
         if not self._streaming:
             for stream, excerpt in self._excerpts.items():
                 for part in (bytes(excerpt.head), excerpt.dropped, bytes(excerpt.tail)):

@@ -17,7 +17,7 @@ _GATHER_S = 0.002
 
 
 class OutputPipe:
-    """One output of a process. With no `output` it is read and dropped, so that no writer ever blocks."""
+    """Reads one output of a process. With no `output` it drops the bytes, so that no writer ever blocks."""
 
     def __init__(self, fd: int, stream: str) -> None:
         self.output: Output | None = None
@@ -29,6 +29,7 @@ class OutputPipe:
         self.resume()
 
     def resume(self) -> None:
+        """Reads again after a pause or back-pressure."""
         if self._pause:
             self._pause.cancel()
             self._pause = None
@@ -80,6 +81,8 @@ class OutputPipe:
 
 
 def attach(pipes: list[OutputPipe], output: Output) -> None:
+    """Directs the pipes to `output`, and resumes them whenever its task has room again."""
+
     def resume_all() -> None:
         for pipe in pipes:
             pipe.resume()
@@ -90,7 +93,7 @@ def attach(pipes: list[OutputPipe], output: Output) -> None:
 
 
 class InputPipe:
-    """The writing end of a process's standard input."""
+    """Writes to a process's standard input."""
 
     def __init__(self, fd: int) -> None:
         os.set_blocking(fd, False)
@@ -119,9 +122,11 @@ class InputPipe:
         pump()
 
     def stop_feeding(self) -> None:
+        """Stops pulling more input when the process has taken what was written."""
         self._writer.on_drain = None
 
     def close(self) -> None:
+        """Closes the pipe, and drops what is unwritten."""
         if self._fd is not None:
             self._writer.stop()
             os.close(self._fd)

@@ -19,6 +19,7 @@ _READ_BY_BASH = ("BASH", "SHELLOPTS", "SHLVL", "PWD", "OLDPWD", "POSIXLY_CORRECT
 
 
 def plain_argv(script: bytes, env: dict[str, str]) -> list[str] | None:
+    """Returns a script's program and arguments, or None if it needs a shell."""
     if len(script) > 4096 or not _PLAIN.fullmatch(script):
         return None
     program, *arguments = script.split()

@@ -30,14 +30,17 @@ _on_exit: dict[int, Callable[[int], None]] = {}
 
 
 def new_tag() -> int:
+    """Returns a tag that no other work has."""
     return next(_tags)
 
 
 def set_tag(pid: int, tag: int) -> None:
+    """Tags a process. Its later children inherit the tag."""
     resource.prlimit(pid, resource.RLIMIT_RSS, (tag, _UNLIMITED))
 
 
 def tag_of(pid: int) -> int | None:
+    """Returns a process's tag, or None if that cannot be read."""
     try:
         return resource.prlimit(pid, resource.RLIMIT_RSS)[0]
     except OSError:
@@ -45,6 +48,7 @@ def tag_of(pid: int) -> int | None:
 
 
 def start_reaping() -> None:
+    """Reaps every child from now on, and reports the exits of those that `spawn` started."""
     wake_read, wake_write = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
     signal.set_wakeup_fd(wake_write, warn_on_full_buffer=False)
     # gVisor does not shield the first process from root's signals. Handlers do not pass to children.
@@ -139,11 +143,13 @@ def living() -> Iterator[tuple[int, int]]:
 
 
 def send_signal(pid: int, number: int) -> None:
+    """Signals a process, unless it is gone."""
     with suppress(ProcessLookupError):
         os.kill(pid, number)
 
 
 def members(tag: int, session: int | None = None) -> set[int]:
+    """Returns the pids of the living processes that have the tag or are in the session."""
     return {pid for pid, its_session in living() if its_session == session or tag_of(pid) == tag}
 
 

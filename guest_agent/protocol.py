@@ -1,4 +1,4 @@
-"""The wire format between the host and the agent, for both ends. docs/agent-protocol.md describes it.
+"""Defines the wire format between the host and the agent. docs/agent-protocol.md describes it.
 
 A frame is a 4-byte length, a msgpack array, and the 8-byte epoch of its connection.
 """
@@ -51,19 +51,22 @@ PADDING_BYTES = MAX_FRAME_BYTES + _SLACK_BYTES
 
 
 class ProtocolError(Exception):
-    pass
+    """Says how the other end broke the protocol."""
 
 
 def record_size(data: bytes | int) -> int:
+    """Returns how much of the window an output record takes."""
     return RECORD_OVERHEAD + (len(data) if isinstance(data, bytes) else 0)
 
 
 def pack(value: object) -> bytes:
+    """Encodes a value as msgpack."""
     packed: bytes = msgpack.packb(value, unicode_errors="replace")
     return packed
 
 
 def unpack(data: bytes | memoryview) -> Any:
+    """Decodes msgpack within the protocol's limits, or raises ProtocolError."""
     try:
         return msgpack.unpackb(data, max_array_len=MAX_ITEMS, max_map_len=MAX_ITEMS, max_ext_len=0)
     except (ValueError, msgpack.UnpackException) as error:
@@ -71,6 +74,7 @@ def unpack(data: bytes | memoryview) -> Any:
 
 
 def frame(epoch: bytes, message: list[Any]) -> bytes:
+    """Encodes a message as a frame, or raises ProtocolError if it is too large."""
     body = pack(message)
     if len(body) > MAX_FRAME_BYTES:
         raise ProtocolError(f"a frame of {len(body)} bytes, above the limit of {MAX_FRAME_BYTES}")
@@ -97,6 +101,7 @@ class FrameReader:
         self._buffer = bytearray()
 
     def feed(self, data: bytes) -> Iterator[list[Any]]:
+        """Takes the next bytes, and yields each message that they complete."""
         buffer = self._buffer
         buffer += data
         while (not self._searching or self._find_greeting()) and len(buffer) >= 4:

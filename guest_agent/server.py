@@ -18,6 +18,8 @@ _OWN_FEATURES = {kind: sorted(names) for kind, names in features.CURRENT.items()
 
 
 class Server:
+    """Dispatches the host's messages to operations, and starts each new one with its handler."""
+
     def __init__(
         self, handlers: Mapping[str, Handler], on_quiesce: Callable[[], None], on_greeting: Callable[[], None]
     ) -> None:
@@ -94,7 +96,10 @@ class Server:
                 self._remembers_since = self._released.pop(next(iter(self._released)))
 
     def _may_have_run(self, name: str, arguments: dict[str, Any]) -> bool:
-        """A repeated call says how long ago it was first sent, which may be further back than is known."""
+        """Tells whether a call may have run before.
+
+        A repeated call says how long ago it was first sent, which may be further back than is known.
+        """
         if "sent_ago_s" in arguments and time.monotonic() - arguments["sent_ago_s"] < self._remembers_since:
             return True
         return name in self._released

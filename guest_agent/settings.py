@@ -1,7 +1,9 @@
-"""What the host tells the agent about this sandbox, with `configure` and `network`."""
+"""Holds what the host tells the agent about this sandbox, with `configure` and `network`."""
 
 
 class Settings:
+    """Holds the sandbox's settings, with the defaults that apply until the host sends its own."""
+
     sudo: bool | None = False
     """None leaves it to the sandbox's owner."""
     owner_wants_sudo = False

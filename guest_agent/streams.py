@@ -38,6 +38,8 @@ def abort(connection: socket.socket) -> None:
 
 
 class Streams:
+    """Multiplexes sockets over one channel, each as a numbered stream."""
+
     def __init__(
         self,
         loop: _Loop,
@@ -60,9 +62,11 @@ class Streams:
         return stream
 
     def refuse(self, number: int) -> None:
+        """Tells the other end to reset a stream."""
         self.send([RESET, number])
 
     def receive(self, message: list[Any]) -> None:
+        """Checks a message from the other end, and passes it to its stream."""
         kind, *fields = message
         if tuple(map(type, fields)) != _SHAPES.get(kind) or (kind == OPEN and fields[0] in self.open):
             raise ProtocolError("a malformed or misplaced message")
@@ -72,12 +76,14 @@ class Streams:
             stream.receive(kind, *fields[1:])
 
     def resume(self) -> None:
-        """Comes when the channel's backlog is gone."""
+        """Reads the sockets again, once the channel's backlog is gone."""
         for stream in self.open.values():
             stream.update_reading()
 
 
 class Stream:
+    """Relays one socket, with credit as the flow control in each direction."""
+
     def __init__(self, streams: Streams, number: int, connection: socket.socket) -> None:
         self.number = number
         self.accepted = False
@@ -94,16 +100,19 @@ class Stream:
         self._writer.on_drain = self._written
 
     def offer(self, port: int) -> None:
+        """Asks the other end to open this stream to a port."""
         self._room = 0
         self._streams.send([OPEN, self.number, port])
         self.grant()
 
     def grant(self) -> None:
+        """Gives the other end credit up to a whole window."""
         window = self._streams.window_bytes
         self._streams.send([CREDIT, self.number, window - self._room])
         self._room = window
 
     def receive(self, kind: int, value: Any = None) -> None:
+        """Handles a message for this stream."""
         if kind == CREDIT:
             self._credit = min(self._credit + value, 1 << 40)
             self.update_reading()
@@ -125,6 +134,7 @@ class Stream:
             self._written()
 
     def reset(self, tell: bool = True) -> None:
+        """Aborts the socket, and with `tell` has the other end do the same."""
         if self._streams.open.get(self.number) is self:
             self._release()
             abort(self._connection)
@@ -133,6 +143,7 @@ class Stream:
             self.on_reset()
 
     def update_reading(self) -> None:
+        """Reads the socket only while there is credit and the channel is not behind."""
         wanted = self._credit > DATA_OVERHEAD and not self._sent_end
         self._set_reading(wanted and self._streams.backlog() < BACKLOG_BYTES)
 

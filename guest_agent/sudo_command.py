@@ -1,4 +1,4 @@
-"""The `sudo` command. It has no privilege of its own, and asks the agent."""
+"""Implements the `sudo` command. It has no privilege of its own, and asks the agent."""
 
 import getopt
 import json
@@ -52,6 +52,7 @@ def _request(arguments: list[str]) -> dict[str, object]:
 
 
 def main(arguments: list[str]) -> int:
+    """Has the agent run the command, passes signals on, and returns the exit status."""
     try:
         request = json.dumps(_request(arguments)).encode() + b"\n"
     except getopt.GetoptError as error:

@@ -16,6 +16,7 @@ _MAX_REQUEST_BYTES = 4 << 20
 
 
 def listen() -> None:
+    """Starts taking requests from the `sudo` command."""
     listener = socket.socket(socket.AF_UNIX)
     listener.bind(SUDO_SOCKET)
     listener.listen(64)
@@ -24,7 +25,10 @@ def listen() -> None:
 
 
 class _Request:
-    """A line of JSON with three descriptors, then a byte for each signal. The answer is a line of JSON."""
+    """Serves one `sudo`.
+
+    It sends a line of JSON with three descriptors, then a byte for each signal. The answer is a line of JSON.
+    """
 
     def __init__(self, connection: socket.socket) -> None:
         self._connection = connection

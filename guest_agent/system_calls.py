@@ -1,4 +1,4 @@
-"""The system calls that the monitor hears of, by their numbers. Both runtimes go by this."""
+"""Lists the system calls that the monitor hears of, by number. Both runtimes go by this."""
 
 _NUMBERS: dict[str, tuple[int | None, int | None]] = {
     "open": (2, None),

@@ -1,4 +1,4 @@
-"""What a piece of work sees of its owner, which is an operation of the host's or a background job."""
+"""Defines what work sees of its owner, which is an operation of the host's or a background job."""
 
 import errno
 import os
@@ -11,16 +11,20 @@ Result = dict[str, Any]
 
 
 class Refusal(Exception):
-    """The request cannot be carried out as it is."""
+    """Says that the request cannot be carried out as it is."""
 
     cause = ""
 
 
 class Missing(Refusal):
+    """Says that the request names something that does not exist."""
+
     cause = "missing"
 
 
 class NoSuchUser(Refusal):
+    """Says that the request names an account that does not exist."""
+
     cause = "user"
 
 
@@ -29,6 +33,7 @@ def _nothing() -> None:
 
 
 def describe_failure(error: Exception) -> Result:
+    """Turns an exception into a result. One that was not expected is also reported as a bug."""
     if isinstance(error, Refusal):
         return {"failure": "refused", "message": str(error)[:2000], "cause": error.cause}
     if isinstance(error, OSError):
@@ -39,7 +44,10 @@ def describe_failure(error: Exception) -> Result:
 
 
 class Task:
-    """The work sets the `on_` hooks, emits its output, and ends by calling `finish` once."""
+    """Links a piece of work to its owner.
+
+    The work sets the `on_` hooks, emits its output, and ends by calling `finish` once.
+    """
 
     def __init__(self, name: str, arguments: dict[str, Any]) -> None:
         self.name = name
@@ -57,7 +65,7 @@ class Task:
 
     @property
     def full(self) -> bool:
-        """Whether the work should hold its output back until `on_drain`."""
+        """Tells whether the work should hold its output back until `on_drain`."""
         raise NotImplementedError
 
     def emit(self, stream: str, data: bytes | int) -> None:
@@ -65,17 +73,20 @@ class Task:
         raise NotImplementedError
 
     def restart_clock(self) -> None:
+        """Starts the time-out anew."""
         if self._timer:
             self._timer.cancel()
         if timeout_s := self.arguments.get("timeout_s"):
             self._timer = loop.call_later(timeout_s, lambda: self.stop("timeout"))
 
     def stop(self, reason: str) -> None:
+        """Tells the work to stop, unless it has finished or has been told already."""
         if self.result is None and self.stop_reason is None:
             self.stop_reason = reason
             self.on_stop()
 
     def finish(self, result: Result) -> None:
+        """Records the result. Only the first call counts."""
         if self.result is None:
             self.result = result
             if self._timer:

@@ -1,7 +1,7 @@
-"""The guest's end of the tunnel to the gateway.
+"""Runs the guest's end of the tunnel to the gateway.
 
-The gateway comes in through it to reach a port. Under gVisor it is also the way out: whatever connects to
-the proxy's port is carried to the gateway, which does all the parsing.
+The gateway comes in through it to reach a port. Under gVisor it is also the way out: whatever connects to the
+proxy's port is carried to the gateway, which does all the parsing.
 """
 
 import errno
@@ -25,6 +25,8 @@ _LOOPBACK = ((socket.AF_INET, "127.0.0.1"), (socket.AF_INET6, "::1"))
 
 
 class _Tunnel:
+    """Carries streams between the guest's sockets and the gateway."""
+
     def __init__(self) -> None:
         self._channel: Channel | None = None
         self._has_fifos = self._suspended = False
@@ -51,7 +53,7 @@ class _Tunnel:
             stream.offer(0)
 
     def suspend(self) -> None:
-        """gVisor cannot save a machine that holds the FIFOs."""
+        """Closes the FIFOs, since gVisor cannot save a machine that holds them."""
         if self._has_fifos and self._channel and not self._suspended:
             self._suspended = True
             self._channel.release_fds()
@@ -115,7 +117,10 @@ class _Tunnel:
                 stream.reset(tell=False)
 
     def _dial(self, number: int, port: int, attempt: int = 0) -> None:
-        """A server that is bound to `localhost` may have either address."""
+        """Connects a stream to a port of the guest.
+
+        A server that is bound to `localhost` may have either address.
+        """
         dialling = self._dialling
         dialling.setdefault(number, [])
 
@@ -156,6 +161,7 @@ tunnel = _Tunnel()
 
 
 def offer_proxy() -> None:
+    """Listens on the proxy's port, and forwards each connection to the gateway."""
     listener = socket.create_server(("127.0.0.1", PROXY_PORT), backlog=1024)
     listener.setblocking(False)
 

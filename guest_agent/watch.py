@@ -29,6 +29,8 @@ _IS_DIRECTORY = 0x4000_0000
 
 
 class _Watch:
+    """Reports the changes in a directory as a task's events."""
+
     def __init__(self, task: Task) -> None:
         self._task = task
         self._account = find_actor(task.arguments)
@@ -73,7 +75,10 @@ class _Watch:
         self._task.emit("events", pack(event))
 
     def _kinds(self, mask: int, cookie: int, name: bytes) -> list[str]:
-        """An upload looks like a write to its file, and not like the rename that it is."""
+        """Names the events to report.
+
+        An upload looks like a write to its file, and not like the rename that it is.
+        """
         if os.path.basename(name).startswith(UPLOAD_PREFIX):
             self._upload = cookie or self._upload
             return []
@@ -109,4 +114,5 @@ class _Watch:
 
 
 def start(task: Task) -> None:
+    """Starts a watch, which runs until its task is stopped."""
     _Watch(task)

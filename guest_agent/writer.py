@@ -7,13 +7,18 @@ from typing import Protocol
 
 
 class WritingLoop(Protocol):
+    """Names what a `Writer` needs of an event loop."""
+
     def add_writer(self, fd: int, callback: Callable[[], None], /) -> object: ...
 
     def remove_writer(self, fd: int, /) -> object: ...
 
 
 class Writer:
-    """Calls `on_drain` when a backlog is gone. Once the reader has left, it drops what it is given."""
+    """Buffers what a descriptor cannot take yet.
+
+    Calls `on_drain` when a backlog is gone. Once the reader has left, it drops what it is given.
+    """
 
     def __init__(self, loop: WritingLoop, fd: int, piece_bytes: int | None = None) -> None:
         self.on_drain: Callable[[], None] | None = None
@@ -26,6 +31,7 @@ class Writer:
         self._waiting = False
 
     def write(self, data: bytes) -> None:
+        """Writes what it can now, and the rest when the descriptor is ready."""
         if data and not self.broken:
             self._chunks.append(memoryview(data))
             self.backlog += len(data)
@@ -39,6 +45,7 @@ class Writer:
         self._fd = -1
 
     def move_to(self, fd: int) -> None:
+        """Goes on writing the backlog, to another descriptor."""
         self._fd = fd
         self._loop.add_writer(fd, self._flush)
 

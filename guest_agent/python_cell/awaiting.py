@@ -1,4 +1,4 @@
-"""Top-level `await`. The loop runs only during such a cell, so `asyncio.run` works in the others."""
+"""Runs top-level `await`. The loop runs only during such a cell, so `asyncio.run` works in the others."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ _plain_run = asyncio.run
 
 
 def _run_beside(main: Coroutine[Any, Any, Any], **options: Any) -> Any:
-    """Stands in for `asyncio.run` in a cell that also awaits, where a loop is already running."""
+    """Replaces `asyncio.run` in a cell that also awaits, where a loop is already running."""
     if asyncio._get_running_loop() is not _loop:
         return _plain_run(main, **options)
     started: list[asyncio.Task[Any] | None] = []
@@ -34,6 +34,7 @@ def _run_beside(main: Coroutine[Any, Any, Any], **options: Any) -> Any:
 
 
 def complete(coroutine: Coroutine[Any, Any, Any]) -> Any:
+    """Runs a cell's coroutine to its end. An interrupt cancels the tasks that it started."""
     global _loop
     if _loop.is_closed():
         _loop = asyncio.new_event_loop()

@@ -1,4 +1,4 @@
-"""The interpreter's end of its channel to the agent."""
+"""Holds the interpreter's end of its channel to the agent."""
 
 from __future__ import annotations
 
@@ -21,6 +21,8 @@ def _move_aside(fd: int) -> int:
 
 
 class Channel:
+    """Receives requests from the agent, and sends it messages in batches."""
+
     def __init__(self) -> None:
         self._requests = open(_move_aside(3), "rb")  # noqa: SIM115
         self._reply_fd = _move_aside(4)
@@ -32,6 +34,7 @@ class Channel:
         os.register_at_fork(after_in_child=lambda: setattr(self, "forked", True))
 
     def receive(self) -> tuple[dict[str, Any], bytes]:
+        """Waits for a request, and returns its header and payload. It exits if the agent has left."""
         lengths = self._requests.read(_LENGTHS.size)
         if not lengths:
             os._exit(0)
@@ -39,10 +42,12 @@ class Channel:
         return loads(self._requests.read(header_size)), self._requests.read(payload_size)
 
     def queue(self, header: dict[str, Any], payload: bytes = b"") -> None:
+        """Adds a message to the next `flush`."""
         encoded = dumps(header).encode()
         self._queued.append(_LENGTHS.pack(len(encoded), len(payload)) + encoded + payload)
 
     def queue_text(self, stream: str, text: str) -> None:
+        """Queues text in pieces, and flushes between them."""
         for start in range(0, len(text), _TEXT_PIECE):
             if start:
                 self.flush()
@@ -50,6 +55,7 @@ class Channel:
             self.queue({"type": "text", "stream": stream}, piece)
 
     def flush(self) -> None:
+        """Sends what is queued. In a forked child it does nothing."""
         if self.forked:
             return
         with self._lock:

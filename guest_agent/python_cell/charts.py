@@ -23,7 +23,7 @@ _BOX_FIELDS = {
 
 
 def remember_boxes(axes_type: Any) -> None:
-    """A box plot is drawn as loose lines, so its figures are noted as they go by."""
+    """Makes axes record the statistics of each box plot, which is drawn only as loose lines."""
     plain_bxp = axes_type.bxp
 
     @functools.wraps(plain_bxp)
@@ -36,6 +36,7 @@ def remember_boxes(axes_type: Any) -> None:
 
 
 def chart_of(figure: Any) -> Chart:
+    """Returns a figure's chart, or a `superchart` if it has several."""
     charts = [_chart(axes) for axes in figure.get_axes() if axes.get_label() != "<colorbar>"]
     if len(charts) == 1:
         return charts[0]
@@ -80,7 +81,7 @@ def _labels(x_axis: Any, y_axis: Any) -> Chart:
 
 
 def _scale(axis: Any) -> tuple[str, Callable[[float], Any]]:
-    """Also gives what turns a coordinate back into the kind of value that was plotted."""
+    """Returns an axis's scale, and what turns a coordinate back into the kind of value that was plotted."""
     converter = type(axis.get_converter() if hasattr(axis, "get_converter") else axis.converter).__name__
     if "Category" in converter:
         names = {number: name for name, number in axis.units._mapping.items()}
@@ -110,7 +111,7 @@ def _points(axes: Any, kind: str, series: list[tuple[str, Any]]) -> Chart:
 
 
 def _category(axis: Any, at: float) -> str:
-    """The tick's text where ticks name things, else the place itself."""
+    """Returns the tick's text where ticks name things, and else the position itself."""
     scale, convert = _scale(axis)
     if scale == "categorical" or type(axis.get_major_locator()).__name__ == "FixedLocator":
         ticks = zip(axis.get_majorticklocs(), axis.get_majorticklabels())
@@ -121,7 +122,7 @@ def _category(axis: Any, at: float) -> str:
 
 
 def _oriented(axes: Any, lying: bool) -> tuple[Any, Any]:
-    """The axis of the categories comes first, however they are drawn."""
+    """Returns the axis of the categories and then that of the values, however they are drawn."""
     return (axes.yaxis, axes.xaxis) if lying else (axes.xaxis, axes.yaxis)
 
 

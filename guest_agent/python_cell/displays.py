@@ -1,4 +1,4 @@
-"""Rich results: the `_repr_*_` conventions, `display`, and matplotlib's figures."""
+"""Makes rich results from the `_repr_*_` conventions, `display`, and matplotlib's figures."""
 
 from __future__ import annotations
 
@@ -31,11 +31,14 @@ _SMALLEST_IMAGE_BYTES = 20_000
 
 
 class Displays:
+    """Renders a cell's displays, and sends them to the agent."""
+
     def __init__(self, channel: Channel) -> None:
         self._channel = channel
         self.begin_cell(None, False)
 
     def adapters(self) -> Adapters:
+        """Returns, by module, what adapts a library once it is imported."""
         return {
             "matplotlib.pyplot": self._adapt_pyplot,
             "pandas": _adapt_pandas,
@@ -44,12 +47,14 @@ class Displays:
         }
 
     def begin_cell(self, image_bytes: int | None, extracts: bool) -> None:
+        """Resets the displays for a new cell, with its budget for images."""
         self._extracts = extracts
         self._count = 0
         self._image_bytes = image_bytes
         self._drawn: list[Any] = []
 
     def end_cell(self, draw: bool) -> None:
+        """Closes matplotlib's figures. With `draw`, it first shows those that were not shown."""
         if pyplot := sys.modules.get("matplotlib.pyplot"):
             try:
                 if draw:
@@ -66,6 +71,7 @@ class Displays:
             )
 
     def show_value(self, value: object) -> str:
+        """Returns the `repr` of a cell's value, and sends its rich forms if it has any."""
         text = repr(value)
         may_be_rich = type(value) not in _PLAIN_TYPES or (self._extracts and type(value) in (list, dict))
         if may_be_rich and not self._was_drawn(value) and (rich := self._rich(value)):

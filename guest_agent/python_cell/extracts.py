@@ -1,4 +1,4 @@
-"""The data behind a display, as JSON: a list's or a dict's, a table's, and a chart's."""
+"""Extracts the data behind a display as JSON: a list's or a dict's, a table's, and a chart's."""
 
 from __future__ import annotations
 
@@ -12,7 +12,10 @@ from guest_agent.layout import CHART_PART, MAX_VALUES, TABLE_PART
 
 
 def extracts_of(value: Any) -> dict[str, Any]:
-    """A value that is too large or too odd has none, and is shown all the same."""
+    """Returns a value's data by MIME type.
+
+    A value that is too large or too odd has none, and is shown all the same.
+    """
     pandas, figures = sys.modules.get("pandas"), sys.modules.get("matplotlib.figure")
     with suppress(Exception):
         if type(value) in (list, dict):
@@ -27,7 +30,7 @@ def extracts_of(value: Any) -> dict[str, Any]:
 
 
 def with_strict_json(bundle: dict[str, Any]) -> dict[str, Any]:
-    """The host passes JSON on unread, so here it is made valid and ASCII, or left out."""
+    """Makes a bundle's JSON valid and ASCII, or leaves it out, since the host passes it on unread."""
     kept = {}
     for mime_type, content in bundle.items():
         if not str(mime_type).endswith("json") or isinstance(content, _Json):

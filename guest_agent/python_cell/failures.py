@@ -10,6 +10,7 @@ _OWN_DIR = os.path.dirname(__file__)
 
 
 def exit_code(error: BaseException | None) -> int:
+    """Returns the status with which a script would exit after this error."""
     if isinstance(error, SystemExit) and (error.code is None or isinstance(error.code, int)):
         return error.code or 0
     return 0 if error is None else 1

@@ -14,7 +14,7 @@ Adapters = dict[str, Callable[[Any], None]]
 
 
 class _Adapting:
-    """Comes first among the finders."""
+    """Runs a module's adapter after its import. It comes first among the finders."""
 
     def __init__(self, adapters: Adapters) -> None:
         self._adapters = adapters
@@ -35,7 +35,7 @@ class _Adapting:
 
 
 class ImportHooks:
-    """Comes last, so cells whose imports succeed pay nothing for it."""
+    """Retries a failed import with fresh caches. It is the last finder, so other imports pay nothing."""
 
     def __init__(self, adapters: Adapters) -> None:
         self._refreshed = False
@@ -44,9 +44,11 @@ class ImportHooks:
         sys.meta_path.append(self)
 
     def begin_cell(self) -> None:
+        """Allows one more refresh of the caches."""
         self._refreshed = False
 
     def find_spec(self, name: str, path: Sequence[str] | None, target: object = None) -> ModuleSpec | None:
+        """Looks again for a module, once in each cell and whenever the site directories have changed."""
         state = _site_state()
         if self._refreshed and state == self._site_state:
             return None

@@ -1,4 +1,4 @@
-"""Notebook syntax: `!command`, `%pip` and a few more."""
+"""Supports notebook syntax: `!command`, `%pip` and a few more."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ _ALTERNATIVES = {
 
 
 def parse(source: str, filename: str) -> ast.Module:
-    """Rewrites only lines that Python itself rejects, so text in strings is never touched."""
+    """Parses a cell with its magics. It rewrites only lines that Python rejects, and so never a string."""
     if source.lstrip().startswith("%%"):
         _check(source.lstrip(), filename, source.count("\n", 0, source.index("%%")) + 1)
         return ast.parse(f"{RUNNER_NAME}({source.lstrip()!r})", filename)
@@ -67,6 +67,7 @@ def _fill(text: str, variables: dict[str, object]) -> str:
 
 
 def run(magic: str, capture: bool = False) -> list[str] | None:
+    """Runs one magic. With `capture`, it returns the lines that a command printed."""
     import shlex
     import subprocess
 

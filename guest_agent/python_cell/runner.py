@@ -26,6 +26,8 @@ _flush_c_streams = ctypes.CDLL(None).fflush
 
 
 class Runner:
+    """Holds the cells' namespace, and runs each cell that the agent sends."""
+
     def __init__(self) -> None:
         self._channel = Channel()
         self._displays = Displays(self._channel)
@@ -44,6 +46,7 @@ class Runner:
         vars(builtins).update({"display": self._displays.display, magics.RUNNER_NAME: magics.run})
 
     def serve(self) -> None:
+        """Runs cells until the agent leaves."""
         signal.signal(signal.SIGINT, self._on_interrupt)
         signal.signal(RESEED_SIGNAL, lambda *_: self._seeds.renew())
         while True:
@@ -116,7 +119,7 @@ class Runner:
         return text, failure
 
     def _open_streams(self) -> None:
-        """A cell may have closed one."""
+        """Opens the standard streams, and again any that a cell has closed."""
         for fd, name in enumerate(("stdin", "stdout", "stderr")):
             if name not in self._streams or _is_closed(getattr(sys, name, None)):
                 with suppress(OSError):
@@ -152,6 +155,7 @@ def _compile(source: str, filename: str) -> list[types.CodeType]:
 
 
 def main() -> None:
+    """Runs the interpreter."""
     runner = Runner()
     sys.path[0] = ""
     sys.argv = [""]

@@ -12,6 +12,8 @@ _MODULES = ("random", "numpy.random")
 
 
 class Seeds:
+    """Tracks which global generators the user has seeded, and reseeds the others."""
+
     def __init__(self) -> None:
         self._reseeders: dict[str, Callable[[], None]] = {}
         self._chosen: set[str] = set()
@@ -20,13 +22,15 @@ class Seeds:
                 self._watch(sys.modules[name])
 
     def adapters(self) -> dict[str, Callable[[Any], None]]:
-        """Modules that are not loaded yet seed themselves."""
+        """Returns what watches each generator's module once it is imported. A new import seeds itself."""
         return dict.fromkeys(_MODULES, self._watch)
 
     def forget_choices(self) -> None:
+        """Treats every generator as not seeded by the user."""
         self._chosen.clear()
 
     def renew(self) -> None:
+        """Reseeds OpenSSL, and the generators that the user did not seed."""
         for name, reseed in self._reseeders.items():
             if name not in self._chosen:
                 reseed()

@@ -1,7 +1,7 @@
-"""A cell's stdout and stderr: written line by line, except in a flood.
+"""Writes a cell's stdout and stderr line by line, except in a flood.
 
-Each line costs a system call, which in a sandbox is ten times the cost of the `print`. So lines that come
-by the thousand are gathered for a moment. A flush, a new process and the cell's end send them at once.
+Each line costs a system call, which in a sandbox is ten times the cost of the `print`. So lines that come by
+the thousand are gathered for a moment. A flush, a new process and the cell's end send them at once.
 """
 
 from __future__ import annotations
@@ -20,6 +20,8 @@ _STARTS_A_PROCESS = frozenset(("os.exec", "os.posix_spawn", "os.system", "subpro
 
 
 class _BatchingFile(io.FileIO):
+    """Writes straight through, and in a flood gathers writes for a moment."""
+
     def __init__(self, fd: int) -> None:
         super().__init__(fd, "w", closefd=False)
         self._hooked = False
@@ -90,7 +92,7 @@ class _BatchingFile(io.FileIO):
 
 
 class _Output(io.TextIOWrapper):
-    """Line buffering does not come through `flush`, so this sees only the flushes that were asked for."""
+    """Sends what was gathered on an explicit `flush`. Line buffering does not come through that method."""
 
     def __init__(self, fd: int) -> None:
         self._raw = _BatchingFile(fd)
@@ -102,4 +104,5 @@ class _Output(io.TextIOWrapper):
 
 
 def open_stream(fd: int) -> io.TextIOWrapper:
+    """Opens the text stream for descriptor 0, 1 or 2."""
     return _Output(fd) if fd else open(fd, encoding="utf-8", errors="backslashreplace", closefd=False)
