@@ -1,3 +1,5 @@
+"""Runs the command line, as `python -m vmpool`."""
+
 from vmpool.cli import main
 
 main()

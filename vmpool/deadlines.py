@@ -1,4 +1,4 @@
-"""vmpool's own deadlines, which one setting stretches on a slow or emulated host."""
+"""Holds vmpool's own deadlines, which one setting stretches on a slow or emulated host."""
 
 import os
 

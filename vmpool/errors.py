@@ -1,4 +1,4 @@
-"""Errors, by what the caller can do about them. Failing guest code is a result, never one of these."""
+"""Defines errors by what the caller can do about them. Failing guest code is a result, never an error."""
 
 import errno
 from typing import Any
@@ -87,12 +87,14 @@ _AMONG_NODES: dict[str, type[VmpoolError]] = {"NotFound": NotFound, "NoSuchUser"
 
 
 def to_wire(error: VmpoolError, for_a_node: bool = False) -> list[Any]:
+    """Encodes an error. Only another node is told the kinds that clients see as `BadRequest`."""
     kinds = _AMONG_NODES if for_a_node else _BY_NAME
     name = next((name for name, kind in kinds.items() if isinstance(error, kind)), "VmpoolError")
     return [name, str(error).encode(errors="replace").decode(), vars(error)]
 
 
 def from_wire(wire: list[Any]) -> VmpoolError:
+    """Rebuilds the error that `to_wire` encoded."""
     name, message, attributes = wire
     error = _AMONG_NODES.get(name, VmpoolError)(message)
     vars(error).update(attributes)
@@ -100,11 +102,12 @@ def from_wire(wire: list[Any]) -> VmpoolError:
 
 
 def call_lost(why: str) -> CallLost:
+    """Returns the error for a call that may or may not have run."""
     return CallLost(f"{why}. The call may have run, and was not run again. Check before you repeat it.")
 
 
 def going_away(how: str) -> AtCapacity:
-    """`how` is `draining`, `stopping` or `restarting`."""
+    """Returns the error of a daemon that is `draining`, `stopping` or `restarting`."""
     return AtCapacity(f"The daemon is {how}. Try again once it is back, or use another host.", 5, how)
 
 
@@ -118,6 +121,7 @@ def host_error(cause: OSError, doing: str) -> HostError:
 
 
 def disk_full(failure: str, detail: str) -> HostError:
+    """Returns the error for a full disk, with its remedy."""
     return HostError(
         f"{failure}: the disk is full{detail}. Free some space, or move the state directory with "
         "VMPOOL_HOME and the image cache with VMPOOL_CACHE."

@@ -1,4 +1,4 @@
-"""Sandbox ids and the keys of URLs. Each is a DNS label that holds the tag of the node that made it."""
+"""Makes sandbox ids and the keys of URLs. Each is a DNS label that holds the tag of the node that made it."""
 
 import base64
 import os
@@ -13,17 +13,20 @@ def _random(count: int) -> str:
 
 
 def new_id(tag: str) -> str:
-    """34 characters, with 120 random bits."""
+    """Returns a new sandbox id: 34 characters, with 120 random bits."""
     return f"sb{tag}{_random(15)}"
 
 
 def new_url_key(tag: str) -> str:
+    """Returns a new key for a URL, with 160 random bits."""
     return tag + _random(20)
 
 
 def tag_in_id(sandbox_id: str) -> str | None:
+    """Returns the node's tag in a sandbox id, or None if the id is malformed."""
     return match[1] if (match := _ID.fullmatch(sandbox_id)) else None
 
 
 def tag_in_url_key(key: str) -> str | None:
+    """Returns the node's tag in a URL's key, or None if the key is malformed."""
     return match[1] if (match := _URL_KEY.fullmatch(key)) else None

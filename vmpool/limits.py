@@ -1,4 +1,4 @@
-"""The fixed limits on a caller's input. docs/limits.md lists them."""
+"""Holds the fixed limits on a caller's input. docs/limits.md lists them."""
 
 MAX_CODE_BYTES = 8 << 20
 MAX_STDIN_BYTES = 32 << 20

@@ -1,4 +1,4 @@
-"""The daemon's counters and histograms. docs/operations.md lists them, with the gauges."""
+"""Holds the daemon's counters and histograms. docs/operations.md lists them, with the gauges."""
 
 from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector, disable_created_metrics
 
@@ -36,7 +36,10 @@ TENANT_CLAIMS = _counter("tenant_claims", "Sandboxes that began to run", "tenant
 
 
 def tenant_label(tenant: str) -> str:
-    """An OAuth issuer can bring any number of tenants, and each series costs memory for good."""
+    """Returns a tenant's label, or `(others)` once too many are named.
+
+    An OAuth issuer can bring any number of tenants, and each series costs memory for good.
+    """
     if len(_named_tenants) < _MAX_TENANTS:
         _named_tenants.add(tenant)
     return tenant if tenant in _named_tenants else "(others)"

@@ -1,4 +1,4 @@
-"""Where things live. Plain strings, because the client imports this and pathlib is slow to load."""
+"""Says where things live, in plain strings, because the client imports this and pathlib is slow to load."""
 
 import os
 import sys
@@ -23,17 +23,19 @@ def _choose(variable: str, system: str, xdg_variable: str, xdg_default: str, nam
 
 
 def config_file() -> str:
+    """Returns the path of the configuration file."""
     return _choose(
         "VMPOOL_CONFIG", "/etc/vmpool/vmpool.toml", "XDG_CONFIG_HOME", "~/.config", "vmpool/vmpool.toml"
     )
 
 
 def state_dir() -> str:
+    """Returns the path of the state directory."""
     return _choose("VMPOOL_HOME", "/var/lib/vmpool", "XDG_STATE_HOME", "~/.local/state")
 
 
 def cache_dir() -> str:
-    """Only root can build images, so every user reads root's."""
+    """Returns the path of the image cache. Only root can build images, so every user reads root's."""
     return os.path.abspath(os.environ.get("VMPOOL_CACHE") or "/var/cache/vmpool")
 
 
@@ -43,6 +45,7 @@ def state_socket() -> str:
 
 
 def default_socket() -> str:
+    """Returns the socket's path for a configuration that names none."""
     if os.environ.get("VMPOOL_HOME"):
         return state_socket()
     if _is_root():

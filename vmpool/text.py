@@ -2,6 +2,7 @@
 
 
 def decoded(data: bytes) -> str:
+    """Decodes UTF-8, and replaces what is not valid."""
     return data.decode(errors="replace")
 
 
@@ -14,6 +15,7 @@ def printable(text: str | bytes, limit: int = 1000) -> str:
 
 
 def size(count: int) -> str:
+    """Words a count of bytes, as in `1.5 MiB`."""
     for unit, scale in (("GiB", 1 << 30), ("MiB", 1 << 20), ("KiB", 1 << 10)):
         if count >= scale:
             return f"{count / scale:.1f}".removesuffix(".0") + f" {unit}"

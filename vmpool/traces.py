@@ -1,4 +1,4 @@
-"""OpenTelemetry spans. Without `traces.endpoint` they cost nothing, and the SDK is not imported."""
+"""Records OpenTelemetry spans. Without `traces.endpoint` they cost nothing, and the SDK is not imported."""
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -16,7 +16,7 @@ _tracer: "Tracer | None" = None
 
 
 def export_to(endpoint: str, sample: float) -> Callable[[], None]:
-    """Gives the function that sends the last spans."""
+    """Starts exporting spans, and returns the function that sends the last ones."""
     global _tracer
     try:
         from opentelemetry import trace
@@ -40,11 +40,15 @@ def export_to(endpoint: str, sample: float) -> Callable[[], None]:
 
 
 def span(name: str, parent: str | None = None, **attributes: str) -> AbstractContextManager[None]:
-    """`parent` is a W3C traceparent. An empty one starts a trace, and None goes on with the current one."""
+    """Returns a context that is recorded as a span.
+
+    `parent` is a W3C traceparent. An empty one starts a trace, and None goes on with the current one.
+    """
     return _span(_tracer, name, parent, attributes) if _tracer else _NOTHING
 
 
 def annotate(**attributes: str) -> None:
+    """Adds attributes to the current span."""
     if _tracer:
         from opentelemetry import trace
 

@@ -1,4 +1,4 @@
-"""`vmpool doctor`: checks the host without changing it."""
+"""Checks the host without changing it, for `vmpool doctor`."""
 
 import os
 import shutil
@@ -36,6 +36,8 @@ _REFRESH = "Run `vmpool setup --refresh`, or import a newer bundle."
 
 @dataclass(frozen=True)
 class Finding:
+    """Holds the outcome of one check, with its remedy."""
+
     check: str
     level: str
     """`ok`, `warning` or `error`."""
@@ -44,7 +46,10 @@ class Finding:
 
 
 def _problem(check: str, level: str, text: str) -> Finding:
-    """vmpool's errors give the cause in their first sentence, and the remedy after it."""
+    """Makes a finding of an error's text.
+
+    vmpool's errors give the cause in their first sentence, and the remedy after it.
+    """
     cause, _, remedy = text.partition(". ")
     return Finding(check, level, cause.rstrip(".") + ".", remedy)
 
@@ -57,6 +62,7 @@ def _attempt(check: str, describe: Callable[[], object], level: str = "error") -
 
 
 def examine(config_path: str | None) -> Iterator[Finding]:
+    """Yields a finding for each check of the host, the daemon and the configuration."""
     if problem := kvm_problem():
         yield Finding(
             "kvm", "warning", f"No Firecracker: {problem}.", "Use a host with working KVM, or gVisor."
@@ -159,7 +165,10 @@ def _examine_disk() -> Iterator[Finding]:
 
 
 def _examine_programs() -> Iterator[Finding]:
-    """A host whose images came in a bundle runs without these, so a missing one is only a warning."""
+    """Checks for the programs that build images.
+
+    A missing one is only a warning, since a bundle can bring the images.
+    """
     for check, programs in (
         ("programs for built-in images", ("mmdebstrap", "mkfs.erofs")),
         ("programs for your own templates", ("skopeo", "umoci", "mkfs.erofs")),

@@ -1,4 +1,4 @@
-"""`vmpool service install` and `uninstall`."""
+"""Installs and removes the systemd service."""
 
 import grp
 import hashlib
@@ -28,6 +28,7 @@ _RECEIPT_VERSION = 1
 
 
 def install(progress: Progress, start: bool) -> None:
+    """Sets up, writes the units and any missing configuration, and starts the service if asked."""
     require_root("Installing the service")
     os.umask(0o022)
     if start:
@@ -65,6 +66,7 @@ def install(progress: Progress, start: bool) -> None:
 
 
 def uninstall(progress: Progress) -> None:
+    """Stops the service, and removes what `install` made. State and a changed configuration stay."""
     require_root("Removing the service")
     if not _UNIT.exists():
         progress.say("service: not installed")
@@ -91,7 +93,7 @@ def uninstall(progress: Progress) -> None:
 
 
 def unit_texts() -> list[str]:
-    """For this Python, and for the paths that this command was given."""
+    """Returns the units' texts, for this Python and for the paths that this command was given."""
     variables = {
         "VMPOOL_CONFIG": paths.config_file(),
         "VMPOOL_CACHE": paths.cache_dir(),
@@ -160,7 +162,7 @@ def _receipt_file() -> Path:
 
 
 def _read_receipt() -> dict[str, Any]:
-    """What `install` made, so that `uninstall` removes nothing else."""
+    """Reads what `install` made, so that `uninstall` removes nothing else."""
     receipt = {"version": _RECEIPT_VERSION, "made_group": False, "config_sha256": None}
     with suppress(OSError, ValueError):
         receipt |= json.loads(_receipt_file().read_text())

@@ -1,4 +1,4 @@
-"""`vmpool setup`: gets what each pool needs, and proves it by restoring a snapshot."""
+"""Gets what each pool needs, and proves it by restoring a snapshot, for `vmpool setup`."""
 
 import json
 import os
@@ -22,6 +22,7 @@ from vmpool.runtimes.selection import RUNTIMES, choose_runtime, forget_failed_bo
 
 
 def set_up(config: Config, progress: Progress, refresh: bool = False, build_only: bool = False) -> None:
+    """Installs each pool's runtime and images, and unless `build_only` tries its snapshot."""
     require_root("Setting up")
     os.umask(0o022)
     try:
@@ -43,7 +44,7 @@ def set_up(config: Config, progress: Progress, refresh: bool = False, build_only
 
 
 def _outdate_images() -> None:
-    """Whatever comes from Debian is built again when it is next set up. Builds before the last one go."""
+    """Marks whatever comes from Debian to be built again, and removes older builds that are unused."""
     records = Path(paths.state_dir()).glob("machines/*/machine.json")
     in_use = "".join(map(_text_of, records))
     of_runtimes = (artifact for runtime in RUNTIMES.values() for artifact in runtime.debian_artifacts())

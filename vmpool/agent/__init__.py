@@ -1,1 +1,1 @@
-"""The host's end of the agent protocol. Everything that arrives here may be hostile."""
+"""Holds the host's end of the agent protocol. Everything that arrives here may be hostile."""

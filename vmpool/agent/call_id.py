@@ -1,4 +1,4 @@
-"""A caller's own name for a call, under which it can pick the call up from a later daemon."""
+"""Names a call, so that its caller can pick it up from a later daemon."""
 
 import os
 from dataclasses import dataclass
@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 @dataclass
 class CallId:
-    """Offsets are those of the operation's output."""
+    """Holds a call's name, and offsets into its operation's output."""
 
     name: str
     sent_ago_s: float | None = None
@@ -20,6 +20,7 @@ class CallId:
 
     @classmethod
     def new(cls) -> "CallId":
+        """Returns a random id, for a call whose caller gave none."""
         return cls(os.urandom(8).hex())
 
     @property

@@ -1,4 +1,4 @@
-"""One connection to an agent, from its handshake until it drops."""
+"""Runs one connection to an agent, from its handshake until it drops."""
 
 import asyncio
 import os
@@ -17,7 +17,7 @@ _MAX_BACKLOG_BYTES = 2 * protocol.WINDOW_BYTES
 
 @dataclass(frozen=True)
 class Channel:
-    """Non-blocking descriptors, which the connection takes over."""
+    """Holds non-blocking descriptors, which the connection takes over."""
 
     read_fd: int
     write_fd: int
@@ -26,6 +26,8 @@ class Channel:
 
 
 class Connection:
+    """Greets an agent over a channel, and then sends and receives its frames."""
+
     def __init__(
         self,
         channel: Channel,
@@ -57,16 +59,20 @@ class Connection:
         return self._writer.backlog > _MAX_BACKLOG_BYTES
 
     def when_drained(self, callback: Callable[[], None]) -> None:
+        """Calls `callback` each time that a backlog has been written."""
         self._writer.on_drain = callback
 
     def queue(self, message: list[Any]) -> None:
+        """Adds a message to the next `flush`."""
         self._queued.append(protocol.frame(self._epoch, message))
 
     def flush(self) -> None:
+        """Sends the queued messages in one write."""
         self._writer.write(b"".join(self._queued))
         self._queued.clear()
 
     def close(self) -> None:
+        """Closes the channel, without calling `on_drop`. It may be called again."""
         if not self._closed:
             self._closed = True
             if self._rest:

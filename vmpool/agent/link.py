@@ -28,7 +28,10 @@ _SHAPES: dict[int, list[tuple[type, ...]]] = {
 
 
 class AgentLink:
-    """Calls `on_failure(reason, detail)` if the agent misbehaves. Its owner must then `close` it."""
+    """Makes calls to one agent, and reconnects when the connection drops.
+
+    Calls `on_failure(reason, detail)` if the agent misbehaves. Its owner must then `close` it.
+    """
 
     def __init__(
         self, dial: Callable[[], Awaitable[Channel]], on_failure: Callable[[str, str], None]
@@ -57,7 +60,10 @@ class AgentLink:
         return MAX_OPERATIONS - len(self._operations)
 
     async def connect(self, within_s: float, quiesced: bool = False) -> None:
-        """Raises TimeoutError. `quiesced` promises that the channel holds no half-sent frame."""
+        """Greets the agent, or raises TimeoutError.
+
+        `quiesced` promises that the channel holds no half-sent frame.
+        """
         attempt_s = deadlines.HANDSHAKE_S
         pause_s = 0.002
         async with asyncio.timeout(within_s):
@@ -73,6 +79,7 @@ class AgentLink:
                     pause_s = min(2 * pause_s, 0.05 * deadlines.SCALE)
 
     def nudge(self) -> None:
+        """Sends a message that asks for nothing."""
         self._send(protocol.NUDGE)
 
     def keep_orphans(self) -> None:
@@ -80,7 +87,7 @@ class AgentLink:
         self._adopting = True
 
     def release_orphans(self) -> None:
-        """Their work goes on, unheard."""
+        """Drops the results of calls that no client came back for. Their processes keep running."""
         if self._orphans:
             self._send(*([protocol.RELEASE, name] for name in self._orphans))
             self._orphans.clear()
@@ -218,11 +225,15 @@ class AgentLink:
         return copy.copy(self._gone)
 
     def check_open(self) -> None:
+        """Raises the error that the link was closed with, if it was."""
         if self._gone:
             raise self._error()
 
     def _send(self, *messages: list[Any]) -> None:
-        """Without a connection this does nothing: the next handshake repeats all that matters."""
+        """Sends messages.
+
+        Without a connection it does nothing: the next handshake repeats all that matters.
+        """
         if self._release_timer:
             self._release_timer.cancel()
             self._release_timer = None
@@ -329,7 +340,7 @@ class AgentLink:
         self._answer(True)
 
     def _release(self, name: str) -> None:
-        """Rides along with the next message if one comes soon, which saves waking the guest."""
+        """Queues a release to go with the next message if one comes soon, which saves waking the guest."""
         assert self._connection
         self._connection.queue([protocol.RELEASE, name])
         if not self._release_timer:

@@ -1,4 +1,4 @@
-"""The host's record of one operation: enough to check what arrives, and to pick up after a reconnect."""
+"""Keeps the host's record of one operation, to check what arrives and to pick up after a reconnect."""
 
 import asyncio
 from collections import deque
@@ -14,6 +14,8 @@ _GRACE_TICKS = 10
 
 
 class Operation:
+    """Tracks an operation's input, output, result and deadline."""
+
     def __init__(
         self, kind: str, arguments: Mapping[str, Any], call_id: CallId, on_overdue: Callable[[], None]
     ) -> None:
@@ -38,7 +40,7 @@ class Operation:
         self._timer = self._loop.call_later(arguments["timeout_s"], self._tick)
 
     def opening_messages(self) -> list[list[Any]]:
-        """What a new connection needs to hear. The agent ignores whatever it has seen before."""
+        """Returns what a new connection needs to hear. The agent ignores whatever it has seen before."""
         messages = [[protocol.START, self.name, self.kind, self.arguments, self._received], *self._untaken]
         if self._acknowledged:
             messages.append([protocol.ACK, self.name, self._acknowledged])
@@ -51,6 +53,7 @@ class Operation:
         return self._input_end - self._taken < WINDOW_BYTES
 
     def add_input(self, data: bytes, ends: bool) -> list[Any]:
+        """Returns the message for more input, and keeps it until the agent has taken it."""
         message = [protocol.INPUT, self.name, self._input_end, data, ends]
         self._input_end += len(data)
         if ends or self._input_end > self._taken:
@@ -59,6 +62,7 @@ class Operation:
         return message
 
     def on_taken(self, offset: int) -> None:
+        """Drops the input that the agent has taken, up to `offset`."""
         # An operation that is picked up may have had more input from the earlier daemon.
         if offset < self._taken or (offset > self._input_end and not self.call_id.is_repeat):
             raise ProtocolError("a receipt for input that was not sent")
@@ -72,6 +76,7 @@ class Operation:
         self.input_taken.set()
 
     def on_output(self, offset: int, stream: str, data: bytes | int) -> None:
+        """Checks an output record, and queues it for the caller."""
         if offset != self._received or offset >= self._acknowledged + WINDOW_BYTES:
             raise ProtocolError("output out of order or past its window")
         if not data or len(stream) > 128 or (isinstance(data, int) and data < 0):
@@ -82,6 +87,7 @@ class Operation:
         self.changed.set()
 
     def next_record(self) -> tuple[str, bytes | int]:
+        """Returns the oldest unread record, and notes its end in the call's id."""
         self.call_id.position = self._read + record_size(self.unread[0][1])
         return self.unread[0]
 
@@ -94,23 +100,26 @@ class Operation:
         return [protocol.ACK, self.name, self._acknowledged]
 
     def abandon(self) -> None:
+        """Notes that the caller has left, and starts the agent's grace period."""
         self.abandoned = True
         self._timer.cancel()
         self._tick()
 
     def restart_clock(self) -> None:
+        """Starts the time-out anew."""
         self._timer.cancel()
         self._moved_at, self._late_ticks = self._loop.time(), 0
         self._timer = self._loop.call_later(0 if self.abandoned else self.arguments["timeout_s"], self._tick)
 
     def end(self, result: dict[str, Any] | None) -> None:
+        """Records the result, or None if the link was closed, and wakes the caller."""
         self.result = result
         self._timer.cancel()
         self._untaken.clear()
         self.changed.set()
 
     def _tick(self) -> None:
-        """The agent enforces the time-out. This catches an agent that does not."""
+        """Catches an agent that does not enforce the time-out, as it should."""
         wait_s = deadlines.AGENT_GRACE_S / _GRACE_TICKS
         left_s = self._moved_at + self.arguments["timeout_s"] - self._loop.time()
         if self.arguments.get("while_moving") and not self.abandoned and left_s > 0:

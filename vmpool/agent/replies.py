@@ -1,4 +1,4 @@
-"""The shapes of the agent's results. Nothing from a guest goes further without passing one of them."""
+"""Defines the shapes of the agent's results. Nothing from a guest goes further without passing one."""
 
 from typing import Annotated, Any, Literal, TypeVar
 
@@ -12,12 +12,14 @@ Small = Annotated[int, Field(ge=-255, le=255)]
 
 
 class Reply(BaseModel):
-    """Unknown fields are ignored, so that a later agent may add some."""
+    """Checks a result strictly. Unknown fields are ignored, so that a later agent may add some."""
 
     model_config = ConfigDict(strict=True, allow_inf_nan=False)
 
 
 class Failure(Reply):
+    """Says why an operation was not carried out."""
+
     failure: str
     message: str = ""
     errno: Small = 0
@@ -25,10 +27,14 @@ class Failure(Reply):
 
 
 class Death(Reply):
+    """Gives the status with which an interpreter died."""
+
     status: Small
 
 
 class CellFailure(Reply):
+    """Says why a cell failed."""
+
     kind: Literal["exception", "exit", "out_of_memory"]
     name: str
     message: str
@@ -36,6 +42,8 @@ class CellFailure(Reply):
 
 
 class JobState(Reply):
+    """Says how far a job's output was read, and how much of it was missed."""
+
     kind: Literal["cell", "command", "watch"]
     offset: Count
     missed: Count
@@ -43,7 +51,7 @@ class JobState(Reply):
 
 
 class WorkReply(Reply):
-    """Of a cell or a command."""
+    """Says how a cell or a command ended."""
 
     stopped: Literal["timeout", "cancelled"] | None = None
     out_of_memory: bool = False
@@ -62,10 +70,14 @@ class WorkReply(Reply):
 
 
 class JobRead(WorkReply):
+    """Holds a job's state, and its result if it has ended."""
+
     job: JobState
 
 
 class JobInfo(Reply):
+    """Describes a job."""
+
     number: Count
     kind: Literal["cell", "command", "watch"]
     summary: bytes
@@ -74,20 +86,28 @@ class JobInfo(Reply):
 
 
 class JobList(Reply):
+    """Lists a sandbox's jobs."""
+
     jobs: list[JobInfo]
 
 
 class ContextInfo(Reply):
+    """Describes a context."""
+
     language: Literal["python", "javascript", "bash"]
     context: Annotated[str, Field(max_length=128)]
     cwd: Annotated[str, Field(max_length=8192)]
 
 
 class ContextList(Reply):
+    """Lists a sandbox's contexts."""
+
     contexts: list[ContextInfo]
 
 
 class Usage(Reply):
+    """Gives the guest's own count of its memory and disk."""
+
     memory_bytes: Count
     cache_bytes: Count
     disk_bytes: Count
@@ -113,25 +133,35 @@ DetailedEntry = Annotated[
 
 
 class ReadReply(Reply):
+    """Gives the path and the size of a file that was read."""
+
     path: bytes
     size: Count
 
 
 class WriteReply(Reply):
+    """Gives the path of a file that was written."""
+
     path: bytes = b""
 
 
 class StatReply(Reply):
+    """Describes a file."""
+
     path: bytes
     entry: Entry
 
 
 class DetailedStatReply(Reply):
+    """Describes a file, with its metadata and the type of a link's target."""
+
     path: bytes
     entry: DetailedEntry
 
 
 class ListReply(Reply):
+    """Gives the path of a listed directory, and whether entries were left out."""
+
     path: bytes
     more: bool
 
@@ -152,6 +182,7 @@ T = TypeVar("T")
 
 
 def parse(reply_type: type[R], result: dict[str, Any], link: AgentLink) -> R:
+    """Validates a result. A malformed one ends the sandbox."""
     try:
         return reply_type.model_validate(result)
     except ValidationError:
@@ -159,6 +190,7 @@ def parse(reply_type: type[R], result: dict[str, Any], link: AgentLink) -> R:
 
 
 def parse_record(shape: TypeAdapter[T], data: bytes | int) -> T:
+    """Decodes and validates an output record, or raises ProtocolError."""
     try:
         return shape.validate_python(unpack(data) if isinstance(data, bytes) else None)
     except ValidationError:

@@ -1,1 +1,1 @@
-"""`vmpool bench`: each figure beside its baseline, in one run. docs/benchmarks.md gives the method."""
+"""Measures each figure beside its baseline, in one run. docs/benchmarks.md gives the method."""

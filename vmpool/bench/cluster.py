@@ -1,4 +1,4 @@
-"""What being one node of a cluster costs a claim and a cell, and the costs that size a fleet."""
+"""Measures what being one node of a cluster costs a claim and a cell, and the costs that size a fleet."""
 
 import asyncio
 import os
@@ -31,6 +31,7 @@ _TENANTS = 20
 
 
 def cluster(harness: Harness) -> None:
+    """Measures two nodes against a single host. It is skipped without nats-server."""
     try:
         program = find_program("nats-server")
     except HostError:
@@ -120,7 +121,7 @@ def _cost(harness: Harness, pids: Mapping[str, int], count: int, repeat: Callabl
 
 
 async def _send_reports(config: ClusterConfig, count: int) -> None:
-    """In the name of a node that has stopped, so that nobody tries to reach it."""
+    """Sends reports in the name of a node that has stopped, so that nobody tries to reach it."""
     nats = NatsConnection(config, Secret(Path(config.secret_file).read_text(), config.name))
     table = KvMirror(nats, "nodes", mirrored=False)
     nats.first_try = asyncio.get_running_loop().create_future()
@@ -140,7 +141,7 @@ async def _send_reports(config: ClusterConfig, count: int) -> None:
 
 @contextmanager
 def _nats(program: str, directory: Path) -> Iterator[tuple[str, int]]:
-    """Gives its URL and its pid."""
+    """Runs a NATS server, and yields its URL and its pid."""
     with socket.create_server(("127.0.0.1", 0)) as probe:
         host, port = probe.getsockname()
     argv = [program, "-js", "-a", host, "-p", str(port), "-sd", str(directory)]

@@ -1,4 +1,4 @@
-"""What a program written for E2B waits, against the same SDK with nothing behind it."""
+"""Measures what a program written for E2B waits, against the same SDK with nothing behind it."""
 
 import os
 from contextlib import ExitStack
@@ -32,6 +32,7 @@ uvloop.run(uvicorn.Server(config).serve(sockets=[socket.socket(fileno=int(sys.ar
 
 
 def e2b(harness: Harness) -> None:
+    """Measures a create and a first cell through E2B's SDK, against a stub."""
     if not peers.has(harness, "e2b_code_interpreter"):
         return
     from e2b_code_interpreter import Sandbox

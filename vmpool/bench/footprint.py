@@ -1,4 +1,4 @@
-"""What ready sandboxes cost while they wait, and whether a large pool slows a claim."""
+"""Measures what ready sandboxes cost while they wait, and whether a large pool slows a claim."""
 
 import os
 import signal
@@ -13,6 +13,7 @@ from vmpool.bench.latency import one_shot_ms
 
 
 def cpu_s(pids: list[int]) -> float:
+    """Returns the seconds of CPU that these processes have used."""
     fields = [Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split() for pid in pids]
     return sum(int(row[11]) + int(row[12]) for row in fields) / os.sysconf("SC_CLK_TCK")
 
@@ -27,6 +28,7 @@ def _memory_mib(pids: list[int], kind: str) -> float:
 
 
 def idle(harness: Harness) -> None:
+    """Measures the CPU and the memory of ready sandboxes that wait."""
     count, seconds = harness.size(50, 3), harness.size(20, 0.5)
     harness.progress.say(f"Watching {count} ready sandboxes")
     with harness.daemon(ready=count) as daemon:
@@ -64,6 +66,8 @@ def idle(harness: Harness) -> None:
 
 
 def scale(harness: Harness) -> None:
+    """Measures a claim from a large pool against a small one, and the daemon's memory."""
+
     def measure(ready: int, count: int) -> tuple[Series, float]:
         harness.progress.say(f"Filling a pool of {ready}")
         with harness.daemon(ready=ready) as daemon:

@@ -1,4 +1,4 @@
-"""What every measure works with: daemons of its own, and ways to take samples."""
+"""Gives every measure daemons of its own, and ways to take samples."""
 
 import json
 import time
@@ -23,6 +23,8 @@ _FILL_S = 300 * deadlines.SCALE
 
 
 class Daemon(PrivateDaemon):
+    """Adds to a private daemon what the measures need."""
+
     def settle(self, idle_s: float = 0) -> None:
         """Waits until the pools are full and no machine is on its way in or out."""
         give_up = time.monotonic() + _FILL_S
@@ -33,12 +35,14 @@ class Daemon(PrivateDaemon):
         time.sleep(idle_s)
 
     def machine_pids(self) -> list[list[int]]:
-        """The processes of each machine."""
+        """Returns the processes of each machine."""
         records = (json.loads(file.read_text()) for file in self.home.glob("machines/*/machine.json"))
         return [Cgroup(record["cgroups"]).members() for record in records]
 
 
 class Harness:
+    """Holds a run's settings and results, and starts its daemons."""
+
     def __init__(self, config: Config, pool: PoolConfig, home: Path, quick: bool, progress: Progress) -> None:
         self.config = config
         self.home = home
@@ -49,15 +53,17 @@ class Harness:
         self.results = Results({})
 
     def size(self, full: T, quick: T) -> T:
+        """Picks the value for a full run or for a quick one."""
         return quick if self.quick else full
 
     def sample(self, name: str, count: int, measure_ms: Callable[[], float]) -> Series:
+        """Takes `count` samples of one measure."""
         return self.sample_in_turn(count, {name: measure_ms})[0]
 
     def sample_in_turn(
         self, count: int, measures: Mapping[str, Callable[[], float]], unit: str = "ms"
     ) -> list[Series]:
-        """The measures take turns, so that a host whose speed drifts favours none of them."""
+        """Samples the measures in turn, so that a host whose speed drifts favours none of them."""
         found = [Series(name, unit, []) for name in measures]
         self.progress.say("; ".join(measures))
         for number in range(count):

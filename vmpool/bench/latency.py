@@ -1,4 +1,4 @@
-"""How long one caller waits."""
+"""Measures how long one caller waits."""
 
 import asyncio
 import os
@@ -22,6 +22,7 @@ _HOST_PYTHON = "the host's `python3 -c`"
 
 
 def one_shot_ms(daemon: Daemon, idle_s: float) -> float:
+    """Times a cell in a fresh sandbox, once the pool has been full for `idle_s`."""
     daemon.settle(idle_s)
     return timed_ms(lambda: daemon.client.run_code(CELL).value, ANSWER)
 
@@ -33,6 +34,7 @@ def _two_calls_ms(daemon: Daemon) -> float:
 
 
 def fresh(harness: Harness) -> None:
+    """Measures a create and a first cell from a full pool, against the host's Python."""
     with harness.daemon(ready=2) as daemon:
         measures = {
             "Create + first cell, in one call": lambda: one_shot_ms(daemon, IDLE_S),
@@ -48,6 +50,7 @@ def fresh(harness: Harness) -> None:
 
 
 def mcp(harness: Harness) -> None:
+    """Measures one MCP call over HTTP, against a server that does nothing."""
     import httpx2
     from anyio.from_thread import start_blocking_portal
     from mcp import Client
@@ -89,6 +92,8 @@ def mcp(harness: Harness) -> None:
 
 
 def live(harness: Harness) -> None:
+    """Measures cells and commands in a running sandbox, against Jupyter and `runsc exec`."""
+
     def sample(name: str, count: int, work: Callable[[], object], expected: object) -> Series:
         return harness.sample(name, count, lambda: timed_ms(work, expected))
 
@@ -123,6 +128,7 @@ def live(harness: Harness) -> None:
 
 
 def empty(harness: Harness) -> None:
+    """Measures a create and a first cell from an empty pool, against a bare restore."""
     bare = bare_runtime(harness)
 
     def bare_ms() -> float:
@@ -143,6 +149,7 @@ def empty(harness: Harness) -> None:
 
 
 def burst(harness: Harness) -> None:
+    """Measures the slowest of many claims at once, against the host's Python."""
     size = harness.size(50, 4)
 
     async def slowest_ms() -> float:
@@ -165,6 +172,7 @@ def burst(harness: Harness) -> None:
 
 
 def command_line(harness: Harness) -> None:
+    """Measures `vmpool run -c`, against the host's Python."""
     script = os.path.join(os.path.dirname(sys.executable), "vmpool")
     argv = [*([script] if os.path.exists(script) else VMPOOL), "run", "-c", CELL]
 

@@ -1,4 +1,4 @@
-"""How many sandboxes a second the host gives, and what callers see as they ask for more."""
+"""Measures how many sandboxes a second the host gives, and what callers see as they ask for more."""
 
 import asyncio
 import os
@@ -19,7 +19,7 @@ _READY, _MAX_WAITING = 16, 32
 
 
 def _closed_loop(harness: Harness, work: Callable[[], object], callers: int, seconds: float) -> int:
-    """Gives the number of completions."""
+    """Has each caller repeat `work` for a time, and returns the number of completions."""
     began = time.monotonic()
 
     def caller(_: int) -> int:
@@ -49,6 +49,7 @@ def _our_loop(harness: Harness, daemon: Daemon, seconds: float) -> int:
 
 
 def sustained(harness: Harness) -> None:
+    """Measures one-shot runs a second, against a bare loop at its best concurrency."""
     bare, seconds = bare_runtime(harness), harness.size(12, 1)
 
     def restore_run_delete() -> str:
@@ -71,7 +72,7 @@ def sustained(harness: Harness) -> None:
 
 
 async def _offer(daemon: Daemon, per_s: float, seconds: float) -> LoadStep:
-    """Open loop: arrivals keep to their schedule, and latency counts from it."""
+    """Offers load in an open loop: arrivals keep to their schedule, and latency counts from it."""
     step = LoadStep(per_s, Series(f"{per_s:.1f}/s", "ms", []), 0)
     arrivals = random.Random(0)
 
@@ -97,6 +98,7 @@ async def _offer(daemon: Daemon, per_s: float, seconds: float) -> LoadStep:
 
 
 def curve(harness: Harness) -> None:
+    """Measures latency and refusals at offered rates below and above capacity."""
     with harness.daemon(ready=0) as daemon:
         capacity = _rate(lambda: _our_loop(harness, daemon, harness.size(8, 0)))
     with harness.daemon(ready=harness.size(_READY, 2), limits={"max_waiting": _MAX_WAITING}) as daemon:

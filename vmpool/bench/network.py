@@ -1,4 +1,4 @@
-"""What the gateway costs a download, and what a policy costs a claim."""
+"""Measures what the gateway costs a download, and what a policy costs a claim."""
 
 import socket
 import sys
@@ -50,6 +50,7 @@ def _claim_ms(daemon: Daemon, pool: str, allow: list[str] | None) -> float:
 
 
 def network(harness: Harness) -> None:
+    """Measures a claim with a policy and without, and a download through the gateway and on the host."""
     mib = harness.size(512, 4)
 
     def elapsed_ms(run: Callable[[str], str], host: str) -> float:

@@ -1,4 +1,4 @@
-"""The kinds of work that MCP users send, each in a fresh sandbox and in a fresh Python on the host."""
+"""Times the kinds of work that MCP users send, in a fresh sandbox and in a fresh Python on the host."""
 
 import sys
 from functools import partial
@@ -37,6 +37,7 @@ _TEMPLATES = ("python", "data")
 
 
 def payloads(harness: Harness) -> None:
+    """Times each payload on each template, and on the host if it has the libraries."""
     count, on_host = harness.size(10, 1), peers.has(harness, "pandas", "matplotlib")
 
     def sandbox_ms(code: str, printed: str, template: str) -> float:

@@ -1,4 +1,4 @@
-"""The baselines that are other programs. Those of the extra `peers` are left out where they are missing."""
+"""Runs the baselines that are other programs. Those of the extra `peers` are left out if missing."""
 
 import os
 import socket
@@ -30,12 +30,14 @@ uvloop.run(uvicorn.Server(config).serve(sockets=[socket.socket(fileno=int(sys.ar
 
 
 def has(harness: Harness, *modules: str) -> bool:
+    """Tells whether the modules are installed, and notes in the results if not."""
     if missing := [module for module in modules if not find_spec(module)]:
         harness.results.skipped.append(f"A baseline needs {', '.join(missing)}: install `vmpool[peers]`.")
     return not missing
 
 
 def has_runsc(harness: Harness) -> bool:
+    """Tells whether runsc is installed, and notes in the results if not."""
     try:
         find_runsc(harness.config)
     except HostError:
@@ -45,17 +47,19 @@ def has_runsc(harness: Harness) -> bool:
 
 
 def output_of(*argv: str, env: dict[str, str] | None = None) -> str:
+    """Runs a program, and returns its stdout."""
     return subprocess.run(argv, env=env, stdin=subprocess.DEVNULL, capture_output=True, text=True).stdout
 
 
 def host_python_ms(daemon: Daemon) -> float:
-    """The system's own Python, at its best: on a quiet host, and straight after other runs."""
+    """Times the system's own Python at its best: on a quiet host, and straight after other runs."""
     python = "/usr/bin/python3" if os.path.exists("/usr/bin/python3") else os.path.realpath(sys.executable)
     daemon.settle()
     return [timed_ms(lambda: output_of(python, "-c", "print(1)"), "1\n") for _ in range(3)][-1]
 
 
 def gvisor_package_ms(harness: Harness) -> float:
+    """Times a create and an exec with the `gvisor` package."""
     import gvisor
 
     os.environ["RUNSC_PATH"] = str(find_runsc(harness.config))
@@ -64,6 +68,7 @@ def gvisor_package_ms(harness: Harness) -> float:
 
 
 def jupyter_kernel(harness: Harness, count: int) -> Series:
+    """Samples a cell in a local Jupyter kernel."""
     from jupyter_client.manager import run_kernel
 
     with run_kernel(stderr=subprocess.DEVNULL) as kernel:

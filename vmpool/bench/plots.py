@@ -33,6 +33,7 @@ if curve := results["curve"]:
 
 
 def draw(harness: Harness, directory: Path) -> None:
+    """Plots the `results.json` in `directory`, and writes the SVG files beside it."""
     with harness.daemon(ready=0) as daemon, daemon.client.create() as box:
         box.write_file("results.json", (directory / "results.json").read_bytes())
         check(box.run_code(_DRAW).error, None)

@@ -1,4 +1,4 @@
-"""The results as Markdown, which also reads well on a terminal, and as JSON."""
+"""Formats the results as Markdown, which also reads well on a terminal, and as JSON."""
 
 import math
 from collections.abc import Iterable, Sequence
@@ -64,7 +64,7 @@ def _text_plot(curve: list[LoadStep]) -> str:
 
 
 def stolen_time(stat_before: str, stat_after: str) -> str:
-    """What a hypervisor gave to others, between two readings of /proc/stat."""
+    """Words how much CPU time a hypervisor gave to others, between two readings of /proc/stat."""
     before, after = (map(int, stat.split()[1:9]) for stat in (stat_before, stat_after))
     user, nice, system, _, _, irq, softirq, stolen = (b - a for a, b in zip(before, after, strict=True))
     share = stolen / max(1, user + nice + system + irq + softirq + stolen)
@@ -73,6 +73,7 @@ def stolen_time(stat_before: str, stat_after: str) -> str:
 
 
 def as_markdown(results: Results) -> str:
+    """Returns the report's text."""
     parts = ["\n".join(f"- {name}: {value}" for name, value in results.machine.items())]
     if results.figures:
         header = ("Measure", "n", "vmpool (p50 / p95 / p99)", "Baseline", "Goal", "Result")
@@ -98,6 +99,8 @@ def as_markdown(results: Results) -> str:
 
 
 def as_json(results: Results) -> dict[str, Any]:
+    """Returns the results with their percentiles, and each goal's score."""
+
     def with_percentiles(fields: list[tuple[str, Any]]) -> dict[str, Any]:
         record = dict(fields)
         if "samples" in record:

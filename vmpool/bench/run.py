@@ -75,7 +75,10 @@ def _describe_machine(harness: Harness) -> dict[str, str]:
 
 
 def run_bench(config: Config, only: Sequence[str], quick: bool, output: Path, progress: Progress) -> str:
-    """Gives the report, which is also in `output`. The first pool sets the runtime and the sizes."""
+    """Runs the measures, and returns the report, which is also in `output`.
+
+    The first pool sets the runtime and the sizes.
+    """
     if unknown := set(only) - MEASURES.keys():
         name = next(iter(unknown))
         raise BadRequest(f"There is no measure `{printable(name, 40)}`. Use any of: {', '.join(MEASURES)}.")

@@ -1,4 +1,4 @@
-"""Forks, pauses and resumes, against the runtime's own operations."""
+"""Measures forks, pauses and resumes, against the runtime's own operations."""
 
 import shutil
 import tempfile
@@ -16,6 +16,7 @@ _SETTLE_S = 0.2
 
 
 def saving(harness: Harness) -> None:
+    """Measures a fork, a pause and a resume against bare ones, and many forks against one."""
     bare, many = bare_runtime(harness), harness.size(10, 2)
 
     def settled(measure_ms: Callable[[], float]) -> Callable[[], float]:

@@ -1,4 +1,4 @@
-"""How fast a file moves."""
+"""Measures how fast a file moves."""
 
 import hashlib
 import io
@@ -12,6 +12,7 @@ from vmpool.bench.harness import Harness
 
 
 def files(harness: Harness) -> None:
+    """Measures an upload and a download, against raw bytes over the same kind of channel."""
     mib, count = min(harness.size(256, 8), harness.pool.disk_mib // 2), harness.size(15, 1)
     content = random.Random(0).randbytes(1 << 20) * mib
     digest, received = hashlib.sha256(content).hexdigest(), io.BytesIO(content)

@@ -1,4 +1,4 @@
-"""What the monitor and the audit log cost."""
+"""Measures what the monitor and the audit log cost."""
 
 from contextlib import ExitStack
 from functools import partial
@@ -12,6 +12,8 @@ _OFF = "the same with monitor and audit off"
 
 
 def watching(harness: Harness) -> None:
+    """Measures a first cell and a pandas job, with both on and with both off."""
+
     def cell_ms(daemon: Daemon) -> float:
         for other in (on, off):
             other.settle()

@@ -1,4 +1,4 @@
-"""The `vmpool` command. Each subcommand imports what it needs, so that the quick ones start quickly."""
+"""Defines the `vmpool` command. Each subcommand imports what it needs, so that the quick ones start fast."""
 
 import io
 import os
@@ -60,6 +60,7 @@ for _command in (
 
 
 def main() -> None:
+    """Runs the command line, and turns errors into messages and exit statuses."""
     if sys.platform == "win32" and isinstance(sys.stdout, io.TextIOWrapper):
         # A pipe there has a legacy code page, which cannot hold every label or file name.
         sys.stdout.reconfigure(errors="backslashreplace")

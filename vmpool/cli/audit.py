@@ -1,4 +1,4 @@
-"""`vmpool audit`, `baseline` and `quarantine`."""
+"""Defines `vmpool audit`, `baseline` and `quarantine`."""
 
 import os
 import sys

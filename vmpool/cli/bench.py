@@ -1,4 +1,4 @@
-"""`vmpool bench`."""
+"""Defines `vmpool bench`."""
 
 import click
 

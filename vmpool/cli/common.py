@@ -1,4 +1,4 @@
-"""Options and output that several subcommands share."""
+"""Holds the options and the output that several subcommands share."""
 
 import signal
 import sys
@@ -19,6 +19,7 @@ T = TypeVar("T")
 
 
 def pairs(_: click.Context, __: click.Parameter, values: tuple[str, ...]) -> dict[str, str] | None:
+    """Parses an option's NAME=VALUE arguments, and returns None if there are none."""
     for value in values:
         if "=" not in value:
             raise click.BadParameter(f"write NAME=VALUE, not {printable(value, 60)}")
@@ -73,7 +74,10 @@ def send(call: Call[T]) -> T:
 
 @contextmanager
 def own_sandbox(transport: Transport, **options: Any) -> Iterator[str]:
-    """It ends with the connection, which a restart of the daemon breaks, and so also with the block."""
+    """Creates a sandbox that is tied to the connection, and yields its id.
+
+    If a restart of the daemon breaks the tie, the end of the block kills it.
+    """
     sandbox = transport.send(admin_calls.create(tied=True, **options))["id"]
     try:
         yield sandbox
@@ -97,23 +101,26 @@ def _interrupt(*_: object) -> None:
 
 
 def needs_linux(command: str) -> HostError:
-    """The error for a command that works on the daemon's host, on a system where no daemon can run."""
+    """Returns the error for a command that works on the daemon's host, where no daemon can run."""
     return HostError(f"`vmpool {command}` works only on Linux. Run it on the daemon's host.")
 
 
 def print_json(value: object) -> None:
+    """Prints a value as indented JSON."""
     import json
 
     click.echo(json.dumps(value, indent=2))
 
 
 def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> list[str]:
+    """Returns a table's lines, with the columns aligned and the cells made printable."""
     lines = [list(header), *([printable(str(cell), 200) for cell in row] for row in rows)]
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
     return ["  ".join(map(str.ljust, line, widths)).rstrip() for line in lines]
 
 
 def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    """Prints rows in aligned columns."""
     click.echo("\n".join(table(header, rows)))
 
 
@@ -125,5 +132,6 @@ def pass_on(stream: str, data: bytes) -> None:
 
 
 def complain(text: str) -> None:
+    """Prints text to stderr, with its control characters escaped."""
     for line in text.splitlines():
         click.echo(printable(line.expandtabs(), 10_000), err=True)

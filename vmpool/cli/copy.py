@@ -1,4 +1,4 @@
-"""`vmpool cp`: files and whole directories, into a sandbox and out of it."""
+"""Defines `vmpool cp`, which copies files and whole directories into a sandbox and out of it."""
 
 import errno
 import os
@@ -31,19 +31,25 @@ def _stays_inside(link_target: str, depth: int) -> bool:
 
 
 class Copier:
+    """Copies files between this machine and one sandbox."""
+
     def __init__(self, transport: Transport, sandbox_id: str, user: str | None) -> None:
         self._send = transport.send
         self._box = calls.SandboxAddress(sandbox_id)
         self._user = user
 
     def copy_in(self, source: str, destination: str) -> None:
+        """Copies a file or a directory into the sandbox."""
         name = os.path.basename(source.rstrip("/" + os.sep))
         if (destination.endswith("/") or self._is_directory(destination)) and name not in (".", ".."):
             destination = posixpath.join(destination, name)
         self._put(os.path.realpath(source, strict=True), destination)
 
     def copy_out(self, source: str, destination: str) -> None:
-        """Each step opens one name under an open directory, and follows no link. No name can lead outside."""
+        """Copies a file or a directory out of the sandbox.
+
+        Each step opens one name under an open directory, and follows no link. No name can lead outside.
+        """
         # The name comes from the command line, never from the guest.
         name = posixpath.basename(source.rstrip("/"))
         entry = self._send(file_calls.stat(self._box, source, user=self._user))
@@ -148,7 +154,7 @@ def _temporary_name() -> str:
 
 
 def _publish(temporary: str, name: str, fd: int | None) -> None:
-    """A rename replaces a link that is in the way, where an open would write through it."""
+    """Renames a file into place. That replaces a link in the way, where an open would write through it."""
     try:
         os.replace(temporary, name, src_dir_fd=fd, dst_dir_fd=fd)
     except OSError as error:

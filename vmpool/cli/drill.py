@@ -1,4 +1,4 @@
-"""`vmpool drill`."""
+"""Defines `vmpool drill`."""
 
 import sys
 

@@ -1,4 +1,4 @@
-"""What `status`, `ls` and `top` show of a cluster."""
+"""Formats what `status`, `ls` and `top` show of a cluster."""
 
 from collections.abc import Iterable, Iterator, Sequence
 
@@ -8,7 +8,7 @@ from vmpool.text import printable
 
 
 def table(state: Status) -> list[str]:
-    """Empty for a single host."""
+    """Returns the lines of a table of the nodes, or none for a single host."""
     if not (cluster := state.get("cluster")):
         return []
     header = ["NODE", "STATE", "ADDRESS", "VERSION", "READY", "WAITING", "SANDBOXES", "PAUSED"]
@@ -37,6 +37,7 @@ def _row(node: NodeStatus) -> list[object]:
 
 
 def missing(state: Status) -> Iterator[str]:
+    """Yields a warning for each node whose sandboxes cannot be listed."""
     if "cluster" not in state:
         return
     for node in state["cluster"]["nodes"]:
@@ -47,7 +48,7 @@ def missing(state: Status) -> Iterator[str]:
 def with_nodes(
     header: Sequence[str], rows: Iterable[Sequence[object]], boxes: Sequence[SandboxSummary]
 ) -> list[str]:
-    """A table of sandboxes. In a cluster, each one's node follows its id."""
+    """Returns the lines of a table of sandboxes. In a cluster, each one's node follows its id."""
     if any(box["node"] for box in boxes):
         header = [header[0], "NODE", *header[1:]]
         rows = ([row[0], box["node"], *row[1:]] for row, box in zip(rows, boxes, strict=True))

@@ -1,4 +1,4 @@
-"""The subcommands that set up, check, start and stop the daemon."""
+"""Defines the subcommands that set up, check, start and stop the daemon."""
 
 import os
 import signal

@@ -9,6 +9,8 @@ _CLEAR_LINE = "\r\x1b[K"
 
 
 class ProgressLines:
+    """Implements `Progress` on stderr."""
+
     def __init__(self) -> None:
         self._on_terminal = sys.stderr.isatty()
         self._step_began = self._shown_at = time.monotonic()

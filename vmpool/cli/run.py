@@ -1,4 +1,4 @@
-"""The subcommands that run something, and pass on its output and exit status."""
+"""Defines the subcommands that run something, and pass on its output and exit status."""
 
 import os
 import sys

@@ -1,4 +1,4 @@
-"""The subcommands that manage sandboxes."""
+"""Defines the subcommands that manage sandboxes."""
 
 import time
 from contextlib import closing, suppress

@@ -21,6 +21,7 @@ _CODING_LINE = re.compile(r"\A((?:[ \t\f]*(?:#.*)?\n)??[ \t\f]*#.*?coding[:=][ \
 
 
 def language_of(name: str) -> str:
+    """Returns the language that a file's extension implies, by default Python."""
     return _BY_EXTENSION.get(os.path.splitext(name)[1].lower(), "python")
 
 

@@ -1,4 +1,4 @@
-"""`vmpool service`."""
+"""Defines `vmpool service`."""
 
 import click
 

@@ -1,4 +1,4 @@
-"""`vmpool shell`: an interactive terminal in a sandbox."""
+"""Defines `vmpool shell`, an interactive terminal in a sandbox."""
 
 import os
 import signal

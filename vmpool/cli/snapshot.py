@@ -1,4 +1,4 @@
-"""`vmpool snapshot`."""
+"""Defines `vmpool snapshot`."""
 
 import time
 

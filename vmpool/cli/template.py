@@ -1,4 +1,4 @@
-"""`vmpool template`. It works on the state directory, and tells the daemon if one is running."""
+"""Defines `vmpool template`. It works on the state directory, and tells the daemon if one is running."""
 
 import os
 from collections.abc import Iterator

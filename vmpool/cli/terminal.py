@@ -8,6 +8,7 @@ from contextlib import contextmanager
 
 @contextmanager
 def raw_terminal() -> Iterator[None]:
+    """Keeps the terminal on stdin in raw mode until the block ends."""
     before = termios.tcgetattr(0)
     tty.setraw(0, termios.TCSANOW)
     try:

@@ -1,4 +1,4 @@
-"""`vmpool token`. It works on the state directory, so a local daemon need not be running."""
+"""Defines `vmpool token`. It works on the state directory, so a local daemon need not be running."""
 
 import os
 import sys
@@ -50,7 +50,7 @@ def _send(call: Call[T]) -> T:
 
 
 def _through_the_daemon(call: Call[T]) -> T:
-    """In a cluster, so that every node knows of the change when this returns."""
+    """Makes the call through a cluster's local daemon, so that every node knows when this returns."""
     os.environ.pop("VMPOOL_TOKEN", None)
     with closing(Transport(f"unix://{paths.state_socket()}", reconnect_s=0)) as transport:
         return transport.send(call)

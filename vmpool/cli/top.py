@@ -1,4 +1,4 @@
-"""`vmpool top`: a live view of pools and sandboxes."""
+"""Defines `vmpool top`, a live view of pools and sandboxes."""
 
 import os
 import sys
@@ -20,6 +20,8 @@ _FIRST_LOOK_S = 0.3
 
 
 class _View:
+    """Asks the daemon for each view, and works out CPU load from the one before."""
+
     def __init__(self, transport: Transport, wanted: dict[str, Any]) -> None:
         self._transport = transport
         self._wanted = wanted

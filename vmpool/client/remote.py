@@ -164,6 +164,7 @@ class AsyncWebSocketStream:
 
     @classmethod
     async def open(cls, url: str, token: str | None) -> "AsyncWebSocketStream":
+        """Opens a WebSocket to the daemon at `url`."""
         endpoint = _Endpoint(url, token)
         with _explained(url):
             connection = await awaitable.connect(

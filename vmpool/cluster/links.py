@@ -43,6 +43,7 @@ class Link:
         return self._writer.is_closing() or self._reader.at_eof()
 
     def close(self) -> None:
+        """Drops the connection at once."""
         self._writer.transport.abort()
 
     def write(self, frame: bytes) -> None:

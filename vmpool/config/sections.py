@@ -87,6 +87,8 @@ class LimitsConfig(Section):
 
 
 class FirecrackerConfig(Section):
+    """Names the operator's own Firecracker, jailer and kernel, and the oldest version to accept."""
+
     binary: AbsolutePath | None = None
     jailer: AbsolutePath | None = None
     kernel: AbsolutePath | None = None
@@ -100,6 +102,8 @@ class FirecrackerConfig(Section):
 
 
 class GvisorConfig(Section):
+    """Names the operator's own runsc and the oldest version to accept, and may waive cgroups."""
+
     binary: AbsolutePath | None = None
     min_version: Annotated[str, Field(pattern=r"^[0-9]{8}(\.[0-9]+)?$")] | None = None
     without_limits: bool = False

@@ -1,1 +1,1 @@
-"""The daemon process: it puts the service and its fronts together."""
+"""Runs the daemon process, which puts the service and its fronts together."""

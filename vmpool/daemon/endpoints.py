@@ -1,4 +1,4 @@
-"""The daemon's claims on the host: its state directory and its listening sockets."""
+"""Takes what the daemon holds alone on the host: its state directory and its Unix socket."""
 
 import fcntl
 import grp
@@ -16,12 +16,15 @@ from vmpool.errors import DaemonUnavailable, HostError, host_error
 
 
 class StateInUse(HostError):
-    pass
+    """Says that another vmpool has locked the state directory."""
 
 
 @contextmanager
 def locked_state() -> Iterator[Path]:
-    """The kernel holds the lock on the directory itself, so a crash leaves nothing stale."""
+    """Locks the state directory, and yields its path.
+
+    The kernel holds the lock on the directory itself, so a crash leaves nothing stale.
+    """
     state_dir = Path(paths.state_dir())
     try:
         state_dir.mkdir(parents=True, exist_ok=True)
@@ -42,7 +45,7 @@ def locked_state() -> Iterator[Path]:
 
 
 class UnixListener:
-    """A bound socket. Callers are refused until it listens, which is when the daemon is ready.
+    """Binds the daemon's socket. Callers are refused until it listens, which is when the daemon is ready.
 
     While its file exists, clients take it that a daemon is on its way, and wait.
     """
@@ -78,7 +81,10 @@ class UnixListener:
                 own.unlink()
 
     def _bind(self, group: str | None) -> None:
-        """Each name is replaced in one step, so that it is never missing."""
+        """Binds the socket, and links to it from the state directory.
+
+        Each name is replaced in one step, so that it is never missing.
+        """
         self._path.parent.mkdir(parents=True, exist_ok=True)
         fresh = self._path.with_name(f".{self._path.name}.new")
         fresh.unlink(missing_ok=True)

@@ -1,4 +1,4 @@
-"""A daemon of one's own, for a benchmark or a build, which never disturbs one that serves users."""
+"""Runs a separate daemon for a benchmark or a build, which never disturbs one that serves users."""
 
 import os
 import subprocess
@@ -20,6 +20,8 @@ VMPOOL = [sys.executable, "-m", "vmpool"]
 
 @dataclass(frozen=True)
 class PrivateDaemon:
+    """Describes a private daemon that is running, with a client for it."""
+
     home: Path
     pid: int
     env: dict[str, str]
@@ -29,6 +31,7 @@ class PrivateDaemon:
 
 @contextmanager
 def private_daemon(home: Path, settings: dict[str, Any]) -> Iterator[PrivateDaemon]:
+    """Runs a daemon with these settings and its state in `home`, until the block ends."""
     file, url = home / "vmpool.toml", f"unix://{home}/vmpool.sock"
     file.write_text(as_toml(settings))
     env = os.environ | {"VMPOOL_HOME": str(home), "VMPOOL_CONFIG": str(file)}
@@ -47,7 +50,7 @@ def private_daemon(home: Path, settings: dict[str, Any]) -> Iterator[PrivateDaem
 
 @contextmanager
 def running(argv: list[str], **options: Any) -> Iterator[subprocess.Popen[bytes]]:
-    """The program is told to stop when the block ends, and also if this process is killed."""
+    """Runs a program, which is told to stop when the block ends, and also if this process is killed."""
     tied = [find_program("setpriv"), "--pdeathsig=TERM", *argv]
     with subprocess.Popen(tied, stdin=subprocess.DEVNULL, **options) as process:
         try:

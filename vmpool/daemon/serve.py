@@ -37,7 +37,7 @@ _OPEN_FILES = 65_536
 
 
 def serve(load: Callable[[], Config], on_ready: Callable[[], None], idle_exit_s: float | None) -> int:
-    """Gives the exit status, which after SIGUSR2 asks for the next daemon to be started."""
+    """Runs the daemon, and returns the exit status. After SIGUSR2, that asks for the next daemon to start."""
     # A jailed process must be able to read what is bound into its jail. Directories keep others out.
     os.umask(0o022)
     # Whatever its starter had blocked would stay blocked here, and in every runtime.

@@ -1,1 +1,1 @@
-"""The ways in. A front translates, and holds no logic of its own."""
+"""Holds the protocols by which callers reach the service. A front translates, and has no logic of its own."""

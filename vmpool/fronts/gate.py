@@ -1,4 +1,4 @@
-"""Stands before every route of the listener that is not public, and checks its Host, Origin and token."""
+"""Checks the Host, the Origin and the token on every route of the listener that is not public."""
 
 from collections.abc import Mapping
 from contextlib import suppress
@@ -18,6 +18,8 @@ METRICS_PATH = "/metrics"
 
 
 class Refusal(Exception):
+    """Carries the HTTP status, the message and any OAuth error of a refused request."""
+
     def __init__(self, status: int, message: str, error: str | None = None) -> None:
         self.status = status
         self.message = message
@@ -25,18 +27,24 @@ class Refusal(Exception):
 
 
 def caller_of(connection: HTTPConnection) -> Caller:
+    """Returns the caller that the gate has authenticated."""
     caller: Caller = connection.scope["vmpool.caller"]
     return caller
 
 
 class HostCheck:
+    """Checks a request's Host and Origin against those that are allowed."""
+
     def __init__(self, service: Service, host: str, port: int) -> None:
         self._service = service
         self._own_names = [host, "localhost", "127.0.0.1", "[::1]"]
         self._port = port
 
     def check(self, headers: Mapping[str, str]) -> None:
-        """A page in a browser must not reach a listener on loopback under a name or an origin of its own."""
+        """Raises `Refusal` for a foreign Host or Origin.
+
+        A page in a browser must not reach a listener on loopback under a name or an origin of its own.
+        """
         config = self._service.config.now
         server, host = config.server, headers.get("host", "").lower()
         public = [urlsplit(config.oauth.resource).netloc] if config.oauth else []
@@ -56,6 +64,8 @@ class HostCheck:
 
 
 class Gate:
+    """Wraps an app, and passes on only requests with an allowed Host and Origin and a valid token."""
+
     def __init__(self, app: ASGIApp, service: Service, host_check: HostCheck) -> None:
         self._app = app
         self._service = service
@@ -79,7 +89,7 @@ class Gate:
             await self._app(scope, receive, send)
 
     async def _stream_while_valid(self, token: str, scope: Scope, receive: Receive, send: Send) -> None:
-        """Calls end by themselves when their token lapses. This ends an MCP session's standing stream."""
+        """Ends an MCP session's standing stream when its token lapses. Calls end by themselves."""
         is_open = False
 
         async def note(message: Message) -> None:
@@ -119,6 +129,6 @@ class Gate:
 
 
 def _matches(text: str, pattern: str) -> bool:
-    """A pattern that ends in `:*` takes any port."""
+    """Tells whether a host or an origin fits a pattern. A pattern that ends in `:*` takes any port."""
     name, _, port = text.rpartition(":")
     return text == pattern or (port.isdigit() and f"{name}:*" == pattern)

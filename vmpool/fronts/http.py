@@ -1,4 +1,4 @@
-"""The HTTP listener: MCP, remote RPC, E2B's API and metrics behind a token, and a few public routes."""
+"""Runs the HTTP listener: MCP, remote RPC, E2B's API and metrics behind a token, and a few public routes."""
 
 import asyncio
 import socket
@@ -32,6 +32,8 @@ _KEEP_ALIVE_S = 330
 
 
 class _EmbeddedServer(uvicorn.Server):
+    """Runs uvicorn without its signal handlers."""
+
     @contextmanager
     def capture_signals(self) -> Iterator[None]:
         yield
@@ -87,6 +89,7 @@ async def _prepare_certificate(certificate: Certificate, config: Config) -> Call
 async def serving_http(
     listener: socket.socket, certificate: Certificate | None, rpc: RpcFront
 ) -> AsyncIterator[None]:
+    """Serves HTTP on the listener until the block ends."""
     service = rpc.api.service
     assert service.http_address
     host, _, port = service.http_address.rpartition(":")

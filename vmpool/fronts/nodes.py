@@ -22,6 +22,8 @@ from vmpool.service.ports import connect_to_port
 
 
 class NodeFront(RpcFront):
+    """Serves the RPC to other nodes, over the cluster's TLS."""
+
     alive_every_s = BEAT_S
 
     def __init__(self, api: Api, node: Node) -> None:
@@ -39,7 +41,10 @@ class NodeFront(RpcFront):
 
 
 class _NodeConnection(Connection):
-    """TLS has shown that the other end has the cluster's secret, so its word on the caller holds."""
+    """Serves one other node.
+
+    TLS has shown that the other end has the cluster's secret, so its word on the caller holds.
+    """
 
     is_a_node = True
 
@@ -79,7 +84,7 @@ class _NodeConnection(Connection):
         return await self._front.api.call(context, method, parameters)
 
     async def _join(self, entering: AbstractAsyncContextManager[Streams]) -> None:
-        """After the reply, the connection carries a proxied client's bytes until it ends."""
+        """Replies, and then relays a proxied client's bytes until the connection ends."""
         async with entering as inside:
             self._front.connections.discard(self)
             self.send([wire.RESULT, None])

@@ -27,6 +27,8 @@ _CALL_NAME = re.compile(r"[0-9a-f]{16,64}")
 
 
 class RpcFront:
+    """Accepts RPC connections, and tells the busy ones now and then that the daemon is alive."""
+
     alive_every_s: float = wire.ALIVE_EVERY_S
 
     def __init__(self, api: Api) -> None:
@@ -36,10 +38,12 @@ class RpcFront:
         self._server: asyncio.Server | None = None
 
     async def start(self, listener: socket.socket) -> None:
+        """Starts accepting on the listener."""
         self._server = await self._listen(listener)
         self.tasks.start(self._heartbeat())
 
     def stop_accepting(self) -> None:
+        """Closes the listener. Open connections stay."""
         if self._server:
             self._server.close()
 
@@ -49,6 +53,7 @@ class RpcFront:
             connection.hang_up()
 
     async def close(self) -> None:
+        """Cancels every connection's task, and waits for them."""
         self.tasks.cancel()
         await self.tasks.wait()
 
@@ -65,6 +70,8 @@ class RpcFront:
 
 
 class Connection(asyncio.Protocol):
+    """Serves one client's calls, one at a time."""
+
     is_a_node = False
 
     def __init__(self, front: RpcFront, token: str | None = None) -> None:
@@ -97,6 +104,7 @@ class Connection(asyncio.Protocol):
             callback()
 
     def hang_up(self) -> None:
+        """Closes the connection, and leaves alone the sandboxes that are tied to it."""
         self._on_leaving.clear()
         self._transport.close()
 
@@ -113,6 +121,7 @@ class Connection(asyncio.Protocol):
         self._writable.set()
 
     def send(self, message: list[Any]) -> None:
+        """Writes a frame, unless the connection is closing."""
         if not self._transport.is_closing():
             self._transport.write(wire.frame(message))
 
@@ -200,4 +209,4 @@ def _call_id_in(about: dict[str, Any]) -> CallId:
 
 
 class _Malformed(Exception):
-    pass
+    """Says that a request is malformed or too large."""

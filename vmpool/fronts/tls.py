@@ -1,4 +1,4 @@
-"""The listener's certificate, which a reload replaces."""
+"""Loads the listener's certificate, which a reload replaces."""
 
 import ssl
 
@@ -7,7 +7,7 @@ from vmpool.errors import HostError
 
 
 def load_tls(server: ServerConfig) -> ssl.SSLContext:
-    """Blocks."""
+    """Loads the certificate and its key into a server's context. It blocks."""
     context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
     context.minimum_version = ssl.TLSVersion.TLSv1_2
     context.set_alpn_protocols(["http/1.1"])
@@ -25,6 +25,8 @@ def load_tls(server: ServerConfig) -> ssl.SSLContext:
 
 
 class Certificate:
+    """Switches each new TLS connection to the `current` context."""
+
     def __init__(self, server: ServerConfig) -> None:
         self.current = self.listening = load_tls(server)
         self.listening.sni_callback = self._use_current

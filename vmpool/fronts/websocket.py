@@ -11,6 +11,8 @@ from vmpool.rpc.wire import MESSAGE_BYTES
 
 
 class _Transport(asyncio.Transport):
+    """Adapts a WebSocket to asyncio's transport interface."""
+
     def __init__(self, websocket: WebSocket, connection: Connection) -> None:
         self._websocket = websocket
         self._connection = connection
@@ -61,6 +63,7 @@ class _Transport(asyncio.Transport):
 
 
 async def serve_websocket(front: RpcFront, websocket: WebSocket, token: str) -> None:
+    """Accepts a WebSocket, and serves RPC calls on it until either end closes."""
     await websocket.accept()
     connection = Connection(front, token)
     transport = _Transport(websocket, connection)

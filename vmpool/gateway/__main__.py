@@ -1,3 +1,5 @@
+"""Runs the gateway's process."""
+
 from vmpool.gateway.main import main
 
 main()

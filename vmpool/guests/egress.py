@@ -30,6 +30,7 @@ class EgressFds:
         return fds
 
     def close(self) -> None:
+        """Closes the descriptors that were not given away."""
         for fd in self.take().values():
             os.close(fd)
 

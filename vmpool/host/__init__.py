@@ -1,1 +1,1 @@
-"""Linux facilities that both runtimes build on."""
+"""Wraps the Linux facilities that both runtimes build on."""

@@ -1,4 +1,4 @@
-"""How much memory and disk the host has left."""
+"""Measures how much memory and disk the host has left."""
 
 import os
 from contextlib import suppress
@@ -11,6 +11,8 @@ _NO_LIMIT = 1 << 60
 
 
 class HostCapacity(NamedTuple):
+    """Holds the host's memory, and its free memory and disk."""
+
     memory_mib: int
     free_memory_mib: int
     """With the page cache, which gives way."""
@@ -18,7 +20,10 @@ class HostCapacity(NamedTuple):
 
 
 def measure_capacity(state_dir: Path) -> HostCapacity:
-    """A limit on a cgroup above the machines, as in a container, counts as the host's size."""
+    """Measures the host now.
+
+    A limit on a cgroup above the machines, as in a container, counts as the host's size.
+    """
     with open("/proc/meminfo", "rb") as lines:
         total, _, free = (int(next(lines).split()[1]) << 10 for _ in range(3))
     for group in cgroups.memory_ancestors():

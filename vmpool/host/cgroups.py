@@ -1,4 +1,4 @@
-"""A cgroup for each machine, on cgroup v2 or v1. It holds the limits, and every process to kill."""
+"""Gives each machine a cgroup, on v2 or v1. It holds the limits, and every process to kill."""
 
 import errno
 import os
@@ -23,6 +23,8 @@ _rearranging = threading.Lock()
 
 @dataclass(frozen=True)
 class Limits:
+    """Holds a group's limits on memory, CPU and tasks."""
+
     memory_mib: int
     cpus: float
     tasks: int
@@ -41,11 +43,12 @@ class MemoryUse:
 
 @cache
 def version() -> int:
+    """Returns the host's version of cgroups, 1 or 2."""
     return 2 if (_ROOT / "cgroup.controllers").exists() else 1
 
 
 def _own_groups() -> dict[str, Path]:
-    """By controller. Version 2 has one group for all, under the empty name."""
+    """Returns this process's groups by controller. Version 2 has one for all, under the empty name."""
     found: dict[str, Path] = {}
     for line in Path("/proc/self/cgroup").read_text().splitlines():
         _, names, own = line.split(":", 2)
@@ -59,7 +62,7 @@ def _under(top: Path, group: Path) -> Path:
 
 @cache
 def _systemds_groups() -> list[str]:
-    """Under version 1, systemd tells whose a process is by hierarchies of its own."""
+    """Returns the groups by which systemd tells whose a process is, under version 1."""
     if version() == 2 or not os.environ.get("VMPOOL_CGROUP"):
         return []
     own, tops = _own_groups(), {"name=systemd": "systemd", "": "unified"}
@@ -83,11 +86,12 @@ def _writable_parents() -> dict[str, Path]:
 
 
 def available() -> bool:
+    """Tells whether every controller that a machine needs is writable."""
     return len(_writable_parents()) == len(_CONTROLLERS)
 
 
 def parents() -> tuple[Path, ...]:
-    """Where machines' groups go, for each controller. Raises if the host lacks one."""
+    """Returns where machines' groups go, for each controller. It raises if the host lacks one."""
     if missing := ", ".join(name for name in _CONTROLLERS if name not in _writable_parents()):
         if os.environ.get("VMPOOL_CGROUP"):
             remedy = "Correct VMPOOL_CGROUP; under systemd, check vmpool-sandboxes.service."
@@ -103,19 +107,19 @@ def parents() -> tuple[Path, ...]:
 
 
 def memory_ancestors() -> list[Path]:
-    """The groups whose limits hold for all machines together."""
+    """Returns the groups whose limits hold for all machines together."""
     if not (parent := _writable_parents().get("memory")):
         return []
     return [group for group in (parent, *parent.parents) if group.is_relative_to(_ROOT)]
 
 
 def memory_limit(group: Path) -> int:
-    """Raises ValueError or gives a huge number if there is none."""
+    """Returns a group's limit in bytes. If it has none, this raises ValueError or gives a huge number."""
     return int((group / ("memory.max" if version() == 2 else "memory.limit_in_bytes")).read_text())
 
 
 def memory_in_use(group: Path) -> int:
-    """Without the page cache."""
+    """Returns the bytes that a group uses, without the page cache."""
     usage, prefix = ("memory.current", "") if version() == 2 else ("memory.usage_in_bytes", "total_")
     counts = _counts(group / "memory.stat")
     cache_bytes = sum(counts.get(f"{prefix}{kind}_file", 0) for kind in ("active", "inactive"))
@@ -123,7 +127,10 @@ def memory_in_use(group: Path) -> int:
 
 
 def _allow_children(group: Path) -> None:
-    """Under version 2, a group other than the top cannot hold both processes and limited children."""
+    """Turns the controllers on for a group's children.
+
+    Under version 2, a group other than the top cannot hold both processes and limited children.
+    """
     control = group / "cgroup.subtree_control"
     with _rearranging:
         if off := set(_CONTROLLERS) - set(control.read_text().split()):
@@ -136,26 +143,30 @@ def _allow_children(group: Path) -> None:
 
 
 class Cgroup:
+    """Controls one machine's group, by its directory for each controller."""
+
     def __init__(self, directories: list[str]) -> None:
         self.directories = directories
         self._pids, self._memory, self._cpu = map(Path, directories)
 
     @classmethod
     def named(cls, name: str) -> "Cgroup":
+        """Returns the group of this name under vmpool's parents. It need not exist."""
         return cls([str(parent / name) for parent in parents()])
 
     @property
     def name(self) -> str:
-        """As the runtimes take it. Under version 2, that is its path from the top."""
+        """Gives its name as the runtimes take it. Under version 2, that is its path from the top."""
         return str(self._pids.relative_to(_ROOT)) if version() == 2 else self._pids.name
 
     @property
     def procs_files(self) -> list[str]:
-        """The files that a process writes its id to, to join."""
+        """Lists the files that a process writes its id to, to join."""
         directories = dict.fromkeys([*self.directories, *_systemds_groups()])
         return [f"{directory}/cgroup.procs" for directory in directories]
 
     def create(self, limits: Limits) -> None:
+        """Makes the group with these limits, and turns its swap off where that is possible."""
         if version() == 2:
             _allow_children(self._pids.parent)
         for directory in (self._pids, self._memory, self._cpu):
@@ -180,6 +191,7 @@ class Cgroup:
         return self._memory / ("memory.max" if version() == 2 else "memory.limit_in_bytes")
 
     def limit_memory(self, memory_mib: int) -> None:
+        """Sets the limit on memory."""
         self.memory_limit_file.write_text(str(memory_mib << 20))
 
     def lower_memory_limit(self, memory_mib: int) -> int:
@@ -200,6 +212,7 @@ class Cgroup:
         return wanted_mib
 
     def memory_use(self) -> MemoryUse:
+        """Returns the kinds of memory that the group holds now."""
         counts = _counts(self._memory / "memory.stat")
         names = (
             ("anon", "shmem", "file_dirty", "file_writeback")
@@ -210,27 +223,32 @@ class Cgroup:
         return MemoryUse(anonymous, shared, dirty + under_writeback)
 
     def yield_cpu(self, yielding: bool) -> None:
-        """A group that yields runs only where nothing else wants to. Linux before 5.15 cannot do that."""
+        """Sets whether the group runs only where nothing else wants to. Linux before 5.15 cannot do that."""
         with suppress(OSError):
             (self._cpu / "cpu.idle").write_text(str(int(yielding)))
 
     def members(self) -> list[int]:
+        """Returns the pids of the group's processes."""
         # A process of another pid namespace shows as 0, which to `kill` means our own group.
         return [int(pid) for pid in (self._pids / "cgroup.procs").read_text().split() if int(pid)]
 
     def signal(self, number: int) -> None:
+        """Signals every member."""
         for pid in self.members():
             with suppress(ProcessLookupError):
                 os.kill(pid, number)
 
     def memory_bytes(self) -> int:
+        """Returns the memory in use, without the page cache."""
         return memory_in_use(self._memory)
 
     def ran_out_of_memory(self) -> bool:
+        """Tells whether Linux has killed a member for lack of memory."""
         events = self._memory / ("memory.events" if version() == 2 else "memory.oom_control")
         return _counts(events).get("oom_kill", 0) > 0
 
     def ran_out_of_tasks(self) -> bool:
+        """Tells whether the limit on tasks has refused a new one."""
         return _counts(self._pids / "pids.events").get("max", 0) > 0
 
     def remove(self) -> None:

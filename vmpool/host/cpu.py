@@ -30,6 +30,7 @@ def cpu_identity() -> CpuIdentity:
 
 
 def make_of(cpu: CpuIdentity) -> list[str | None]:
+    """Returns the fields that name a CPU's vendor and model."""
     return [cpu.get(key) for key in _MAKE]
 
 

@@ -36,13 +36,16 @@ def clone_file(source: Path, target: Path) -> None:
 
 
 def remove_if_present(path: str) -> None:
-    """On a read-only file system, `unlink` fails even for a file that does not exist."""
+    """Removes a file if it exists.
+
+    On a read-only file system, `unlink` fails even for a file that does not exist.
+    """
     if os.path.lexists(path):
         os.unlink(path)
 
 
 def flush_files(directory: Path) -> None:
-    """Keeps a power cut from leaving damaged files under a finished name."""
+    """Syncs a directory's files, so that a power cut leaves no damaged one under a finished name."""
     for path in directory.iterdir():
         if path.is_file():
             with path.open("rb") as file:
@@ -50,6 +53,7 @@ def flush_files(directory: Path) -> None:
 
 
 def flush_directory(directory: str | Path) -> None:
+    """Syncs a directory's entries to the disk."""
     fd = os.open(directory, os.O_RDONLY | os.O_DIRECTORY)
     try:
         os.fsync(fd)
@@ -58,6 +62,7 @@ def flush_directory(directory: str | Path) -> None:
 
 
 def flush_tree(top: Path) -> None:
+    """Syncs the directories and the new files under `top` to the disk."""
     for directory, _, names in os.walk(top):
         for path in (Path(directory, name) for name in names):
             # A file with another name was flushed when it was made.
@@ -68,7 +73,7 @@ def flush_tree(top: Path) -> None:
 
 
 def write_secret(path: Path, data: bytes) -> None:
-    """Only its owner can read it, and it is whole or absent."""
+    """Writes a file that only its owner can read, and that is whole or absent."""
     fresh = path.with_suffix(".new")
     with open(os.open(fresh, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600), "wb") as file:
         file.write(data)
@@ -78,11 +83,13 @@ def write_secret(path: Path, data: bytes) -> None:
 
 
 def file_digest(path: Path, algorithm: str = "sha256") -> str:
+    """Returns a file's digest in hex."""
     with path.open("rb") as file:
         return hashlib.file_digest(file, algorithm).hexdigest()
 
 
 def file_identity(path: Path) -> str:
+    """Returns a file's size and time of change, which tell cheaply whether it was replaced."""
     status = path.stat()
     return f"{status.st_size}:{status.st_mtime_ns}"
 

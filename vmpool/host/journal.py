@@ -12,6 +12,8 @@ _PRIORITIES = {logging.DEBUG: 7, logging.INFO: 6, logging.WARNING: 4, logging.ER
 
 
 class _Journal(logging.StreamHandler):  # type: ignore[type-arg]
+    """Sends records to the journal, or to stderr if that fails."""
+
     def __init__(self) -> None:
         super().__init__()
         self._socket = socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM | socket.SOCK_NONBLOCK)
@@ -37,6 +39,7 @@ class _Journal(logging.StreamHandler):  # type: ignore[type-arg]
 
 
 def start_logging(verbose: bool = False, prefix: str = "") -> None:
+    """Sets up this process's logging."""
     stderr = os.fstat(2)
     handler: logging.Handler
     if os.environ.get("JOURNAL_STREAM") == f"{stderr.st_dev}:{stderr.st_ino}":

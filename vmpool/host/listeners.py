@@ -1,4 +1,4 @@
-"""Listening sockets."""
+"""Opens listening sockets."""
 
 import socket
 
@@ -7,6 +7,7 @@ from vmpool.errors import HostError
 
 
 def tcp_listener(address: str, key: str) -> socket.socket:
+    """Listens on an address. A failure names `key`, the setting to correct."""
     host, port = split_address(address)
     family = socket.AF_INET6 if ":" in host else socket.AF_INET
     try:

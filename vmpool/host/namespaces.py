@@ -1,7 +1,7 @@
-"""Namespaces for the calling thread, which the process that it starts then inherits.
+"""Enters namespaces on the calling thread, which the process that it starts then inherits.
 
-Call these only on a thread that ends afterwards. Nothing pins such a namespace, so it vanishes with
-its last process, together with its mounts and devices: there is nothing to clean up or to leak.
+Call these only on a thread that ends afterwards. Nothing pins such a namespace, so it vanishes with its last
+process, together with its mounts and devices: there is nothing to clean up or to leak.
 """
 
 import ctypes
@@ -31,15 +31,18 @@ def _mount(source: str | Path, target: str | Path, kind: str, flags: int, option
 
 
 def enter_private_mounts() -> None:
+    """Enters a new mount namespace, whose mounts the host does not see."""
     _check(_libc.unshare(_NEW_MOUNTS), "a mount namespace")
     _mount("none", "/", "", _RECURSIVE | _SLAVE)
 
 
 def enter_private_network() -> None:
+    """Enters a new, empty network namespace."""
     _check(_libc.unshare(_NEW_NETWORK), "a network namespace")
 
 
 def enter_network_of(pid: int, started_at: int) -> None:
+    """Enters the network namespace of the process with this pid and start time."""
     with open(f"/proc/{pid}/ns/net", "rb") as namespace:
         # Checked after opening, in case another process has the pid by now.
         if start_time(pid) != started_at:
@@ -48,11 +51,13 @@ def enter_network_of(pid: int, started_at: int) -> None:
 
 
 def bind_read_only(source: Path, target: Path) -> None:
+    """Mounts a file at `target`, read-only and not executable."""
     target.touch()
     _mount(source, target, "", _BIND)
     _mount(source, target, "", _REMOUNT | _BIND | _READ_ONLY | _NO_SETUID | _NO_DEVICES | _NO_EXEC)
 
 
 def mount_tmpfs(target: Path, size_mib: int) -> None:
+    """Makes a directory, and mounts a private tmpfs of this size on it."""
     target.mkdir()
     _mount("tmpfs", target, "tmpfs", _NO_SETUID | _NO_DEVICES, f"size={size_mib}m,mode=700")

@@ -53,22 +53,23 @@ def _stat_fields(pid: int) -> list[bytes] | None:
 
 
 def _status(pid: int) -> list[bytes] | None:
-    """Is like `_stat_fields`, but gives None for a zombie too."""
+    """Reads as `_stat_fields` does, but gives None for a zombie too."""
     fields = _stat_fields(pid)
     return fields if fields and fields[0] != b"Z" else None
 
 
 def start_time(pid: int) -> int | None:
-    """With the pid, this names a living process for as long as the host is up."""
+    """Returns when a living process started, or None. With the pid, that names it while the host is up."""
     return int(fields[19]) if (fields := _status(pid)) else None
 
 
 def cpu_s(pid: int) -> float:
-    """With that of its children that have ended."""
+    """Returns a process's seconds of CPU, with those of its children that have ended."""
     return sum(map(int, fields[11:15])) / os.sysconf("SC_CLK_TCK") if (fields := _status(pid)) else 0
 
 
 def resident_bytes(pid: int) -> int:
+    """Returns a process's resident memory, or 0 if it has ended."""
     return int(fields[21]) * os.sysconf("SC_PAGE_SIZE") if (fields := _status(pid)) else 0
 
 
@@ -81,12 +82,14 @@ def is_busy(pid: int) -> bool:
 
 
 def arguments_of(pid: int) -> list[bytes]:
+    """Returns a process's command line, or nothing if that cannot be read."""
     with suppress(OSError):
         return Path(f"/proc/{pid}/cmdline").read_bytes().split(b"\0")
     return []
 
 
 def boot_id() -> str:
+    """Returns the id of the host's current boot."""
     return Path("/proc/sys/kernel/random/boot_id").read_text().strip()
 
 

@@ -27,17 +27,19 @@ def require_programs(*names: str) -> None:
 
 
 def find_program(name: str) -> str:
+    """Returns a program's path, or raises an error that says how to install it."""
     require_programs(name)
     return str(shutil.which(name, path=SEARCH_PATH))
 
 
 def require_root(doing: str) -> None:
+    """Raises unless this process is root. `doing` begins the message."""
     if os.geteuid() != 0:
         raise HostError(f"{doing} needs root, for cgroups, mounts and namespaces. Run it with sudo.")
 
 
 def output_of(program: Path, argument: str) -> str:
-    """All that it prints, whether it succeeds or not."""
+    """Runs a program, and returns all that it prints, whether it succeeds or not."""
     try:
         done = subprocess.run(
             [program, argument],
@@ -51,5 +53,5 @@ def output_of(program: Path, argument: str) -> str:
 
 
 def version_text(program: Path) -> str:
-    """The first line of `program --version`."""
+    """Returns the first line of `program --version`."""
     return printable(output_of(program, "--version").strip().partition("\n")[0], 100)

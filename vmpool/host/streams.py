@@ -1,4 +1,4 @@
-"""Connections whose bytes pass through the daemon unread."""
+"""Relays connections whose bytes pass through the daemon unread."""
 
 import asyncio
 import socket
@@ -12,7 +12,7 @@ Streams = tuple[asyncio.StreamReader, asyncio.StreamWriter]
 
 @asynccontextmanager
 async def streams_of(connection: socket.socket) -> AsyncIterator[Streams]:
-    """Closes the socket afterwards."""
+    """Wraps a socket in asyncio's streams, and closes it afterwards."""
     reader, writer = await asyncio.open_connection(sock=connection, limit=READ_BYTES)
     try:
         yield reader, writer
@@ -21,7 +21,7 @@ async def streams_of(connection: socket.socket) -> AsyncIterator[Streams]:
 
 
 def take_over(transport: asyncio.Transport) -> Streams:
-    """Its earlier protocol hears no more of it."""
+    """Wraps a transport in streams. Its earlier protocol hears no more of it."""
     reader = asyncio.StreamReader(READ_BYTES)
     protocol = asyncio.StreamReaderProtocol(reader)
     protocol.connection_made(transport)
@@ -30,7 +30,7 @@ def take_over(transport: asyncio.Transport) -> Streams:
 
 
 async def splice(one: Streams, other: Streams) -> None:
-    """Returns when either has ended."""
+    """Copies bytes both ways, until either connection ends."""
     directions = [asyncio.create_task(_copy(a[0], b[1])) for a, b in ((one, other), (other, one))]
     try:
         await asyncio.wait(directions, return_when=asyncio.FIRST_COMPLETED)

@@ -1,4 +1,4 @@
-"""Work that must not be left half done: threads, clean-ups, and background tasks with an owner."""
+"""Runs work that must not be left half done: threads, clean-ups, and background tasks with an owner."""
 
 import asyncio
 import logging
@@ -30,7 +30,7 @@ async def uncancellable(work: Awaitable[T]) -> T:
 
 @contextmanager
 def minding_cancellation() -> Iterator[None]:
-    """For a library that may swallow a cancellation, or turn it into another error."""
+    """Raises a cancellation that a library swallowed, or turned into another error."""
     task = asyncio.current_task()
     assert task
     before = task.cancelling()
@@ -59,7 +59,10 @@ def start_thread(function: Callable[[], T]) -> asyncio.Future[T]:
 
 
 async def in_thread(function: Callable[[], T]) -> T:
-    """A cancelled caller waits for the thread, so that its clean-up sees all that the thread made."""
+    """Runs `function` on a thread of its own.
+
+    A cancelled caller waits for the thread, so that its clean-up sees all that the thread made.
+    """
     return await uncancellable(start_thread(function))
 
 
@@ -79,16 +82,19 @@ class Tasks:
         return len(self._tasks)
 
     def start(self, work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
+        """Starts a task, whose failure is logged."""
         task = asyncio.create_task(work)
         self._tasks.add(task)
         task.add_done_callback(self._done)
         return task
 
     def cancel(self) -> None:
+        """Cancels every task, without waiting."""
         for task in self._tasks:
             task.cancel()
 
     async def wait(self) -> None:
+        """Waits until no task is left, including those that start meanwhile."""
         while self._tasks:
             await asyncio.wait(self._tasks)
 

@@ -1,4 +1,4 @@
-"""Stands in for a machine's cgroup where there is none. It limits nothing, and finds processes by a mark."""
+"""Replaces a machine's cgroup where there is none. It limits nothing, and finds processes by a mark."""
 
 import os
 import signal
@@ -11,6 +11,8 @@ from vmpool.host.cgroups import Limits, MemoryUse
 
 
 class Ungrouped:
+    """Offers the methods of `Cgroup`, which describes them, for a machine that has no group."""
+
     name = ""
     memory_limit_file = None
 
@@ -40,7 +42,7 @@ class Ungrouped:
         return False
 
     def members(self) -> list[int]:
-        """This user's processes that have the mark as an argument. Their children die with them."""
+        """Returns this user's processes that have the mark as an argument. Their children die with them."""
         found = []
         for name in filter(str.isdigit, os.listdir("/proc")):
             with suppress(OSError):

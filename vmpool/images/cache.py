@@ -1,4 +1,4 @@
-"""A directory of build results, each named for a hash of its inputs."""
+"""Keeps a directory of build results, each named for a hash of its inputs."""
 
 import fcntl
 import hashlib
@@ -20,6 +20,8 @@ _PACKAGE = Path(__file__).parent.parent
 
 
 class Progress(Protocol):
+    """Tells the user how a long piece of work goes."""
+
     def say(self, line: str) -> None:
         """Reports a step."""
 
@@ -34,6 +36,7 @@ def recipe_dir(name: str) -> Path:
 
 
 def content_key(parts: Iterable[str | bytes]) -> str:
+    """Returns a short hash of the parts and the host's architecture."""
     digest = hashlib.sha256(platform.machine().encode())
     for part in parts:
         digest.update(hashlib.sha256(part.encode() if isinstance(part, str) else part).digest())
@@ -42,7 +45,7 @@ def content_key(parts: Iterable[str | bytes]) -> str:
 
 @dataclass(frozen=True)
 class Artifact:
-    """One entry of the cache. It either exists whole or does not exist.
+    """Names one entry of the cache. It either exists whole or does not exist.
 
     A rebuild is a new generation beside the old one, which running machines may still be using.
     """
@@ -54,7 +57,7 @@ class Artifact:
 
     @property
     def generations(self) -> list[Path]:
-        """Oldest first."""
+        """Lists its builds, oldest first."""
         return sorted(Path(paths.cache_dir()).glob(f"{self.name}-{self.key}*"))
 
     @property
@@ -75,6 +78,7 @@ class Artifact:
         return self._outdated.exists() or not self.path.exists()
 
     def require(self) -> Path:
+        """Returns the latest build's path, or raises if there is none."""
         if not self.path.exists():
             raise HostError(f"The {self.title} is not in {self.path.parent} yet. Run `vmpool setup` as root.")
         return self.path

@@ -1,4 +1,4 @@
-"""The guest kernel: Debian's source with the options in `kernel-config/`."""
+"""Builds the guest kernel from Debian's source, with the options in `kernel-config/`."""
 
 import itertools
 import mmap
@@ -27,10 +27,12 @@ _ABOUT_OBJECTS = 1750
 
 
 def parse_options(text: str) -> dict[str, str]:
+    """Parses a kernel configuration. An option that is not set has the value `n`."""
     return {on or off: value or "n" for on, value, off in _OPTION.findall(text)}
 
 
 def wanted_options(machine: str, docker: bool = False) -> dict[str, str]:
+    """Returns the options that `kernel-config/` sets for an architecture."""
     names = ["common", "hardening", machine]
     if docker:
         names.append("docker")
@@ -44,6 +46,7 @@ def _as_text(options: dict[str, str]) -> str:
 
 @cache
 def guest_kernel(docker: bool = False) -> Artifact:
+    """Returns the cache's entry for this host's guest kernel."""
     key = content_key([_SOURCE, _as_text(wanted_options(platform.machine(), docker))])
     if docker:
         return Artifact("docker-kernel", key, "guest kernel for Docker", needs_mib=2500)
@@ -51,6 +54,7 @@ def guest_kernel(docker: bool = False) -> Artifact:
 
 
 def find_kernel(config: Config, docker: bool = False) -> Path:
+    """Returns the configured kernel, or else the one in the cache."""
     if not (own := config.firecracker.kernel):
         return guest_kernel(docker).require() / KERNEL
     if not os.path.isfile(own):
@@ -61,6 +65,7 @@ def find_kernel(config: Config, docker: bool = False) -> Path:
 
 
 def version_of(kernel: Path) -> str:
+    """Reads the version out of a kernel's image, or returns `unknown`."""
     with (
         suppress(OSError, ValueError),
         kernel.open("rb") as file,
@@ -72,7 +77,10 @@ def version_of(kernel: Path) -> str:
 
 
 def check_options(wanted: dict[str, str], config_text: str) -> None:
-    """Kconfig silently drops an option whose dependencies are off, and a lost defence would not show."""
+    """Raises if a wanted option was lost.
+
+    Kconfig silently drops an option whose dependencies are off, and a lost defence would not show.
+    """
     actual = parse_options(config_text)
     lost = [f"{name}={value}" for name, value in wanted.items() if actual.get(name, "n") != value]
     if lost:

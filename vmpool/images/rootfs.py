@@ -1,4 +1,4 @@
-"""The agent image and the templates, built from the recipes in `rootfs/`."""
+"""Builds the agent image and the templates from the recipes in `rootfs/`."""
 
 import shutil
 from functools import cache
@@ -43,11 +43,13 @@ def agent_image() -> Artifact:
 
 @cache
 def template_image(name: str) -> Artifact:
+    """Returns the cache's entry for a built-in template."""
     name = _BORROWED_IMAGES.get(name, name)
     return Artifact(f"template-{name}", _recipe_key(name), f"template `{name}`", needs_mib=3000)
 
 
 def agent_parts() -> list[Artifact]:
+    """Returns the cache's entries for the agent's Python and its image."""
     return [_agent_python(), agent_image()]
 
 
@@ -63,11 +65,14 @@ def _follow_recipe(name: str, output: Path, scratch: Path, mirror: str | None, p
 
 
 def pack(tree: Path, image: Path) -> None:
+    """Packs a directory into an EROFS image."""
     # gVisor cannot map file data that is stored inline.
     run_tool("mkfs.erofs", "--quiet", "-E", "noinline_data", image, tree)
 
 
 def build_template(name: str, mirror: str | None, progress: Progress) -> None:
+    """Builds a built-in template into the cache, unless it is there."""
+
     def build(output: Path, scratch: Path) -> None:
         require_programs("mmdebstrap", "mkfs.erofs")
         _follow_recipe(_BORROWED_IMAGES.get(name, name), scratch / TREE, scratch, mirror, progress)
@@ -78,6 +83,8 @@ def build_template(name: str, mirror: str | None, progress: Progress) -> None:
 
 
 def build_agent(mirror: str | None, progress: Progress) -> None:
+    """Builds the agent image into the cache, unless it is there."""
+
     def build_python(output: Path, scratch: Path) -> None:
         _follow_recipe("agent", output / TREE, scratch, mirror, progress)
 
@@ -106,6 +113,6 @@ def build_agent(mirror: str | None, progress: Progress) -> None:
 
 
 def warm_up(name: str) -> str | None:
-    """The cell that runs before a template's snapshot is taken."""
+    """Returns the cell that runs before a built-in template's snapshot is taken, if it has one."""
     file = _recipe(name) / "warm-up.py"
     return file.read_text() if file.exists() else None

@@ -1,4 +1,4 @@
-"""The images of the operator's templates, and the cache that finds one again by its inputs."""
+"""Keeps the images of the operator's templates, and a cache that finds one again by its inputs."""
 
 import fcntl
 import json
@@ -15,7 +15,7 @@ from vmpool.images.templates import Templates
 
 
 class ImageStore:
-    """An image is never rewritten, since sandboxes may be running on it."""
+    """Adds, finds and prunes images. An image is never rewritten, since sandboxes may be running on it."""
 
     def __init__(self, state_dir: Path) -> None:
         self.templates = Templates(state_dir)
@@ -25,7 +25,7 @@ class ImageStore:
 
     @contextmanager
     def locked(self, progress: Progress | None) -> Iterator[None]:
-        """With nobody to tell of the wait, it raises BlockingIOError instead."""
+        """Holds the store's lock. Without `progress` to tell of a wait, it raises BlockingIOError instead."""
         self.templates.directory.mkdir(0o700, parents=True, exist_ok=True)
         with (self.templates.directory / "lock").open("w") as lock:
             try:
@@ -45,11 +45,12 @@ class ImageStore:
                 shutil.rmtree(self.scratch, ignore_errors=True)
 
     def cached(self, key: str) -> Path | None:
+        """Returns the image that was made from these inputs, if it is still there."""
         link = self._by_inputs / key
         return self.templates.images / link.readlink().name if link.exists() else None
 
     def add(self, key: str, make: Callable[[Path, Path], None]) -> Path:
-        """Calls `make(image, scratch)`."""
+        """Stores the image that `make(image, scratch)` writes under `key`, and returns its path."""
         with tempfile.TemporaryDirectory(dir=self.scratch) as work:
             make(fresh := Path(work, "image"), Path(work))
             fresh.chmod(0o444)
@@ -62,7 +63,10 @@ class ImageStore:
         return image
 
     def own_copy(self, image: Path) -> Path:
-        """A built-in template's image goes with the cache, and a template that is based on it must not."""
+        """Returns the image, or its copy in this store.
+
+        A built-in template's image goes with the cache, and a template that is based on it must not.
+        """
         if image.parent == self.templates.images:
             return image
         return self.cached(image.parent.name) or self.add(

@@ -1,4 +1,4 @@
-"""What a template is, and where the built-in ones and the operator's own are found."""
+"""Defines what a template is, and finds the built-in ones and the operator's own."""
 
 import json
 import os
@@ -30,6 +30,8 @@ BUILT_IN = tuple(_BUILT_IN)
 
 @dataclass(frozen=True)
 class Template:
+    """Describes what a sandbox starts from: an image, and how to run it."""
+
     image: str
     """The path of its EROFS image."""
     user: str = "user"
@@ -47,16 +49,18 @@ class Template:
 
 
 class Templates:
-    """The operator's own are records beside a directory of images, which are named for their inputs."""
+    """Finds and stores templates. The operator's own are records beside a directory of images."""
 
     def __init__(self, state_dir: Path) -> None:
         self.directory = state_dir / "templates"
         self.images = self.directory / "images"
 
     def own_names(self) -> list[str]:
+        """Returns the names of the operator's templates, sorted."""
         return sorted(path.stem for path in self.directory.glob("*.json"))
 
     def find(self, name: str) -> Template:
+        """Returns a template by name, or raises if it is missing or damaged."""
         if name in _BUILT_IN:
             image = rootfs.template_image(name).require() / rootfs.IMAGE
             return Template(str(image), warm_up=rootfs.warm_up(name), **_BUILT_IN[name])
@@ -72,6 +76,7 @@ class Templates:
             raise HostError(f"{path} is damaged. Build the template again.") from None
 
     def from_record(self, record: dict[str, Any], where: str) -> Template:
+        """Parses a stored record. `where` names its source in an error."""
         fields = dict(record)
         if fields.pop("version") > RECORD_VERSION:
             raise HostError(f"{where} was written by a newer vmpool. Upgrade this one.")
@@ -79,10 +84,11 @@ class Templates:
         return Template(**fields)
 
     def as_record(self, template: Template) -> dict[str, Any]:
+        """Returns a template as it is stored, with only the name of its image."""
         return {"version": RECORD_VERSION, **asdict(template), "image": os.path.basename(template.image)}
 
     def changed_at(self, name: str) -> float:
-        """When it was last saved or removed, or -1. In a cluster the latest change wins."""
+        """Returns when it was last saved or removed, or -1. In a cluster the latest change wins."""
         with suppress(HostError):
             return self.find(name).saved_at
         with suppress(FileNotFoundError, ValueError):
@@ -90,9 +96,11 @@ class Templates:
         return -1
 
     def removed_names(self) -> list[str]:
+        """Returns the names of the templates that were removed."""
         return [path.stem for path in self.directory.glob("*.removed")]
 
     def save(self, name: str, template: Template, at: float | None = None) -> None:
+        """Stores a template's record in one step, as changed at `at` or now."""
         fresh = self._record(name).with_suffix(".new")
         with fresh.open("w") as file:
             json.dump(self.as_record(replace(template, saved_at=at or self._now(name))), file, indent=1)
@@ -103,11 +111,15 @@ class Templates:
         flush_directory(self.directory)
 
     def remove(self, name: str, at: float | None = None) -> None:
+        """Removes a template's record, and notes when. Its image stays."""
         self._removal(name).write_text(repr(at or self._now(name)))
         self._record(name).unlink(missing_ok=True)
 
     def _now(self, name: str) -> float:
-        """The last change may have come from a host whose clock is ahead."""
+        """Returns a time after the template's last change.
+
+        The last change may have come from a host whose clock is ahead.
+        """
         return max(time.time(), self.changed_at(name) + 0.001)
 
     def _removal(self, name: str) -> Path:

@@ -1,3 +1,5 @@
+"""Runs the monitor's process."""
+
 from vmpool.monitor.main import main
 
 main()

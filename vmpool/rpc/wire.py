@@ -1,4 +1,4 @@
-"""The RPC between a client and the daemon, for both ends.
+"""Defines the RPC between a client and the daemon, for both ends.
 
 Each frame is a 4-byte length and msgpack. A connection carries one call at a time, so the socket's own
 back-pressure is the flow control, and closing it cancels the call.
@@ -26,6 +26,7 @@ SOCKET_BUFFER_BYTES = 1 << 20
 
 
 def frame(message: object) -> bytes:
+    """Encodes a message with its length before it."""
     body: bytes = msgpack.packb(message)
     return len(body).to_bytes(4, "big") + body
 
@@ -42,4 +43,5 @@ def take_frame(buffer: bytearray) -> bytes | None:
 
 
 def unpack(body: bytes, **limits: int) -> Any:
+    """Decodes a frame's body, within msgpack's `limits`."""
     return msgpack.unpackb(body, max_ext_len=0, **limits)

@@ -59,6 +59,7 @@ class Console:
         self._tail = self._panic = b""
 
     def close(self) -> None:
+        """Stops reading, and closes the FIFO. What was kept can still be asked for."""
         if self._timer:
             self._timer.cancel()
         if self._fd is not None:

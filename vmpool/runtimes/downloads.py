@@ -13,7 +13,7 @@ from vmpool.text import size
 
 
 class Unreachable(HostError):
-    """A download failed, as opposed to arriving with the wrong content."""
+    """Says that a download failed, as opposed to arriving with the wrong content."""
 
 
 def configured(key: str, path: str) -> Path:

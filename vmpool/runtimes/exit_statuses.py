@@ -1,4 +1,4 @@
-"""What the exit status of a machine's process means, for each runtime."""
+"""Says what the exit status of a machine's process means, for each runtime."""
 
 EXIT_MEANINGS: dict[tuple[str, int | None], str] = {
     ("firecracker", 0): "the guest's kernel panicked or rebooted",

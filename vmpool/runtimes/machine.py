@@ -1,7 +1,7 @@
-"""A machine's share of the host: a directory, a cgroup and the processes in it.
+"""Owns a machine's share of the host: a directory, a cgroup and the processes in it.
 
-The record in the directory is written before anything else exists, and names all there is to remove.
-So one routine serves a failed start, a normal end and the sweep after a crash.
+The record in the directory is written before anything else exists, and names all there is to remove. So one
+routine serves a failed start, a normal end and the sweep after a crash.
 """
 
 import asyncio
@@ -53,10 +53,13 @@ Prepare = Callable[[Launch], None]
 
 
 def cgroup_of(directory: Path) -> Cgroup:
+    """Returns the cgroup of the machine that has this directory."""
     return Cgroup.named(f"vmpool-{directory.name}")
 
 
 class Machine:
+    """Creates, runs programs in and removes one machine's directory and cgroup."""
+
     def __init__(self, directory: Path) -> None:
         self.directory = directory
         self.id = directory.name
@@ -80,6 +83,7 @@ class Machine:
 
     @classmethod
     def new(cls, parent: Path) -> "Machine":
+        """Returns a machine with a new id under `parent`. Nothing exists until `create`."""
         # runsc confuses ids when one is a prefix of another, so they all have one length.
         return cls(parent / os.urandom(8).hex())
 
@@ -116,14 +120,15 @@ class Machine:
         return Cgroup(self.record["cgroups"]) if self.record["cgroups"] else Ungrouped(self.record["mark"])
 
     def usage(self) -> tuple[int, float]:
-        """Its bytes of memory, and its seconds of CPU so far. Blocks."""
+        """Returns its bytes of memory, and its seconds of CPU so far. It blocks."""
         with suppress(OSError):
             return self.cgroup.memory_bytes(), sum(map(process.cpu_s, self.cgroup.members()))
         return 0, 0
 
     def create(self, runtime: str, limits: Limits, strays: Sequence[str] = (), **details: Any) -> None:
-        """Blocks. `strays` are files that the runtime may leave outside the directory.
+        """Makes the directory, the record and the cgroup. It blocks.
 
+        `strays` are files that the runtime may leave outside the directory.
         A runtime that gives a `mark`, an argument of each of its processes, can do without a cgroup.
         """
         grouped = cgroups.available() or "mark" not in details
@@ -144,20 +149,25 @@ class Machine:
             self.cgroup.yield_cpu(True)
 
     def stop_yielding(self) -> None:
+        """Gives its processes their normal share of the CPU."""
         if self.yielding and self.record:
             self.cgroup.yield_cpu(False)
 
     @property
     def spins(self) -> bool:
-        """Whether it uses CPU with nothing to do, so that it should be suspended then."""
+        """Tells whether it uses CPU with nothing to do, so that it should be suspended then."""
         return bool(self.record.get("spins"))
 
     def suspend(self) -> None:
-        """Until `unsuspend`, neither the guest nor its runtime's commands get an answer."""
+        """Stops the guest's process.
+
+        Until `unsuspend`, neither the guest nor its runtime's commands get an answer.
+        """
         self.suspended = True
         self._signal(signal.SIGSTOP)
 
     def unsuspend(self) -> None:
+        """Lets a suspended machine run again."""
         if self.suspended:
             self.suspended = False
             self._signal(signal.SIGCONT)
@@ -227,6 +237,7 @@ class Machine:
                 idle_s += _LOOK_EVERY_S
 
     async def set_guest_process(self, pid: int, exited: asyncio.Future[int | None] | None = None) -> None:
+        """Records which process is the guest, and resolves `exited` when it ends."""
         self._follow(exited or process.watch_exit(pid))
 
         def record() -> None:
@@ -260,6 +271,7 @@ class Machine:
         return HostError(f"{failure}: {what}. {CHECK_THE_HOST}{printed}")
 
     def close_events(self) -> None:
+        """Closes the daemon's end of `events`, if it is open."""
         if self.events:
             self.events.close()
         self.events = None

@@ -1,4 +1,4 @@
-"""Checksums of the large, mostly empty files that hold a machine's memory and disk."""
+"""Computes checksums of the large, mostly empty files that hold a machine's memory and disk."""
 
 import ctypes
 import errno
@@ -16,6 +16,7 @@ _fallocate.argtypes = (ctypes.c_int, ctypes.c_int, ctypes.c_int64, ctypes.c_int6
 
 
 def blocks_with_data(fd: int, size: int = _BLOCK_BYTES) -> Iterator[tuple[int, bytes]]:
+    """Yields the offset and the bytes of each block that holds data, and skips holes."""
     offset = 0
     while True:
         try:
@@ -29,7 +30,7 @@ def blocks_with_data(fd: int, size: int = _BLOCK_BYTES) -> Iterator[tuple[int, b
 
 
 def checksum(path: Path, dig_holes: bool = False) -> str:
-    """XXH3-128 of the size, and of each 256 KiB block that is not all zeros, after its offset.
+    """Returns the XXH3-128 of the size, and of each 256 KiB block that is not all zeros, after its offset.
 
     So it does not matter where a copy has holes. With `dig_holes`, blocks of zeros become holes.
     """
@@ -45,4 +46,5 @@ def checksum(path: Path, dig_holes: bool = False) -> str:
 
 
 def checksum_of_bytes(data: bytes) -> str:
+    """Returns the XXH3-128 of `data` in hex."""
     return xxhash.xxh3_128_hexdigest(data)

@@ -111,6 +111,7 @@ class Store:
             db.execute("PRAGMA wal_checkpoint(PASSIVE)")
 
     def close(self) -> None:
+        """Closes the database."""
         self._db.close()
 
     def execute(self, statement: str, *values: object) -> list[Any]:

@@ -1,4 +1,4 @@
-"""A script that only jails, loads and asks."""
+"""Runs Firecracker as a script would that only jails, loads and asks."""
 
 import fcntl
 import json
@@ -28,6 +28,8 @@ _SET_INTERFACE, _SET_PERSIST, _SET_OWNER, _TAP = 0x400454CA, 0x400454CB, 0x40045
 
 
 class BareFirecracker:
+    """Implements `BareRuntime` with the jailer and Firecracker's API."""
+
     restore_name = "a bare jail and load"
 
     def __init__(self, config: Config, spec: MachineSpec, home: Path) -> None:

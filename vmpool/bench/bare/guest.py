@@ -1,4 +1,4 @@
-"""A guest with no daemon, and the two things that can run in it: vmpool's agent, or a relay of raw bytes."""
+"""Drives a guest with no daemon. It runs either vmpool's agent or a relay of raw bytes."""
 
 import os
 import select
@@ -41,16 +41,21 @@ while 1:
 
 
 def relay_command(channel: str) -> list[str]:
+    """Returns the command of a guest that only relays bytes."""
     return ["/usr/bin/python3", "-c", f"exec(bytes.fromhex('{_RELAY.encode().hex()}'))", channel]
 
 
 def on_own_thread(function: Callable[[], T]) -> T:
+    """Runs `function` on a thread that ends with it, so that it may enter namespaces."""
     with ThreadPoolExecutor(1) as thread:
         return thread.submit(function).result()
 
 
 class BareGuest(ExitStack):
-    """Closing it kills the guest, which is quicker than asking its runtime to."""
+    """Holds a guest's directory, cgroup and descriptors.
+
+    Closing it kills the guest, which is quicker than asking its runtime to.
+    """
 
     def __init__(self, parent: Path, limits: Limits) -> None:
         super().__init__()
@@ -65,6 +70,7 @@ class BareGuest(ExitStack):
         self.cgroup.create(limits)
 
     def open(self, path: str | Path, flags: int) -> int:
+        """Opens a descriptor that is closed with the guest."""
         fd = os.open(path, flags)
         self.callback(os.close, fd)
         return fd
@@ -75,12 +81,16 @@ class BareGuest(ExitStack):
         return bool(waiting.poll(1000 * within_s))
 
     def receive(self, most: int = 1 << 20) -> bytes:
+        """Returns the guest's next bytes, or raises if none come in time."""
         if not self._answers(deadlines.RUNTIME_CALL_S) or not (data := os.read(self.read_fd, most)):
             raise HostError("A guest of the benchmark's baseline did not answer. Run `vmpool doctor`.")
         return data
 
     def _first_exchange(self, request: bytes, nudge: bytes) -> bytes:
-        """A restored guest can reset a vsock connection that has just opened. A write brings that out."""
+        """Sends the first request, and redials until it is answered.
+
+        A restored guest can reset a vsock connection that has just opened. A write brings that out.
+        """
         give_up = time.monotonic() + deadlines.RUNTIME_CALL_S
         while self.redial and time.monotonic() < give_up:
             with suppress(ConnectionError):
@@ -94,7 +104,7 @@ class BareGuest(ExitStack):
         return self.receive()
 
     def ping(self) -> None:
-        """The first exchange with the relay."""
+        """Makes the first exchange with the relay."""
         self._first_exchange(bytes(9), nudge=b"\2" * 9)
 
     def ask(self, code: str) -> str:
@@ -117,7 +127,7 @@ class BareGuest(ExitStack):
             data = self.receive()
 
     def quiesce(self) -> None:
-        """Comes after `ask`. The agent then lets go of what a runtime cannot save."""
+        """Has the agent close what a runtime cannot save. It comes after `ask`."""
         os.write(self.write_fd, protocol.frame(b"baseline", [protocol.QUIESCE]))
         self.receive()
 
@@ -134,6 +144,8 @@ class BareGuest(ExitStack):
 
 
 class BareRuntime(Protocol):
+    """Restores and saves guests with no daemon."""
+
     restore_name: str
 
     def restore(self, snapshot: Path) -> BareGuest:

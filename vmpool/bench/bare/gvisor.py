@@ -1,4 +1,4 @@
-"""Plain runsc."""
+"""Runs plain runsc."""
 
 import fcntl
 import json
@@ -18,6 +18,8 @@ from vmpool.runtimes.interface import MachineSpec
 
 
 class BareGvisor:
+    """Implements `BareRuntime` with runsc's commands."""
+
     restore_name = "plain `runsc restore`"
 
     def __init__(self, config: Config, spec: MachineSpec, home: Path) -> None:
@@ -45,6 +47,7 @@ class BareGvisor:
             self.command(guest, "checkpoint", "--compression=none", f"--image-path={snapshot}", guest.id)
 
     def command(self, guest: BareGuest, *arguments: str) -> int:
+        """Runs a runsc command on a guest's root, and returns its exit status."""
         return subprocess.run(self._argv(guest, *arguments), stdin=subprocess.DEVNULL).returncode
 
     def _argv(self, guest: BareGuest, *arguments: str) -> list[str]:

@@ -1,4 +1,4 @@
-"""Which sandbox and port a request is for: by its Host, or by E2B's two headers."""
+"""Finds which sandbox and port a request is for: by its Host, or by E2B's two headers."""
 
 import re
 from collections.abc import Mapping
@@ -14,6 +14,8 @@ _PORT = re.compile(r"[0-9]{1,5}")
 
 
 class Address(NamedTuple):
+    """Names a port of a sandbox."""
+
     sandbox: str
     port: int
     """0 if it is no port."""
@@ -21,16 +23,20 @@ class Address(NamedTuple):
 
     @property
     def is_the_guests(self) -> bool:
-        """The daemon itself answers on the other two."""
+        """Tells whether the guest serves this port. The daemon itself answers on E2B's two."""
         return self.port not in (AGENT_PORT, INTERPRETER_PORT)
 
 
 def domain_of(service: Service) -> str:
+    """Returns the domain under which sandboxes have their host names."""
     return service.config.now.e2b.domain or f"localhost:{(service.http_address or '').rpartition(':')[2]}"
 
 
 def address_of(service: Service, headers: Mapping[str, str]) -> Address | None:
-    """The Host comes first, so that one sandbox's page cannot be served under another's name."""
+    """Returns the port that a request is for, if any.
+
+    The Host comes first, so that one sandbox's page cannot be served under another's name.
+    """
     named = _HOST.fullmatch(headers.get("host", "").lower())
     if named and named[3] == domain_of(service).partition(":")[0]:
         return Address(named[2], _port(named[1]), by_host=True)

@@ -1,4 +1,4 @@
-"""The Connect protocol in JSON, in which the SDKs call processes and the file system."""
+"""Speaks the Connect protocol in JSON, in which the SDKs call processes and the file system."""
 
 import base64
 import binascii
@@ -30,10 +30,14 @@ _CODES = {
 
 
 class Message(BaseModel):
+    """Parses a request, whose bytes are in base64."""
+
     model_config = ConfigDict(val_json_bytes="base64")
 
 
 class Procedure(NamedTuple):
+    """Pairs a handler with the message that it takes."""
+
     takes: type[Message] | None
     """None for one that reads a stream of messages itself."""
     handler: Callable[[Exchange, Any], Awaitable[Any]]
@@ -41,6 +45,7 @@ class Procedure(NamedTuple):
 
 
 async def answer(exchange: Exchange, procedure: Procedure) -> None:
+    """Parses a request, runs its procedure, and sends the reply or ends the stream."""
     kind = exchange.headers.get("content-type", "").partition(";")[0].strip()
     if kind != (expected := _STREAM if procedure.streams else "application/json"):
         raise Failure(415, f"This procedure takes {expected}.")
@@ -62,6 +67,7 @@ async def answer(exchange: Exchange, procedure: Procedure) -> None:
 
 
 async def refuse(exchange: Exchange, failure: Failure) -> None:
+    """Sends a failure as Connect's error: in a reply, or at the end of a stream."""
     code = _CODES.get(failure.status, "internal")
     if not exchange.headers.get("content-type", "").startswith(_STREAM):
         if not exchange.has_begun:
@@ -72,11 +78,13 @@ async def refuse(exchange: Exchange, failure: Failure) -> None:
 
 
 def frame(message: object, flags: int = 0) -> bytes:
+    """Encodes one message of a stream."""
     body = as_json(message)
     return bytes([flags]) + len(body).to_bytes(4, "big") + body
 
 
 async def messages(exchange: Exchange) -> AsyncIterator[bytes]:
+    """Yields the messages of a request's stream as they arrive."""
     buffer = bytearray()
     async for block in exchange.blocks():
         buffer += block
@@ -94,16 +102,18 @@ async def messages(exchange: Exchange) -> AsyncIterator[bytes]:
 
 
 def kept_alive(exchange: Exchange, keep_alive: object) -> AbstractContextManager[None]:
+    """Sends the message `keep_alive` during the block, as often as the client asked."""
     return exchange.kept_alive(exchange.number("keepalive-ping-interval") or _KEEP_ALIVE_S, frame(keep_alive))
 
 
 def timeout_s(exchange: Exchange) -> float | None:
+    """Returns the time-out that the client asked for, if any."""
     milliseconds = exchange.number("connect-timeout-ms")
     return min(milliseconds / 1000, 1e9) if milliseconds else None
 
 
 def user_of(exchange: Exchange) -> str | None:
-    """Basic credentials pick an account here, and prove nothing."""
+    """Returns the account that Basic credentials name. They prove nothing here."""
     scheme, _, credentials = exchange.headers.get("authorization", "").partition(" ")
     if scheme.lower() != "basic":
         return None

@@ -1,4 +1,4 @@
-"""What the control routes do. Each docstring is its route's description in /openapi.json."""
+"""Handles the control routes. Each handler's docstring is its route's description in /openapi.json."""
 
 import hashlib
 import secrets
@@ -29,7 +29,7 @@ def _plain_name(template: str) -> str:
 
 
 def _pool_for(exchange: Exchange, name: str) -> dict[str, str | None] | None:
-    """The parameter of `create` that names the template's pool, if it has one."""
+    """Returns the parameter of `create` that names the template's pool, if it has one."""
     config, peers = exchange.service.config.now, exchange.service.peers
     pool = config.e2b.templates.get(name, name)
     if pool in config.pools or (peers and peers.have_pool(pool)):
@@ -111,7 +111,10 @@ def _page(
     name_of: Callable[[shapes.Shown], str],
     newest_first: bool,
 ) -> list[shapes.Shown]:
-    """The token is the last one's sort key, so a page is right even if that one has gone meanwhile."""
+    """Returns one page, and sets the token for the next.
+
+    The token is the last one's sort key, so a page is right even if that one has gone meanwhile.
+    """
 
     def sort_key(shown: shapes.Shown) -> str:
         digest = hashlib.sha256(name_of(shown).encode()).hexdigest()

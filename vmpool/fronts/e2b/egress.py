@@ -1,4 +1,4 @@
-"""E2B's network rules as vmpool's. There an allowance beats a denial, and here a denial wins."""
+"""Translates E2B's network rules to vmpool's. There an allowance beats a denial, and here a denial wins."""
 
 from ipaddress import ip_network
 from typing import Any
@@ -30,7 +30,7 @@ def rules(given: shapes.Egress | None, internet: bool | None) -> dict[str, Any]:
 
 
 def describe(shown: shapes.Shown, is_public: bool) -> shapes.Network:
-    """The rules in force, which may be written otherwise than they were given."""
+    """Returns the rules in force, which may be written otherwise than they were given."""
     network: shapes.Network = {"allowPublicTraffic": is_public}
     if shown["narrowed"]:
         network["allowOut"] = shown["allow"]

@@ -1,4 +1,4 @@
-"""One HTTP request: its body, the calls made for it, and its answer."""
+"""Wraps one HTTP request: its body, the calls made for it, and its answer."""
 
 import asyncio
 import json
@@ -26,15 +26,16 @@ MAX_BODY_BYTES = 2 * limits.MAX_CODE_BYTES
 
 
 class ClientLeft(Exception):
-    pass
+    """Says that the client hung up before it had its answer."""
 
 
 def as_json(value: object) -> bytes:
-    """ASCII, since the SDKs take some other characters for the ends of lines."""
+    """Encodes JSON in ASCII, since the SDKs take some other characters for the ends of lines."""
     return json.dumps(value, separators=(",", ":")).encode()
 
 
 def parse(model: type[M], text: bytes) -> M:
+    """Validates a JSON body, or raises `BadRequest`. An empty one counts as `{}`."""
     try:
         return model.model_validate_json(text or b"{}")
     except ValidationError as error:
@@ -46,6 +47,8 @@ def _ignore(_stream: str, _data: Any) -> None:
 
 
 class Exchange:
+    """Reads one request, makes calls as its caller, and writes its answer."""
+
     caller: Caller
 
     def __init__(self, api: Api, scope: Scope, receive: Receive, send: Send) -> None:
@@ -65,7 +68,7 @@ class Exchange:
 
     @cached_property
     def query(self) -> dict[str, str]:
-        """A name that is repeated gets its values with commas between."""
+        """Gives the query's parameters. A name that is repeated gets its values with commas between."""
         found: dict[str, str] = {}
         for name, value in parse_qsl(self.scope["query_string"].decode("latin-1")):
             found[name] = f"{found[name]},{value}" if name in found else value
@@ -84,6 +87,7 @@ class Exchange:
             self._stop_watching()
 
     async def blocks(self) -> AsyncIterator[bytes]:
+        """Yields the body as it arrives, and after that watches for a hang-up."""
         while (message := await self._receive())["type"] == "http.request":
             is_last = not message.get("more_body")
             if is_last:
@@ -95,6 +99,7 @@ class Exchange:
         raise ClientLeft
 
     async def body(self) -> bytes:
+        """Reads the whole body, up to its limit."""
         whole = bytearray()
         check_size(self.number("content-length") or 0)
         async for block in self.blocks():
@@ -103,6 +108,7 @@ class Exchange:
         return bytes(whole)
 
     def number(self, header: str) -> int | None:
+        """Returns a header as a whole number, or None if it is absent."""
         if (text := self.headers.get(header)) is None:
             return None
         if not (text.isascii() and text.isdigit() and len(text) <= 18):
@@ -117,7 +123,7 @@ class Exchange:
         upload: AsyncIterable[bytes] | None = None,
         call_id: CallId | None = None,
     ) -> Any:
-        """Parameters that are None are left out."""
+        """Calls a method of the service. Parameters that are None are left out."""
         context = Context(self.caller, emit, call_id or CallId.new(), "e2b", upload)
         context.is_counted = self._calls > 0
         self._calls += 1
@@ -126,10 +132,11 @@ class Exchange:
         return await self._api.call(context, method, given)
 
     async def call_inside(self, method: str, parameters: Mapping[str, Any], **more: Any) -> Any:
-        """On the sandbox that the caller's key is for."""
+        """Calls a method on the sandbox that the caller's key is for."""
         return await self.call(method, {"sandbox": self.caller.sandbox, **parameters}, **more)
 
     async def reply(self, status: int, value: object = None) -> None:
+        """Sends a whole answer in JSON, or an empty one for 204."""
         body = b"" if status == 204 else as_json(value)
         if body:
             self.reply_headers |= {"content-type": "application/json", "content-length": str(len(body))}
@@ -137,22 +144,25 @@ class Exchange:
         await self.end(body)
 
     async def refuse(self, failure: Failure, code: int | str | None = None) -> None:
+        """Sends a failure as the answer."""
         self.reply_headers |= failure.headers
         await self.reply(failure.status, {"code": code or failure.status, "message": failure.message})
 
     async def begin(self, status: int = 200, headers: list[tuple[bytes, bytes]] | None = None) -> None:
+        """Sends the status and the headers."""
         self.has_begun = True
         if headers is None:
             headers = [(name.encode(), value.encode()) for name, value in self.reply_headers.items()]
         await self._send({"type": "http.response.start", "status": status, "headers": headers})
 
     async def write(self, data: bytes) -> None:
-        """Waits while the client is behind."""
+        """Sends a part of the answer, and waits while the client is behind."""
         if not self.has_begun:
             await self.begin()
         await self._send({"type": "http.response.body", "body": data, "more_body": True})
 
     async def end(self, data: bytes = b"") -> None:
+        """Sends the last part of the answer."""
         if not self.has_begun:
             await self.begin()
         self._stop_watching()
@@ -160,6 +170,8 @@ class Exchange:
 
     @contextmanager
     def kept_alive(self, every_s: float, keep_alive: bytes) -> Iterator[None]:
+        """Writes `keep_alive` at intervals during the block, once the answer has begun."""
+
         async def heartbeat() -> None:
             while True:
                 await asyncio.sleep(every_s)
@@ -182,5 +194,6 @@ class Exchange:
 
 
 def check_size(count: int) -> None:
+    """Raises 413 for a size above the limit for a body."""
     if count > MAX_BODY_BYTES:
         raise Failure(413, f"The request is larger than the limit of {size(MAX_BODY_BYTES)}.")

@@ -28,6 +28,8 @@ _FILE_STATUSES = {
 
 
 class Failure(Exception):
+    """Carries the status, the message and the headers of an error's answer."""
+
     def __init__(self, status: int, message: str, headers: dict[str, str] | None = None) -> None:
         self.status = status
         self.message = message
@@ -35,6 +37,7 @@ class Failure(Exception):
 
 
 def unsupported(what: str, instead: str) -> Failure:
+    """Returns a 501 for a feature that vmpool lacks, with what to use instead."""
     return Failure(501, f"vmpool does not have E2B's {what}. {instead}")
 
 
@@ -43,6 +46,7 @@ def _retry_after(error: AtCapacity) -> dict[str, str]:
 
 
 def of_control(error: VmpoolError) -> Failure:
+    """Words an error of a control route."""
     match error:
         case AtCapacity():
             return Failure(429 if error.reason in ("rate", "quota") else 503, str(error), _retry_after(error))
@@ -57,7 +61,7 @@ def of_control(error: VmpoolError) -> Failure:
 
 
 def of_sandbox(error: VmpoolError) -> Failure:
-    """The SDKs look for some of these words."""
+    """Words an error of a sandbox's own route. The SDKs look for some of these words."""
     match error:
         case SandboxGone(reason="paused") | CallInterrupted():
             return Failure(502, f"The sandbox was not found running. {error}", _NO_RETRY)

@@ -1,4 +1,4 @@
-"""Directories, entries and watches."""
+"""Serves the procedures on directories, entries and watches."""
 
 import errno
 import posixpath
@@ -28,24 +28,34 @@ _DIRECTORY_BYTES = 4096
 
 
 class OnPath(Message):
+    """Names a path."""
+
     path: str = ""
 
 
 class Listing(OnPath):
+    """Asks for a directory's entries, to a depth."""
+
     depth: int = 0
 
 
 class Move(Message):
+    """Asks to move a file or a directory."""
+
     source: str
     destination: str
 
 
 class Watch(OnPath):
+    """Asks to watch a directory."""
+
     recursive: bool = False
     includeEntry: bool = False
 
 
 class OnWatcher(Message):
+    """Names a watcher, whose id is its job's number."""
+
     watcherId: Annotated[str, Field(max_length=18)]
 
     @property
@@ -56,7 +66,10 @@ class OnWatcher(Message):
 
 
 def on_path(path: str, user: str | None) -> dict[str, Any]:
-    """On E2B a file call has root's permissions, whichever user it names."""
+    """Returns the parameters of a file call.
+
+    On E2B a file call has root's permissions, whichever user it names.
+    """
     return {"path": path, "user": user, "privileged": True, "details": True}
 
 
@@ -85,6 +98,7 @@ def _entry(path: bytes, entry: tuple[Any, ...]) -> dict[str, Any]:
 
 
 async def describe(exchange: Exchange, request: OnPath) -> dict[str, Any]:
+    """Describes a file or a directory."""
     try:
         return {"entry": _entry(*await exchange.call_inside("file.stat", _on_path(exchange, request.path)))}
     except FileError as error:
@@ -93,6 +107,7 @@ async def describe(exchange: Exchange, request: OnPath) -> dict[str, Any]:
 
 
 async def make_directory(exchange: Exchange, request: OnPath) -> dict[str, Any]:
+    """Makes a directory that must be new, and describes it."""
     await exchange.call_inside(
         "file.make_directory", _on_path(exchange, request.path) | {"must_be_new": True}
     )
@@ -100,12 +115,14 @@ async def make_directory(exchange: Exchange, request: OnPath) -> dict[str, Any]:
 
 
 async def move(exchange: Exchange, request: Move) -> dict[str, Any]:
+    """Moves a file or a directory, and describes it in its new place."""
     parameters = _on_path(exchange, request.source) | {"destination": request.destination}
     await exchange.call_inside("file.move", parameters)
     return await describe(exchange, OnPath(path=request.destination))
 
 
 async def remove(exchange: Exchange, request: OnPath) -> None:
+    """Removes a path with all that is under it. A missing one is no error."""
     if not request.path:
         raise Failure(400, "Give the path to remove.")
     try:
@@ -116,7 +133,7 @@ async def remove(exchange: Exchange, request: OnPath) -> None:
 
 
 async def list_directory(exchange: Exchange, request: Listing) -> None:
-    """Streams its one message, which can be far larger than the daemon should hold."""
+    """Lists a directory. It streams its one message, which can be larger than the daemon should hold."""
     lead = b'{"entries":['
 
     def emit(_: str, entries: list[tuple[Any, ...]]) -> Awaitable[None] | None:
@@ -152,6 +169,8 @@ def _event(kind: str, name: bytes, entry: tuple[Any, ...] | None) -> dict[str, A
 
 
 async def watch(exchange: Exchange, request: Watch) -> None:
+    """Streams a directory's changes until the time-out."""
+
     def emit(stream: str, data: Any) -> Awaitable[None]:
         return exchange.write(
             connect.frame({"filesystem": _event(*data)} if stream == "event" else {"start": {}})
@@ -164,12 +183,14 @@ async def watch(exchange: Exchange, request: Watch) -> None:
 
 
 async def create_watcher(exchange: Exchange, request: Watch) -> dict[str, Any]:
+    """Starts a watch whose events the client polls for."""
     return {
         "watcherId": str((await exchange.call_inside("file.watch", _watching(exchange, request)))["number"])
     }
 
 
 async def take_events(exchange: Exchange, request: OnWatcher) -> dict[str, Any]:
+    """Returns a watcher's events since the last poll."""
     taken = await exchange.call_inside("watch.take", {"job": request.job})
     if not taken["running"]:
         raise NotFound("The watcher was removed.")
@@ -177,6 +198,7 @@ async def take_events(exchange: Exchange, request: OnWatcher) -> dict[str, Any]:
 
 
 async def remove_watcher(exchange: Exchange, request: OnWatcher) -> None:
+    """Stops a watcher."""
     await exchange.call_inside("job.stop", {"job": request.job})
 
 

@@ -27,6 +27,8 @@ _PROCEDURES = processes.PROCEDURES | filesystem.PROCEDURES
 
 
 class E2bFront:
+    """Serves E2B's requests, and passes all others to the next app."""
+
     def __init__(self, others: ASGIApp, api: Api, host_check: HostCheck) -> None:
         self._others = others
         self._api = api
@@ -76,7 +78,10 @@ class E2bFront:
         await ports.pass_on(exchange, address)
 
     async def _signed(self, exchange: Exchange, address: Address | None) -> None:
-        """The URL is the whole credential, and is meant for pages of any origin."""
+        """Serves a file's signed URL.
+
+        The URL is the whole credential, and is meant for pages of any origin.
+        """
         exchange.reply_headers["access-control-allow-origin"] = "*"
         if exchange.method == "OPTIONS":
             exchange.reply_headers["access-control-allow-headers"] = "*"

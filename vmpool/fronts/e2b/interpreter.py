@@ -1,4 +1,4 @@
-"""The code interpreter: cells and their contexts."""
+"""Serves the code interpreter: cells and their contexts."""
 
 import codecs
 import re
@@ -24,6 +24,8 @@ _Decoder = codecs.getincrementaldecoder("utf-8")
 
 
 class Execution(BaseModel):
+    """Asks to run a cell."""
+
     code: str
     context_id: str | None = None
     language: str | None = None
@@ -31,11 +33,14 @@ class Execution(BaseModel):
 
 
 class NewContext(BaseModel):
+    """Asks for a context."""
+
     language: str | None = None
     cwd: str | None = None
 
 
 async def answer(exchange: Exchange) -> None:
+    """Serves a request to the interpreter's port."""
     body, route = await exchange.body(), (exchange.method, exchange.path)
     named = _ON_CONTEXT.fullmatch(exchange.path)
     if route == ("POST", EXECUTE_PATH):
@@ -84,7 +89,10 @@ def _printed(stream: str, text: str) -> bytes:
 
 
 async def _execute(exchange: Exchange, request: Execution) -> None:
-    """A client that runs out of time just hangs up, which interrupts the cell."""
+    """Runs a cell, and streams its output.
+
+    A client that runs out of time just hangs up, which interrupts the cell.
+    """
     decoders = {stream: _Decoder("replace") for stream in ("stdout", "stderr")}
     showed_value = False
 

@@ -1,4 +1,4 @@
-"""The OpenAPI description of the control routes."""
+"""Builds the OpenAPI description of the control routes."""
 
 import re
 from functools import cache
@@ -26,6 +26,7 @@ _ERRORS = (
 
 @cache
 def document() -> Document:
+    """Returns the description, which is built once."""
     types = [shapes.Error, *(route.gives for route in ROUTES if route.gives)]
     types += [route.takes for route in ROUTES if route.takes and route.method != "GET"]
     found, definitions = TypeAdapter.json_schemas(

@@ -26,6 +26,7 @@ _MAX_HEAD_BYTES = 128 << 10
 async def gateway_for(
     service: Service, address: Address, headers: Mapping[str, str]
 ) -> AsyncIterator[Streams]:
+    """Connects to a guest's port through the gateway, with the request's traffic token."""
     if not address.port:
         raise Failure(400, "The port must be a number from 1 to 65535.")
     traffic_key = headers.get(TRAFFIC_HEADER, "")
@@ -37,6 +38,7 @@ async def gateway_for(
 
 
 async def pass_on(exchange: Exchange, address: Address) -> None:
+    """Proxies one HTTP request to a guest's port, and its answer back."""
     async with gateway_for(exchange.service, address, exchange.headers) as (reader, writer):
         http = h11.Connection(h11.CLIENT, _MAX_HEAD_BYTES)
         scope, query = exchange.scope, exchange.scope["query_string"]
@@ -83,7 +85,7 @@ async def _pass_answer(exchange: Exchange, http: h11.Connection, reader: asyncio
 
 
 def _headers_for_client(response: h11.Response) -> list[tuple[bytes, bytes]]:
-    """A length beside chunks is not the body's."""
+    """Returns the headers to pass back. A length beside chunks is not the body's."""
     is_chunked = any(name == b"transfer-encoding" for name, _ in response.headers)
     dropped = (*_OF_THE_LISTENER, b"content-length") if is_chunked else _OF_THE_LISTENER
     return [(name, value) for name, value in response.headers if name not in dropped]

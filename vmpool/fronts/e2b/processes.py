@@ -1,4 +1,4 @@
-"""Commands and terminals."""
+"""Serves the procedures on commands and terminals."""
 
 import base64
 import signal
@@ -15,6 +15,8 @@ _SIGNAL_WORDS = {signal.SIGKILL.value: "killed", signal.SIGTERM.value: "terminat
 
 
 class Program(Message):
+    """Describes the program to run."""
+
     cmd: str
     args: list[str] = []
     envs: dict[str, str] = {}
@@ -22,15 +24,21 @@ class Program(Message):
 
 
 class Size(Message):
+    """Gives a terminal's columns and rows."""
+
     cols: int = 0
     rows: int = 0
 
 
 class Terminal(Message):
+    """Describes a terminal."""
+
     size: Size = Size()
 
 
 class Start(Message):
+    """Asks to start a process."""
+
     process: Program
     pty: Terminal | None = None
     tag: str | None = None
@@ -38,41 +46,56 @@ class Start(Message):
 
 
 class Selector(Message):
+    """Picks a process by its pid or its tag."""
+
     pid: int | None = None
     tag: str | None = None
 
 
 class OnProcess(Message):
+    """Names a process."""
+
     process: Selector
 
 
 class Input(Message):
+    """Holds bytes for a process's stdin or terminal."""
+
     stdin: bytes = b""
     pty: bytes = b""
 
 
 class WithInput(Message):
+    """Carries input."""
+
     input: Input
 
 
 class SendInput(OnProcess, WithInput):
-    pass
+    """Asks to write to a process."""
 
 
 class StreamedInput(Message):
+    """Holds one message of a stream of input: the process, or data for it."""
+
     start: OnProcess | None = None
     data: WithInput | None = None
 
 
 class SendSignal(OnProcess):
+    """Asks to signal a process."""
+
     signal: Literal["SIGNAL_SIGKILL", "SIGNAL_SIGTERM"]
 
 
 class Update(OnProcess):
+    """Asks to resize a process's terminal."""
+
     pty: Terminal
 
 
 async def start(exchange: Exchange, request: Start) -> None:
+    """Starts a process, and streams its output until it ends."""
     program, terminal = request.process, request.pty
     parameters = {
         "argv": [program.cmd, *program.args],
@@ -88,6 +111,7 @@ async def start(exchange: Exchange, request: Start) -> None:
 
 
 async def reconnect(exchange: Exchange, request: OnProcess) -> None:
+    """Streams the output of a process that is running."""
     await _follow(exchange, "process.follow", request.process.model_dump())
 
 
@@ -114,7 +138,10 @@ async def _follow(exchange: Exchange, method: str, parameters: dict[str, Any]) -
 
 
 def _end(done: dict[str, Any]) -> dict[str, Any]:
-    """The notes say why a command failed where the sandbox was the cause, as after a denied connection."""
+    """Returns the event for a process's end.
+
+    The notes say why a command failed where the sandbox was the cause, as after a denied connection.
+    """
     if number := done["signal"]:
         end = {"exitCode": -1, "exited": False, "status": f"signal: {_SIGNAL_WORDS.get(number, number)}"}
     else:
@@ -123,6 +150,8 @@ def _end(done: dict[str, Any]) -> dict[str, Any]:
 
 
 async def list_all(exchange: Exchange, _: Message) -> dict[str, Any]:
+    """Lists the commands that are running."""
+
     def describe(found: dict[str, Any]) -> dict[str, Any]:
         cmd, *args = map(decoded, found["argv"])
         directory = {"cwd": decoded(found["cwd"])} if found["cwd"] else {}
@@ -142,10 +171,12 @@ async def _write(exchange: Exchange, target: OnProcess, given: Input, close: boo
 
 
 async def send_input(exchange: Exchange, request: SendInput) -> None:
+    """Writes to a process's stdin or terminal."""
     await _write(exchange, request, request.input)
 
 
 async def stream_input(exchange: Exchange, _: None) -> None:
+    """Writes each message of the request to the process that was last named."""
     target = None
     async for text in connect.messages(exchange):
         message = parse(StreamedInput, text)
@@ -157,15 +188,18 @@ async def stream_input(exchange: Exchange, _: None) -> None:
 
 
 async def close_stdin(exchange: Exchange, request: OnProcess) -> None:
+    """Closes a process's stdin."""
     await _write(exchange, request, Input(), close=True)
 
 
 async def send_signal(exchange: Exchange, request: SendSignal) -> None:
+    """Signals a process and its descendants."""
     number = signal.Signals[request.signal.removeprefix("SIGNAL_")].value
     await exchange.call_inside("job.signal", {**request.process.model_dump(), "signal": number})
 
 
 async def resize(exchange: Exchange, request: Update) -> None:
+    """Resizes a process's terminal."""
     size = {"columns": request.pty.size.cols, "rows": request.pty.size.rows}
     await exchange.call_inside("job.resize", request.process.model_dump() | size)
 

@@ -1,4 +1,4 @@
-"""A cell's value and displays as the code interpreter's results."""
+"""Encodes a cell's value and displays as the code interpreter's results."""
 
 import base64
 
@@ -23,6 +23,7 @@ _ONE_LINE = bytes(code if 32 <= code < 127 else 32 for code in range(256))
 
 
 def result_line(bundle: dict[str, str | bytes], is_value: bool) -> bytes:
+    """Encodes one display as a line of JSON."""
     known = {"type": b'"result"', "is_main_result": as_json(is_value)}
     extra = {}
     for mime_type, content in bundle.items():

@@ -1,4 +1,4 @@
-"""The control routes: which there are, and what to use in place of those that vmpool lacks."""
+"""Lists the control routes, and what to use in place of those that vmpool lacks."""
 
 import re
 from collections.abc import Awaitable, Callable
@@ -16,6 +16,8 @@ from vmpool.rpc import requests
 
 @dataclass(frozen=True)
 class Route:
+    """Describes a control route, both to serve it and for OpenAPI."""
+
     method: str
     path: str
     handler: Callable[..., Awaitable[control.Answer]]
@@ -75,10 +77,12 @@ _OURS = re.compile(
 
 
 def is_control(path: str) -> bool:
+    """Tells whether a path is of E2B's control plane, served or not."""
     return bool(_OURS.fullmatch(path))
 
 
 async def answer(exchange: Exchange) -> None:
+    """Finds a request's route, parses its input, and sends its handler's answer."""
     route, names = _find(exchange.method, exchange.path)
     body = await exchange.body()
     given = None

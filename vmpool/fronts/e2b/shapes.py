@@ -1,4 +1,4 @@
-"""What the control routes take and give, under E2B's names. The OpenAPI description is made from these."""
+"""Types what the control routes take and give, under E2B's names. OpenAPI's schemas come from these."""
 
 from datetime import datetime
 from typing import Annotated, Any, Literal, NotRequired, Self

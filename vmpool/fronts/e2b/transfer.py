@@ -1,4 +1,4 @@
-"""/files: reading and writing, with a key or with a URL that one has signed."""
+"""Reads and writes files at /files, with a key or with a URL that one has signed."""
 
 import mimetypes
 import posixpath
@@ -22,6 +22,7 @@ _INERT = {"content-security-policy": "sandbox", "x-content-type-options": "nosni
 
 
 def signed_by(exchange: Exchange) -> Credential:
+    """Returns a signed URL's credential, or raises if its expiry is malformed or past."""
     query = exchange.query
     expiry = query.get("signature_expiration")
     if expiry is not None and not (expiry.isascii() and expiry.isdigit() and len(expiry) <= 18):
@@ -36,6 +37,7 @@ def signed_by(exchange: Exchange) -> Credential:
 
 
 async def answer(exchange: Exchange) -> None:
+    """Serves a download or an upload."""
     if exchange.method == "GET":
         await _download(exchange)
     elif exchange.method == "POST":

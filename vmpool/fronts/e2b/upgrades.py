@@ -1,4 +1,4 @@
-"""WebSockets to a guest's port. Their bytes pass through the daemon unread."""
+"""Proxies WebSockets to a guest's port. Their bytes pass through the daemon unread."""
 
 import asyncio
 from http import HTTPStatus
@@ -18,7 +18,7 @@ from vmpool.service.service import Service
 
 
 def upgrade_protocol(service: Service, tasks: Tasks) -> type[asyncio.Protocol]:
-    """uvicorn gives it the head of each request for a WebSocket, and it picks the connection's next owner."""
+    """Returns the protocol that uvicorn gives each WebSocket request, which routes it by its head."""
 
     class Upgrade(asyncio.Protocol):
         def __init__(self, **for_uvicorn: Any) -> None:

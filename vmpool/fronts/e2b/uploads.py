@@ -20,6 +20,7 @@ _ESCAPE = re.compile(rb'%(22|[01][0-9A-F])|\\([\\"])')
 
 
 async def unzipped(blocks: Blocks) -> Blocks:
+    """Decompresses gzip as it arrives, in pieces of bounded size."""
     unzip = zlib.decompressobj(16 + zlib.MAX_WBITS)
     try:
         async for block in blocks:
@@ -36,7 +37,7 @@ async def unzipped(blocks: Blocks) -> Blocks:
 
 
 class Form:
-    """The parts of multipart/form-data, of which each must be read to its end before the next."""
+    """Parses multipart/form-data. Each part must be read to its end before the next."""
 
     def __init__(self, content_type: str, blocks: Blocks) -> None:
         if not (boundary := parse_options_header(content_type)[1].get(b"boundary")):
@@ -54,7 +55,7 @@ class Form:
         self._parser = MultipartParser(boundary, callbacks)
 
     async def files(self) -> AsyncIterator[tuple[bytes, Blocks]]:
-        """A file's name is its whole path."""
+        """Yields each file's name, which is its whole path, and its content."""
         head = bytearray()
         while (event := await self._next())[0] != "end":
             if event[0] == "head":

@@ -1,4 +1,4 @@
-"""The service's descriptions in E2B's shapes."""
+"""Turns the service's descriptions into E2B's shapes."""
 
 from datetime import UTC, datetime
 from typing import Any
@@ -14,7 +14,7 @@ _LAST_MOMENT = 253_402_300_799
 
 
 def moment(seconds: float) -> str:
-    """A guest may give a file any time at all."""
+    """Formats a Unix time in ISO 8601. It clamps the time, since a guest may give a file any at all."""
     when = datetime.fromtimestamp(min(max(seconds, 0), _LAST_MOMENT), UTC)
     return when.isoformat(timespec="microseconds").replace("+00:00", "Z")
 
@@ -32,11 +32,13 @@ def _identity(service: Service, shown: shapes.Shown) -> shapes.Identity:
 
 
 def sandbox(service: Service, shown: shapes.Shown) -> shapes.Sandbox:
+    """Returns a sandbox's identity with its tokens."""
     key = shown["key"]
     return {**_identity(service, shown), "envdAccessToken": key, "trafficAccessToken": traffic_key(key)}
 
 
 def info(service: Service, shown: shapes.Shown) -> shapes.SandboxInfo:
+    """Returns a sandbox's description, without its tokens."""
     kept_s, saved_at = service.config.now.limits.max_paused_s, shown["saved_at"]
     is_public = shown["public_ports"] and service.config.now.e2b.public_ports
     return {
@@ -60,6 +62,7 @@ def info(service: Service, shown: shapes.Shown) -> shapes.SandboxInfo:
 
 
 def sample(taken: dict[str, Any]) -> shapes.Sample:
+    """Returns one sample of a sandbox's use."""
     return {
         "timestamp": moment(int(taken["time"])),
         "timestampUnix": int(taken["time"]),

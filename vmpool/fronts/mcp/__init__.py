@@ -1,1 +1,1 @@
-"""MCP, over stdio and over streamable HTTP."""
+"""Serves MCP, over stdio and over streamable HTTP."""

@@ -1,4 +1,4 @@
-"""What the tools need from the transport that they are served on."""
+"""Defines what the tools need from the transport that they are served on."""
 
 from contextlib import AbstractAsyncContextManager
 from typing import Protocol, TypeVar
@@ -9,6 +9,8 @@ T = TypeVar("T")
 
 
 class Backend(Protocol):
+    """Makes the tools' calls, as the MCP client's caller."""
+
     default_sandbox: str
     """Tells the model what happens without a `sandbox_id`."""
 

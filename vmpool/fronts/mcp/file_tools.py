@@ -1,4 +1,4 @@
-"""The tools for files."""
+"""Defines the tools for files. Each tool's docstring is what the model reads."""
 
 import base64
 import binascii
@@ -29,6 +29,8 @@ def _require_sandbox(sandbox_id: str | None) -> calls.SandboxAddress:
 
 
 class FileTools:
+    """Holds the tools that read, write and list files."""
+
     def __init__(self, backend: Backend) -> None:
         self._backend = backend
 

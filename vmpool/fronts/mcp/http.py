@@ -1,4 +1,4 @@
-"""MCP over streamable HTTP, inside the daemon."""
+"""Serves MCP over streamable HTTP, inside the daemon."""
 
 import asyncio
 import hashlib
@@ -32,7 +32,10 @@ _authenticated = ContextVar[Caller]("caller")
 
 
 class _AfterReply:
-    """The SDK takes several turns of the loop to send a reply, so the next turn would be too soon."""
+    """Defers work until a reply has been sent.
+
+    The SDK takes several turns of the loop to send a reply, so the next turn would be too soon.
+    """
 
     def __init__(self) -> None:
         self._waiting: deque[Callable[[], object]] = deque()
@@ -95,7 +98,10 @@ def _caller() -> Caller:
 
 @asynccontextmanager
 async def mcp_app(api: Api) -> AsyncIterator[ASGIApp]:
-    """The listener's gate has checked the token, the Host and the Origin before this sees a request."""
+    """Yields the MCP app.
+
+    The listener's gate has checked the token, the Host and the Origin before this sees a request.
+    """
     backend = _HttpBackend(api)
     auth = AuthSettings.model_validate({"issuer_url": "http://localhost", "resource_server_url": None})
     tools = ToolServer(backend, token_verifier=backend, auth=auth)

@@ -26,15 +26,17 @@ _SIGNATURES = {
 
 
 def text_result(*texts: str, is_error: bool = False) -> CallToolResult:
+    """Returns a result with one block for each text."""
     return CallToolResult(content=[TextContent(text=text) for text in texts], is_error=is_error)
 
 
 def image_type(data: bytes) -> str | None:
-    """Goes by the content: a model's API rejects the whole turn for an image with a wrong type."""
+    """Finds an image's MIME type by its content, since a model's API rejects a turn with a wrong one."""
     return next((mime_type for mime_type, signature in _SIGNATURES.items() if signature.match(data)), None)
 
 
 def image_block(data: bytes) -> ImageContent:
+    """Returns an image as a block of content."""
     return ImageContent(data=base64.b64encode(data).decode(), mime_type=image_type(data) or "")
 
 
@@ -85,7 +87,10 @@ def _error_text(error: dict[str, Any] | None) -> str:
 
 
 def work_result(result: Mapping[str, Any], *more_notes: str) -> CallToolResult:
-    """The guest's own text comes first. What vmpool says about it is a block apart, never glued on."""
+    """Renders the result of a cell, a command or a job.
+
+    The guest's own text comes first. What vmpool says about it is a block apart, never glued on.
+    """
     notes = [*result["notes"], *more_notes]
     shown, images = _displays(result, notes)
     sections = {
@@ -110,6 +115,7 @@ def work_result(result: Mapping[str, Any], *more_notes: str) -> CallToolResult:
 
 
 def listing_line(entry: FileInfo) -> str:
+    """Formats one entry of a directory."""
     name = printable(entry.name.encode(errors="surrogateescape"), 255)
     if entry.link_target is not None:
         return f"{name} -> {printable(entry.link_target.encode(errors='surrogateescape'), 255)}"

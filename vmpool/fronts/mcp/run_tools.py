@@ -1,4 +1,4 @@
-"""The tools that run code and manage sandboxes. Each docstring is what the model reads."""
+"""Defines the tools that run code and manage sandboxes. Each tool's docstring is what the model reads."""
 
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
@@ -25,6 +25,8 @@ _STOP_WAIT_S = 10
 
 
 class RunTools:
+    """Holds the tools for code, commands, jobs and sandboxes."""
+
     def __init__(self, backend: Backend) -> None:
         self._backend = backend
 

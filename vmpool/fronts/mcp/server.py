@@ -1,4 +1,4 @@
-"""The MCP server: its tools, their schemas, progress, and the one place where errors become results."""
+"""Defines the MCP server: its tools, their schemas, progress, and the turning of errors into results."""
 
 import asyncio
 import itertools
@@ -37,6 +37,8 @@ def _plain_schema(schema: dict[str, Any]) -> dict[str, Any]:
 
 
 class ToolServer(MCPServer[Any]):
+    """Serves vmpool's tools on a backend."""
+
     def __init__(self, backend: Backend, **options: Any) -> None:
         super().__init__("vmpool", version=__version__, log_level=None, subscriptions=False, **options)
         self._backend = backend
@@ -60,6 +62,7 @@ class ToolServer(MCPServer[Any]):
             self.add_tool(tool, description=description, annotations=annotations, structured_output=False)
 
     async def list_tools(self) -> list[Tool]:
+        """Lists the tools that the caller may use, with plain schemas."""
         if not self._offered:
             for tool in await super().list_tools():
                 self._offered[tool.name] = tool.model_copy(
@@ -72,6 +75,7 @@ class ToolServer(MCPServer[Any]):
     async def call_tool(
         self, name: str, arguments: dict[str, Any], context: Context[Any, Any] | None = None
     ) -> CallToolResult | InputRequiredResult:
+        """Runs a tool while reporting progress, and turns bad arguments and vmpool's errors into results."""
         # The SDK would drop a misspelt argument, and the call would run with the default in its place.
         for tool in await self.list_tools():
             known = tool.input_schema["properties"]

@@ -1,4 +1,4 @@
-"""MCP over stdio: a client of the daemon, with one sandbox of its own."""
+"""Serves MCP over stdio, as a client of the daemon with one sandbox of its own."""
 
 import asyncio
 import sys
@@ -19,6 +19,8 @@ _RETIE_S = 5
 
 
 class _StdioBackend:
+    """Calls the daemon, and creates the default sandbox when it is first needed."""
+
     default_sandbox = "Without sandbox_id, calls share your own sandbox, which keeps variables and files."
     may_list = True
 
@@ -54,7 +56,7 @@ class _StdioBackend:
             raise SandboxGone(f"{cause} Your next call gets a new, empty one.", error.reason) from None
 
     async def _stay_tied(self, sandbox_id: str) -> None:
-        """The first tie ends with the daemon. This one is picked up after a restart."""
+        """Keeps the sandbox tied to this process across restarts of the daemon, which end the first tie."""
         while True:
             try:
                 await self.send(raw("tie", sandbox=sandbox_id))
@@ -65,4 +67,5 @@ class _StdioBackend:
 
 
 def serve_stdio(transport: AsyncTransport, pool: str | None) -> None:
+    """Serves MCP on stdin and stdout until the client leaves."""
     run(ToolServer(_StdioBackend(transport, pool)).run_stdio_async())

@@ -1,1 +1,1 @@
-"""Firecracker, always under its jailer."""
+"""Runs Firecracker, always under its jailer."""

@@ -1,4 +1,4 @@
-"""A blocking client for Firecracker's API. Call it from a worker thread."""
+"""Calls Firecracker's API. It blocks, so use it from a worker thread."""
 
 from collections.abc import Iterable
 from typing import Any
@@ -15,11 +15,14 @@ Request = tuple[str, str, dict[str, Any]]
 
 
 class ApiError(Exception):
-    pass
+    """Says that Firecracker refused a request or did not answer it."""
 
 
 class _OneConnection(requests_unixsocket.UnixAdapter):  # type: ignore[misc]
-    """The stock adapter opens a connection for each path, and Firecracker refuses the eleventh."""
+    """Uses one connection for all paths.
+
+    The stock adapter opens a connection for each path, and Firecracker refuses the eleventh.
+    """
 
     def get_connection(self, url: str, proxies: object = None) -> Any:
         scheme, _, socket_name, _ = url.split("/", 3)
@@ -29,6 +32,7 @@ class _OneConnection(requests_unixsocket.UnixAdapter):  # type: ignore[misc]
 def send_all(
     socket_address: str, calls: Iterable[Request], within_s: float = deadlines.RUNTIME_CALL_S
 ) -> None:
+    """Sends the requests in order, and raises ApiError at the first that fails."""
     base = f"http+unix://{quote(socket_address, safe='')}"
     with requests.Session() as session:
         session.trust_env = False

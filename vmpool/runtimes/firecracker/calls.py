@@ -1,4 +1,4 @@
-"""The API calls that boot, save and load a microVM. Paths are those inside its jail."""
+"""Builds the API calls that boot, save and load a microVM. Paths are those inside its jail."""
 
 import platform
 from collections.abc import Sequence
@@ -31,7 +31,10 @@ BOOT_SETTINGS = repr((_KERNEL_ARGUMENTS, _X86_KERNEL_ARGUMENTS, _AMX_BITS))
 
 
 def _console(version: Version) -> list[Request]:
-    """An unknown field fails a call, so newer ones go only to releases that have them."""
+    """Limits the rate of the console.
+
+    An unknown field fails a call, so newer ones go only to releases that have them.
+    """
     return [("PUT", "/serial", {"rate_limiter": _PER_SECOND})] if version >= (1, 16) else []
 
 
@@ -75,7 +78,10 @@ def boot(
     command: Sequence[str] = (),
     drives: Sequence[str] = (AGENT, TEMPLATE, DISK),
 ) -> list[Request]:
-    """The drives become vda, the root, then vdb and so on."""
+    """Returns the requests that configure and start a microVM.
+
+    The drives become vda, the root, then vdb and so on.
+    """
     init, *arguments = command or agent_command("vsock", spec.containers)
     is_x86 = platform.machine() == "x86_64"
     options = f"{_KERNEL_ARGUMENTS} {_X86_KERNEL_ARGUMENTS}" if is_x86 else _KERNEL_ARGUMENTS
@@ -96,6 +102,7 @@ def boot(
 
 
 def pause() -> list[Request]:
+    """Returns the request that stops the vCPUs."""
     return [("PATCH", "/vm", {"state": "Paused"})]
 
 
@@ -111,10 +118,12 @@ def save() -> list[Request]:
 
 
 def resume() -> list[Request]:
+    """Returns the request that lets the vCPUs run again."""
     return [("PATCH", "/vm", {"state": "Resumed"})]
 
 
 def load(spec: MachineSpec, version: Version) -> list[Request]:
+    """Returns the requests that load a snapshot and run it."""
     memory = {"backend_type": "File", "backend_path": MEMORY}
     return [
         *_console(version),

@@ -1,4 +1,4 @@
-"""A microVM's jail: its user, the files in it, and the jailer's command line."""
+"""Sets up a microVM's jail: its user, the files in it, and the jailer's command line."""
 
 import os
 import secrets
@@ -19,19 +19,21 @@ _FIRST_UID, _UID_COUNT = 1_900_000_000, 200_000_000
 
 
 def new_uid() -> int:
+    """Picks a random user id for a jail."""
     return _FIRST_UID + secrets.randbelow(_UID_COUNT)
 
 
 def root_of(machine: Machine) -> Path:
+    """Returns the host's path of a jail's root."""
     program: str = machine.record["program"]
     return machine.directory / program / machine.id / "root"
 
 
 def set_up(machine: Machine, shared: dict[str, Path]) -> None:
-    """Runs on the thread that will start the jailer.
+    """Makes the jail's mounts and network, on the thread that will start the jailer.
 
-    Shared files are bound read-only rather than linked, so they may lie on any file system, and
-    every clone maps the very same pages.
+    Shared files are bound read-only rather than linked, so they may lie on any file system, and every clone
+    maps the very same pages.
     """
     namespaces.enter_private_mounts()
     for name, source in shared.items():
@@ -44,6 +46,7 @@ def set_up(machine: Machine, shared: dict[str, Path]) -> None:
 
 
 def hand_over(machine: Machine, name: str) -> None:
+    """Makes a file in the jail private to the jail's user."""
     path = root_of(machine) / name
     path.chmod(0o600)
     os.chown(path, machine.record["uid"], machine.record["uid"])
@@ -55,11 +58,13 @@ def memory_mib(spec: MachineSpec) -> int:
 
 
 def limits(spec: MachineSpec) -> cgroups.Limits:
+    """Returns the limits of a microVM's cgroup."""
     # The half CPU is for the thread that emulates devices.
     return cgroups.Limits(memory_mib(spec), spec.vcpus + 0.5, tasks=spec.vcpus + 16)
 
 
 def command(directory: Path, uid: int, jailer: Path, binary: Path, spec: MachineSpec) -> list[str | Path]:
+    """Returns the jailer's command line."""
     largest_file_mib = max(spec.disk_mib, spec.memory_mib)
     return [
         jailer,

@@ -1,4 +1,4 @@
-"""A microVM's network: a namespace that holds its tap and nothing else.
+"""Sets up a microVM's network: a namespace that holds its tap and nothing else.
 
 No link leads out of it. The gateway's listeners are opened inside it, and nftables takes the guest's TCP and
 DNS to them. So the host's own routes and firewall are never touched, and all of this ends with the machine.
@@ -55,7 +55,7 @@ table inet vmpool {{
 
 
 def create_tap(owner_uid: int) -> None:
-    """This and the next two act on the calling thread's network namespace."""
+    """Makes the tap and its route, in the calling thread's network namespace."""
     with IPRoute() as links:
         links.link("add", ifname=TAP_NAME, kind="tuntap", mode="tap", uid=owner_uid)
         index, loopback = socket.if_nametoindex(TAP_NAME), socket.if_nametoindex("lo")
@@ -67,6 +67,7 @@ def create_tap(owner_uid: int) -> None:
 
 
 def load_rules() -> None:
+    """Loads `RULES` into the calling thread's network namespace."""
     argv = [find_program("nft"), "--file", "-"]
     try:
         done = subprocess.run(
@@ -83,6 +84,7 @@ def load_rules() -> None:
 
 
 def open_listeners() -> dict[str, int]:
+    """Opens the gateway's TCP and DNS sockets in the calling thread's network namespace."""
     with ExitStack() as opened:
         connections = opened.enter_context(socket.socket())
         connections.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)

@@ -280,7 +280,10 @@ async def _greet_for_events(machine: Machine, afresh: bool) -> bytes:
 
 
 def _api_is_up(machine: Machine) -> bool:
-    """The socket's file exists a moment before it accepts connections."""
+    """Tells whether the API takes connections.
+
+    The socket's file exists a moment before it accepts connections.
+    """
     with (
         suppress(FileNotFoundError, ConnectionRefusedError),
         untrusted_socket(jail.root_of(machine) / jail.API_SOCKET) as address,

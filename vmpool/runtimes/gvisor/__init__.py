@@ -1,1 +1,1 @@
-"""gVisor, through runsc."""
+"""Runs gVisor, through runsc."""

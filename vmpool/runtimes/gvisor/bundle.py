@@ -1,4 +1,4 @@
-"""The OCI description of a gVisor sandbox."""
+"""Builds the OCI description of a gVisor sandbox."""
 
 import os
 from pathlib import Path
@@ -33,7 +33,10 @@ TUNNEL, OVERLAY = "tunnel", "overlay"
 
 
 def flags_for(runsc: Path) -> tuple[str, ...]:
-    """Blocks. Newer releases would refuse a restore because each machine has its own paths."""
+    """Returns the flags for this runsc, and blocks.
+
+    Newer releases would otherwise refuse a restore, because each machine has its own paths.
+    """
     validates = "-restore-spec-validation" in output_of(runsc, "flags")
     return (*FLAGS, "--restore-spec-validation=ignore") if validates else FLAGS
 
@@ -47,11 +50,15 @@ def overlay_flags(directory: Path) -> list[str]:
 
 
 def fits_in_a_flag(directory: Path) -> bool:
+    """Tells whether a path is free of the characters that separate a flag's parts."""
     return not {":", ","} & set(str(directory))
 
 
 def starting_limits(spec: MachineSpec) -> cgroups.Limits:
-    """The guest takes this memory limit as its own size, which its agent enforces."""
+    """Returns the limits that a sandbox starts with.
+
+    The guest takes this memory limit as its own size, which its agent enforces.
+    """
     # Each guest process costs several host threads, and running out of those ends the sandbox.
     return cgroups.Limits(spec.memory_mib, spec.vcpus, tasks=8 * spec.max_processes + 1024)
 
@@ -70,11 +77,12 @@ def saving_memory_mib(spec: MachineSpec) -> int:
 
 
 def strays(machine_id: str) -> list[str]:
-    """runsc puts its socket there when the path under its root would be too long."""
+    """Returns where runsc may put its socket when the path under its root would be too long."""
     return [f"{path}/runsc-{machine_id}.sock" for path in ("/var/run", "/tmp")]
 
 
 def make_directories(directory: Path) -> None:
+    """Makes the bundle's empty root, and the tunnel's FIFOs."""
     (directory / "root").mkdir()
     (directory / TUNNEL).mkdir(0o700)
     for name in TUNNEL_FIFOS:
@@ -86,7 +94,10 @@ def _bind(source: Path, destination: str, access: str) -> dict[str, Any]:
 
 
 def _container_mounts(spec: MachineSpec) -> list[dict[str, Any]]:
-    """All of these are gVisor's own. Docker's overlays cannot lie on the root's."""
+    """Returns the mounts that containers need.
+
+    All of these are gVisor's own. Docker's overlays cannot lie on the root's.
+    """
     images = {
         "destination": "/var/lib/docker",
         "type": "tmpfs",
@@ -109,6 +120,7 @@ def _hooks(spec: MachineSpec, limit_file: Path | None) -> dict[str, Any]:
 
 
 def describe(spec: MachineSpec, cgroup: cgroups.Cgroup | Ungrouped, directory: Path) -> dict[str, Any]:
+    """Returns the content of the bundle's `config.json`."""
     names = _CAPABILITIES.split()
     if spec.containers:
         names += _FOR_CONTAINERS.split()

@@ -34,7 +34,10 @@ _SETPCAP = 1 << 8
 
 
 def _require_setpcap() -> None:
-    """Without it runsc starts all the same, and its file server keeps the daemon's capabilities."""
+    """Raises if root lacks CAP_SETPCAP.
+
+    Without it runsc starts all the same, and its file server keeps the daemon's capabilities.
+    """
     held = Path("/proc/self/status").read_text().partition("CapEff:")[2].split()[0]
     if os.geteuid() == 0 and not int(held, 16) & _SETPCAP:
         raise HostError("runsc cannot drop its privileges without CAP_SETPCAP. Grant that to the daemon.")

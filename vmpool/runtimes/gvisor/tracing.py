@@ -1,4 +1,4 @@
-"""The trace session by which a sandbox's kernel tells the monitor what its programs do."""
+"""Sets up the trace session by which a sandbox's kernel tells the monitor what its programs do."""
 
 import asyncio
 import json
@@ -20,7 +20,10 @@ _UNTRACED = ("openat2", "fsopen")
 
 
 def _points() -> list[dict[str, Any]]:
-    """`sentry/execve` would send each program's whole environment, so the system call is traced instead."""
+    """Lists the trace points.
+
+    `sentry/execve` would send each program's whole environment, so the system call is traced instead.
+    """
     points = []
     for number, name in WATCHED[platform.machine()].items():
         point: dict[str, Any] = {"context_fields": ["group_id", "process_name"]}
@@ -64,7 +67,10 @@ async def session(machine: Machine, at_creation: bool) -> AsyncIterator[Path]:
 
 
 async def _greet(listener: socket.socket, machine: Machine) -> None:
-    """Only runsc speaks here, before any event. So the daemon can answer, and a start needs no monitor."""
+    """Accepts runsc's connection, and answers its handshake.
+
+    Only runsc speaks here, before any event. So the daemon can answer, and a start needs no monitor.
+    """
     loop = asyncio.get_running_loop()
     while not machine.events:
         stream, _ = await loop.sock_accept(listener)
