@@ -45,6 +45,9 @@ def describer(details: bool) -> Callable[[bytes, bytes], list[Any]]:
     def describe(path: bytes, name: bytes) -> list[Any]:
         info = os.lstat(path)
         is_link = stat.S_ISLNK(info.st_mode)
+        target = None
+        if is_link:
+            target = os.path.realpath(path) if details else os.readlink(path)
         entry = [
             name,
             _type(info.st_mode),
@@ -53,12 +56,13 @@ def describer(details: bool) -> Callable[[bytes, bytes], list[Any]]:
             info.st_mtime,
             users.get(info.st_uid, str(info.st_uid)),
             groups.get(info.st_gid, str(info.st_gid)),
-            (os.path.realpath if details else os.readlink)(path) if is_link else None,
+            target,
         ]
         if not details:
             return entry
         with suppress(OSError):
-            info = os.stat(path) if is_link else info
+            if is_link:
+                info = os.stat(path)
         return [*entry, _type(info.st_mode), _metadata(path)]
 
     return describe

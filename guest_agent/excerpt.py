@@ -8,7 +8,12 @@ def whole_characters(data: bytes | bytearray) -> int:
         if byte < 0x80:
             break
         if byte >= 0xC0:
-            needed = 2 if byte < 0xE0 else 3 if byte < 0xF0 else 4
+            if byte < 0xE0:
+                needed = 2
+            elif byte < 0xF0:
+                needed = 3
+            else:
+                needed = 4
             return len(data) - back if back < needed else len(data)
     return len(data)
 

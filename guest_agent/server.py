@@ -125,7 +125,8 @@ class Server:
             operation.input += operation.source[size:]
             operation.source = operation.source[:size]
         operation.on_input = lambda: None
-        settings.owner_wants_sudo |= "wants_sudo" in operation.arguments
+        if "wants_sudo" in operation.arguments:
+            settings.owner_wants_sudo = True
         try:
             if kind not in self._handlers:
                 raise Refusal(f"This sandbox's agent does not know the operation {kind!r}.")

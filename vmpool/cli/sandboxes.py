@@ -83,9 +83,8 @@ def kill(sandboxes: tuple[str, ...], **wanted: Any) -> None:
         raise click.UsageError("Give either ids, or --tenant or --label.")
     unknown = []
     with closing(Transport()) as transport:
-        for sandbox in sandboxes or [
-            box["id"] for box in transport.send(admin_calls.list_sandboxes(**wanted))
-        ]:
+        ids = sandboxes or [box["id"] for box in transport.send(admin_calls.list_sandboxes(**wanted))]
+        for sandbox in ids:
             try:
                 transport.send(admin_calls.kill(sandbox))
             except SandboxGone as error:
