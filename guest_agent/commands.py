@@ -1,4 +1,4 @@
-"""Shell commands, on pipes or on a terminal."""
+"""Runs shell commands, on pipes or on a terminal."""
 
 import fcntl
 import os
@@ -20,7 +20,10 @@ _READ_LONG_SCRIPT = 'IFS= read -rd "" -u 3 BASH_EXECUTION_STRING; exec 3<&-; eva
 
 
 class Command:
-    """Ends when its shell exits. What the shell left running goes on, and its output is dropped."""
+    """Runs one command, until its shell exits.
+
+    What the shell left running goes on, and its output is dropped.
+    """
 
     def __init__(self, task: Task) -> None:
         self.stdin: InputPipe | None = None
@@ -33,13 +36,14 @@ class Command:
         except BaseException:
             self._close_stdin()
             raise
-        self._witness = memory.KillWitness(self.tag)
+        self._oom_check = memory.OomCheck(self.tag)
         attach(self._pipes, self._output)
         task.on_stop = lambda: processes.kill_tree(self.tag, self.pid)
         if not task.arguments.get("warm_up"):
             memory.start_watching()
 
     def resize(self, columns: int, rows: int) -> None:
+        """Sets the size of the command's terminal."""
         if not self._task.arguments.get("terminal"):
             raise Refusal("This job has no terminal to resize.")
         if (terminal := self._pipes[0].fd) is not None:
@@ -55,9 +59,9 @@ class Command:
                 descriptors = connect(childs_ends)
             cwd = os.fsdecode(account.resolve(arguments.get("cwd") or b""))
             env = environment(account, arguments)
-            place = (cwd, descriptors, self.tag, self._exited)
+            launch = (cwd, descriptors, self.tag, self._exited)
             if arguments.get("argv"):
-                return _start_program([*map(os.fsdecode, script.split(b"\0"))], account, env, *place)
+                return _start_program([*map(os.fsdecode, script.split(b"\0"))], account, env, *launch)
             if len(script) > _MAX_ARGUMENT_BYTES:
                 file = childs_ends.enter_context(open(os.memfd_create("script"), "w+b"))
                 file.write(script)
@@ -67,8 +71,8 @@ class Command:
             if argv := plain_argv(script, env):
                 # If it cannot be run as it is, bash says why in its usual words, or runs it as a script.
                 with suppress(OSError):
-                    return processes.spawn(argv, account, env, *place, as_bash_would=True)
-            return _start_shell(script, account, env, *place)
+                    return processes.spawn(argv, account, env, *launch, as_bash_would=True)
+            return _start_shell(script, account, env, *launch)
 
     def _open_pipes(self, childs_ends: ExitStack) -> list[int | str]:
         descriptors: list[int | str] = ["/dev/null"]
@@ -106,7 +110,7 @@ class Command:
                 "exit_code": status if status >= 0 else 128 - status,
                 "signal": max(0, -status),
                 "stopped": stopped,
-                "out_of_memory": self._witness.saw_kill(failed=status != 0 and not stopped),
+                "out_of_memory": self._oom_check.saw_kill(failed=status != 0 and not stopped),
             }
         )
 
@@ -126,5 +130,6 @@ def _start_shell(script: bytes, *details: Any) -> int:
 
 
 def run_command(operation: Operation) -> None:
+    """Starts a command, and feeds it the operation's input if it takes any."""
     if stdin := Command(operation).stdin:
         stdin.feed(operation, then=stdin.close)

@@ -19,6 +19,7 @@ def _type(mode: int) -> str:
 
 
 def set_metadata(fd: int, metadata: dict[str, str]) -> None:
+    """Stores metadata in a file's extended attributes."""
     for name, value in metadata.items():
         os.setxattr(fd, _METADATA + name, value.encode())
 
@@ -35,12 +36,18 @@ def _metadata(path: bytes) -> dict[str, str]:
 
 
 def describer(details: bool) -> Callable[[bytes, bytes], list[Any]]:
-    """With `details` a link's target is resolved, and that target's type and metadata are added."""
+    """Returns a function that describes a file.
+
+    With `details` a link's target is resolved, and that target's type and metadata are added.
+    """
     users, groups = owner_names("/etc/passwd"), owner_names("/etc/group")
 
     def describe(path: bytes, name: bytes) -> list[Any]:
         info = os.lstat(path)
         is_link = stat.S_ISLNK(info.st_mode)
+        target = None
+        if is_link:
+            target = os.path.realpath(path) if details else os.readlink(path)
         entry = [
             name,
             _type(info.st_mode),
@@ -49,12 +56,13 @@ def describer(details: bool) -> Callable[[bytes, bytes], list[Any]]:
             info.st_mtime,
             users.get(info.st_uid, str(info.st_uid)),
             groups.get(info.st_gid, str(info.st_gid)),
-            (os.path.realpath if details else os.readlink)(path) if is_link else None,
+            target,
         ]
         if not details:
             return entry
         with suppress(OSError):
-            info = os.stat(path) if is_link else info
+            if is_link:
+                info = os.stat(path)
         return [*entry, _type(info.st_mode), _metadata(path)]
 
     return describe

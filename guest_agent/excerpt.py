@@ -2,19 +2,24 @@
 
 
 def whole_characters(data: bytes | bytearray) -> int:
-    """The length of `data` without a last UTF-8 character that is still incomplete."""
+    """Returns the length of `data` without a last UTF-8 character that is still incomplete."""
     for back in range(1, min(3, len(data)) + 1):
         byte = data[-back]
         if byte < 0x80:
             break
         if byte >= 0xC0:
-            needed = 2 if byte < 0xE0 else 3 if byte < 0xF0 else 4
+            if byte < 0xE0:
+                needed = 2
+            elif byte < 0xF0:
+                needed = 3
+            else:
+                needed = 4
             return len(data) - back if back < needed else len(data)
     return len(data)
 
 
 def continuation_bytes(data: bytes | bytearray) -> int:
-    """How many bytes at the start of `data` are the rest of a character that was cut."""
+    """Counts the bytes at the start of `data` that are the rest of a character that was cut."""
     count = 0
     while count < min(3, len(data)) and data[count] & 0xC0 == 0x80:
         count += 1

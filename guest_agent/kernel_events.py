@@ -1,4 +1,4 @@
-"""Under Firecracker: passes the kernel's audit records on to the host's monitor, which parses them.
+"""Passes a microVM's audit records on to the host's monitor, which parses them.
 
 A line is one system call: its records, with tabs between. The kernel writes in hex whatever is not plain.
 """
@@ -34,6 +34,8 @@ def _rule(where: int, numbers: list[int], *conditions: tuple[int, int, int]) -> 
 
 
 class _KernelEvents:
+    """Reads the kernel's audit records, and buffers them for the host."""
+
     def __init__(self) -> None:
         self._kernel: socket.socket | None = None
         self._has_rules = False
@@ -43,7 +45,7 @@ class _KernelEvents:
         self._lost = self._told_lost = 0
 
     def start(self) -> None:
-        """At boot, since Linux audits only processes that were started after this."""
+        """Turns auditing on. It runs at boot, since Linux audits only processes that start later."""
         with suppress(OSError):
             self._kernel = socket.socket(
                 socket.AF_NETLINK, socket.SOCK_RAW | socket.SOCK_NONBLOCK, _NETLINK_AUDIT
@@ -62,7 +64,7 @@ class _KernelEvents:
         self._channel = None
 
     def forget(self) -> None:
-        """A copy's past is its parent's."""
+        """Drops the records so far, since a copy's past is its parent's."""
         self._read_kernel()
         self._waiting.clear()
         self._lost = self._told_lost = 0
@@ -84,10 +86,14 @@ class _KernelEvents:
         loop.add_reader(read_fd, lambda: self._read_host(channel))
 
     def _read_host(self, channel: Channel) -> None:
-        """The host sends `0` to start afresh, or `1`. The answer is `+`, or `-` without audit."""
+        """Answers the host's greeting.
+
+        The host sends `0` to start afresh, or `1`. The answer is `+`, or `-` without audit.
+        """
         if (greeting := channel.read()) is None:
             channel.close()
-            self._channel = None if channel is self._channel else self._channel
+            if channel is self._channel:
+                self._channel = None
         elif greeting and channel is not self._channel:
             self.hang_up()
             if greeting.startswith(b"0"):
@@ -100,9 +106,11 @@ class _KernelEvents:
             self._flush()
 
     def _read_kernel(self) -> None:
+        if not self._kernel:
+            self._flush()
+            return
         with suppress(OSError):
-            for _ in range(1024) if self._kernel else ():
-                assert self._kernel
+            for _ in range(1024):
                 packet, (sender, _) = self._kernel.recvfrom(1 << 14)
                 kind = int.from_bytes(packet[4:6], "little")
                 serial, _, record = packet[16:].partition(b": ")

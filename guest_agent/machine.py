@@ -1,4 +1,4 @@
-"""The agent as the first process: it builds the file systems, and renews a restored machine."""
+"""Does the work of the first process: it builds the file systems, and renews a restored machine."""
 
 import ctypes
 import fcntl
@@ -35,7 +35,7 @@ def _mount(source: str, target: str, kind: str = "", flags: int = 0, options: st
 
 
 def mount_file_systems(containers: bool) -> None:
-    """Under Firecracker: replaces the agent image, as the root, by the template under an overlay."""
+    """Replaces the agent image, as a microVM's root, by the template under an overlay."""
     global _has_disk
     _has_disk = True
     _mount("tmpfs", "/mnt", "tmpfs")
@@ -71,12 +71,14 @@ def mount_file_systems(containers: bool) -> None:
 
 
 def prepare_for_children(containers: bool) -> None:
+    """Sets the umask, the limits and the capabilities that every child inherits."""
     os.umask(0o022)
     resource.setrlimit(resource.RLIMIT_NOFILE, (_OPEN_FILES, _OPEN_FILES))
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     # Not even root may unmount the agent or raise its limits, unless it is to make containers.
-    for capability in () if containers else (_CAP_SYS_ADMIN, _CAP_SYS_RESOURCE):
-        libc.call("prctl", _DROP_FROM_BOUNDING_SET, ctypes.c_ulong(capability), 0, 0, 0)
+    if not containers:
+        for capability in (_CAP_SYS_ADMIN, _CAP_SYS_RESOURCE):
+            libc.call("prctl", _DROP_FROM_BOUNDING_SET, ctypes.c_ulong(capability), 0, 0, 0)
 
 
 def _write(path: str, text: str) -> None:
@@ -86,6 +88,7 @@ def _write(path: str, text: str) -> None:
 
 
 def configure(operation: Operation) -> None:
+    """Takes the host's settings for this sandbox."""
     settings.template_env = operation.arguments.get("env", {})
     for key in (
         "sudo",
@@ -105,7 +108,7 @@ def configure(operation: Operation) -> None:
 
 
 def settle(operation: Operation) -> None:
-    """Comes before a save."""
+    """Prepares for a save, by flushing the disk if there is one and the host asks."""
     if operation.arguments.get("flush") and _has_disk:
         os.sync()
     operation.finish({})

@@ -28,7 +28,7 @@ from guest_agent.server import Handler, Server
 
 
 def _report_idleness(operation: Operation) -> None:
-    """Idle means that no user work could notice if the machine stood still until the next call."""
+    """Reports whether the machine could stand still until the next call, unnoticed by any user work."""
     operation.finish(
         {"idle": not jobs.running() and system_info().threads == 1 + cells.dormant_interpreters()}
     )
@@ -78,7 +78,7 @@ def _serve_stdio(server: Server) -> None:
         os.dup2(nothing.fileno(), 1)
 
 
-def _stand_still(channel: str) -> None:
+def _quiesce(channel: str) -> None:
     tunnel.tunnel.suspend()
     kernel_events.hang_up()
     if channel == "vsock":
@@ -87,6 +87,7 @@ def _stand_still(channel: str) -> None:
 
 
 def main(channel: str, containers: bool) -> None:
+    """Sets the guest up, and serves the host for good."""
     keep_freed_memory()
     if channel == "vsock":
         machine.mount_file_systems(containers)
@@ -94,7 +95,9 @@ def main(channel: str, containers: bool) -> None:
     accounts.find_account("root")
     processes.start_reaping()
     sudo_service.listen()
-    (_serve_vsock if channel == "vsock" else _serve_stdio)(
-        Server(HANDLERS, partial(_stand_still, channel), tunnel.tunnel.go_on)
-    )
+    server = Server(HANDLERS, partial(_quiesce, channel), tunnel.tunnel.resume)
+    if channel == "vsock":
+        _serve_vsock(server)
+    else:
+        _serve_stdio(server)
     loop.run_forever()

@@ -15,15 +15,15 @@ from guest_agent.settings import settings
 
 _RESERVE_BYTES = 12 << 20
 _FASTEST_BYTES_PER_S = 4 << 30
-_SETTLE_S = 0.3
+_AFTER_KILL_S = 0.3
 
 _timer: Timer | None = None
 _killed_tags: set[int | None] = set()
-_witnesses: "set[KillWitness]" = set()
+_open_checks: "set[OomCheck]" = set()
 
 
 def start_watching() -> None:
-    """Called when user code starts, so that a clone which only waits in the pool never wakes."""
+    """Starts checking free memory. Only user code starts this, so a clone in the pool never wakes."""
     global _timer
     _timer = _timer or loop.call_later(0.02, _check)
 
@@ -46,6 +46,7 @@ def _available_bytes() -> int:
 
 
 def usage() -> dict[str, int]:
+    """Returns the bytes of memory in use, and those of the page cache."""
     total, available, cached = (
         _counter("/proc/meminfo", name) << 10 for name in (b"MemTotal:", b"MemAvailable:", b"Cached:")
     )
@@ -63,7 +64,7 @@ def _resident_pages(pid: int) -> int:
 def _check() -> None:
     global _timer
     # Freed memory comes back with a delay; looking too soon would cost a second process its life.
-    wait_s = _SETTLE_S * settings.time_scale
+    wait_s = _AFTER_KILL_S * settings.time_scale
     try:
         spare = _available_bytes() - _RESERVE_BYTES
         if spare > 0:
@@ -75,18 +76,19 @@ def _check() -> None:
         _timer = loop.call_later(wait_s, _check)
 
 
-class KillWitness:
+class OomCheck:
     """Tells whether a piece of work lost a process for lack of memory."""
 
     def __init__(self, tag: int) -> None:
         self._tag = tag
         self._kernel_kills = _kernel_kills()
-        _witnesses.add(self)
+        _open_checks.add(self)
 
     def saw_kill(self, failed: bool) -> bool:
-        _witnesses.discard(self)
+        """Ends the check, and returns whether the work lost a process."""
+        _open_checks.discard(self)
         # The kernel does not say whom it killed, so its kills are laid to work that failed or ran alone.
-        suspect = failed or not _witnesses
+        suspect = failed or not _open_checks
         return self._tag in _killed_tags or (suspect and _kernel_kills() > self._kernel_kills)
 
 

@@ -1,7 +1,7 @@
-"""The guest's end of the tunnel to the gateway.
+"""Runs the guest's end of the tunnel to the gateway.
 
-The gateway comes in through it to reach a port. Under gVisor it is also the way out: whatever connects to
-the proxy's port is carried to the gateway, which does all the parsing.
+The gateway comes in through it to reach a port. Under gVisor it is also the way out: whatever connects to the
+proxy's port is carried to the gateway, which does all the parsing.
 """
 
 import errno
@@ -25,6 +25,8 @@ _LOOPBACK = ((socket.AF_INET, "127.0.0.1"), (socket.AF_INET6, "::1"))
 
 
 class _Tunnel:
+    """Carries streams between the guest's sockets and the gateway."""
+
     def __init__(self) -> None:
         self._channel: Channel | None = None
         self._has_fifos = self._suspended = False
@@ -51,26 +53,26 @@ class _Tunnel:
             stream.offer(0)
 
     def suspend(self) -> None:
-        """gVisor cannot save a machine that holds the FIFOs."""
+        """Closes the FIFOs, since gVisor cannot save a machine that holds them."""
         if self._has_fifos and self._channel and not self._suspended:
             self._suspended = True
-            self._channel.let_go()
+            self._channel.release_fds()
 
-    def go_on(self) -> None:
+    def resume(self) -> None:
         if self._suspended and (channel := self._channel):
             read_fd, write_fd = _open_fifos()
             self._suspended = False
-            channel.take_up(read_fd, write_fd)
+            channel.replace_fds(read_fd, write_fd)
             loop.add_reader(read_fd, lambda: self._read(channel))
 
-    def carry_out(self, connection: socket.socket) -> None:
+    def forward(self, connection: socket.socket) -> None:
         if len(self._streams.open) >= _MAX_STREAMS:
             streams.abort(connection)
             return
         connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         stream = self._streams.add(next(self._numbers), connection)
-        patience = loop.call_later(_GATEWAY_WAIT_S * settings.time_scale, stream.reset)
-        stream.on_accept = stream.on_reset = patience.cancel
+        timeout = loop.call_later(_GATEWAY_WAIT_S * settings.time_scale, stream.reset)
+        stream.on_accept = stream.on_reset = timeout.cancel
         # With no gateway there yet, these bytes make the host bring one. Its greeting repeats the offer.
         stream.offer(0)
 
@@ -115,11 +117,14 @@ class _Tunnel:
                 stream.reset(tell=False)
 
     def _dial(self, number: int, port: int, attempt: int = 0) -> None:
-        """A server that is bound to `localhost` may have either address."""
+        """Connects a stream to a port of the guest.
+
+        A server that is bound to `localhost` may have either address.
+        """
         dialling = self._dialling
         dialling.setdefault(number, [])
 
-        def settled() -> None:
+        def on_writable() -> None:
             loop.remove_writer(connection.fileno())
             finish(connection.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR))
 
@@ -142,7 +147,7 @@ class _Tunnel:
             self._streams.refuse(number)
             return
         if (error := connection.connect_ex((address, port))) == errno.EINPROGRESS:
-            loop.add_writer(connection.fileno(), settled)
+            loop.add_writer(connection.fileno(), on_writable)
         else:
             finish(error)
 
@@ -156,11 +161,12 @@ tunnel = _Tunnel()
 
 
 def offer_proxy() -> None:
+    """Listens on the proxy's port, and forwards each connection to the gateway."""
     listener = socket.create_server(("127.0.0.1", PROXY_PORT), backlog=1024)
     listener.setblocking(False)
 
     def accept() -> None:
         with suppress(OSError):
-            tunnel.carry_out(listener.accept()[0])
+            tunnel.forward(listener.accept()[0])
 
     loop.add_reader(listener.fileno(), accept)

@@ -1,4 +1,4 @@
-"""`vmpool doctor`: checks the host without changing it."""
+"""Checks the host without changing it, for `vmpool doctor`."""
 
 import os
 import shutil
@@ -11,8 +11,8 @@ from pathlib import Path
 
 from vmpool import __version__, paths
 from vmpool.admin import host_checks
+from vmpool.client import admin_calls
 from vmpool.client.blocking import Transport
-from vmpool.client.call import raw
 from vmpool.config import Config, PoolConfig, load_config
 from vmpool.errors import VmpoolError
 from vmpool.fronts.tls import load_tls
@@ -36,6 +36,8 @@ _REFRESH = "Run `vmpool setup --refresh`, or import a newer bundle."
 
 @dataclass(frozen=True)
 class Finding:
+    """Holds the outcome of one check, with its remedy."""
+
     check: str
     level: str
     """`ok`, `warning` or `error`."""
@@ -44,7 +46,10 @@ class Finding:
 
 
 def _problem(check: str, level: str, text: str) -> Finding:
-    """vmpool's errors give the cause in their first sentence, and the remedy after it."""
+    """Makes a finding of an error's text.
+
+    vmpool's errors give the cause in their first sentence, and the remedy after it.
+    """
     cause, _, remedy = text.partition(". ")
     return Finding(check, level, cause.rstrip(".") + ".", remedy)
 
@@ -57,6 +62,7 @@ def _attempt(check: str, describe: Callable[[], object], level: str = "error") -
 
 
 def examine(config_path: str | None) -> Iterator[Finding]:
+    """Yields a finding for each check of the host, the daemon and the configuration."""
     if problem := kvm_problem():
         yield Finding(
             "kvm", "warning", f"No Firecracker: {problem}.", "Use a host with working KVM, or gVisor."
@@ -148,13 +154,21 @@ def _examine_disk() -> Iterator[Finding]:
     ):
         existing = next(parent for parent in (Path(path), *Path(path).parents) if os.path.exists(parent))
         free = shutil.disk_usage(existing).free
-        level = "ok" if free > _LOW_DISK_BYTES else "warning" if free > _LOW_DISK_BYTES // 16 else "error"
+        if free > _LOW_DISK_BYTES:
+            level = "ok"
+        elif free > _LOW_DISK_BYTES // 16:
+            level = "warning"
+        else:
+            level = "error"
         remedy = "" if level == "ok" else f"Free some space, or move it with {variable}."
         yield Finding(check, level, f"{path} has {size(free)} free.", remedy)
 
 
 def _examine_programs() -> Iterator[Finding]:
-    """A host whose images came in a bundle runs without these, so a missing one is only a warning."""
+    """Checks for the programs that build images.
+
+    A missing one is only a warning, since a bundle can bring the images.
+    """
     for check, programs in (
         ("programs for built-in images", ("mmdebstrap", "mkfs.erofs")),
         ("programs for your own templates", ("skopeo", "umoci", "mkfs.erofs")),
@@ -189,7 +203,7 @@ def _describe_cgroups() -> str:
 def _examine_daemon() -> Iterator[Finding]:
     try:
         with closing(Transport(reconnect_s=0)) as transport:
-            state = transport.send(raw("status"))
+            state = transport.send(admin_calls.status())
     except VmpoolError as error:
         yield _problem("daemon", "warning", str(error))
         return

@@ -1,4 +1,4 @@
-"""The kinds of work that MCP users send, each in a fresh sandbox and in a fresh Python on the host."""
+"""Times the kinds of work that MCP users send, in a fresh sandbox and in a fresh Python on the host."""
 
 import sys
 from functools import partial
@@ -37,6 +37,7 @@ _TEMPLATES = ("python", "data")
 
 
 def payloads(harness: Harness) -> None:
+    """Times each payload on each template, and on the host if it has the libraries."""
     count, on_host = harness.size(10, 1), peers.has(harness, "pandas", "matplotlib")
 
     def sandbox_ms(code: str, printed: str, template: str) -> float:
@@ -49,9 +50,10 @@ def payloads(harness: Harness) -> None:
 
     with harness.daemon(ready=1, pools={name: {"template": name} for name in _TEMPLATES}) as daemon:
         for name, payload in list(_PAYLOADS.items())[: harness.size(None, 1)]:
-            places = {
+            measures = {
                 f"template `{template}`": partial(sandbox_ms, *payload, template) for template in _TEMPLATES
             }
-            places |= {"host": partial(host_ms, *payload)} if on_host else {}
+            if on_host:
+                measures["host"] = partial(host_ms, *payload)
             harness.progress.say(f"{name}:")
-            harness.results.payloads[name] = harness.sample_in_turn(count, places)
+            harness.results.payloads[name] = harness.sample_in_turn(count, measures)

@@ -1,4 +1,4 @@
-"""The results as Markdown, which also reads well on a terminal, and as JSON."""
+"""Formats the results as Markdown, which also reads well on a terminal, and as JSON."""
 
 import math
 from collections.abc import Iterable, Sequence
@@ -13,7 +13,11 @@ _MOST_STOLEN = 0.1
 
 
 def _number(value: float) -> str:
-    return f"{value:.0f}" if value >= 100 else f"{value:.1f}" if value >= 10 else f"{value:.2f}"
+    if value >= 100:
+        return f"{value:.0f}"
+    if value >= 10:
+        return f"{value:.1f}"
+    return f"{value:.2f}"
 
 
 def _spread(series: Series) -> str:
@@ -60,7 +64,7 @@ def _text_plot(curve: list[LoadStep]) -> str:
 
 
 def stolen_time(stat_before: str, stat_after: str) -> str:
-    """What a hypervisor gave to others, between two readings of /proc/stat."""
+    """Words how much CPU time a hypervisor gave to others, between two readings of /proc/stat."""
     before, after = (map(int, stat.split()[1:9]) for stat in (stat_before, stat_after))
     user, nice, system, _, _, irq, softirq, stolen = (b - a for a, b in zip(before, after, strict=True))
     share = stolen / max(1, user + nice + system + irq + softirq + stolen)
@@ -69,6 +73,7 @@ def stolen_time(stat_before: str, stat_after: str) -> str:
 
 
 def as_markdown(results: Results) -> str:
+    """Returns the report's text."""
     parts = ["\n".join(f"- {name}: {value}" for name, value in results.machine.items())]
     if results.figures:
         header = ("Measure", "n", "vmpool (p50 / p95 / p99)", "Baseline", "Goal", "Result")
@@ -83,10 +88,10 @@ def as_markdown(results: Results) -> str:
             _table(("Offered", "Served", "Refused", "p50 / p95 / p99"), rows),
         ]
     if results.payloads:
-        places = [series.name for series in next(iter(results.payloads.values()))]
+        columns = [series.name for series in next(iter(results.payloads.values()))]
         parts.append(
             _table(
-                ("Payload", *places), ([name, *map(_spread, row)] for name, row in results.payloads.items())
+                ("Payload", *columns), ([name, *map(_spread, row)] for name, row in results.payloads.items())
             )
         )
     parts += [f"Left out. {reason}" for reason in dict.fromkeys(results.skipped)]
@@ -94,6 +99,8 @@ def as_markdown(results: Results) -> str:
 
 
 def as_json(results: Results) -> dict[str, Any]:
+    """Returns the results with their percentiles, and each goal's score."""
+
     def with_percentiles(fields: list[tuple[str, Any]]) -> dict[str, Any]:
         record = dict(fields)
         if "samples" in record:

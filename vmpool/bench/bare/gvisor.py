@@ -1,4 +1,4 @@
-"""Plain runsc."""
+"""Runs plain runsc."""
 
 import fcntl
 import json
@@ -18,6 +18,8 @@ from vmpool.runtimes.interface import MachineSpec
 
 
 class BareGvisor:
+    """Implements `BareRuntime` with runsc's commands."""
+
     restore_name = "plain `runsc restore`"
 
     def __init__(self, config: Config, spec: MachineSpec, home: Path) -> None:
@@ -32,7 +34,9 @@ class BareGvisor:
 
     def save(self, guest: BareGuest, snapshot: Path, resume: bool) -> None:
         guest.quiesce()
-        options = ("--compression=none", f"--image-path={snapshot}", *["--leave-running"] * resume)
+        options = ["--compression=none", f"--image-path={snapshot}"]
+        if resume:
+            options.append("--leave-running")
         if self.command(guest, "checkpoint", *options, guest.id):
             raise HostError("The baseline's `runsc checkpoint` failed.")
 
@@ -43,6 +47,7 @@ class BareGvisor:
             self.command(guest, "checkpoint", "--compression=none", f"--image-path={snapshot}", guest.id)
 
     def command(self, guest: BareGuest, *arguments: str) -> int:
+        """Runs a runsc command on a guest's root, and returns its exit status."""
         return subprocess.run(self._argv(guest, *arguments), stdin=subprocess.DEVNULL).returncode
 
     def _argv(self, guest: BareGuest, *arguments: str) -> list[str]:
@@ -72,7 +77,7 @@ class BareGvisor:
                 namespaces.enter_private_mounts()
                 namespaces.mount_tmpfs(directory / bundle.OVERLAY, self._spec.disk_mib)
                 env = helpers.enter_directory(self._runsc)
-                return process.spawn(argv, stdio, guest.cgroup.entrances, env)
+                return process.spawn(argv, stdio, guest.cgroup.procs_files, env)
 
             if on_own_thread(spawn).wait():
                 raise HostError(f"The baseline's `runsc {arguments[0]}` failed.")

@@ -1,4 +1,4 @@
-"""The OpenAPI description of the control routes."""
+"""Builds the OpenAPI description of the control routes."""
 
 import re
 from functools import cache
@@ -26,6 +26,7 @@ _ERRORS = (
 
 @cache
 def document() -> Document:
+    """Returns the description, which is built once."""
     types = [shapes.Error, *(route.gives for route in ROUTES if route.gives)]
     types += [route.takes for route in ROUTES if route.takes and route.method != "GET"]
     found, definitions = TypeAdapter.json_schemas(
@@ -53,7 +54,7 @@ def _operation(route: Route, contents: dict[Any, Document]) -> Document:
     body = {"content": contents[route.gives]} if route.gives else {}
     responses = {str(status): {"description": HTTPStatus(status).phrase, **body} for status in route.statuses}
     operation: Document = {
-        "operationId": route.handler.__name__ + "_v1" * route.is_old,
+        "operationId": route.handler.__name__ + ("_v1" if route.is_old else ""),
         "description": route.handler.__doc__ or "",
         "deprecated": route.is_old,
         "parameters": [

@@ -1,4 +1,4 @@
-"""The control routes: which there are, and what to use in place of those that vmpool lacks."""
+"""Lists the control routes, and what to use in place of those that vmpool lacks."""
 
 import re
 from collections.abc import Awaitable, Callable
@@ -16,6 +16,8 @@ from vmpool.rpc import requests
 
 @dataclass(frozen=True)
 class Route:
+    """Describes a control route, both to serve it and for OpenAPI."""
+
     method: str
     path: str
     handler: Callable[..., Awaitable[control.Answer]]
@@ -75,10 +77,12 @@ _OURS = re.compile(
 
 
 def is_control(path: str) -> bool:
+    """Tells whether a path is of E2B's control plane, served or not."""
     return bool(_OURS.fullmatch(path))
 
 
 async def answer(exchange: Exchange) -> None:
+    """Finds a request's route, parses its input, and sends its handler's answer."""
     route, names = _find(exchange.method, exchange.path)
     body = await exchange.body()
     given = None
@@ -91,9 +95,10 @@ async def answer(exchange: Exchange) -> None:
 
 def _find(method: str, path: str) -> tuple[Route, tuple[str, ...]]:
     # These two would pass for the name of a sandbox and of a snapshot.
-    for route in ROUTES if path not in ("/sandboxes/metrics", "/templates/tags") else ():
-        if route.method == method and (match := route.pattern.fullmatch(path)):
-            return route, match.groups()
+    if path not in ("/sandboxes/metrics", "/templates/tags"):
+        for route in ROUTES:
+            if route.method == method and (match := route.pattern.fullmatch(path)):
+                return route, match.groups()
     for pattern, words in _LACKING.items():
         if re.fullmatch(pattern, path):
             raise unsupported(*words)

@@ -1,4 +1,4 @@
-"""MCP over streamable HTTP, inside the daemon."""
+"""Serves MCP over streamable HTTP, inside the daemon."""
 
 import asyncio
 import hashlib
@@ -28,11 +28,14 @@ from vmpool.service.caller import Caller
 T = TypeVar("T")
 
 _NO_REPLY_S = 0.01
-_let_in = ContextVar[Caller]("caller")
+_authenticated = ContextVar[Caller]("caller")
 
 
 class _AfterReply:
-    """The SDK takes several turns of the loop to send a reply, so the next turn would be too soon."""
+    """Defers work until a reply has been sent.
+
+    The SDK takes several turns of the loop to send a reply, so the next turn would be too soon.
+    """
 
     def __init__(self) -> None:
         self._waiting: deque[Callable[[], object]] = deque()
@@ -56,7 +59,7 @@ class _HttpBackend:
         self.after_reply = _AfterReply()
 
     async def verify_token(self, token: str) -> AccessToken | None:
-        caller = _let_in.get()
+        caller = _authenticated.get()
         # A session belongs to this name. A JWT is renewed while its session lasts.
         owner = caller.tenant if "." in token else hashlib.sha256(token.encode()).hexdigest()
         return AccessToken(token=token, client_id=owner, scopes=[], claims={"caller": caller})
@@ -95,7 +98,10 @@ def _caller() -> Caller:
 
 @asynccontextmanager
 async def mcp_app(api: Api) -> AsyncIterator[ASGIApp]:
-    """The listener's gate has checked the token, the Host and the Origin before this sees a request."""
+    """Yields the MCP app.
+
+    The listener's gate has checked the token, the Host and the Origin before this sees a request.
+    """
     backend = _HttpBackend(api)
     auth = AuthSettings.model_validate({"issuer_url": "http://localhost", "resource_server_url": None})
     tools = ToolServer(backend, token_verifier=backend, auth=auth)
@@ -105,13 +111,13 @@ async def mcp_app(api: Api) -> AsyncIterator[ASGIApp]:
     )
 
     async def serve(scope: Scope, receive: Receive, send: Send) -> None:
-        async def send_then_tidy(message: Message) -> None:
+        async def send_then_run_deferred(message: Message) -> None:
             await send(message)
             if message["type"] == "http.response.body":
                 backend.after_reply.run()
 
-        _let_in.set(caller_of(HTTPConnection(scope)))
-        await app(scope, receive, send_then_tidy)
+        _authenticated.set(caller_of(HTTPConnection(scope)))
+        await app(scope, receive, send_then_run_deferred)
 
     try:
         async with tools.session_manager.run():

@@ -34,7 +34,10 @@ _SETPCAP = 1 << 8
 
 
 def _require_setpcap() -> None:
-    """Without it runsc starts all the same, and its file server keeps the daemon's capabilities."""
+    """Raises if root lacks CAP_SETPCAP.
+
+    Without it runsc starts all the same, and its file server keeps the daemon's capabilities.
+    """
     held = Path("/proc/self/status").read_text().partition("CapEff:")[2].split()[0]
     if os.geteuid() == 0 and not int(held, 16) & _SETPCAP:
         raise HostError("runsc cannot drop its privileges without CAP_SETPCAP. Grant that to the daemon.")
@@ -203,9 +206,8 @@ class Gvisor:
         await in_thread(lay_out)
         options = (f"--bundle={directory}", f"--pid-file={directory / 'pid'}")
         async with tracing.session(machine, at_creation=True) if machine.observed else nullcontext() as file:
-            argv = self._command(
-                machine, *([f"--pod-init-config={file}"] if file else []), *command, *options
-            )
+            trace_flags = [f"--pod-init-config={file}"] if file else []
+            argv = self._command(machine, *trace_flags, *command, *options)
             if self._unshare:
                 mount = ["/bin/sh", "-c", _MOUNT_AND_RUN, "sh", str(overlay_dir), str(spec.disk_mib)]
                 argv[len(self._unshare) : len(self._unshare)] = mount
