@@ -9,7 +9,6 @@ import pytest
 
 from guest_agent import protocol
 from vmpool import deadlines
-from vmpool.runtimes.selection import RUNTIMES
 
 pytestmark = pytest.mark.lab
 
@@ -67,7 +66,7 @@ async def test_a_handshake_recovers_from_a_half_sent_frame(make_daemon):
     async with fresh_guest(make_daemon) as guest:
         for length in (2, 40, -3):
             await guest.link.quiesce()
-            channel = await RUNTIMES[guest.runtime].dial(guest.machine)
+            channel = await guest.runtime.dial(guest.machine)
             start = [protocol.START, "torn", "file.make_directory", {"path": b"torn"}, 0]
             greeting = protocol.greeting(b"oldepoch", [protocol.HELLO, protocol.VERSIONS])
             os.write(channel.write_fd, greeting + protocol.frame(b"oldepoch", start)[:length])
