@@ -19,17 +19,30 @@ from vmpool.service.store import Store
 @pytest.mark.lab
 @pytest.mark.slow
 async def test_a_claim_and_its_cell_call_no_runtime_and_start_no_process_or_thread(make_daemon, monkeypatch):
+    used = []
+
+    def spy_on(owner, name):
+        real = getattr(owner, name)
+
+        def spy(*arguments, **options):
+            used.append(name)
+            return real(*arguments, **options)
+
+        monkeypatch.setattr(owner, name, spy)
+
     async with service_of(make_daemon()) as service:
         await settle(service)
-        used = []
+        spy_on(api, "send_all")
+        spy_on(process, "spawn")
+        spy_on(threading.Thread, "start")
         with monkeypatch.context() as patch:
             # The refill that follows is not part of the claim.
             patch.setattr(BurstGate, "due_in_s", lambda _: 0.01)
-            for owner, name in ((api, "send_all"), (process, "spawn"), (threading.Thread, "start")):
-                patch.setattr(owner, name, lambda *_, name=name: used.append(name))
             created = await call(service, "create")
             cell = await call(service, "run_code", sandbox=created["id"], code="6 * 7")
         assert (cell["value"], used) == ("42", [])
+        await settle(service)
+        assert "spawn" in used, "The refill starts a process, so the spies must see one."
 
 
 @pytest.mark.slow
@@ -61,7 +74,7 @@ def test_the_data_template_has_its_libraries_loaded_and_freshly_seeded(make_daem
 
 @pytest.mark.gvisor
 @pytest.mark.slow
-def test_a_runtime_that_spins_is_halted_only_while_no_user_work_runs(make_daemon):
+def test_a_runtime_that_spins_is_suspended_only_while_no_user_work_runs(make_daemon):
     def suspended(record):
         return Path(f"/proc/{record['pid']}/stat").read_text().rpartition(")")[2].split()[0] == "T"
 
@@ -78,13 +91,16 @@ def test_a_runtime_that_spins_is_halted_only_while_no_user_work_runs(make_daemon
         idle.run_code("kept = 42")
         for box, (language, code) in zip(busy, work, strict=True):
             value_of(box, code, language)
+        spins = idle_record["spins"]
+        never_suspended = records if spins else [idle_record, *records]
         # Long enough for the daemon to have looked at each of them twice.
         for _ in range(55):
-            assert not any(map(suspended, records))
+            assert not any(map(suspended, never_suspended))
             time.sleep(0.1)
-        wait_until(lambda: suspended(idle_record) == idle_record["spins"])
-        assert value_of(idle, "kept") == "42"
-        wait_until(lambda: suspended(idle_record) == idle_record["spins"])
+        for _ in range(2):
+            assert value_of(idle, "kept") == "42"
+            if spins:
+                wait_until(lambda: suspended(idle_record))
         daemon.crash()
         daemon.start()
         assert value_of(idle, "kept") == "42"

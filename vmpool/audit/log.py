@@ -104,7 +104,7 @@ class AuditLog:
         self._lost, self.problem = 0, None
         return True
 
-    async def keep_up(self) -> None:
+    async def run_maintenance(self) -> None:
         """Syncs, signs, rotates and expires the log, until it is closed."""
         while self.enabled:
             await asyncio.sleep(min(_MAINTENANCE_S, self._config.now.audit.checkpoint_every_s))

@@ -141,7 +141,7 @@ class Service:
         """Starts the background work. This comes just before callers are let in."""
         table = self.local.sandboxes
         self._upkeep.start(recovery.wait_for_callers(self.manager, [box for box in table if box.in_use]))
-        self._upkeep.start(self.local.audit.keep_up())
+        self._upkeep.start(self.local.audit.run_maintenance())
         self._upkeep.start(eviction.watch_memory(self.manager, table, self.admission))
         self._upkeep.start(_every(_TIDY_EVERY_S, self._tidy_and_flush))
         self._upkeep.start(_every(_FOLLOW_FILES_EVERY_S, self.pools.follow_files))

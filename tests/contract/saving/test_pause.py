@@ -122,22 +122,21 @@ def test_a_daemon_that_dies_in_mid_pause_leaves_the_sandbox_running_or_paused(ma
         "sealed": lambda: any(daemon.home.glob("saved/*/manifest*")),
         "published": lambda: any(daemon.home.glob("saved/sandbox-*")),
     }
+    may_be_paused = {"saving": {False}, "sealed": {False, True}, "published": {True}}
     with daemon.client(reconnect_s=0) as client, ThreadPoolExecutor() as threads:
-        box, outcomes = client.create(), []
+        box = client.create()
         furnish(box)
-        for moment in moments.values() if SCALE == 1 else [moments["saving"]]:
+        for name in moments if SCALE == 1 else ["saving"]:
             pausing = threads.submit(box.pause)
-            while not (moment() or pausing.done()):
+            while not (moments[name]() or pausing.done()):
                 time.sleep(0.0005 * SCALE)
             daemon.crash()
             assert isinstance(pausing.exception(), DaemonUnavailable | None)
             daemon.start()
-            outcomes.append(client.get(box.id).paused)
+            assert client.get(box.id).paused in may_be_paused[name]
             assert has_its_state(box)
             assert len(client.list()) == 1
             wait_until(lambda: not any(daemon.home.glob("saved/*")))
-    assert outcomes[0] is False
-    assert SCALE > 1 or outcomes[-1] is True
 
 
 def test_a_paused_sandbox_outlives_a_stop_and_the_loss_of_all_that_it_was_made_from(
