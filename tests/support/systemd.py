@@ -131,7 +131,9 @@ class Container:
         return Path(f"/proc/{self.pid}/root{inside}")
 
     def machine_groups(self):
-        return [path for group in self._groups for path in group.glob("**/vmpool-????????????????")]
+        # Unlike a recursive glob, os.walk passes over a group that systemd removes meanwhile.
+        found = [Path(directory) for group in self._groups for directory, _, _ in os.walk(group)]
+        return [path for path in found if path.match("vmpool-????????????????")]
 
     def close(self):
         if self.pid:
