@@ -36,9 +36,10 @@ def crash_after(box, strike):
 @pytest.mark.firecracker
 def test_a_guest_kernels_panic_is_quoted(daemon, client):
     box = client.create(pool="sudo")
-    box.write_file("wreck.py", WRECK_THE_AGENT)
+    box.write_file("/tmp/wreck.py", WRECK_THE_AGENT)
     with pytest.raises(SandboxGone) as gone:
-        box.run_command("python3 wreck.py; sleep 600", user="root")
+        # The agent sleeps, and meets its wrecked stack only when there is output to pass on.
+        box.run_command("python3 /tmp/wreck.py && echo wrecked && sleep 600", user="root")
     said = "exited with status 0 (the guest's kernel panicked or rebooted), and printed: Kernel panic - not"
     assert said in str(gone.value)
     assert f"WARNING Sandbox {box.id} ended: its machine {said}" in daemon.log()

@@ -178,7 +178,7 @@ def test_without_root_the_remedy_is_sudo(tmp_path, command):
 def test_firecracker_without_kvm_is_refused_and_never_falls_back(make_daemon):
     daemon = make_daemon({"default": {"runtime": "firecracker"}})
     line = only_line(in_private_mounts(daemon, "mount -t tmpfs none /dev && touch /dev/null", "serve"))
-    assert "this host has no /dev/kvm. Use a host with working KVM, or set runtime" in line
+    assert "this host has no /dev/kvm. Use another host, or set runtime" in line
 
 
 @pytest.mark.parametrize(
