@@ -161,7 +161,6 @@ async def test_a_long_call_sends_progress(daemon, box, make_token):
         )
 
 
-@pytest.mark.lab
 @pytest.mark.slow
 def test_every_line_on_the_stdout_of_the_stdio_server_is_a_protocol_message(make_daemon):
     daemon = make_daemon({"default": {"min_ready": 0, "max_ready": 0}})
@@ -199,7 +198,6 @@ def test_every_line_on_the_stdout_of_the_stdio_server_is_a_protocol_message(make
     assert (server.returncode, daemon.machines()) == (0, set())
 
 
-@pytest.mark.lab
 async def test_schemas_are_strict_their_examples_work_and_a_wrong_type_is_named(daemon):
     async with over_stdio(daemon) as mcp:
         tools = {tool.name: tool for tool in (await mcp.list_tools()).tools}

@@ -203,7 +203,6 @@ def test_the_usual_programs_need_no_settings(box, world):
     }
 
 
-@pytest.mark.lab
 @pytest.mark.slow
 def test_pip_installs_from_an_allowed_index(client, world):
     with client.create("public", allow=["index.test"]) as box:

@@ -131,7 +131,6 @@ def test_pages_have_an_origin_each_and_never_see_an_api_token(online, client, bo
     assert get(online, f"{url}/moved").headers["Location"] == f"{urlsplit(url).path}/there"
 
 
-@pytest.mark.lab
 def test_vite_serves_its_page_and_its_websocket(online, client):
     with client.create("closed") as box:
         with (VITE.require() / "vite.tar").open("rb") as archive:
