@@ -1,6 +1,9 @@
 """Holds the daemon's counters and histograms. docs/operations.md lists them, with the gauges."""
 
+from collections.abc import Mapping
+
 from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector, disable_created_metrics
+from prometheus_client.core import GaugeMetricFamily
 
 disable_created_metrics()  # type: ignore[no-untyped-call]
 REGISTRY = CollectorRegistry()
@@ -43,3 +46,11 @@ def tenant_label(tenant: str) -> str:
     if len(_named_tenants) < _MAX_TENANTS:
         _named_tenants.add(tenant)
     return tenant if tenant in _named_tenants else "(others)"
+
+
+def gauge(name: str, meaning: str, label: str, values: Mapping[str, float]) -> GaugeMetricFamily:
+    """Returns a gauge with one label, for a collector that reads its values when it is asked."""
+    family = GaugeMetricFamily(f"vmpool_{name}", meaning, labels=[label])
+    for key, value in values.items():
+        family.add_metric([key], value)
+    return family

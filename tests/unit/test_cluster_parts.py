@@ -102,7 +102,7 @@ def test_files_and_trees_arrive_whole_with_their_holes(tmp_path_factory, marks, 
     (here / "tree").mkdir()
     (here / "tree/link").symlink_to("/nowhere")
     for name, packed in chunks.pack([here / "disk", here / "tree"], here, SECRET, sources).items():
-        chunks.begin(there / name, packed)
+        (there / name).touch()
         for offset, piece in packed["pieces"]:
             chunks.write_piece(there / name, offset, chunks.read_piece(*sources[piece]))
         chunks.finish(there / name, packed)

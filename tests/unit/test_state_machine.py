@@ -138,6 +138,9 @@ class Life(RuleBasedStateMachine):
     def fork(self, sandbox, count, turns):
         def note(children):
             self.given.update(child["id"] for child in children)
+            # A copy gets its parent's time-out, which may have just been set to nothing.
+            if sandbox.lease.deadline and not sandbox.lease.term_s:
+                self.may_end.update(child["id"] for child in children)
             if parent in self.values:
                 self.values |= {child["id"]: self.values[parent] for child in children}
 
@@ -203,7 +206,7 @@ class Life(RuleBasedStateMachine):
     def everything_adds_up_at_rest(self):
         self.step(self.let_the_runtime_go, None)
         self.loop.run_until_complete(self.host.until(self.is_at_rest))
-        admission, resident = self.host.service.admission, self.host.sandboxes.resident.values()
+        admission, resident = self.host.service.local.admission, self.host.sandboxes.resident.values()
         pools = self.host.service.pools.status()
         assert admission.total.memory_mib == sum(sandbox.lease.memory_mib for sandbox in resident)
         assert sum(held.sandboxes for held in admission.by_tenant.values()) == admission.total.sandboxes
@@ -227,11 +230,11 @@ class Life(RuleBasedStateMachine):
         service = self.host.service
         is_changing = service.manager.tasks or any(sandbox.lock.locked() for sandbox in self.host.sandboxes)
         is_filled = all(pool["settled"] for pool in service.pools.status().values())
-        return is_filled and not (is_changing or service.admission.arriving)
+        return is_filled and not (is_changing or service.local.admission.arriving)
 
     @invariant()
     def no_limit_is_passed(self):
-        admission = self.host.service.admission
+        admission = self.host.service.local.admission
         leases = [sandbox.lease for sandbox in self.host.sandboxes.resident.values()]
         assert len(leases) + admission.arriving == admission.total.sandboxes <= MAX_SANDBOXES
         assert sum(lease.memory_mib for lease in leases) <= BUDGET_MIB
@@ -273,7 +276,7 @@ class Life(RuleBasedStateMachine):
             self.loop.close()
         expected = VmpoolError | asyncio.CancelledError | None
         assert [outcome for outcome in outcomes if not isinstance(outcome, expected)] == []
-        admission = self.host.service.admission
+        admission = self.host.service.local.admission
         assert (admission.total, admission.by_tenant) == (Resources(), {})
 
     async def check_value(self, box, value):

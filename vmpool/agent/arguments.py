@@ -1,11 +1,13 @@
 """Types the arguments of the agent's operations that run users' code."""
 
-from typing import TypedDict
+from typing import Literal, TypedDict
 
 
 class Work(TypedDict, total=False):
     """Describes a cell or a command. Its source leads the operation's input."""
 
+    kind: Literal["cell", "command"]
+    """Only a job has it. Otherwise it is the operation's name."""
     timeout_s: float
     source_bytes: int
     env: dict[str, str]

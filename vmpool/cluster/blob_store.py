@@ -1,9 +1,7 @@
 """Stores encrypted pieces of files in NATS's object store."""
 
-import shutil
-import tempfile
-from collections.abc import AsyncIterator, Callable, Iterable
-from contextlib import asynccontextmanager, suppress
+from collections.abc import Callable, Iterable
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
@@ -29,26 +27,11 @@ class Incomplete(HostError):
 class BlobStore:
     """Sends and receives files as pieces that are named for their content, so that each is stored once."""
 
-    def __init__(self, nats: NatsConnection, state_dir: Path) -> None:
+    def __init__(self, nats: NatsConnection) -> None:
         self.users: list[Callable[[], Iterable[str] | None]] = []
         """Each gives the pieces that it needs, or None if it cannot tell."""
         self._nats = nats
-        self._scratch = state_dir / "parcels"
         nats.on_connect.append(self._open)
-
-    def clear_scratch(self) -> None:
-        """Deletes what an earlier daemon left half transferred. Blocks."""
-        shutil.rmtree(self._scratch, ignore_errors=True)
-        self._scratch.mkdir(0o700)
-
-    @asynccontextmanager
-    async def scratch(self) -> AsyncIterator[Path]:
-        """Gives a temporary directory in the state directory."""
-        directory = Path(tempfile.mkdtemp(dir=self._scratch))
-        try:
-            yield directory
-        finally:
-            await in_thread(partial(shutil.rmtree, directory, ignore_errors=True))
 
     async def pack(self, paths: Iterable[Path], scratch: Path, sources: Sources) -> Listing:
         """Lists files as pieces, and adds to `sources` where each can be read."""
@@ -77,7 +60,7 @@ class BlobStore:
         """
         is_whole = True
         for file_name, packed in listing.items():
-            chunks.begin(file := directory / file_name, packed)
+            (file := directory / file_name).touch(exist_ok=False)
             for offset, name in packed["pieces"]:
                 try:
                     await in_thread(partial(self._unseal, name, await self._get(name), file, offset))

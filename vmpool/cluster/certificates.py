@@ -21,16 +21,14 @@ _PEM = serialization.Encoding.PEM
 
 
 def server_name(tag: str) -> str:
-    """So that a call never reaches a node that has merely taken over an address."""
+    """Returns a node's name in TLS, so that a call never reaches a node that took over its address."""
     return f"n{tag}.vmpool.invalid"
 
 
 def contexts(secret: Secret, tag: str) -> tuple[ssl.SSLContext, ssl.SSLContext]:
-    """For listening, and for dialling."""
-    signer, key = (
-        Ed25519PrivateKey.from_private_bytes(secret.derive("authority")),
-        Ed25519PrivateKey.generate(),
-    )
+    """Returns the TLS contexts for listening and for dialling."""
+    signer = Ed25519PrivateKey.from_private_bytes(secret.derive("authority"))
+    key = Ed25519PrivateKey.generate()
     authority = _certificate(_AUTHORITY, signer, x509.BasicConstraints(ca=True, path_length=0), signer)
     own = _certificate(tag, key, x509.SubjectAlternativeName([x509.DNSName(server_name(tag))]), signer)
     private = key.private_bytes(_PEM, serialization.PrivateFormat.PKCS8, serialization.NoEncryption())

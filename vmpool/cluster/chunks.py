@@ -74,14 +74,9 @@ def write_piece(file: Path, offset: int, data: bytes) -> None:
                 opened.write(block)
 
 
-def begin(file: Path, packed: Packed) -> None:
-    """Makes an empty file of the right size."""
-    with file.open("xb") as opened:
-        opened.truncate(packed["size"])
-
-
 def finish(file: Path, packed: Packed) -> None:
-    """Sets a whole file's mode, and unpacks it if it stands for a directory."""
+    """Sets a whole file's size and mode, and unpacks it if it stands for a directory."""
+    os.truncate(file, packed["size"])
     file.chmod(packed["mode"])
     if packed["is_tree"]:
         with tarfile.open(file) as archive:

@@ -1,12 +1,11 @@
 """Asks several nodes at once."""
 
 import asyncio
-from collections import defaultdict
+from collections import ChainMap, defaultdict
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from typing import Any
 
-from vmpool import ids
 from vmpool.cluster.forwarder import Forwarder, caller_from_wire, own_context
 from vmpool.cluster.members import SILENT_S, Member, Members
 from vmpool.errors import AtCapacity, SandboxGone, VmpoolError
@@ -28,51 +27,41 @@ class FanOut:
 
     async def ask_all(self, context: Context, name: str, parameters: Any) -> dict[Member, Any]:
         """Returns the answer of every other node, but for those that are gone."""
-        answers: dict[Member, Any] = {}
 
-        async def ask(member: Member) -> None:
+        async def ask(member: Member) -> Any:
             try:
-                answers[member] = await self._forwarder.forward(member, context, name, parameters)
+                return await self._forwarder.forward(member, context, name, parameters)
             except SandboxGone as error:
                 if error.reason != "node_lost":
                     raise
 
         await self._members.table.catch_up()
-        await self._for_each(ask)
-        return answers
+        return await self._answers(ask)
 
     async def ask_reachable(self, context: Context, name: str, parameters: Any) -> dict[Member, Any]:
         """Returns the answers that come within a few seconds."""
-        answers: dict[Member, Any] = {}
 
-        async def ask(member: Member) -> None:
+        async def ask(member: Member) -> Any:
             with suppress(TimeoutError, VmpoolError):
                 async with asyncio.timeout(SILENT_S):
-                    answers[member] = await self._forwarder.forward(member, context, name, parameters, False)
+                    return await self._forwarder.forward(member, context, name, parameters, patient=False)
 
-        await self._for_each(ask)
-        return answers
+        return await self._answers(ask)
 
     async def ask_owners(
         self, context: Context, name: str, request: Quarantine, here: RunHere
     ) -> dict[str, Any]:
         """Gives each node the part of a request that names its sandboxes, and joins the answers."""
-        parameters = request.model_dump(exclude_unset=True)
         if not request.sandboxes:
-            outcome: dict[str, Any] = await here(request)
-            for part in (await self.ask_all(context, name, parameters)).values():
-                outcome |= part
-            return outcome
-        by_node, outcome = defaultdict(list), {}
+            parts = [await here(request), *(await self.ask_all(context, name, request.given)).values()]
+            return dict(ChainMap(*parts))
+        by_node, outcome = defaultdict(list), dict[str, Any]()
         for sandbox_id in request.sandboxes:
-            by_node[await self._members.find(ids.tag_in_id(sandbox_id))].append(sandbox_id)
+            by_node[await self._members.owner_of(sandbox_id)].append(sandbox_id)
         for member, own in by_node.items():
-            if member:
-                outcome |= await self._forwarder.forward(
-                    member, context, name, parameters | {"sandboxes": own}
-                )
-            else:
-                outcome |= await here(request.model_copy(update={"sandboxes": own}))
+            part = request.model_copy(update={"sandboxes": own})
+            asking = self._forwarder.forward(member, context, name, part.given) if member else here(part)
+            outcome |= await asking
         return outcome
 
     async def find_maker(self, context: Context) -> Member | None:
@@ -82,22 +71,23 @@ class FanOut:
 
     async def find_key(self, sandbox_id: str | None, credential: Credential) -> Caller | None:
         """Finds a key's holder. A signed URL may not name its sandbox, and those searches are bounded."""
-        question, context = {"sandbox": sandbox_id, "proof": credential}, own_context()
+        question = {"sandbox": sandbox_id, "proof": credential}
         if sandbox_id is not None:
-            owner = await self._members.find(ids.tag_in_id(sandbox_id))
-            found = (
-                [await self._forwarder.forward(owner, context, "node.find_key", question)] if owner else []
-            )
+            owner = await self._members.owner_of(sandbox_id)
+            found = owner and await self._forwarder.ask(owner, "node.find_key", question, patient=True)
         elif self._searches.take():
-            found = list((await self.ask_reachable(context, "node.find_key", question)).values())
+            answers = await self.ask_reachable(own_context(), "node.find_key", question)
+            found = next(iter(answers.values()), None)
         else:
             raise AtCapacity("Too many signed URLs are being checked. Try again.", 1, "rate")
-        return next(map(caller_from_wire, filter(None, found)), None)
+        return caller_from_wire(found) if found else None
 
-    async def _for_each(self, ask: Callable[[Member], Awaitable[None]]) -> None:
-        asking = [asyncio.ensure_future(ask(member)) for member in self._members if not member.is_gone]
+    async def _answers(self, ask: Callable[[Member], Awaitable[Any]]) -> dict[Member, Any]:
+        """Asks every node that is not gone, and leaves out the answers that are None."""
+        asking = {member: asyncio.ensure_future(ask(member)) for member in self._members.present()}
         try:
-            await asyncio.gather(*asking)
+            await asyncio.gather(*asking.values())
         finally:
-            for task in asking:
+            for task in asking.values():
                 task.cancel()
+        return {member: task.result() for member, task in asking.items() if task.result() is not None}

@@ -82,9 +82,8 @@ class _Call:
         try:
             return wire.frame([wire.VERSION, self._name, self._parameters, None, uploads, about])
         except (OverflowError, TypeError, ValueError) as error:
-            raise BadRequest(
-                f"Bad request: it holds a value that cannot be sent ({type(error).__name__})."
-            ) from None
+            problem = f"it holds a value that cannot be sent ({type(error).__name__})"
+            raise BadRequest(f"Bad request: {problem}.") from None
 
     async def _reply(self, link: Link) -> list[Any]:
         while (message := await link.read())[0] not in (wire.RESULT, wire.ERROR):
@@ -173,10 +172,9 @@ class Forwarder:
                 if not call.has_uploaded:
                     self._links.give_back(link)
                     link = None
-                # After a break, this error would wrongly say that nothing ran.
-                if not (
-                    isinstance(error, AtCapacity) and (breaks or (patient and error.reason == "restarting"))
-                ):
+                # After a break, AtCapacity would wrongly say that nothing ran.
+                is_restarting = isinstance(error, AtCapacity) and error.reason == "restarting"
+                if not (isinstance(error, AtCapacity) and breaks) and not (patient and is_restarting):
                     raise error
             except ConnectionLost:
                 if link:

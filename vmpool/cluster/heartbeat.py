@@ -1,13 +1,17 @@
 """Publishes this node's report: soon after each change, and in any case as a heartbeat."""
 
 import asyncio
+import platform
 import time
 from contextlib import suppress
 
 from vmpool.cluster.members import BEAT_S, Members
 from vmpool.cluster.nats_connection import NatsConnection, NatsUnavailable
-from vmpool.cluster.reports import Report, report_of
+from vmpool.cluster.reports import PoolReport, Report, cpu_mark
 from vmpool.config import split_address
+from vmpool.host.cpu import cpu_identity
+from vmpool.service.admission import Resources
+from vmpool.service.quotas import TenantUsage
 from vmpool.service.service import Service
 
 _SOONEST_S = 0.1
@@ -27,6 +31,7 @@ class Heartbeat:
         self._members = members
         self._tag = service.local.store.tag
         self._port = port
+        self._cpu = cpu_mark(cpu_identity())
         self._lock = asyncio.Lock()
         self._sent: Report | None = None
         self._sent_at = 0.0
@@ -36,8 +41,21 @@ class Heartbeat:
 
     def report(self) -> Report:
         """Returns this node's report as it is now."""
-        return report_of(
-            self._service, self._nats.config.node, self._address(), self.phase or self._service.state
+        service, admission = self._service, self._service.local.admission
+        paused_bytes, tenants = service.local.saved.paused_bytes, {}
+        for tenant in {*admission.by_tenant, *paused_bytes}:
+            held = admission.by_tenant.get(tenant, Resources())
+            tenants[tenant] = TenantUsage(held.sandboxes, held.memory_mib, paused_bytes[tenant])
+        return Report(
+            tag=self._tag,
+            name=self._nats.config.node,
+            address=self._address(),
+            time=time.time(),
+            state=self.phase or service.state,
+            cpu=self._cpu,
+            machine=platform.machine(),
+            pools={name: self._pool_report(name) for name in service.pools},
+            tenants=tenants,
         )
 
     async def announce(self, phase: str | None) -> None:
@@ -63,6 +81,17 @@ class Heartbeat:
                     await self._publish_quotas(now)
                     await self._members.table.put(f"report.{self._tag}", report.model_dump())
                     self._sent, self._sent_at = report, now
+
+    def _pool_report(self, name: str) -> PoolReport:
+        pool, source = self._service.pools[name], self._service.pools.sources[name]
+        has_room = self._service.local.admission.has_room_for(Resources.of(source.restorer.origin))
+        return PoolReport(
+            ready=pool.ready_count,
+            waiting=pool.waiting_count,
+            has_room=has_room and not pool.is_failing,
+            runtime=source.restorer.origin.runtime,
+            snapshot=source.saved.directory.name if source.saved else None,
+        )
 
     async def _publish_quotas(self, now: float) -> None:
         config = self._service.config.now

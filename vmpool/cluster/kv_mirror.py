@@ -5,6 +5,7 @@ import json
 import logging
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import dataclass
 from typing import Any
 
 from nats.js import JetStreamContext
@@ -22,39 +23,34 @@ log = logging.getLogger(__name__)
 _CATCH_UP_S = 1.5 * deadlines.SCALE
 
 
+@dataclass
 class KvMirror:
     """Keeps a copy of a bucket, or only passes its records on. It loads anew with each connection."""
 
-    def __init__(
-        self,
-        nats: NatsConnection,
-        kind: str,
-        ttl_s: float | None = None,
-        mirrored: bool = True,
-        on_load: Callable[[], object] = lambda: None,
-        on_record: Callable[[str, Any], object] = lambda *_: None,
-    ) -> None:
-        """`on_load` is called before every record comes again, and `on_record` with each key and value."""
-        self._on_load = on_load
-        self._on_record = on_record
+    nats: NatsConnection
+    kind: str
+    ttl_s: float | None = None
+    mirrored: bool = True
+    on_load: Callable[[], object] = lambda: None
+    """Is called before every record comes again."""
+    on_record: Callable[[str, Any], object] = lambda *_: None
+    """Is called with each key and value."""
+
+    def __post_init__(self) -> None:
         self.records: dict[str, Any] = {}
         """If it is `mirrored`. They stay while NATS is away."""
         self.has_unreadable = False
         """Whether it holds a record that this node cannot open."""
-        self._nats = nats
-        self._kind = kind
-        self._ttl_s = ttl_s
-        self._mirrored = mirrored
         self._revisions: dict[str, int] = {}
         self._seen = 0
         self._progress = asyncio.Event()
         self._round = asyncio.Lock()
         self._rounds = self._last_whole_round = 0
-        nats.on_connect.append(self._open)
+        self.nats.on_connect.append(self._open)
 
     async def put(self, key: str, value: object) -> None:
         """Writes a record."""
-        async with self._nats.request():
+        async with self.nats.request():
             await self._bucket.put(key, self._seal(key, value))
 
     async def swap(self, key: str, value: object) -> bool:
@@ -62,7 +58,7 @@ class KvMirror:
 
         `records` is current afterwards.
         """
-        async with self._nats.request():
+        async with self.nats.request():
             try:
                 await self._bucket.update(key, self._seal(key, value), self._revisions.get(key))
                 won = True
@@ -71,15 +67,21 @@ class KvMirror:
         await self._catch_up()
         return won
 
+    async def try_to_amend(self, key: str, record: dict[str, Any], **fields: object) -> None:
+        """Changes some fields of a record, unless it has been replaced or NATS is away."""
+        with suppress(NatsUnavailable):
+            if self.records.get(key) == record:
+                await self.swap(key, record | fields)
+
     async def delete(self, key: str) -> None:
         """Deletes a record unless it has changed unseen."""
         with suppress(NatsUnavailable):
-            async with self._nats.request():
+            async with self.nats.request():
                 await self._bucket.delete(key, self._revisions.get(key))
 
     async def catch_up(self) -> None:
         """Returns once all that was written so far has come, or NATS is found to be away."""
-        if self._nats.up_since:
+        if self.nats.up_since:
             with suppress(NatsUnavailable):
                 await self._catch_up()
 
@@ -89,7 +91,7 @@ class KvMirror:
         Waiters share the next round, so that bad tokens cause one request at a time.
         """
         before = self._rounds
-        async with self._round, self._nats.request(_CATCH_UP_S):
+        async with self._round, self.nats.request(_CATCH_UP_S):
             if self._last_whole_round > before:
                 return
             self._rounds += 1
@@ -101,24 +103,24 @@ class KvMirror:
             self._last_whole_round = self._rounds
 
     def _seal(self, key: str, value: object) -> bytes:
-        return self._nats.secret.seal(f"{self._kind}/{key}", json.dumps(value).encode())
+        return self.nats.secret.seal(f"{self.kind}/{key}", json.dumps(value).encode())
 
     async def _open(self, stream: JetStreamContext) -> None:
-        name = self._nats.bucket(self._kind)
+        name = self.nats.bucket(self.kind)
         try:
             self._bucket = await stream.key_value(name)
         except BucketNotFoundError:
-            replicas = self._nats.config.replicas
-            self._bucket = await stream.create_key_value(bucket=name, ttl=self._ttl_s, replicas=replicas)
+            replicas = self.nats.config.replicas
+            self._bucket = await stream.create_key_value(bucket=name, ttl=self.ttl_s, replicas=replicas)
         self._seen = (await self._bucket.status()).stream_info.state.last_seq
         watcher = await self._bucket.watchall(inactive_threshold=10 * ANSWER_S)
         self._revisions, self.has_unreadable = {}, False
         records: dict[str, Any] = {}
-        self._on_load()
+        self.on_load()
         while entry := await watcher.updates(ANSWER_S):  # type: ignore[no-untyped-call]
             self._take(entry, records)
         self.records = records
-        self._nats.watchers.start(self._follow(watcher))
+        self.nats.watchers.start(self._follow(watcher))
 
     async def _follow(self, watcher: KeyValue.KeyWatcher) -> None:
         try:
@@ -126,23 +128,23 @@ class KvMirror:
                 if entry:
                     self._take(entry, self.records)
         except HostError as error:
-            self._nats.drop(str(error))
+            self.nats.drop(str(error))
 
     def _take(self, entry: KeyValue.Entry, records: dict[str, Any]) -> None:
         key, value = entry.key, None
         try:
             if not entry.operation:
-                value = json.loads(self._nats.secret.unseal(f"{self._kind}/{key}", entry.value or b""))
+                value = json.loads(self.nats.secret.unseal(f"{self.kind}/{key}", entry.value or b""))
         except DecryptionError:
             if not self.has_unreadable:
-                log.warning("NATS holds %s that this node cannot open. They are ignored", self._kind)
+                log.warning("NATS holds %s that this node cannot open. They are ignored", self.kind)
             self.has_unreadable = True
-        if self._mirrored:
+        if self.mirrored:
             self._revisions[key] = entry.revision or 0
             records.pop(key, None)
         if value is not None:
-            if self._mirrored:
+            if self.mirrored:
                 records[key] = value
-            self._on_record(key, value)
+            self.on_record(key, value)
         self._seen = max(self._seen, entry.revision or 0)
         self._progress.set()

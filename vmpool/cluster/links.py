@@ -97,14 +97,12 @@ class Links:
             if not ((link := idle.pop()).is_stale or member.silent_since):
                 return link
             link.close()
+        (host, port), name = split_address(member.report.address), server_name(member.report.tag)
         began = time.monotonic()
         try:
             async with asyncio.timeout(DIAL_S):
                 streams = await asyncio.open_connection(
-                    *split_address(member.report.address),
-                    ssl=self._tls,
-                    server_hostname=server_name(member.report.tag),
-                    limit=READ_BYTES,
+                    host, port, ssl=self._tls, server_hostname=name, limit=READ_BYTES
                 )
             keep_alive(streams[1].get_extra_info("socket"))
         except OSError:

@@ -9,7 +9,7 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from vmpool import deadlines
+from vmpool import deadlines, ids
 from vmpool.cluster.kv_mirror import KvMirror
 from vmpool.cluster.nats_connection import NatsConnection
 from vmpool.cluster.reports import RETURNING, Report
@@ -105,9 +105,21 @@ class Members:
         """Returns the node with this tag, or None if it is unknown or is this one."""
         if tag is None or tag == self._store.tag:
             return None
-        if tag not in self._by_tag or self._by_tag[tag].is_gone:
+        if not self.is_present(tag):
             await self.table.catch_up()
         return self._by_tag.get(tag)
+
+    async def owner_of(self, sandbox_id: str) -> Member | None:
+        """Returns the node that made a sandbox, as `find` does."""
+        return await self.find(ids.tag_in_id(sandbox_id))
+
+    def present(self) -> list[Member]:
+        """Returns the nodes that are not gone."""
+        return [member for member in self if not member.is_gone]
+
+    def is_present(self, tag: str) -> bool:
+        """Tells whether another node has this tag, and is not gone."""
+        return tag in self._by_tag and not self._by_tag[tag].is_gone
 
     def remember(self, report: Report) -> None:
         """Stores a node's address in state.db."""
@@ -129,9 +141,10 @@ class Members:
         elif known and known.silent_since is None and known.report.time > report.time:
             return
         was, member.report = known and known.report.state, report
-        self._count(member)
         if was != report.state:
-            self._gather_quotas()
+            self._share_quotas()
+        elif not member.is_gone:
+            self._local.quotas.usage_by_node[report.tag] = report.tenants
         if is_fresh:
             for tenant, calls in report.calls.items():
                 self._local.rates.charge(tenant, calls)
@@ -164,7 +177,7 @@ class Members:
         kind, _, tag = key.partition(".")
         if kind == "terms" and tag != self._store.tag:
             self._quotas[tag] = value
-            self._gather_quotas()
+            self._share_quotas()
         elif kind == "report":
             with suppress(ValidationError):
                 report = Report.model_validate(value)
@@ -173,20 +186,12 @@ class Members:
                 else:
                     self.update(report, is_fresh=self._nats.up_since is not None)
 
-    def _count(self, member: Member) -> None:
-        usage_by_node = self._local.quotas.usage_by_node
-        if member.is_gone:
-            usage_by_node.pop(member.report.tag, None)
-        else:
-            usage_by_node[member.report.tag] = member.report.tenants
-
-    def _gather_quotas(self) -> None:
-        distinct: list[QuotaTable] = []
-        for member in self:
-            table = self._quotas.get(member.report.tag)
-            if table and not member.is_gone and table not in distinct and any(table.values()):
-                distinct.append(table)
-        self._local.quotas.other_tables = distinct
+    def _share_quotas(self) -> None:
+        """Tells the quotas what the nodes that are not gone hold and set."""
+        reports, quotas = [member.report for member in self.present()], self._local.quotas
+        quotas.usage_by_node = {report.tag: report.tenants for report in reports}
+        tables = (self._quotas.get(report.tag, {}) for report in reports)
+        quotas.other_tables = list({repr(table): table for table in tables if any(table.values())}.values())
 
     def _note_change(self, member: Member) -> None:
         report = member.report
@@ -198,8 +203,7 @@ class Members:
         if (is_lost := member.is_lost and report.state != "stopped") == member.was_lost:
             return
         member.was_lost = is_lost
-        self._count(member)
-        self._gather_quotas()
+        self._share_quotas()
         if is_lost:
             count = sum(holding.sandboxes for holding in report.tenants.values())
             log.warning("Node %s does not answer. It is lost, with its %d sandboxes", report.name, count)

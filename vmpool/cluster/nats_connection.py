@@ -54,7 +54,7 @@ class NatsConnection:
         self.on_up: list[Callable[[], object]] = []
         self.watchers = Tasks()
         """They end with the connection."""
-        self.first_try: asyncio.Future[JoinRefused | None]
+        self.first_try: asyncio.Future[JoinRefused | None] = asyncio.get_running_loop().create_future()
         self._options = _options(config)
         self._dropped: asyncio.Future[str] | None = None
 
@@ -117,7 +117,7 @@ class NatsConnection:
         client, dropped = Client(), asyncio.get_running_loop().create_future()
         try:
             async with _within(2 * ANSWER_S):
-                await client.connect(url, error_cb=ignore, closed_cb=note_end, **self._options)
+                await client.connect(url, ignore, closed_cb=note_end, allow_reconnect=False, **self._options)
             self.own_host = await in_thread(lambda: _own_host(url))
             self._dropped = dropped
             for prepare in self.on_connect:
@@ -165,11 +165,7 @@ def _own_host(url: str) -> str:
 
 
 def _options(config: ClusterConfig) -> dict[str, Any]:
-    options: dict[str, Any] = {
-        "name": f"vmpool {config.node}",
-        "allow_reconnect": False,
-        "connect_timeout": ANSWER_S,
-    }
+    options: dict[str, Any] = {"name": f"vmpool {config.node}", "connect_timeout": ANSWER_S}
     if config.nats_login_file:
         user, colon, password = read_line(config.nats_login_file, "cluster.nats_login_file").partition(":")
         options |= {"user": user, "password": password} if colon else {"token": user}

@@ -7,7 +7,7 @@ from typing import Any
 
 from nats.js import JetStreamContext
 
-from vmpool import deadlines, ids, metrics
+from vmpool import deadlines, metrics
 from vmpool.cluster.cluster import Cluster
 from vmpool.cluster.heartbeat import Heartbeat
 from vmpool.cluster.links import ConnectionLost
@@ -17,7 +17,7 @@ from vmpool.cluster.placement import Placement
 from vmpool.cluster.reports import Report
 from vmpool.cluster.status import cluster_status
 from vmpool.errors import VmpoolError, going_away
-from vmpool.host.tasks import Tasks, in_thread, until
+from vmpool.host.tasks import until, wait_at_most
 from vmpool.service.api.context import Context
 from vmpool.service.api.dispatch import RunHere
 from vmpool.service.api.method import Method, Route
@@ -38,7 +38,6 @@ class Node:
         self.placement = Placement(service, cluster)
         self._local = service.local
         self._is_leaving = False
-        self._tasks = Tasks()
         cluster.nats.on_connect.append(self._check_for_a_twin)
 
     async def join(self) -> None:
@@ -47,38 +46,34 @@ class Node:
         A node starts without NATS too, but not with the wrong secret.
         """
         nats = self.cluster.nats
-        await in_thread(self.cluster.blobs.clear_scratch)
         self.cluster.members.remember(self.heartbeat.report())
-        nats.first_try = asyncio.get_running_loop().create_future()
-        self._tasks.start(nats.stay_connected())
+        self.cluster.tasks.start(nats.stay_connected())
         await asyncio.wait([nats.first_try], timeout=_FIRST_TRY_S)
         if nats.first_try.done() and (refusal := nats.first_try.result()):
             raise refusal
-        self._tasks.start(self.heartbeat.run())
+        self.cluster.tasks.start(self.heartbeat.run())
 
     async def begin_serving(self) -> None:
         """Lets the other nodes pass claims on, and starts the sharing of tokens, templates and snapshots."""
         cluster = self.cluster
         await self.heartbeat.announce(None)
-        self._tasks.start(cluster.members.watch(self._probe))
-        for upkeep in (cluster.tokens, cluster.templates.reconciler, *cluster.catalog.reconcilers):
-            self._tasks.start(upkeep.run())
-        self._tasks.start(self._tidy())
+        cluster.tasks.start(cluster.members.watch(self._probe))
+        for upkeep in (cluster.tokens, cluster.templates.reconciler, *cluster.snapshots.reconcilers):
+            cluster.tasks.start(upkeep.run())
+        cluster.tasks.start(self._tidy())
 
     async def finish_calls(self) -> None:
         """Gives the calls that this node passed on a while to finish, since they would end with it."""
         self._is_leaving = True
         await self.heartbeat.announce(self._local.phase.ending.result())
-        with suppress(TimeoutError):
-            async with asyncio.timeout(_LAST_CALLS_S):
-                await until(lambda: not self.cluster.forwarder.under_way)
+        await wait_at_most(_LAST_CALLS_S, until(lambda: not self.cluster.forwarder.under_way))
 
     async def leave(self) -> None:
         """Tells the other nodes of a stop, and ends the background work."""
         cluster = self.cluster
         if self.heartbeat.phase == "stopping":
             await self.heartbeat.announce("stopped")
-        for tasks in (self._tasks, cluster.catalog.transfers, cluster.port_proxy.tasks, self.placement.tasks):
+        for tasks in (cluster.tasks, cluster.snapshots.transfers):
             tasks.cancel()
             await tasks.wait()
         cluster.links.close_idle(0)
@@ -90,23 +85,20 @@ class Node:
             case Route.PLACED if getattr(request, "sandbox", None) is None:
                 self._check_is_staying()
                 return await self.placement.place(context, method.name, request, here)
-            case Route.OWNER | Route.PLACED if request.sandbox is not None:
+            case Route.OWNER | Route.PLACED if getattr(request, "sandbox", None) is not None:
                 return await self._to_owner(context, method.name, request, here)
             case Route.ALL | Route.REACHABLE:
                 found = await here(request)
                 ask = fan_out.ask_all if method.route is Route.ALL else fan_out.ask_reachable
-                for part in (
-                    await ask(context, method.name, request.model_dump(exclude_unset=True))
-                ).values():
+                for part in (await ask(context, method.name, request.given)).values():
                     found += part
                 return sorted(found, key=lambda shown: shown["created_at"])
             case Route.SUMMED:
                 own = await here(request)
                 await self.cluster.members.table.catch_up()
                 others = await fan_out.ask_reachable(context, method.name, {})
-                return cluster_status(
-                    self.cluster, self.heartbeat.report(), own, others, context.caller.admin
-                )
+                report = self.heartbeat.report()
+                return cluster_status(self.cluster, report, own, others, context.caller.admin)
             case Route.EACH_OWNER:
                 return await fan_out.ask_owners(context, method.name, request, here)
         return await here(request)
@@ -115,9 +107,8 @@ class Node:
         # By the table first, since a paused sandbox may have been moved here by hand.
         if request.sandbox not in self._local.sandboxes.by_id:
             self._check_is_staying()
-            if owner := await self.cluster.members.find(ids.tag_in_id(request.sandbox)):
-                parameters = request.model_dump(exclude_unset=True)
-                result = await self.cluster.forwarder.forward(owner, context, name, parameters)
+            if owner := await self.cluster.members.owner_of(request.sandbox):
+                result = await self.cluster.forwarder.forward(owner, context, name, request.given)
                 metrics.PASSED_ON.labels("call").inc()
                 return result
         return await here(request)
@@ -153,8 +144,7 @@ class Node:
             await asyncio.sleep(_TIDY_S)
             cluster.links.close_idle()
             await cluster.catch_up()
-            tag = self._local.store.tag
-            is_first = all(member.is_gone or member.report.tag > tag for member in cluster.members)
+            is_first = all(member.report.tag > self._local.store.tag for member in cluster.members.present())
             if is_first and cluster.nats.up_since and time.monotonic() - swept_at > _SWEEP_S:
                 swept_at = time.monotonic()
                 with suppress(NatsUnavailable):

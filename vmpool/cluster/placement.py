@@ -12,11 +12,10 @@ from vmpool.cluster.forwarder import Unreachable, own_context
 from vmpool.cluster.members import Member
 from vmpool.cluster.snapshots import could_restore
 from vmpool.errors import AtCapacity, DaemonUnavailable, HostError, SandboxGone, VmpoolError
-from vmpool.host.tasks import Tasks
 from vmpool.rpc.requests import Create, Run
 from vmpool.service.api.context import Context
 from vmpool.service.api.dispatch import RunHere
-from vmpool.service.lifecycle.snapshots import key_of_snapshot
+from vmpool.service.lifecycle.snapshots import find_snapshot, key_of_snapshot
 from vmpool.service.service import Service
 
 _TRIES = 3
@@ -30,12 +29,12 @@ class Placement:
     """Places new sandboxes, and tries other nodes when one refuses."""
 
     def __init__(self, service: Service, cluster: Cluster) -> None:
-        self.tasks = Tasks()
+        self._tasks = cluster.tasks
         self._service = service
         self._members = cluster.members
         self._forwarder = cluster.forwarder
         self._fan_out = cluster.fan_out
-        self._catalog = cluster.catalog
+        self._catalog = cluster.snapshots
 
     def has_ready(self, pool: str) -> bool:
         """Tells whether this node has a clone of the pool ready."""
@@ -129,15 +128,14 @@ class Placement:
         self, context: Context, name: str, from_disk: bool
     ) -> AsyncGenerator[_Choice, None]:
         try:
-            saved = await self._service.snapshots.find(context.caller, name)
+            saved = await find_snapshot(self._catalog, context.caller, name)
         except VmpoolError:
             return
         key = key_of_snapshot(context.caller, name)
         is_here, home = self._service.local.saved.get(key) is saved, self._catalog.home_of(key)
         runtimes = {source.restorer.runtime.name for source in self._service.pools.sources.values()}
-        could_fetch = saved.manifest.origin.runtime in runtimes and self._catalog.could_fetch(
-            key, saved, from_disk
-        )
+        has_runtime = saved.manifest.origin.runtime in runtimes
+        could_fetch = has_runtime and self._catalog.could_fetch(key, saved, from_disk)
         able = [m for m in self._members if m.takes_claims and could_restore(m.report, saved, from_disk)]
         others: list[Member | None] = [m for m in random.sample(able, len(able)) if m.report.tag != home]
         at_home: list[Member | None] = [member for member in able if member.report.tag == home]
@@ -155,14 +153,14 @@ class Placement:
     async def _pass(
         self, member: Member, context: Context, name: str, request: Create | Run, if_ready: bool
     ) -> Any:
-        call = (member, context, name, request.model_dump(exclude_unset=True), False)
+        call = (member, context, name, request.given, False)
         if isinstance(request, Create) and request.tied:
             link, result = await self._forwarder.forward_and_hold(*call, if_ready=if_ready)
 
             def untie() -> None:
                 # The tie ended with the link, if that node has restarted since.
                 if link.is_stale:
-                    self.tasks.start(self._kill(member, context, result["id"]))
+                    self._tasks.start(self._kill(member, context, result["id"]))
                 link.close()
 
             context.on_leaving.append(untie)
@@ -185,6 +183,5 @@ def _another_may_do(error: VmpoolError, request: Create | Run) -> bool:
     if isinstance(error, AtCapacity):
         return error.reason not in _FINAL
     is_lost = isinstance(error, SandboxGone) and error.reason == "node_lost"
-    return isinstance(error, Unreachable) or (
-        isinstance(request, Create) and (is_lost or isinstance(error, HostError | DaemonUnavailable))
-    )
+    has_failed = is_lost or isinstance(error, HostError | DaemonUnavailable)
+    return isinstance(error, Unreachable) or (isinstance(request, Create) and has_failed)

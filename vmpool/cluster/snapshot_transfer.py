@@ -10,8 +10,8 @@ from vmpool.cluster.chunks import Listing, Sources, are_same, pieces_in
 from vmpool.host.files import flush_files
 from vmpool.host.keyed_lock import KeyedLock
 from vmpool.host.tasks import in_thread
-from vmpool.saved.artifacts import ArtifactRef, ArtifactStore, link_or_copy
-from vmpool.saved.store import Saved
+from vmpool.saved.artifacts import ArtifactRef, link_or_copy
+from vmpool.saved.store import Saved, SavedStore
 
 OWN_FILES = ""
 Listings = dict[str, Listing]
@@ -21,9 +21,10 @@ Listings = dict[str, Listing]
 class SnapshotTransfer:
     """Packs and receives snapshots. It moves no image or program that the other end has already."""
 
-    def __init__(self, blobs: BlobStore, artifacts: ArtifactStore) -> None:
+    def __init__(self, blobs: BlobStore, saved: SavedStore) -> None:
         self._blobs = blobs
-        self._artifacts = artifacts
+        self._artifacts = saved.artifacts
+        self._saved = saved
         self._locks = KeyedLock()
         self._packed: Listings = {}
 
@@ -37,16 +38,13 @@ class SnapshotTransfer:
     async def receive(self, staged: Saved, listings: Listings) -> None:
         """Fills a staging directory with a snapshot's files, and stores what they need."""
 
-        def seal() -> None:
-            flush_files(staged.directory)
-            staged.manifest.write(staged.directory)
-
         for part in staged.parts:
             async with self._locks[part.key]:
                 if not self._artifacts.entry_of(part).exists():
                     await self._receive_part(part, listings[part.key])
         await self._blobs.receive(listings[OWN_FILES], staged.directory)
-        await in_thread(seal)
+        await in_thread(partial(flush_files, staged.directory))
+        await in_thread(partial(staged.manifest.write, staged.directory))
 
     async def _pack_part(self, part: ArtifactRef, scratch: Path, sources: Sources) -> Listing:
         """Lists a program or an image.
@@ -71,7 +69,7 @@ class SnapshotTransfer:
         # Nodes that were set up from one bundle or container image have the very same images.
         own = Path(part.source)
         is_alike = own.is_relative_to(paths.cache_dir()) and own.is_file() and own.stat().st_size == part.size
-        async with self._blobs.scratch() as arrived:
+        async with self._saved.staging_dir("store it") as arrived:
             if is_alike and are_same(await self._blobs.pack([own], arrived, {}), listing):
                 await in_thread(partial(keep, [own]))
             else:

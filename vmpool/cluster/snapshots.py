@@ -17,13 +17,14 @@ from vmpool.cluster.nats_connection import NatsConnection, NatsUnavailable
 from vmpool.cluster.reconciler import Reconciler
 from vmpool.cluster.reports import Report, cpu_mark
 from vmpool.cluster.snapshot_transfer import OWN_FILES, SnapshotTransfer
-from vmpool.errors import BadRequest, HostError, VmpoolError, host_error
+from vmpool.errors import BadRequest, HostError
 from vmpool.host.cpu import cpu_identity, cpu_mismatch
 from vmpool.host.keyed_lock import KeyedLock
 from vmpool.host.tasks import Tasks
 from vmpool.saved.catalog import SnapshotCatalog
 from vmpool.saved.manifest import Manifest
-from vmpool.saved.store import Saved, SavedStore
+from vmpool.saved.store import Saved
+from vmpool.service.state import LocalState
 
 log = logging.getLogger(__name__)
 
@@ -52,10 +53,8 @@ def _id_of(saved: Saved) -> str:
 class SharedCatalog(SnapshotCatalog):
     """Adds the snapshots of other nodes to this host's. `SnapshotCatalog` describes the methods."""
 
-    def __init__(
-        self, saved: SavedStore, nats: NatsConnection, members: Members, blobs: BlobStore, tag: str
-    ) -> None:
-        super().__init__(saved)
+    def __init__(self, local: LocalState, nats: NatsConnection, members: Members, blobs: BlobStore) -> None:
+        super().__init__(local.saved)
         self.transfers = Tasks()
         self.reconcilers = (
             Reconciler(nats, "snapshot", self._own_keys, self._register, _LOOK_S),
@@ -64,11 +63,11 @@ class SharedCatalog(SnapshotCatalog):
         self._nats = nats
         self._members = members
         self._blobs = blobs
-        self._tag = tag
+        self._tag = local.store.tag
         self._table = KvMirror(nats, "snapshots", on_record=self._wake)
         self._locks = KeyedLock()
-        self._fetching: dict[str, asyncio.Task[VmpoolError | None]] = {}
-        self._transfer = SnapshotTransfer(blobs, saved.artifacts)
+        self._fetching: dict[str, asyncio.Task[HostError | None]] = {}
+        self._transfer = SnapshotTransfer(blobs, local.saved)
         blobs.users.append(self._pieces)
 
     def snapshots(self) -> dict[str, Saved]:
@@ -91,13 +90,9 @@ class SharedCatalog(SnapshotCatalog):
     def could_fetch(self, key: str, saved: Saved, from_disk: bool) -> bool:
         """Tells whether this node could download the snapshot, and has the CPU to restore it."""
         record = self._record(key)
-        return bool(
-            record
-            and record["whole"]
-            and self._nats.up_since
-            and record["machine"] == platform.machine()
-            and (from_disk or not cpu_mismatch(saved.manifest.cpu, cpu_identity()))
-        )
+        has_cpu = from_disk or not cpu_mismatch(saved.manifest.cpu, cpu_identity())
+        can_download = record and record["whole"] and self._nats.up_since
+        return bool(record and can_download and has_cpu and record["machine"] == platform.machine())
 
     async def catch_up(self) -> None:
         await self._table.catch_up()
@@ -117,14 +112,8 @@ class SharedCatalog(SnapshotCatalog):
 
     def begin_fetch(self, key: str) -> None:
         """Starts to download a snapshot's files, unless that is under way."""
-
-        def tell(task: asyncio.Task[VmpoolError | None]) -> None:
-            if not (task.cancelled() or task.exception()) and (error := task.result()):
-                log.warning("Cannot fetch the snapshot %s. %s", key, error)
-
         if key not in self._fetching and (record := self._record(key)):
             self._fetching[key] = self.transfers.start(self._fetch(key, record))
-            self._fetching[key].add_done_callback(tell)
 
     async def announce(self, saved: Saved) -> bool:
         """Registers the name. While NATS is away it cannot be checked, and is registered later."""
@@ -136,12 +125,10 @@ class SharedCatalog(SnapshotCatalog):
 
     async def withdraw(self, saved: Saved) -> None:
         key = next((record["key"] for record in self._live() if record["id"] == _id_of(saved)), None)
-        for member in self._members:
-            if key and not member.is_gone and any(p.snapshot == key for p in member.report.pools.values()):
-                raise BadRequest(
-                    f"The snapshot `{saved.manifest.name}` is in use: a pool of {member.report.name} "
-                    "is kept warm from it."
-                )
+        for member in self._members.present():
+            if key and any(pool.snapshot == key for pool in member.report.pools.values()):
+                why = f"a pool of {member.report.name} is kept warm from it"
+                raise BadRequest(f"The snapshot `{saved.manifest.name}` is in use: {why}.")
         record = self._record(key) if key else None
         try:
             await self._table.swap(f"removed.{_id_of(saved)}", True)
@@ -184,26 +171,16 @@ class SharedCatalog(SnapshotCatalog):
             self._drop_if_withdrawn(key)
             while (saved := self._saved.get(key)) and not self.is_withdrawn(saved):
                 if not (record := self._record(key)):
-                    record = {
-                        "key": key,
-                        "id": _id_of(saved),
-                        "manifest": dataclasses.asdict(saved.manifest),
-                        "machine": platform.machine(),
-                        "node": self._tag,
-                        "listings": {},
-                        "whole": False,
-                    }
-                    await self._table.swap(self._record_key(key), record)
+                    about = {"key": key, "id": _id_of(saved), "manifest": dataclasses.asdict(saved.manifest)}
+                    files = {"machine": platform.machine(), "node": self._tag, "listings": {}, "whole": False}
+                    await self._table.swap(self._record_key(key), about | files)
                 elif record["id"] == _id_of(saved) or saved.users:
                     return
                 else:
                     suffix = self._nats.secret.name_for(_id_of(saved).encode())[:8]
                     name = f"{record['manifest']['name'][:55]}-{suffix}"
-                    log.warning(
-                        "Another node has a snapshot `%s`, so this one's is now `%s`",
-                        saved.manifest.name,
-                        name,
-                    )
+                    taken = saved.manifest.name
+                    log.warning("Another node has a snapshot `%s`, so this one's is now `%s`", taken, name)
                     await self._saved.rename(saved, name)
                     self._wake()
 
@@ -212,8 +189,7 @@ class SharedCatalog(SnapshotCatalog):
             record = self._record(key)
             if not (saved and record and record["id"] == _id_of(saved) and not record["whole"]):
                 return None
-            sender = next((member for member in self._members if member.report.tag == record["node"]), None)
-            return record if not sender or sender.is_gone else None
+            return None if self._members.is_present(record["node"]) else record
 
         async def amend(**fields: Any) -> bool:
             record = is_ours_to_send()
@@ -223,14 +199,14 @@ class SharedCatalog(SnapshotCatalog):
         if not (saved and is_ours_to_send()):
             return
         try:
-            async with self._blobs.scratch() as scratch:
+            async with self._saved.staging_dir("pack it") as scratch:
                 sources: Sources = {}
                 listings = await self._transfer.pack(saved, scratch, sources)
                 if await amend(node=self._tag, listings=listings):
                     await self._blobs.send(sources)
                     if not await amend(whole=True):
                         await self._sweep(listings[OWN_FILES])
-        except (OSError, HostError):
+        except HostError:
             # Unless it was removed meanwhile.
             if is_ours_to_send():
                 raise
@@ -239,28 +215,22 @@ class SharedCatalog(SnapshotCatalog):
         with suppress(NatsUnavailable):
             await self._blobs.sweep(pieces_in([listing]))
 
-    async def _fetch(self, key: str, record: Record) -> VmpoolError | None:
+    async def _fetch(self, key: str, record: Record) -> HostError | None:
+        """Downloads a snapshot. It returns its error, since nobody may be waiting to catch it."""
         try:
             if not record["whole"]:
-                return HostError("Its node has not sent it all yet. Try again shortly.")
-            await self._receive(key, record)
-        except Incomplete as error:
-            with suppress(NatsUnavailable):
-                if self._record(key) == record:
-                    await self._table.swap(self._record_key(key), record | {"whole": False})
-            return error
+                raise HostError("Its node has not sent it all yet. Try again shortly.")
+            async with self._saved.staging_dir("store it") as staged:
+                saved = Saved(staged, Manifest.parse(record["manifest"]))
+                await self._transfer.receive(saved, record["listings"])
+                if key not in self._saved and not self.is_withdrawn(saved):
+                    self._saved.publish(saved, key)
+            await self._saved.flush()
         except HostError as error:
+            log.warning("Cannot fetch the snapshot %s. %s", key, error)
+            if isinstance(error, Incomplete):
+                await self._table.try_to_amend(self._record_key(key), record, whole=False)
             return error
-        except OSError as error:
-            return host_error(error, "store it")
         finally:
             del self._fetching[key]
         return None
-
-    async def _receive(self, key: str, record: Record) -> None:
-        async with self._saved.staging_dir() as staged:
-            saved = Saved(staged, Manifest.parse(record["manifest"]))
-            await self._transfer.receive(saved, record["listings"])
-            if key not in self._saved and not self.is_withdrawn(saved):
-                self._saved.publish(saved, key)
-        await self._saved.flush()

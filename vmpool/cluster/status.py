@@ -8,6 +8,7 @@ from vmpool.cluster.reports import Report
 
 Status = dict[str, Any]
 
+_OF_A_NODE = ("version", "sandboxes", "paused", "pools", "host")
 _SUMMED = ("ready", "starting", "waiting", "target", "sandboxes")
 
 
@@ -18,9 +19,7 @@ def cluster_status(
 
     def describe(node: Report, state: str, status: Status | None) -> Status:
         # What only the node itself can say is None if it did not answer.
-        shown = {
-            key: status and status.get(key) for key in ("version", "sandboxes", "paused", "pools", "host")
-        }
+        shown = {key: status and status.get(key) for key in _OF_A_NODE}
         return {"name": node.name, "address": node.address if is_admin else None, "state": state, **shown}
 
     nodes = [describe(report, report.state, own)]

@@ -12,14 +12,15 @@ from vmpool.cluster.blob_store import BlobStore, Incomplete
 from vmpool.cluster.chunks import Sources, pieces_in
 from vmpool.cluster.kv_mirror import KvMirror
 from vmpool.cluster.members import Members
-from vmpool.cluster.nats_connection import NatsConnection, NatsUnavailable
+from vmpool.cluster.nats_connection import NatsConnection
 from vmpool.cluster.reconciler import Reconciler
-from vmpool.config import Config, LiveConfig
+from vmpool.config import Config
 from vmpool.errors import HostError, host_error
 from vmpool.host.keyed_lock import KeyedLock
 from vmpool.host.tasks import in_thread
 from vmpool.images.store import ImageStore
 from vmpool.images.templates import BUILT_IN
+from vmpool.service.state import LocalState
 
 log = logging.getLogger(__name__)
 
@@ -32,39 +33,25 @@ Record = dict[str, Any]
 class SharedTemplates:
     """Sends this node's templates, and fetches those of the others."""
 
-    def __init__(
-        self,
-        config: LiveConfig,
-        nats: NatsConnection,
-        members: Members,
-        blobs: BlobStore,
-        state_dir: Path,
-        tag: str,
-    ) -> None:
+    def __init__(self, local: LocalState, nats: NatsConnection, members: Members, blobs: BlobStore) -> None:
         self.reconciler = Reconciler(nats, "template", self._names, self._reconcile, _LOOK_S)
-        self._config = config
+        self._local = local
         self._nats = nats
         self._members = members
         self._blobs = blobs
-        self._tag = tag
-        self._images = ImageStore(state_dir)
+        self._images = ImageStore(local.state_dir)
         self._templates = self._images.templates
         self._locks = KeyedLock()
-        self._table = KvMirror(nats, "templates", on_record=self.reconciler.wake)
+        self.table = KvMirror(nats, "templates", on_record=self.reconciler.wake)
         blobs.users.append(self._pieces)
-
-    async def catch_up(self) -> None:
-        """Returns once all records so far are here."""
-        await self._table.catch_up()
 
     async def prepare(self, config: Config) -> None:
         """Fetches the templates that a configuration's pools lack.
 
         A pool whose template is here already starts on that, and moves to a newer one later.
         """
-        await self.catch_up()
-        wanted = {pool.template for pool in config.pools.values() if not pool.snapshot}
-        for name in wanted - {*BUILT_IN, *self._templates.own_names()}:
+        await self.table.catch_up()
+        for name in _used_by(config) - {*BUILT_IN, *self._templates.own_names()}:
             try:
                 await self._reconcile(name)
             except OSError as error:
@@ -73,53 +60,47 @@ class SharedTemplates:
                 raise HostError(f"Cannot fetch the template `{name}`. {error}") from None
 
     def _names(self) -> list[str]:
-        listed = (r["name"] for r in self._table.records.values() if r["machine"] == platform.machine())
+        listed = (r["name"] for r in self.table.records.values() if r["machine"] == platform.machine())
         return sorted({*self._templates.own_names(), *self._templates.removed_names(), *listed})
 
     def _record_key(self, name: str) -> str:
         return f"template.{self._nats.secret.name_for(f'{platform.machine()}/{name}'.encode())}"
 
     def _pieces(self) -> Iterable[str] | None:
-        listings = (record["listing"] for record in self._table.records.values() if "listing" in record)
-        return None if self._table.has_unreadable else pieces_in(listings)
+        listings = (record["listing"] for record in self.table.records.values() if "listing" in record)
+        return None if self.table.has_unreadable else pieces_in(listings)
 
     async def _reconcile(self, name: str) -> None:
         async with self._locks[name]:
-            record: Record = self._table.records.get(self._record_key(name), {"at": -1})
+            record: Record = self.table.records.get(self._record_key(name), {"at": -1})
             own_at = self._templates.changed_at(name)
-            if own_at > record["at"] or (own_at == record["at"] and self._is_ours_to_send(record)):
+            is_abandoned = not (record.get("whole", True) or self._members.is_present(record["node"]))
+            if own_at > record["at"] or (own_at == record["at"] and is_abandoned):
                 await self._send(name)
             elif own_at < record["at"] and "template" not in record:
                 await self._remove(name, record)
             elif own_at < record["at"] and record["whole"]:
                 await self._fetch(name, record)
 
-    def _is_ours_to_send(self, record: Record) -> bool:
-        if record.get("whole", True):
-            return False
-        return not any(member.report.tag == record["node"] and not member.is_gone for member in self._members)
-
     async def _send(self, name: str) -> None:
         record_key, record = self._record_key(name), {"name": name, "machine": platform.machine()}
         if name not in self._templates.own_names():
-            await self._table.swap(record_key, record | {"at": self._templates.changed_at(name)})
+            await self.table.swap(record_key, record | {"at": self._templates.changed_at(name)})
             return
-        template, before = self._templates.find(name), self._table.records.get(record_key)
+        template, before = self._templates.find(name), self.table.records.get(record_key)
         sources: Sources = {}
-        async with self._blobs.scratch() as scratch:
+        async with self._local.saved.staging_dir("pack it") as scratch:
             listing = await self._blobs.pack([Path(template.image)], scratch, sources)
         about = {"at": template.saved_at, "template": self._templates.as_record(template)}
-        sending: Record = record | about | {"node": self._tag, "listing": listing, "whole": False}
-        if self._table.records.get(record_key) == before and await self._table.swap(record_key, sending):
+        sending: Record = record | about | {"node": self._local.store.tag, "listing": listing, "whole": False}
+        if self.table.records.get(record_key) == before and await self.table.swap(record_key, sending):
             await self._blobs.send(sources)
-            if self._table.records.get(record_key, {}).get("at") == template.saved_at:
-                await self._table.swap(record_key, sending | {"whole": True})
+            if self.table.records.get(record_key, {}).get("at") == template.saved_at:
+                await self.table.swap(record_key, sending | {"whole": True})
 
     async def _remove(self, name: str, record: Record) -> None:
         """Removes a template, unless a pool of this node uses it."""
-        if name in self._templates.own_names() and not any(
-            pool.template == name and not pool.snapshot for pool in self._config.now.pools.values()
-        ):
+        if name in self._templates.own_names() and name not in _used_by(self._local.config.now):
             with suppress(BlockingIOError), self._images.locked(None):
                 if self._templates.changed_at(name) < record["at"]:
                     self._templates.remove(name, record["at"])
@@ -141,14 +122,16 @@ class SharedTemplates:
             except BlockingIOError:
                 # `vmpool template` is at work here.
                 return
-            async with self._blobs.scratch() as arrived:
+            async with self._local.saved.staging_dir("store it") as arrived:
                 try:
                     if not (cached := self._images.cached(key)):
                         await self._blobs.receive(record["listing"], arrived)
                 except Incomplete:
-                    with suppress(NatsUnavailable):
-                        if self._table.records.get(self._record_key(name)) == record:
-                            await self._table.swap(self._record_key(name), record | {"whole": False})
+                    await self.table.try_to_amend(self._record_key(name), record, whole=False)
                     raise
                 await in_thread(store)
         log.info("Got the template `%s` from the cluster", name)
+
+
+def _used_by(config: Config) -> set[str]:
+    return {pool.template for pool in config.pools.values() if not pool.snapshot}

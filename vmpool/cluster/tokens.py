@@ -9,7 +9,7 @@ from vmpool.cluster.kv_mirror import KvMirror
 from vmpool.cluster.nats_connection import NatsConnection, NatsUnavailable
 from vmpool.errors import HostError
 from vmpool.limits import MAX_MINTED_TTL_S
-from vmpool.service.auth.tokens import COLUMNS
+from vmpool.service.auth.tokens import COLUMNS, PLACEHOLDERS
 from vmpool.service.store import Store
 
 _NAMES = COLUMNS.split(", ")
@@ -22,9 +22,7 @@ class SharedTokens:
     def __init__(self, store: Store, nats: NatsConnection) -> None:
         self._store = store
         self._nats = nats
-        self._named = KvMirror(
-            nats, "tokens", mirrored=False, on_load=self._mark_all_unshared, on_record=self._take
-        )
+        self._named = KvMirror(nats, "tokens", mirrored=False, on_load=self._unshare, on_record=self._take)
         self._minted = KvMirror(nats, "minted", MAX_MINTED_TTL_S + 3600, mirrored=False, on_record=self._take)
         self._lock = asyncio.Lock()
 
@@ -37,9 +35,8 @@ class SharedTokens:
         async with self._lock:
             if not self._nats.up_since:
                 raise NatsUnavailable(f"NATS is away: {self._nats.problem}.")
-            for sha256, expires_at in self._store.execute(
-                "SELECT sha256, expires_at FROM revoked WHERE NOT shared"
-            ):
+            revoked = self._store.execute("SELECT sha256, expires_at FROM revoked WHERE NOT shared")
+            for sha256, expires_at in revoked:
                 table = self._named if expires_at is None else self._minted
                 await table.put(f"revoked.{sha256}", {"expires_at": expires_at})
                 self._store.execute("UPDATE revoked SET shared = 1 WHERE sha256 = ?", sha256)
@@ -56,7 +53,8 @@ class SharedTokens:
                 await self.publish()
             await asyncio.sleep(_LOOK_S)
 
-    def _mark_all_unshared(self) -> None:
+    def _unshare(self) -> None:
+        """Marks every row as unsent, since NATS may have lost it."""
         for table in ("tokens", "revoked"):
             self._store.execute(f"UPDATE {table} SET shared = 0")
 
@@ -70,6 +68,6 @@ class SharedTokens:
             if row["parent"] is not None and row["expires_at"] < time.time():
                 return
             unless_revoked = "NOT EXISTS (SELECT 1 FROM revoked WHERE sha256 IN (?, ?))"
-            values = f"SELECT {', '.join('?' * len(_NAMES))}, 1 WHERE {unless_revoked}"
+            values = f"SELECT {PLACEHOLDERS}, 1 WHERE {unless_revoked}"
             statement = f"INSERT INTO tokens ({COLUMNS}, shared) {values} {or_mark}"
             self._store.execute(statement, *map(row.get, _NAMES), sha256, row["parent"])

@@ -94,7 +94,7 @@ async def serving_http(
     assert service.http_address
     host, _, port = service.http_address.rpartition(":")
     if certificate:
-        service.reloader.add_step(partial(_prepare_certificate, certificate))
+        service.reloader.front_steps.append(partial(_prepare_certificate, certificate))
     splices = Tasks()
     async with mcp_app(rpc.api) as mcp:
         settings = uvicorn.Config(

@@ -1,10 +1,10 @@
 """Removes machines in the background: a few at a time, and not during a burst."""
 
 import asyncio
-import os
 
 from vmpool.guests.burst_gate import BurstGate
 from vmpool.guests.guest import Guest
+from vmpool.host.cpu import parallel_tasks
 from vmpool.host.tasks import Tasks
 
 
@@ -13,21 +13,13 @@ class Reaper:
 
     def __init__(self, gate: BurstGate) -> None:
         self._gate = gate
-        self._tasks = Tasks()
-        # Twice the cores, since much of a removal is waiting for the kernel.
-        self._slots = asyncio.Semaphore(2 * len(os.sched_getaffinity(0)))
-
-    def __len__(self) -> int:
-        return len(self._tasks)
+        self.removals = Tasks()
+        self._slots = asyncio.Semaphore(parallel_tasks())
 
     def remove(self, guest: Guest, awaited: bool = False) -> asyncio.Task[None]:
         """Stops a guest at once, and removes it soon. A removal that a caller awaits is not held back."""
         guest.end()
-        return self._tasks.start(self._remove(guest, awaited))
-
-    async def wait(self) -> None:
-        """Returns once no removal is under way."""
-        await self._tasks.wait()
+        return self.removals.start(self._remove(guest, awaited))
 
     async def _remove(self, guest: Guest, awaited: bool) -> None:
         guest.machine.suspend()

@@ -2,7 +2,6 @@
 
 import asyncio
 import logging
-import os
 from collections.abc import Coroutine
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,7 +12,7 @@ from vmpool.errors import HostError
 from vmpool.guests.guest import Guest
 from vmpool.guests.reaper import Reaper
 from vmpool.guests.restorer import Grants, Restorer
-from vmpool.host.cpu import cpu_identity, cpu_mismatch
+from vmpool.host.cpu import cpu_identity, cpu_mismatch, parallel_tasks
 from vmpool.host.tasks import in_thread, uncancellable
 from vmpool.runtimes.selection import RUNTIMES
 from vmpool.saved.artifacts import ArtifactStore
@@ -21,6 +20,8 @@ from vmpool.saved.origin import Origin
 from vmpool.saved.store import Saved
 
 log = logging.getLogger(__name__)
+
+_Save = Coroutine[Any, Any, None]
 
 
 @dataclass(frozen=True)
@@ -47,9 +48,8 @@ def check_restorable(saved: Saved, config: Config, options: RestoreOptions = AS_
             "An operator can accept that with `--accept-old-runtime`."
         )
     if options.from_disk and not origin.capabilities.has_disk:
-        raise HostError(
-            f"{saved.title} cannot start from its disk: {origin.runtime} saves files and memory as one."
-        )
+        why = f"{origin.runtime} saves files and memory as one"
+        raise HostError(f"{saved.title} cannot start from its disk: {why}.")
     if not options.from_disk and (mismatch := cpu_mismatch(saved.manifest.cpu, cpu_identity())):
         raise _not_restorable(saved, f"{mismatch}.")
 
@@ -85,18 +85,11 @@ class GuestStarter:
                 raise error if options.from_disk else _not_restorable(saved, str(error)) from None
 
     async def start_forks(
-        self,
-        origin: Origin,
-        pool: str,
-        snapshot: Path,
-        count: int,
-        saving: Coroutine[Any, Any, None],
-        written: asyncio.Event,
+        self, origin: Origin, pool: str, snapshot: Path, count: int, saving: _Save, written: asyncio.Event
     ) -> list[Guest]:
         """Starts all copies or none. They are prepared while `saving` fills `snapshot` and sets `written`."""
         guests: list[Guest] = []
-        # More than the cores, since a start also waits for the kernel.
-        slots = asyncio.Semaphore(2 * len(os.sched_getaffinity(0)))
+        slots = asyncio.Semaphore(parallel_tasks())
 
         async def start(restorer: Restorer) -> None:
             async with slots:
@@ -115,9 +108,8 @@ class GuestStarter:
             if any(guest.ended for guest in guests):
                 raise HostError("Cannot fork the sandbox: a copy stopped as it started. Try again.")
         except BaseException as error:
-            await uncancellable(
-                asyncio.gather(*(self._reaper.remove(guest, awaited=True) for guest in guests))
-            )
+            removals = [self._reaper.remove(guest, awaited=True) for guest in guests]
+            await uncancellable(asyncio.gather(*removals))
             raise error.exceptions[0] if isinstance(error, ExceptionGroup) else error from None
         return guests
 

@@ -75,7 +75,7 @@ class Restorer:
 
         With `pause`, it prepares the machine and waits for that before it restores.
         """
-        return await self._restore(yielding, pause, is_new=True)
+        return await self.restore(is_new=True, yielding=yielding, pause=pause)
 
     async def clone_when(self, snapshot_is_written: Pause) -> Guest:
         """Restores a new copy once its snapshot is written, and prepares what it can meanwhile."""
@@ -84,10 +84,6 @@ class Restorer:
         await snapshot_is_written()
         return await self.clone()
 
-    async def restore(self, is_new: bool) -> Guest:
-        """Restores a guest. One that is not new keeps its host name and its seeds."""
-        return await self._restore(False, None, is_new)
-
     async def boot_from_disk(self) -> Guest:
         """Boots the disk of a snapshot whose memory cannot be restored."""
         async with self._starting() as start:
@@ -95,7 +91,8 @@ class Restorer:
             await self._renew(guest, is_new=True)
             return guest
 
-    async def _restore(self, yielding: bool, pause: Pause | None, is_new: bool) -> Guest:
+    async def restore(self, is_new: bool, yielding: bool = False, pause: Pause | None = None) -> Guest:
+        """Restores a guest. One that is not new keeps its host name and its seeds."""
         async with self._starting() as start:
             machine = start.machine
             machine.yielding, machine.observed = yielding, self._grants.observed
@@ -180,17 +177,17 @@ class Restorer:
             raise
 
 
+@dataclass
 class Start:
     """Holds a machine that is starting, and its guest once it has one."""
 
-    def __init__(self, machine: Machine, origin: Origin) -> None:
-        self.machine = machine
-        self._origin = origin
-        self.guest: Guest | None = None
+    machine: Machine
+    origin: Origin
+    guest: Guest | None = None
 
     async def connect(self, within_s: float, quiesced: bool) -> Guest:
         """Makes the guest, and waits for its agent to answer."""
-        self.guest = Guest(self.machine, self._origin)
+        self.guest = Guest(self.machine, self.origin)
         await self.guest.link.connect(within_s, quiesced)
         return self.guest
 

@@ -1,5 +1,6 @@
 """Identifies the host's CPU, and tells whether a snapshot that was taken on another can run on it."""
 
+import os
 import re
 from functools import cache
 
@@ -47,3 +48,8 @@ def cpu_mismatch(saved_on: CpuIdentity, here: CpuIdentity) -> str | None:
     if lost := instructions_of(saved_on) - instructions_of(here):
         return f"it was saved on a CPU with {', '.join(sorted(lost))}, which this one lacks"
     return None
+
+
+def parallel_tasks() -> int:
+    """Returns how many machines to start or remove at once: twice the cores, since each also waits."""
+    return 2 * len(os.sched_getaffinity(0))

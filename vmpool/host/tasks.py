@@ -5,8 +5,10 @@ import logging
 import threading
 from collections.abc import Awaitable, Callable, Coroutine, Iterator
 from concurrent.futures import Future
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any, TypeVar
+
+from vmpool.errors import VmpoolError
 
 T = TypeVar("T")
 log = logging.getLogger(__name__)
@@ -43,6 +45,15 @@ def minding_cancellation() -> Iterator[None]:
         raise asyncio.CancelledError
 
 
+@contextmanager
+def logging_failure() -> Iterator[None]:
+    """Logs an expected failure of a step that the caller can do without, and goes on."""
+    try:
+        yield
+    except (OSError, VmpoolError) as error:
+        log.error("%s", error)
+
+
 def start_thread(function: Callable[[], T]) -> asyncio.Future[T]:
     """Runs `function` on a thread that ends with it, so it may enter namespaces and never leave them."""
     outcome: Future[T] = Future()
@@ -70,6 +81,13 @@ async def until(condition: Callable[[], bool], every_s: float = 0.005) -> None:
     """Polls until a condition holds. It serves the daemon's rare waits for many things at once."""
     while not condition():
         await asyncio.sleep(every_s)
+
+
+async def wait_at_most(seconds: float, work: Awaitable[object]) -> None:
+    """Waits for `work`, and cancels it without an error when the time is up."""
+    with suppress(TimeoutError):
+        async with asyncio.timeout(seconds):
+            await work
 
 
 class Tasks:

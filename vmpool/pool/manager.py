@@ -4,6 +4,7 @@ import asyncio
 import logging
 import shutil
 from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -21,29 +22,24 @@ from vmpool.saved.catalog import SnapshotCatalog
 
 log = logging.getLogger(__name__)
 
+_Opened = dict[str, tuple[PoolSource, Guest]]
+"""By pool, its new source and the first clone of that."""
 
+
+@dataclass
 class PoolManager:
     """Owns the pools. It is indexed and iterated by their names."""
 
-    def __init__(
-        self,
-        config: LiveConfig,
-        state_dir: Path,
-        catalog: SnapshotCatalog,
-        gate: BurstGate,
-        reaper: Reaper,
-        may_grow: Callable[[], bool],
-    ) -> None:
-        self.sources: dict[str, PoolSource] = {}
-        self._config = config
-        self._state_dir = state_dir
-        self._catalog = catalog
-        self._gate = gate
-        self._reaper = reaper
-        self._may_grow = may_grow
-        self._pools: dict[str, Pool] = {}
-        self._changing = asyncio.Lock()
-        self._closed: VmpoolError | None = None
+    config: LiveConfig
+    state_dir: Path
+    catalog: SnapshotCatalog
+    gate: BurstGate
+    reaper: Reaper
+    may_grow: Callable[[], bool]
+    sources: dict[str, PoolSource] = field(default_factory=dict)
+    _pools: dict[str, Pool] = field(default_factory=dict)
+    _changing: asyncio.Lock = field(default_factory=asyncio.Lock)
+    _closed: VmpoolError | None = None
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._pools)
@@ -63,9 +59,9 @@ class PoolManager:
     async def roll(self, template: str) -> list[str]:
         """Moves the pools of a rebuilt template over to it, and gives their names."""
         async with self._changing:
-            pools = self._config.now.pools.items()
+            pools = self.config.now.pools.items()
             names = [name for name, pool in pools if pool.template == template and not pool.snapshot]
-            await self._apply(self._config.now, names)
+            await self._apply(self.config.now, names)
         return names
 
     async def follow_files(self) -> None:
@@ -75,14 +71,12 @@ class PoolManager:
                 if not isinstance(source.restorer, TemplateRestorer):
                     continue
                 earlier = source.changes
-                source.changes = await in_thread(
-                    partial(source.restorer.changes, self._config.now, self._state_dir)
-                )
+                source.changes = await in_thread(partial(source.restorer.changes, self.config.now))
                 if source.changes is None:
                     source.failed_changes = source.roll_error = None
                 elif source.changes == earlier != source.failed_changes:
                     try:
-                        await self._apply(self._config.now, [name])
+                        await self._apply(self.config.now, [name])
                     except HostError as error:
                         source.failed_changes, source.roll_error = earlier, str(error)
                         log.error("Pool %s stays on its older files. %s", name, error, extra={"pool": name})
@@ -111,26 +105,24 @@ class PoolManager:
         """Returns the keys of the programs and images that the pools need, or None while they change."""
         if self._changing.locked():
             return None
-        return {
-            part.key for source in self.sources.values() for part in source.restorer.origin.parts.values()
-        }
+        origins = (source.restorer.origin for source in self.sources.values())
+        return {part.key for origin in origins for part in origin.parts.values()}
 
     async def _apply(
         self, config: Config, names: Iterable[str], commit: Callable[[], None] = lambda: None
     ) -> list[str]:
-        opened: dict[str, tuple[PoolSource, Guest]] = {}
+        opened: _Opened = {}
         try:
             for name in names:
-                if new := await open_source(
-                    config, name, self.sources.get(name), self._catalog, self._state_dir
-                ):
+                current = self.sources.get(name)
+                if new := await open_source(config, name, current, self.catalog, self.state_dir):
                     opened[name] = new
             if self._closed:
                 raise self._closed
         except BaseException:
             for source, first in opened.values():
                 source.release()
-                self._reaper.remove(first)
+                self.reaper.remove(first)
             raise
         retired = [self.sources[name] for name in self.sources if name in opened or name not in config.pools]
         endings = self._switch(config, opened)
@@ -143,9 +135,7 @@ class PoolManager:
         await in_thread(self._drop_unused_snapshots)
         return list(opened)
 
-    def _switch(
-        self, config: Config, opened: dict[str, tuple[PoolSource, Guest]]
-    ) -> list[asyncio.Task[None]]:
+    def _switch(self, config: Config, opened: _Opened) -> list[asyncio.Future[Any]]:
         endings = [
             self._pools[name].close(BadRequest(f"The pool `{name}` was removed. Use another."))
             for name in self._pools.keys() - config.pools.keys()
@@ -156,9 +146,8 @@ class PoolManager:
             if name in self._pools:
                 endings.append(self._pools[name].roll(clone, first))
             else:
-                self._pools[name] = Pool(
-                    name, config.pools[name], config.limits, clone, self._gate, self._reaper, self._may_grow
-                )
+                parts = (self.gate, self.reaper, self.may_grow)
+                self._pools[name] = Pool(name, config.pools[name], config.limits, clone, *parts)
                 self._pools[name].start(first)
             runs_on = f"{runtime.name} {runtime.version}: {source.runtime_reason}"
             log.info("Pool %s runs on %s", name, runs_on, extra={"pool": name})
@@ -174,7 +163,7 @@ class PoolManager:
     def _drop_unused_snapshots(self) -> None:
         """Deletes the cached snapshots of no pool. A machine that came from one keeps what it needs open."""
         used = {source.restorer.snapshot for source in self.sources.values()}
-        for snapshot in self._state_dir.glob("snapshots/*"):
+        for snapshot in self.state_dir.glob("snapshots/*"):
             # One that is being built again has its name with a suffix.
             if snapshot.with_suffix("") not in used:
                 shutil.rmtree(snapshot, ignore_errors=True)

@@ -3,10 +3,10 @@
 import asyncio
 import copy
 import logging
-import os
 import time
 from collections import deque
 from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
 from typing import Any
 
 from vmpool import deadlines, metrics, traces
@@ -15,10 +15,9 @@ from vmpool.errors import AtCapacity, HostError, VmpoolError, going_away
 from vmpool.guests.burst_gate import BurstGate
 from vmpool.guests.guest import Guest
 from vmpool.guests.reaper import Reaper
+from vmpool.host.cpu import parallel_tasks
 from vmpool.host.tasks import Tasks
 from vmpool.pool.queue import FairQueue
-
-log = logging.getLogger(__name__)
 
 _SHRINK_EVERY_S = 15.0
 _NO_ROOM_S = 0.5
@@ -45,36 +44,30 @@ class _Spare:
         self.resumed_at = time.monotonic()
 
 
+@dataclass
 class Pool:
     """Holds the ready clones of one source, and the callers who wait for one.
 
     Each claim that finds no clone raises the target by one. Quiet time lowers it again.
     """
 
-    def __init__(
-        self,
-        name: str,
-        config: PoolConfig,
-        limits: LimitsConfig,
-        clone: Clone,
-        gate: BurstGate,
-        reaper: Reaper,
-        may_grow: Callable[[], bool],
-    ) -> None:
-        self.name = name
-        self.config = config
-        self.limits = limits
-        self._clone = clone
+    name: str
+    config: PoolConfig
+    limits: LimitsConfig
+    clone: Clone
+    gate: BurstGate
+    reaper: Reaper
+    may_grow: Callable[[], bool]
+    """Tells whether the host has room for clones that nobody is waiting for."""
+
+    def __post_init__(self) -> None:
         self._ready: deque[Guest] = deque()
-        self._waiting: FairQueue[Guest] = FairQueue(limits.max_waiting)
-        self._target = config.min_ready
+        self._waiting = FairQueue(self.limits.max_waiting)
+        self._target = self.config.min_ready
         self._starting = 0
-        # Twice the cores, since a start also waits for the kernel.
-        self._parallel_starts = 2 * len(os.sched_getaffinity(0))
+        self._parallel_starts = parallel_tasks()
         self._starts = Tasks()
         self._spare: _Spare | None = None
-        self._gate = gate
-        self._reaper = reaper
         self._held_back: asyncio.TimerHandle | None = None
         self._start_s = 0.5
         self._failures = 0
@@ -83,14 +76,13 @@ class Pool:
         self._shrink: asyncio.TimerHandle | None = None
         self._closed: VmpoolError | None = None
         self._retired = Tasks()
-        self._hits, self._misses = (metrics.CLAIMS.labels(name, outcome) for outcome in ("hit", "miss"))
-        self._claim_seconds = metrics.CLAIM_SECONDS.labels(name)
-        self._may_grow = may_grow
-        """Whether the host has room for clones that nobody is waiting for."""
+        self._log = logging.LoggerAdapter(logging.getLogger(__name__), {"pool": self.name})
+        self._hits, self._misses = (metrics.CLAIMS.labels(self.name, kind) for kind in ("hit", "miss"))
+        self._claim_seconds = metrics.CLAIM_SECONDS.labels(self.name)
 
     def start(self, first: Guest) -> None:
         """Takes the clone that proved the source, and begins to fill."""
-        self._offer(first)
+        self.offer(first)
         self._refill()
 
     def reconfigure(self, config: PoolConfig, limits: LimitsConfig) -> None:
@@ -102,12 +94,12 @@ class Pool:
     def roll(self, clone: Clone, first: Guest) -> asyncio.Task[None]:
         """Takes clones from another source from now on. The task ends when no old one is on its way."""
         old_starts, self._starts = self._starts, Tasks()
-        self._clone = clone
+        self.clone = clone
         self._failures, self._last_error = 0, None
         old_starts.cancel()
         while self._ready:
-            self._reaper.remove(self._take())
-        self._offer(first)
+            self.reaper.remove(self._take())
+        self.offer(first)
         self._refill()
         return self._retired.start(old_starts.wait())
 
@@ -118,7 +110,7 @@ class Pool:
         began = time.monotonic()
         if self._ready:
             guest = self._take()
-            self._gate.note_demand()
+            self.gate.note_demand()
             asyncio.get_running_loop().call_soon(self._after_hit, time.monotonic() - began)
             return guest
         self._misses.inc()
@@ -137,9 +129,19 @@ class Pool:
         self._set_target(self._target + 1)
         self._refill()
 
-    def put_back(self, guest: Guest) -> None:
-        """Takes back a clone that was claimed and not used."""
-        self._offer(guest)
+    def offer(self, guest: Guest) -> None:
+        """Takes a clone that is new, or was claimed and not used."""
+        if self._closed or guest.ended:
+            self.reaper.remove(guest)
+        elif waiter := self._waiting.next():
+            self.gate.note_demand()
+            waiter.set_result(guest)
+        elif len(self._ready) < self._target:
+            guest.set_owner(lambda _, detail: self._replace(guest, detail))
+            guest.suspend()
+            self._ready.append(guest)
+        else:
+            self.reaper.remove(guest)
 
     @property
     def ready_count(self) -> int:
@@ -166,7 +168,7 @@ class Pool:
         except BaseException as error:
             self._waiting.leave(tenant, waiter)
             if waiter.done() and not waiter.cancelled() and not waiter.exception():
-                self._offer(waiter.result())
+                self.offer(waiter.result())
             if isinstance(error, TimeoutError):
                 why = f"none was ready within {self.limits.claim_timeout_s:g} s"
                 raise self._at_capacity(why, "claim_timeout") from None
@@ -174,30 +176,26 @@ class Pool:
 
     def status(self) -> dict[str, Any]:
         """Returns the counts that `vmpool status` shows."""
+        is_full = len(self._ready) == self._target and self._spare is not None and self._spare.prepared
         return {
             "ready": len(self._ready),
             "starting": self._starting,
             "waiting": len(self._waiting),
             "target": self._target,
-            "settled": len(self._ready) == self._target
-            and bool(self._spare and self._spare.prepared)
-            and not (self._starting or self._reaper),
+            "settled": is_full and not (self._starting or self.reaper.removals),
             "last_error": self._last_error and str(self._last_error),
         }
 
-    def close(self, refusal: VmpoolError | None = None) -> asyncio.Task[None]:
-        """Refuses claims at once. The task ends when nothing of the pool is on its way any more."""
+    def close(self, refusal: VmpoolError | None = None) -> asyncio.Future[Any]:
+        """Refuses claims at once. The future ends when nothing of the pool is on its way any more."""
         self._closed = refusal = self._closed or refusal or going_away("stopping")
         for timer in (self._backoff, self._shrink, self._held_back):
             if timer:
                 timer.cancel()
         self._refuse_waiting(refusal)
         self._starts.cancel()
-        removals = [self._reaper.remove(self._take()) for _ in range(len(self._ready))]
-        return asyncio.create_task(self._wind_down(removals))
-
-    async def _wind_down(self, removals: list[asyncio.Task[None]]) -> None:
-        await asyncio.gather(self._starts.wait(), self._retired.wait(), *removals, return_exceptions=True)
+        removals = [self.reaper.remove(self._take()) for _ in range(len(self._ready))]
+        return asyncio.gather(self._starts.wait(), self._retired.wait(), *removals, return_exceptions=True)
 
     def _take(self) -> Guest:
         guest = self._ready.popleft()
@@ -212,7 +210,7 @@ class Pool:
     def _refill(self) -> None:
         if self._closed or self._backoff:
             return
-        wait_s = self._gate.due_in_s() if self._may_grow() else _NO_ROOM_S
+        wait_s = self.gate.due_in_s() if self.may_grow() else _NO_ROOM_S
         if wait_s and not self._waiting:
             if not self._held_back:
                 self._held_back = asyncio.get_running_loop().call_later(max(wait_s, 0.001), self._end_hold)
@@ -249,7 +247,7 @@ class Pool:
         began = time.monotonic()
         try:
             with traces.span("start a clone", parent="", pool=self.name):
-                guest = await self._clone(not self._waiting, spare.pause if spare else None)
+                guest = await self.clone(not self._waiting, spare.pause if spare else None)
         except Exception as error:
             self._start_failed(error)
         else:
@@ -258,13 +256,11 @@ class Pool:
             if not spare:
                 self._start_s += (took_s - self._start_s) / 4
             self._failures, self._last_error = 0, None
-            self._offer(guest)
+            self.offer(guest)
 
     def _start_failed(self, error: Exception) -> None:
         expected = isinstance(error, HostError)
-        log.error(
-            "Pool %s: %s", self.name, error, exc_info=None if expected else error, extra={"pool": self.name}
-        )
+        self._log.error("Pool %s: %s", self.name, error, exc_info=None if expected else error)
         metrics.POOL_FAILURES.labels(self.name, "start").inc()
         self._last_error = HostError(str(error) if expected else f"Cannot start a sandbox: {error!r}")
         if not self._backoff and not self._closed:
@@ -282,32 +278,17 @@ class Pool:
         while waiter := self._waiting.next():
             waiter.set_exception(copy.copy(error))
 
-    def _offer(self, guest: Guest) -> None:
-        if self._closed or guest.ended:
-            self._reaper.remove(guest)
-        elif waiter := self._waiting.next():
-            self._gate.note_demand()
-            waiter.set_result(guest)
-        elif len(self._ready) < self._target:
-            guest.set_owner(lambda _, detail: self._replace(guest, detail))
-            guest.suspend()
-            self._ready.append(guest)
-        else:
-            self._reaper.remove(guest)
-
     def _replace(self, guest: Guest, detail: str) -> None:
-        log.warning(
-            "Pool %s: replacing a ready clone, because %s", self.name, detail, extra={"pool": self.name}
-        )
+        self._log.warning("Pool %s: replacing a ready clone, because %s", self.name, detail)
         metrics.POOL_FAILURES.labels(self.name, "died").inc()
         self._ready.remove(guest)
-        self._reaper.remove(guest)
+        self.reaper.remove(guest)
         self._refill()
 
     def _set_target(self, target: int) -> None:
         self._target = min(target, self.config.max_ready)
         while len(self._ready) > self._target:
-            self._reaper.remove(self._take())
+            self.reaper.remove(self._take())
         if self._shrink:
             self._shrink.cancel()
         if (surplus := self._target - self.config.min_ready) > 0:

@@ -2,10 +2,12 @@
 
 import json
 import shutil
-from contextlib import suppress
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, suppress
 from pathlib import Path
 
 from vmpool.host.files import flush_files
+from vmpool.host.tasks import in_thread
 from vmpool.saved.checksums import checksum
 
 _CHECKSUMS = "checksums.json"
@@ -15,7 +17,7 @@ Stamps = tuple[tuple[str, int, int, int], ...]
 
 
 class CachedSnapshot:
-    """One entry of `snapshots/`. It is a cache, so any damage is cured by building it again."""
+    """Is one entry of `snapshots/`. It is a cache, so any damage is cured by building it again."""
 
     def __init__(self, directory: Path) -> None:
         self.directory = directory
@@ -40,11 +42,20 @@ class CachedSnapshot:
         return f"{self.directory / wrong[0]} is damaged" if wrong else None
 
     def publish(self) -> None:
-        """KeyedLock the files in `partial` into the snapshot. Blocks."""
+        """Turns the files in `partial` into the snapshot. Blocks."""
         checksums = {path.name: checksum(path, dig_holes=True) for path in self.partial.iterdir()}
         (self.partial / _CHECKSUMS).write_text(json.dumps(checksums))
         flush_files(self.partial)
         self.partial.rename(self.directory)
+
+    @asynccontextmanager
+    async def discarded_on_failure(self) -> AsyncIterator[None]:
+        """Deletes it unless the block succeeds."""
+        try:
+            yield
+        except BaseException:
+            await in_thread(self.discard)
+            raise
 
     def discard(self) -> None:
         """Deletes it, with what an unfinished build left. Blocks."""

@@ -38,7 +38,8 @@ class TemplateRestorer(Restorer):
         """Finds the runtime and the images, and raises if the host lacks any. Blocks."""
         self.choice = choose_runtime(pool.runtime)
         require_limits(config)
-        template = self.template = Templates(state_dir).find(pool.template)
+        self._templates = Templates(state_dir)
+        template = self.template = self._templates.find(pool.template)
         image, agent = Path(template.image), rootfs.agent_image().require()
         runtime = self.choice.open(config, template.containers)
         sizes = (pool.vcpus, pool.memory_mib, pool.disk_mib, pool.max_processes)
@@ -61,7 +62,7 @@ class TemplateRestorer(Restorer):
         # A copy of an image that a save has kept may be deleted while the pool still needs it.
         self.spec = replace(spec, disk_mib_s=grants.disk_mib_s)
         self._files = CachedSnapshot(self.snapshot)
-        # PoolManager of one template and size share a snapshot, and only one may build it.
+        # Pools of one template and size share a snapshot, and only one may build it.
         self._building = _BUILD_LOCKS[self.snapshot]
         self._checked: Stamps | None = None
         """The snapshot's files when their checksums were last right."""
@@ -72,22 +73,19 @@ class TemplateRestorer(Restorer):
         """Tells whether the snapshot is untouched, so that the clones which came from it can be trusted."""
         return self._files.stamps() == self._proven
 
-    def changes(self, config: Config, state_dir: Path) -> object:
+    def changes(self, config: Config) -> object:
         """Identifies the state of its programs, images and snapshot, or gives None if unchanged. Blocks."""
         try:
-            template = Templates(state_dir).find(self.origin.template.name)
+            template = self._templates.find(self.origin.template.name)
             files = self.runtime.find(config, template.containers) | {
                 "template": Path(template.image),
                 "agent": rootfs.agent_image().require() / self.runtime.capabilities.agent_file,
             }
-            found = (
-                template,
-                {role: ArtifactRef.of(path) for role, path in files.items()},
-                self._files.stamps(),
-            )
+            parts = {role: ArtifactRef.of(path) for role, path in files.items()}
         except (OSError, HostError):
             # In the middle of an upgrade, perhaps.
             return None
+        found = (template, parts, self._files.stamps())
         return None if found == (self.template, self.origin.parts, self._proven) else found
 
     async def first_clone(self) -> Guest:
@@ -128,47 +126,35 @@ class TemplateRestorer(Restorer):
 
     async def _build_and_clone(self) -> Guest:
         await self._build_snapshot()
-        try:
+        async with self._files.discarded_on_failure():
             return await super().clone()
-        except BaseException:
-            await in_thread(self._files.discard)
-            raise
 
     async def _warm(self, guest: Guest) -> None:
         await warm_up.touch_interpreter(guest)
 
     async def _build_snapshot(self) -> None:
-        log.info(
-            "Booting the template `%s` on %s, to snapshot it", self.origin.template.name, self.runtime.name
-        )
-        try:
-            await self._boot_and_save()
-        except BaseException:
-            await in_thread(self._files.discard)
-            raise
-        self._checked = self._files.stamps()
-
-    async def _boot_and_save(self) -> None:
-        async with self._starting() as start:
+        name = self.origin.template.name
+        log.info("Booting the template `%s` on %s, to snapshot it", name, self.runtime.name)
+        async with self._files.discarded_on_failure(), self._starting() as start:
             await in_thread(self._files.discard)
             self._files.partial.mkdir(0o700, parents=True)
             guest = await self._boot(start)
             await self._configure(guest, self._boot_network)
             # So that the files which each clone rewrites are in the overlay already.
             await guest.link.call("renew", {"timeout_s": deadlines.RUNTIME_CALL_S, "hostname": "sandbox"})
-            await warm_up.warm_template(guest, self.origin.template.name, self.template)
+            await warm_up.warm_template(guest, name, self.template)
             await guest.link.quiesce()
             guest.end()
             await self.runtime.save(start.machine, self.spec, self._files.partial)
             await start.machine.remove()
             await in_thread(self._files.publish)
+        self._checked = self._files.stamps()
 
 
 async def open_template(config: Config, pool: PoolConfig, state_dir: Path) -> tuple[TemplateRestorer, Guest]:
     """Opens a pool's template, and returns it with its first clone."""
-    return await prove(
-        await in_thread(lambda: TemplateRestorer(config, pool, state_dir)), config, pool, state_dir
-    )
+    source = await in_thread(lambda: TemplateRestorer(config, pool, state_dir))
+    return await prove(source, config, pool, state_dir)
 
 
 async def prove(

@@ -22,13 +22,9 @@ async def _run(guest: Guest, kind: str, source: str = "", **arguments: Any) -> t
     def note(_: str, data: bytes | int) -> None:
         printed[:] = (printed + data)[-_KEPT_BYTES:] if isinstance(data, bytes) else printed
 
-    usual = {
-        "warm_up": True,
-        "source_bytes": len(source.encode()),
-        "keep_bytes": _KEPT_BYTES,
-        "timeout_s": _STEP_S,
-    }
-    result = await guest.link.call(kind, usual | arguments, source.encode(), on_output=note)
+    data = source.encode()
+    usual = {"warm_up": True, "source_bytes": len(data), "keep_bytes": _KEPT_BYTES, "timeout_s": _STEP_S}
+    result = await guest.link.call(kind, usual | arguments, data, on_output=note)
     said = str(result.get("message", "")).encode() or bytes(printed)
     return result, " | ".join(printable(line, 300) for line in said.splitlines()[-6:])
 
@@ -57,9 +53,8 @@ async def warm_template(guest: Guest, name: str, template: Template) -> None:
 
 async def _start(guest: Guest, name: str, template: Template) -> None:
     assert template.start
-    job, said = await _run(
-        guest, "job.start", template.start, work={"kind": "command", "user": template.start_user}
-    )
+    work = {"kind": "command", "user": template.start_user}
+    job, said = await _run(guest, "job.start", template.start, work=work)
     give_up = time.monotonic() + _STEP_S
     while not _failed(job):
         probe, complaint = await _run(guest, "command", template.ready) if template.ready else ({}, "")

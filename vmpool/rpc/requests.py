@@ -11,13 +11,17 @@ from vmpool.errors import BadRequest
 from vmpool.text import check_name, printable, size
 
 
+def _check_size(count: int, limit: int, remedy: str = "") -> None:
+    if count > limit:
+        raise ValueError(f"it is larger than the limit of {size(limit)}{remedy}")
+
+
 def _bytes_up_to(limit: int, allow_nul: bool = False) -> BeforeValidator:
     def check(value: object) -> bytes:
         data = value.encode(errors="replace") if isinstance(value, str) else value
         if not isinstance(data, bytes):
             raise ValueError("it must be text or bytes")
-        if len(data) > limit:
-            raise ValueError(f"it is larger than the limit of {size(limit)}; put large data in a file")
+        _check_size(len(data), limit, "; put large data in a file")
         if not allow_nul and b"\0" in data:
             raise ValueError("it holds a NUL character")
         return data
@@ -29,22 +33,19 @@ def _check_env(env: dict[str, str]) -> dict[str, str]:
     for name, value in env.items():
         if not name or "=" in name or "\0" in name + value:
             raise ValueError(f"{printable(name, 40)!r} is empty, or has `=` in its name or a NUL character")
-    if sum(len(f"{name}={value}".encode()) for name, value in env.items()) > limits.MAX_ENV_BYTES:
-        raise ValueError(f"it is larger than the limit of {size(limits.MAX_ENV_BYTES)}")
+    _check_size(sum(len(f"{name}={value}".encode()) for name, value in env.items()), limits.MAX_ENV_BYTES)
     return env
 
 
 def _check_argv(argv: list[bytes]) -> list[bytes]:
     if not argv[0]:
         raise ValueError("it names no program")
-    if sum(map(len, argv)) > limits.MAX_CODE_BYTES:
-        raise ValueError(f"it is larger than the limit of {size(limits.MAX_CODE_BYTES)}")
+    _check_size(sum(map(len, argv)), limits.MAX_CODE_BYTES)
     return argv
 
 
 def _check_metadata(metadata: dict[str, str]) -> dict[str, str]:
-    if sum(len((name + value).encode()) for name, value in metadata.items()) > MAX_METADATA_BYTES:
-        raise ValueError(f"it is larger than the limit of {size(MAX_METADATA_BYTES)}")
+    _check_size(sum(len((name + value).encode()) for name, value in metadata.items()), MAX_METADATA_BYTES)
     return metadata
 
 
@@ -91,6 +92,11 @@ class Request(BaseModel):
 
     model_config = ConfigDict(extra="forbid", strict=True)
 
+    @property
+    def given(self) -> dict[str, Any]:
+        """Gives the parameters as the caller sent them, to pass on to another node."""
+        return self.model_dump(exclude_unset=True)
+
 
 class Restoring(Request):
     """Holds the options of a start from a save."""
@@ -129,6 +135,10 @@ class Filter(Request):
 
     tenant: Logged[str | None] = None
     labels: Logged[Labels | None] = None
+
+    def matches(self, tenant: str, labels: dict[str, str]) -> bool:
+        """Tells whether a sandbox of this tenant, with these labels, is selected."""
+        return self.tenant in (None, tenant) and (self.labels or {}).items() <= labels.items()
 
 
 class Quarantine(Filter):

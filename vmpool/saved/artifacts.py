@@ -107,9 +107,8 @@ class ArtifactStore:
         No save may be under way.
         """
         found = set(self._directory.iterdir()) if self._directory.exists() else set()
-        return [
-            path.rename(path.with_suffix(".unused")) for path in found - {self._directory / k for k in used}
-        ]
+        unused = found - {self._directory / key for key in used}
+        return [path.rename(path.with_suffix(".unused")) for path in unused]
 
 
 def link_or_copy(source: str, target: str) -> None:

@@ -2,7 +2,7 @@
 
 import json
 import os
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -34,11 +34,8 @@ class Manifest:
     def parse(cls, fields: dict[str, Any]) -> "Manifest":
         """Reads what `dataclasses.asdict` gave. An unknown field may be a limit, so it is never dropped."""
         try:
-            nested: dict[str, Any] = {
-                "lease": Lease(**fields["lease"]),
-                "origin": Origin.parse(fields["origin"]),
-            }
-            return cls(**fields | nested)
+            lease, origin = Lease(**fields["lease"]), Origin.parse(fields["origin"])
+            return replace(cls(**fields), lease=lease, origin=origin)
         except TypeError:
             raise HostError("A saved sandbox was written by a newer vmpool. Upgrade this one.") from None
 

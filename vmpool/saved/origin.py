@@ -1,7 +1,7 @@
 """Records what a machine was made from: all that it takes to save it, and to run it after any upgrade."""
 
 import time
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
@@ -51,11 +51,8 @@ class Origin:
     @classmethod
     def of(cls, runtime: Runtime, spec: MachineSpec, name: str, template: Template) -> "Origin":
         """Describes the machines that would now start from a template. Blocks."""
-        files = {
-            **runtime.programs,
-            "template": spec.template_image,
-            "agent": spec.agent_dir / runtime.capabilities.agent_file,
-        }
+        agent = spec.agent_dir / runtime.capabilities.agent_file
+        files = {**runtime.programs, "template": spec.template_image, "agent": agent}
         built_on = time.strftime("%Y-%m-%d", time.gmtime(spec.template_image.stat().st_mtime))
         return cls(
             runtime.name,
@@ -69,12 +66,9 @@ class Origin:
     @classmethod
     def parse(cls, fields: dict[str, Any]) -> "Origin":
         """Reads what `dataclasses.asdict` gave."""
-        nested: dict[str, Any] = {
-            "parts": {role: ArtifactRef(**part) for role, part in fields["parts"].items()},
-            "sizes": Sizes(**fields["sizes"]),
-            "template": TemplateInfo(**fields["template"]),
-        }
-        return cls(**fields | nested)
+        parts = {role: ArtifactRef(**part) for role, part in fields["parts"].items()}
+        sizes, template = Sizes(**fields["sizes"]), TemplateInfo(**fields["template"])
+        return replace(cls(**fields), parts=parts, sizes=sizes, template=template)
 
     @property
     def capabilities(self) -> Capabilities:

@@ -45,7 +45,7 @@ class Saved:
         self.directory = directory
         self.manifest = manifest
         self.users = 0
-        """PoolManager, and starts that are under way."""
+        """Pools, and starts that are under way."""
         self._verified: list[object] | None = None
 
     @property
@@ -135,7 +135,7 @@ class SavedStore:
         return self._entries.get(key)
 
     @asynccontextmanager
-    async def staging_dir(self) -> AsyncIterator[Path]:
+    async def staging_dir(self, purpose: str = "save the sandbox") -> AsyncIterator[Path]:
         """Gives an empty directory, which is deleted afterwards unless it was published."""
         path = self._transient()
         self._staging_count += 1
@@ -143,7 +143,7 @@ class SavedStore:
             path.mkdir(0o700)
             yield path
         except OSError as error:
-            raise host_error(error, "save the sandbox") from None
+            raise host_error(error, purpose) from None
         finally:
             self._staging_count -= 1
             if path.exists():
@@ -159,9 +159,8 @@ class SavedStore:
             checksums = {path.name: checksum(path, dig_holes=True) for path in files}
             flush_files(directory)
             stored_bytes = sum(path.stat().st_blocks * 512 for path in files)
-            saved = Saved(
-                directory, Manifest(name, time.time(), lease, origin, cpu_identity(), checksums, stored_bytes)
-            )
+            manifest = Manifest(name, time.time(), lease, origin, cpu_identity(), checksums, stored_bytes)
+            saved = Saved(directory, manifest)
             saved.manifest.write(directory)
             saved.trust()
             return saved
@@ -214,9 +213,8 @@ class SavedStore:
         """Deletes the copies of programs and images that no save needs and that are not `in_use`."""
         # What an unreadable manifest needs is unknown.
         if not (self._staging_count or self.unreadable):
-            for path in self.artifacts.set_aside_unused(
-                in_use | {part.key for saved in self for part in saved.parts}
-            ):
+            needed = in_use | {part.key for saved in self for part in saved.parts}
+            for path in self.artifacts.set_aside_unused(needed):
                 self._delete(path)
 
     async def close(self) -> None:

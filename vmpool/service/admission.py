@@ -120,11 +120,8 @@ class Admission:
         refusal = self._shortage(after, wanted, on_disk)
         may_be_owed = not refusal and fairly and self._owed
         if may_be_owed and self._shortage(after.plus(self._owed_before(tenant)), wanted, on_disk):
-            refusal = AtCapacity(
-                f"The host is full, and its last places are kept for tenants that hold fewer. {_FREE_ONE}",
-                _RETRY_S,
-                "fair_share",
-            )
+            why = "The host is full, and its last places are kept for tenants that hold fewer."
+            refusal = AtCapacity(f"{why} {_FREE_ONE}", _RETRY_S, "fair_share")
         if not refusal:
             self._owed.pop(tenant, None)
             return
@@ -158,23 +155,18 @@ class Admission:
 
     def _shortage(self, after: Resources, wanted: Resources, on_disk: bool = True) -> AtCapacity | None:
         limits, capacity = self._config.now.limits, self.capacity
+        spare_disk_mib = capacity.free_disk_mib - limits.reserve_disk_mib
         if after.sandboxes > limits.max_sandboxes:
-            reason, why = (
-                "host_full",
-                f"it has room for {limits.max_sandboxes} sandboxes (limits.max_sandboxes)",
-            )
+            reason = "host_full"
+            why = f"it has room for {limits.max_sandboxes} sandboxes (limits.max_sandboxes)"
         elif after.memory_mib > (budget := self.memory_budget_mib):
-            promised = (
-                f"{size(after.memory_mib << 20)} of memory, and it has {size(max(0, budget) << 20)} for them"
-            )
-            reason, why = "host_memory", f"its sandboxes would be promised {promised} (limits.overcommit)"
+            promised = f"{size(after.memory_mib << 20)} of memory, and it has {size(max(0, budget) << 20)}"
+            reason = "host_memory"
+            why = f"its sandboxes would be promised {promised} for them (limits.overcommit)"
         elif wanted.memory_mib > (capacity.free_memory_mib - self.reserve_memory_mib) * limits.overcommit:
             free = size(max(0, capacity.free_memory_mib) << 20)
             reason, why = "host_memory", f"it has only {free} of memory free (limits.reserve_memory_mib)"
-        elif (
-            on_disk
-            and after.disk_mib > (capacity.free_disk_mib - limits.reserve_disk_mib) * limits.overcommit
-        ):
+        elif on_disk and after.disk_mib > spare_disk_mib * limits.overcommit:
             free = size(capacity.free_disk_mib << 20)
             reason, why = "host_disk", f"it has only {free} of disk free (limits.reserve_disk_mib)"
         else:

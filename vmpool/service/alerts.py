@@ -3,7 +3,6 @@
 import asyncio
 import logging
 from typing import Any
-from urllib.parse import urlsplit
 
 import requests
 
@@ -11,10 +10,9 @@ from vmpool import metrics
 from vmpool.audit.chain import timestamp
 from vmpool.audit.log import AuditLog
 from vmpool.config import LiveConfig
-from vmpool.config.fields import is_loopback
+from vmpool.host.http import streamed_request
 from vmpool.host.tasks import Tasks, start_thread
 from vmpool.service.lifecycle.manager import SandboxManager
-from vmpool.service.lifecycle.quarantine import quarantine
 from vmpool.service.sandboxes.sandbox import Cause, Sandbox
 
 log = logging.getLogger(__name__)
@@ -46,39 +44,30 @@ class Alerts:
         why = f"it broke the rule `{name}` ({event.get('event')}: {event.get('subject')})"
         log.warning("Alert on sandbox %s: %s", lease.id, why, extra={**about, "reason": name})
         if "webhook" in rule.action:
-            self._notify({"time": timestamp(), **alert, "labels": lease.labels})
+            self.webhooks.start(self._send({"time": timestamp(), **alert, "labels": lease.labels}))
         if "quarantine" in rule.action:
-            manager.in_background(quarantine(manager, [sandbox], why))
+            manager.in_background(manager.quarantine(sandbox, why))
         elif "kill" in rule.action:
             manager.kill_soon(sandbox, Cause("rule", why))
         elif "cut_network" in rule.action:
             manager.in_background(manager.cut_network(sandbox, why))
 
-    def _notify(self, alert: dict[str, Any]) -> None:
-        if len(self.webhooks) < _MAX_UNSENT:
-            self.webhooks.start(self._send(self._config.now.monitor.webhook_url or "", alert))
-        else:
-            self._not_sent(alert, "too many are waiting")
-
-    async def _send(self, url: str, alert: dict[str, Any]) -> None:
-        for pause_s in _PAUSES_S:
-            await asyncio.sleep(pause_s)
-            async with self._senders:
-                if not (problem := await start_thread(lambda: _post(url, alert))):
-                    return
-        self._not_sent(alert, str(problem))
-
-    def _not_sent(self, alert: dict[str, Any], problem: str) -> None:
+    async def _send(self, alert: dict[str, Any]) -> None:
+        url, problem = self._config.now.monitor.webhook_url or "", "too many are waiting"
+        if len(self.webhooks) <= _MAX_UNSENT:
+            for pause_s in _PAUSES_S:
+                await asyncio.sleep(pause_s)
+                async with self._senders:
+                    if not (problem := await start_thread(lambda: _post(url, alert))):
+                        return
         log.error("The webhook for an alert on sandbox %s was not sent: %s", alert["sandbox"], problem)
         self._audit.add("gap", sandbox=alert["sandbox"], source="webhook", rule=alert["rule"], why=problem)
 
 
-def _post(url: str, alert: dict[str, Any]) -> str | None:
-    """Gives what went wrong, without the URL, which is often a secret."""
+def _post(url: str, alert: dict[str, Any]) -> str:
+    """Sends an alert. It gives what went wrong, without the URL, which is often a secret."""
     try:
-        with requests.Session() as session:
-            session.trust_env = not is_loopback(urlsplit(url).hostname or "")
-            with session.post(url, json=alert, timeout=_SEND_S, allow_redirects=False, stream=True) as answer:
-                return None if 200 <= answer.status_code < 300 else f"HTTP {answer.status_code}"
+        with streamed_request("POST", url, _SEND_S, alert) as answer:
+            return "" if 200 <= answer.status_code < 300 else f"HTTP {answer.status_code}"
     except requests.RequestException as error:
         return type(error).__name__

@@ -2,26 +2,14 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Protocol
 
 from vmpool.errors import NotAllowed
+from vmpool.saved.lease import Lease
+from vmpool.service.store import Tombstone
 
 
 class LacksScope(NotAllowed):
     """Says that a token is sound, and was not issued for this service's scope."""
-
-
-class Owned(Protocol):
-    """Is anything that belongs to a tenant."""
-
-    @property
-    def id(self) -> str: ...
-    @property
-    def tenant(self) -> str: ...
-    @property
-    def pool(self) -> str: ...
-    @property
-    def labels(self) -> Mapping[str, str]: ...
 
 
 @dataclass(frozen=True)
@@ -60,7 +48,7 @@ class Caller:
             raise NotAllowed("Only root or an admin token may accept an old runtime.")
         return asked
 
-    def may_reach(self, owned: Owned) -> bool:
+    def may_reach(self, owned: Lease | Tombstone) -> bool:
         """Tells whether a sandbox, a snapshot or a tombstone is within its rights."""
         return (
             (self.admin or owned.tenant == self.tenant)

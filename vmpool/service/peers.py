@@ -1,9 +1,9 @@
-"""Defines what the service and the fronts ask of a cluster. A single host has none."""
+"""Defines what the service and the fronts ask of a cluster."""
 
-from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractAsyncContextManager
-from typing import Protocol
+
+from prometheus_client import Metric
 
 from vmpool.config import Config
 from vmpool.host.streams import Streams
@@ -11,25 +11,24 @@ from vmpool.saved.catalog import SnapshotCatalog
 from vmpool.service.auth.keys import Credential
 from vmpool.service.caller import Caller
 
+Answer = Callable[[Sequence[int]], None]
+Tunnel = AbstractAsyncContextManager[Streams]
 
-class Peers(Protocol):
-    """Stands for the other nodes."""
 
-    own_name: str
+class Peers:
+    """Stands for the other nodes, of which a single host has none. `Cluster` overrides its methods."""
 
-    @property
-    def catalog(self) -> SnapshotCatalog:
-        """Gives the snapshots of all nodes."""
+    def __init__(self, catalog: SnapshotCatalog, own_name: str | None = None) -> None:
+        self.catalog = catalog
+        self.own_name = own_name
 
-    @property
-    def nats_problem(self) -> str | None:
-        """Says why NATS does not answer, if it does not."""
-
-    def count_states(self) -> Counter[str]:
-        """Counts the other nodes in each state."""
+    def gauges(self, own_state: str) -> Iterable[Metric]:
+        """Returns the metrics of the cluster, as this node sees it."""
+        return ()
 
     def have_pool(self, name: str) -> bool:
         """Tells whether another node has this pool."""
+        return False
 
     async def fetch_templates(self, config: Config) -> None:
         """Gets the templates that a configuration's pools need."""
@@ -42,11 +41,12 @@ class Peers(Protocol):
 
     async def find_key(self, sandbox_id: str | None, credential: Credential) -> Caller | None:
         """Finds the holder of a key to another node's sandbox."""
+        return None
 
-    async def connect_to_port(
-        self, sandbox_id: str, port: int, traffic_key: str
-    ) -> AbstractAsyncContextManager[Streams] | None:
+    async def connect_to_port(self, sandbox_id: str, port: int, shown: str) -> Tunnel | None:
         """Returns the way to a port of another node's sandbox, or None if no other node has the sandbox."""
+        return None
 
-    def follow_url_key(self, key: str, answer: Callable[[Sequence[int]], None]) -> None:
+    def follow_url_key(self, key: str, answer: Answer) -> None:
         """Calls `answer` with a descriptor that leads to the node of a URL, or with none."""
+        answer([])

@@ -17,7 +17,7 @@ async def connect_to_port(
     service: Service, sandbox_id: str, port: int, traffic_key: str
 ) -> AsyncIterator[Streams]:
     """Gives a connection on which the gateway of the sandbox's node passes one HTTP request on."""
-    if service.peers and (remote := await service.peers.connect_to_port(sandbox_id, port, traffic_key)):
+    if remote := await service.peers.connect_to_port(sandbox_id, port, traffic_key):
         async with remote as streams:
             yield streams
         return

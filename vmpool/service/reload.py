@@ -3,6 +3,7 @@
 import asyncio
 import logging
 from collections.abc import Awaitable, Callable
+from dataclasses import dataclass, field
 
 from vmpool import metrics
 from vmpool.config import Config
@@ -17,37 +18,27 @@ from vmpool.service.state import LocalState
 
 log = logging.getLogger(__name__)
 
+Load = Callable[[], Config]
 Step = Callable[[Config], Awaitable[Callable[[], None]]]
 """Does all of its part of a reload that can fail, and returns the rest."""
 Outcome = dict[str, list[str]] | VmpoolError
 
 
+@dataclass
 class Reloader:
     """Runs one reload at a time."""
 
-    def __init__(
-        self,
-        local: LocalState,
-        load: Callable[[], Config],
-        pools: PoolManager,
-        gateway: GatewayClient,
-        monitor: MonitorClient,
-        peers: Peers | None,
-    ) -> None:
-        self.lock = asyncio.Lock()
-        """Is also held during the daemon's start."""
-        self.tasks = Tasks()
-        self._local = local
-        self._load = load
-        self._pools = pools
-        self._gateway = gateway
-        self._monitor = monitor
-        self._peers = peers
-        self._steps: list[Step] = [gateway.prepare]
-
-    def add_step(self, step: Step) -> None:
-        """Includes a front's own settings in every reload."""
-        self._steps.append(step)
+    local: LocalState
+    load: Load
+    pools: PoolManager
+    gateway: GatewayClient
+    monitor: MonitorClient
+    peers: Peers
+    front_steps: list[Step] = field(default_factory=list)
+    """A front adds one, to have its own settings reloaded."""
+    lock: asyncio.Lock = field(default_factory=asyncio.Lock)
+    """Is also held during the daemon's start."""
+    tasks: Tasks = field(default_factory=Tasks)
 
     def start(self) -> asyncio.Task[Outcome]:
         """Begins a reload. The task returns its error, since after a signal nobody would catch it."""
@@ -57,22 +48,21 @@ class Reloader:
         def commit() -> None:
             local.config.now = config
             local.auth.follow_config()
-            self._monitor.follow_config()
+            self.monitor.follow_config()
             local.audit.add("daemon", outcome="reloaded")
             for rest in prepared:
                 rest()
 
-        local = self._local
+        local = self.local
         try:
             async with self.lock:
                 if local.phase.ending.done():
                     raise going_away(local.phase.ending.result())
-                config, fixed = keep_fixed_keys(local.config.now, await in_thread(self._load))
-                prepared = [await step(config) for step in self._steps]
-                if self._peers:
-                    await self._peers.fetch_templates(config)
-                rolled = await self._pools.apply(config, commit)
-                await self._gateway.sync()
+                config, fixed = keep_fixed_keys(local.config.now, await in_thread(self.load))
+                prepared = [await step(config) for step in (self.gateway.prepare, *self.front_steps)]
+                await self.peers.fetch_templates(config)
+                rolled = await self.pools.apply(config, commit)
+                await self.gateway.sync()
         except VmpoolError as error:
             log.error("The configuration was not reloaded, and the old one stays in force. %s", error)
             metrics.RELOADS.labels("failed").inc()

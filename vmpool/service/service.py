@@ -1,20 +1,15 @@
 """Builds the service from its parts, and starts and stops it."""
 
 import asyncio
-import logging
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 
 from vmpool import __version__, deadlines
-from vmpool.config import Config
-from vmpool.errors import HostError, VmpoolError, going_away
-from vmpool.guests.burst_gate import BurstGate
-from vmpool.guests.reaper import Reaper
+from vmpool.errors import HostError, going_away
 from vmpool.guests.restore import GuestStarter
-from vmpool.host.tasks import Tasks, in_thread, until
+from vmpool.host.tasks import Tasks, in_thread, logging_failure, until, wait_at_most
 from vmpool.pool.manager import PoolManager
 from vmpool.saved.catalog import SnapshotCatalog
-from vmpool.service.admission import Admission
 from vmpool.service.alerts import Alerts
 from vmpool.service.auth.keys import Credential
 from vmpool.service.caller import DAEMON, Caller
@@ -24,17 +19,13 @@ from vmpool.service.lifecycle.fork import Forker
 from vmpool.service.lifecycle.manager import SandboxManager
 from vmpool.service.lifecycle.save_queue import SaveQueue
 from vmpool.service.lifecycle.saver import Saver
-from vmpool.service.lifecycle.snapshots import Snapshots
 from vmpool.service.peers import Peers
-from vmpool.service.reload import Reloader
-from vmpool.service.sandboxes.sandbox import Cause, Sandbox
-from vmpool.service.sidecars.baselines import Baselines
+from vmpool.service.reload import Load, Reloader
+from vmpool.service.sandboxes.sandbox import Cause
 from vmpool.service.sidecars.gateway_client import GatewayClient
 from vmpool.service.sidecars.monitor_client import MonitorClient
 from vmpool.service.sidecars.urls import Urls
 from vmpool.service.state import LocalState
-
-log = logging.getLogger(__name__)
 
 _TIDY_EVERY_S = 30
 _LAST_WEBHOOKS_S = 2
@@ -45,38 +36,26 @@ class Service:
     """Owns the parts of a daemon, below its fronts. Each part gets the others that it uses from here."""
 
     def __init__(
-        self,
-        local: LocalState,
-        load: Callable[[], Config],
-        peers: Peers | None = None,
-        http_address: str | None = None,
+        self, local: LocalState, load: Load, peers: Peers | None = None, address: str | None = None
     ) -> None:
         self.local = local
-        self.peers = peers
-        self.http_address = http_address
+        self.peers = peers = peers or Peers(SnapshotCatalog(local.saved))
+        self.http_address = address
         self.config = config = local.config
-        self.catalog = peers.catalog if peers else SnapshotCatalog(local.saved)
-        self.admission = admission = Admission(config, local.quotas, local.phase, local.state_dir)
-        self.burst_gate = BurstGate()
-        self._reaper = reaper = Reaper(self.burst_gate)
+        may_grow = local.admission.host_has_spare_memory
         self.pools = PoolManager(
-            config, local.state_dir, self.catalog, self.burst_gate, reaper, admission.host_has_spare_memory
+            config, local.state_dir, peers.catalog, local.burst_gate, local.reaper, may_grow
         )
         # What the two sidecars report comes back up through this object, since the manager needs them first.
-        self.monitor = monitor = MonitorClient(
-            config, local.audit, Baselines(config, local.store), self._on_alert
-        )
-        self.gateway = gateway = GatewayClient(config.now, local.state_dir, monitor, peers, self._on_visit)
-        self.urls = Urls(config.now, gateway.process, local.store.tag)
-        starter = GuestStarter(config, local.state_dir, reaper)
-        queue = SaveQueue(config, admission)
-        saver = Saver(local.saved, self.catalog, local.quotas, queue)
-        self.manager = manager = SandboxManager(local, admission, gateway, monitor, starter, saver, reaper)
-        self.snapshots = Snapshots(manager, saver, local.saved, self.catalog)
-        self.forker = Forker(local, manager, admission, starter, queue, reaper)
-        self.factory = SandboxFactory(
-            local, manager, admission, self.pools, self.snapshots, starter, reaper, gateway, monitor
-        )
+        self.monitor = monitor = MonitorClient(local, lambda *alert: self._alerts.raise_alert(*alert))
+        self.gateway = gateway = GatewayClient(local, monitor, peers, self._on_visit)
+        self.urls = Urls(config.now.ports, gateway.process, local.store.tag)
+        starter = GuestStarter(config, local.state_dir, local.reaper)
+        queue = SaveQueue(config, local.admission)
+        self.saver = Saver(local.saved, peers.catalog, local.quotas, queue)
+        self.manager = manager = SandboxManager(local, gateway, monitor, starter, self.saver)
+        self.forker = Forker(local, manager, starter, queue)
+        self.factory = SandboxFactory(local, manager, self.pools, peers.catalog, starter, gateway, monitor)
         self.reloader = Reloader(local, load, self.pools, gateway, monitor, peers)
         self._alerts = Alerts(config, local.audit, manager)
         self._upkeep = Tasks()
@@ -100,14 +79,13 @@ class Service:
 
     async def identify(self, token: str) -> Caller:
         """Returns who a token stands for, or raises NotAllowed."""
-        return await self.local.auth.identify(token, self.peers.fetch_tokens if self.peers else None)
+        return await self.local.auth.identify(token, self.peers.fetch_tokens)
 
     async def identify_by_key(self, sandbox_id: str | None, credential: Credential) -> Caller | None:
         """Returns who holds a key to a sandbox of any node."""
         self.local.phase.check_is_serving()
         caller = self.local.keys.find(sandbox_id, credential)
-        if not caller and self.peers:
-            caller = await self.peers.find_key(sandbox_id, credential)
+        caller = caller or await self.peers.find_key(sandbox_id, credential)
         if not caller:
             self.local.auth.note_refusal()
         return caller
@@ -123,9 +101,8 @@ class Service:
             await in_thread(local.saved.load)
             (await self.gateway.prepare(self.config.now))()
             await recovery.recover(local, self.manager, self.gateway, self.monitor)
-            await self._reaper.wait()
-            if self.peers:
-                await self.peers.fetch_templates(self.config.now)
+            await local.reaper.removals.wait()
+            await self.peers.fetch_templates(self.config.now)
             await self.pools.apply(self.config.now, lambda: None)
             await self.monitor.wait_until_up()
             with_urls = [sandbox.lease for sandbox in local.sandboxes if sandbox.lease.urls]
@@ -142,7 +119,7 @@ class Service:
         table = self.local.sandboxes
         self._upkeep.start(recovery.wait_for_callers(self.manager, [box for box in table if box.in_use]))
         self._upkeep.start(self.local.audit.run_maintenance())
-        self._upkeep.start(eviction.watch_memory(self.manager, table, self.admission))
+        self._upkeep.start(eviction.watch_memory(self.manager, table, self.local.admission))
         self._upkeep.start(_every(_TIDY_EVERY_S, self._tidy_and_flush))
         self._upkeep.start(_every(_FOLLOW_FILES_EVERY_S, self.pools.follow_files))
 
@@ -155,7 +132,7 @@ class Service:
         # A pause that has begun may finish, since its sandbox then outlives the daemon.
         await until(lambda: not self.manager.tasks and not any(box.lock.locked() for box in table))
         # Claims that already hold a clone become sandboxes, and share their fate.
-        await until(lambda: not self.admission.arriving)
+        await until(lambda: not self.local.admission.arriving)
         if how == "stopping":
             for sandbox in list(table.resident.values()):
                 self.manager.end(sandbox, Cause("daemon_stopped", "the daemon was stopped"), force=True)
@@ -175,12 +152,10 @@ class Service:
         await self.monitor.close()
         await self.gateway.close()
         await self.pools.close(going_away("stopping"))
-        for owner in (self._upkeep, self.reloader.tasks, self._reaper, self.manager.tasks):
+        for owner in (self._upkeep, self.reloader.tasks, local.reaper.removals, self.manager.tasks):
             await owner.wait()
         await local.saved.close()
-        with suppress(TimeoutError):
-            async with asyncio.timeout(_LAST_WEBHOOKS_S):
-                await self._alerts.webhooks.wait()
+        await wait_at_most(_LAST_WEBHOOKS_S, self._alerts.webhooks.wait())
         self._alerts.webhooks.cancel()
         with suppress(HostError):
             self.monitor.baselines.save()
@@ -188,9 +163,6 @@ class Service:
             ending = local.phase.ending
             local.audit.add("daemon", outcome=ending.result() if ending.done() else "failed")
         await local.audit.close()
-
-    def _on_alert(self, sandbox: Sandbox, rule: str, event: dict[str, str]) -> None:
-        self._alerts.raise_alert(sandbox, rule, event)
 
     def _on_visit(self, sandbox_id: str) -> None:
         if not (sandbox := self.local.sandboxes.by_id.get(sandbox_id)):
@@ -210,7 +182,7 @@ class Service:
         local.store.drop_old_tombstones()
         self.monitor.baselines.save()
         in_use = self.pools.parts_in_use()
-        if in_use is not None and not self.admission.arriving:
+        if in_use is not None and not local.admission.arriving:
             for sandbox in local.sandboxes.resident.values():
                 in_use.update(part.key for part in sandbox.origin.parts.values())
             local.saved.drop_unused_parts(in_use)
@@ -223,7 +195,5 @@ class Service:
 async def _every(seconds: float, work: Callable[[], Awaitable[None]]) -> None:
     while True:
         await asyncio.sleep(seconds)
-        try:
+        with logging_failure():
             await work()
-        except (OSError, VmpoolError) as error:
-            log.error("%s", error)

@@ -4,7 +4,10 @@ from pathlib import Path
 
 from vmpool.audit.log import AuditLog
 from vmpool.config import Config, LiveConfig
+from vmpool.guests.burst_gate import BurstGate
+from vmpool.guests.reaper import Reaper
 from vmpool.saved.store import SavedStore
+from vmpool.service.admission import Admission
 from vmpool.service.auth.authenticator import Authenticator
 from vmpool.service.auth.keys import SandboxKeys
 from vmpool.service.auth.tokens import Tokens
@@ -25,6 +28,9 @@ class LocalState:
         self.saved = SavedStore(state_dir)
         self.audit = AuditLog(self.config, state_dir)
         self.quotas = Quotas(self.config)
+        self.admission = Admission(self.config, self.quotas, self.phase, state_dir)
+        self.burst_gate = BurstGate()
+        self.reaper = Reaper(self.burst_gate)
         self.rates = RateLimiter(self.quotas)
         self.sandboxes = SandboxTable(store, self.saved)
         self.tokens = Tokens(store)

@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import sqlite3
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
@@ -11,6 +12,7 @@ from typing import Any
 
 from vmpool.errors import HostError, SandboxGone, disk_full, host_error
 from vmpool.saved.lease import Holder, Lease
+from vmpool.text import printable
 
 _KEPT_TOMBSTONES = 10_000
 
@@ -73,11 +75,8 @@ class Tombstone:
 
     def as_error(self) -> SandboxGone:
         """Returns the error for a call to the sandbox."""
-        return SandboxGone(
-            f"Sandbox {self.id} is gone: {self.detail}. "
-            "Its variables and files are lost; create a new sandbox.",
-            self.reason,
-        )
+        loss = "Its variables and files are lost; create a new sandbox."
+        return SandboxGone(f"Sandbox {self.id} is gone: {self.detail}. {loss}", self.reason)
 
 
 class Store:
@@ -133,15 +132,11 @@ class Store:
 
     def save_tombstone(self, tombstone: Tombstone) -> None:
         """Stores why a sandbox ended."""
-        self.execute(
-            "INSERT OR REPLACE INTO ends VALUES (NULL, ?, ?)", tombstone.id, json.dumps(vars(tombstone))
-        )
+        self.execute("REPLACE INTO ends VALUES (NULL, ?, ?)", tombstone.id, json.dumps(vars(tombstone)))
 
     def find_tombstone(self, sandbox_id: str) -> Tombstone | None:
         """Returns why a sandbox ended, if that is still known."""
-        rows = self.execute(
-            "SELECT record FROM ends WHERE id = ?", sandbox_id.encode(errors="replace").decode()
-        )
+        rows = self.execute("SELECT record FROM ends WHERE id = ?", printable(sandbox_id))
         return Tombstone(**json.loads(rows[0][0])) if rows else None
 
     def drop_old_tombstones(self) -> None:
@@ -163,12 +158,8 @@ class Store:
         try:
             yield
         except sqlite3.Error as error:
-            room = os.statvfs(self._path.parent)
-            if (
-                getattr(error, "sqlite_errorname", "") == "SQLITE_FULL"
-                or room.f_bavail * room.f_frsize < 1 << 20
-            ):
+            is_full = shutil.disk_usage(self._path.parent).free < 1 << 20
+            if is_full or getattr(error, "sqlite_errorname", "") == "SQLITE_FULL":
                 raise disk_full("Cannot write the state", f" ({self._path})") from None
-            raise HostError(
-                f"Cannot use {self._path}: {error}. Restore it, or move it away to start afresh."
-            ) from None
+            remedy = "Restore it, or move it away to start afresh."
+            raise HostError(f"Cannot use {self._path}: {error}. {remedy}") from None

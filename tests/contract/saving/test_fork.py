@@ -140,7 +140,11 @@ async def test_a_fork_that_cannot_finish_leaves_nothing(make_daemon, monkeypatch
         with pytest.raises({"failure": HostError, "kill": SandboxGone}.get(fault, asyncio.CancelledError)):
             await forking
         assert unstarted.machines() <= machines
-        assert service.admission.total.sandboxes == len(service.local.sandboxes.resident) == (fault != "kill")
+        assert (
+            service.local.admission.total.sandboxes
+            == len(service.local.sandboxes.resident)
+            == (fault != "kill")
+        )
         if fault != "kill":
             assert (await call(service, "run_code", sandbox=parent, code="6 * 7"))["value"] == "42"
     assert (unstarted.machines(), list(unstarted.home.glob("saved/*"))) == (set(), [])

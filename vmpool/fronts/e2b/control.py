@@ -32,7 +32,7 @@ def _pool_for(exchange: Exchange, name: str) -> dict[str, str | None] | None:
     """Returns the parameter of `create` that names the template's pool, if it has one."""
     config, peers = exchange.service.config.now, exchange.service.peers
     pool = config.e2b.templates.get(name, name)
-    if pool in config.pools or (peers and peers.have_pool(pool)):
+    if pool in config.pools or peers.have_pool(pool):
         return {"pool": pool}
     return {"pool": None} if name in _STOCK_TEMPLATES else None
 

@@ -8,18 +8,16 @@ from dataclasses import dataclass
 from typing import Any
 
 from vmpool.errors import BadRequest, HostError, SandboxGone, VmpoolError, going_away
-from vmpool.host.tasks import until
+from vmpool.host.tasks import uncancellable, until, wait_at_most
 from vmpool.pool.manager import PoolManager
 from vmpool.rpc import requests
-from vmpool.service.admission import Admission
 from vmpool.service.api.context import Context
-from vmpool.service.api.method import Audit, Route, method
+from vmpool.service.api.method import Audit, Method, Route
 from vmpool.service.api.views import matching
 from vmpool.service.lifecycle.manager import SandboxManager
-from vmpool.service.lifecycle.quarantine import quarantine
 from vmpool.service.reload import Reloader
 from vmpool.service.sandboxes.sandbox import Sandbox
-from vmpool.service.sidecars.monitor_client import MonitorClient
+from vmpool.service.sidecars.baselines import Baselines
 from vmpool.service.state import LocalState
 from vmpool.text import printable
 
@@ -32,12 +30,11 @@ class AdminHandlers:
 
     local: LocalState
     manager: SandboxManager
-    admission: Admission
     pools: PoolManager
     reloader: Reloader
-    monitor: MonitorClient
+    baselines: Baselines
 
-    @method("stop", who="admin", audit=Audit.BEST_EFFORT, idempotent=False)
+    @Method("stop", who="admin", audit=Audit.BEST_EFFORT, idempotent=False)
     async def stop(self, context: Context, request: requests.Stop) -> int:
         """Ends the daemon, and returns its pid. If a pause that was asked for fails, the daemon goes on."""
         with self.local.phase.preparing_to_stop():
@@ -46,7 +43,7 @@ class AdminHandlers:
             self.local.phase.end("stopping")
         return os.getpid()
 
-    @method("drain", who="admin", audit=Audit.BEST_EFFORT)
+    @Method("drain", who="admin", audit=Audit.BEST_EFFORT)
     async def drain(self, context: Context, request: requests.Drain) -> int:
         """Takes no new sandbox from now on, or again does. Returns how many still run after the wait."""
         phase = self.local.phase
@@ -55,12 +52,12 @@ class AdminHandlers:
         phase.is_draining = not request.cancel
         if request.cancel:
             return 0
-        with suppress(TimeoutError):
-            async with asyncio.timeout(request.wait_s):
-                await until(lambda: not self.admission.total.sandboxes or not phase.closed, 0.05)
-        return self.admission.total.sandboxes
+        admission = self.local.admission
+        drained = until(lambda: not admission.total.sandboxes or not phase.closed, 0.05)
+        await wait_at_most(request.wait_s, drained)
+        return admission.total.sandboxes
 
-    @method("reload", who="admin", audit=Audit.BEST_EFFORT)
+    @Method("reload", who="admin", audit=Audit.BEST_EFFORT)
     async def reload(self, context: Context, request: requests.Request) -> dict[str, list[str]]:
         """Applies the configuration file. The reload goes on if the caller leaves."""
         reloading = self.reloader.start()
@@ -71,28 +68,36 @@ class AdminHandlers:
             raise outcome
         return outcome
 
-    @method("template.roll", who="admin")
+    @Method("template.roll", who="admin")
     async def roll(self, context: Context, request: requests.Named) -> list[str]:
         """Moves the pools of a rebuilt template over to it."""
         return await self.pools.roll(request.name)
 
-    @method("quarantine", who="admin", route=Route.EACH_OWNER, audit=Audit.BEST_EFFORT)
+    @Method("quarantine", who="admin", route=Route.EACH_OWNER, audit=Audit.BEST_EFFORT)
     async def quarantine(self, context: Context, request: requests.Quarantine) -> dict[str, str | None]:
-        """Quarantines the sandboxes that are named, or those of a tenant or labels."""
+        """Quarantines the sandboxes that are named, or those of a tenant or labels.
+
+        It returns, for each that still existed, why it could not be saved, or None.
+        """
         table, caller = self.local.sandboxes, context.caller
+        outcomes: dict[str, str | None] = {}
+
+        async def one(sandbox: Sandbox) -> None:
+            with suppress(SandboxGone):
+                outcomes[sandbox.id] = await self.manager.quarantine(sandbox, printable(request.reason))
+
         if bool(request.sandboxes) == bool(request.tenant or request.labels):
             raise BadRequest("Give either ids, or a tenant or labels.")
         named = [table.find(caller, sandbox_id) for sandbox_id in request.sandboxes or ()]
-        return await quarantine(
-            self.manager, named or matching(table, caller, request), printable(request.reason)
-        )
+        await uncancellable(asyncio.gather(*map(one, named or matching(table, caller, request))))
+        return outcomes
 
-    @method("baseline", who="admin")
+    @Method("baseline", who="admin")
     async def baseline(self, context: Context, request: requests.Baseline) -> dict[str, Any]:
         """Shows what is usual for a template, or begins to learn that anew."""
         if request.relearn:
-            self.monitor.baselines.forget(request.name)
-        return self.monitor.baselines.describe(request.name)
+            self.baselines.forget(request.name)
+        return self.baselines.describe(request.name)
 
     async def _pause_all(self) -> None:
         problems = []
@@ -108,7 +113,7 @@ class AdminHandlers:
             except VmpoolError as error:
                 problems.append(f"{sandbox.id}: {error}")
 
-        await until(lambda: not self.admission.arriving)
+        await until(lambda: not self.local.admission.arriving)
         resident = self.local.sandboxes.resident.values()
         await asyncio.gather(*(pause(sandbox) for sandbox in resident if not sandbox.lease.once))
         if problems:

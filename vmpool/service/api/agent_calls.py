@@ -3,11 +3,12 @@
 from dataclasses import dataclass
 from typing import Any
 
-from vmpool import deadlines
 from vmpool.agent.link import OnOutput
 from vmpool.agent.replies import JobInfo
 from vmpool.config import LiveConfig
+from vmpool.deadlines import RUNTIME_CALL_S
 from vmpool.errors import BadRequest
+from vmpool.rpc.requests import OnPath, OnSandbox
 from vmpool.rpc.results import JobSummary, WorkResult
 from vmpool.service.api import results
 from vmpool.service.api.context import Context
@@ -24,20 +25,24 @@ class AgentHandlers:
     config: LiveConfig
     manager: SandboxManager
 
-    async def _ask(
+    async def _relay(
         self,
         context: Context,
-        sandbox_id: str,
-        reply_type: type[R],
-        kind: str,
-        arguments: dict[str, Any],
-        data: bytes = b"",
-        on_output: OnOutput | None = None,
+        request: OnSandbox,
+        shape: type[R],
+        output: OnOutput | None = None,
+        **more: Any,
     ) -> R:
-        """Makes the request's one call to an agent. Its time-out is by default that for no user code."""
-        sandbox = await self.manager.use(context.caller, sandbox_id)
-        arguments = {"timeout_s": deadlines.RUNTIME_CALL_S, **arguments}
-        return await sandbox.call(context.call_id, reply_type, kind, arguments, data, on_output=on_output)
+        """Passes a request on to the agent's operation of the same name, with `more` arguments."""
+        sandbox = await self.manager.use(context.caller, request.sandbox)
+        arguments = self._arguments(request) | more
+        data = arguments.pop("data", b"")
+        return await sandbox.call(context.call_id, shape, context.method, arguments, data, on_output=output)
+
+    def _arguments(self, request: OnSandbox) -> dict[str, Any]:
+        """Returns a request's fields. Only work on files may take as long as user code."""
+        timeout_s = self._timeout_s(request.timeout_s) if isinstance(request, OnPath) else RUNTIME_CALL_S
+        return request.model_dump(exclude={"sandbox"}) | {"timeout_s": timeout_s}
 
     def _timeout_s(self, wanted: float | None) -> float:
         limits = self.config.now.limits
@@ -45,11 +50,10 @@ class AgentHandlers:
             raise BadRequest(f"timeout_s may be at most {limits.max_timeout_s:g} (limits.max_timeout_s).")
         return wanted or limits.timeout_s
 
-    async def _start_job(self, context: Context, sandbox_id: str, work: object, source: bytes) -> JobSummary:
-        arguments = {"work": work, "source_bytes": len(source)}
-        return results.job_summary(
-            await self._ask(context, sandbox_id, JobInfo, "job.start", arguments, source)
-        )
+    async def _start_job(self, context: Context, sandbox: Sandbox, work: object, source: bytes) -> JobSummary:
+        arguments = {"work": work, "source_bytes": len(source), "timeout_s": RUNTIME_CALL_S}
+        job = await sandbox.call(context.call_id, JobInfo, "job.start", arguments, source)
+        return results.job_summary(job)
 
 
 @dataclass(frozen=True)

@@ -22,13 +22,13 @@ def _bounded(value: Any) -> Any:
 
 def who(context: Context) -> dict[str, Any]:
     """Returns the fields that name a call and its caller."""
-    caller = context.caller
     return {
         "call": context.call_id.name,
-        "tenant": caller.tenant,
-        "token": caller.name,
+        "tenant": context.caller.tenant,
+        "token": context.caller.name,
         "front": context.front,
         "via": context.via,
+        "method": context.method,
     }
 
 

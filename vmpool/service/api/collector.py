@@ -1,6 +1,8 @@
 """Gathers the output of a cell or a command, in bounded memory, whatever the guest sends."""
 
+from collections import defaultdict
 from collections.abc import Awaitable
+from functools import partial
 
 from guest_agent.excerpt import Excerpt
 from guest_agent.layout import LAST_PART
@@ -24,11 +26,10 @@ class Collector:
     """Keeps the start and the end of each stream, and passes output on to a caller who follows along."""
 
     def __init__(self, request: Collecting, emit: Emit) -> None:
-        self.limit = (
-            limits.DEFAULT_OUTPUT_BYTES if request.max_output_bytes is None else request.max_output_bytes
-        )
+        wanted = request.max_output_bytes
+        self.limit = limits.DEFAULT_OUTPUT_BYTES if wanted is None else wanted
         self._emit = emit if request.stream else None
-        self._excerpts: dict[str, Excerpt] = {}
+        self._excerpts = defaultdict[str, Excerpt](partial(Excerpt, self.limit))
         self._displays: dict[str, bytearray] = {}
         self._display_bytes = 0
         self._event_bytes = 0
@@ -37,8 +38,6 @@ class Collector:
     def add(self, stream: str, data: bytes | int) -> Awaitable[None] | None:
         """Takes one record of output. It returns something to await while the caller is behind."""
         if stream in _TEXT:
-            if stream not in self._excerpts:
-                self._excerpts[stream] = Excerpt(self.limit)
             self._excerpts[stream].add(data)
             if self._emit and stream in _LIVE and isinstance(data, bytes):
                 return self._emit(stream, data)
@@ -79,7 +78,6 @@ class Collector:
         bundles: dict[str, dict[str, str | bytes]] = {}
         for stream, data in self._displays.items():
             _, index, mime_type = stream.split(":", 2)
-            bundles.setdefault(index, {})[mime_type] = (
-                decoded(bytes(data)) if _is_text(mime_type) else bytes(data)
-            )
+            content = decoded(bytes(data)) if _is_text(mime_type) else bytes(data)
+            bundles.setdefault(index, {})[mime_type] = content
         return list(bundles.values())

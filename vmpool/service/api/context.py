@@ -27,6 +27,8 @@ class Context:
     upload: AsyncIterable[bytes] | None = None
     on_leaving: list[Callable[[], object]] = field(default_factory=list)
     """What to do when the caller's connection ends."""
+    method: str = ""
+    """Its name, which `Api.call` fills in."""
     is_counted: bool = False
     """Whether an earlier call for the same request has counted towards the tenant's rate."""
     via: str | None = None

@@ -8,7 +8,7 @@ from types import MethodType
 from typing import Any, Protocol
 
 from vmpool import metrics, traces
-from vmpool.errors import BadRequest, HostError, NotAllowed, VmpoolError, call_lost
+from vmpool.errors import AtCapacity, BadRequest, HostError, NotAllowed, SandboxGone, VmpoolError, call_lost
 from vmpool.rpc import requests
 from vmpool.service.api import call_records
 from vmpool.service.api.admin import AdminHandlers
@@ -45,26 +45,17 @@ class Api:
         self._local = local = service.local
         self._router = router
         config, manager, gateway, monitor = local.config, service.manager, service.gateway, service.monitor
-        views = Views(gateway, service.peers.own_name if service.peers else None)
+        pools, peers, urls = service.pools, service.peers, service.urls
+        views = Views(gateway, peers.own_name)
         groups = (
-            AdminHandlers(local, manager, service.admission, service.pools, service.reloader, monitor),
+            AdminHandlers(local, manager, pools, service.reloader, monitor.baselines),
             FileHandlers(config, manager),
             ProcessHandlers(config, manager, gateway, monitor),
-            RunHandlers(config, manager, gateway, monitor, service.factory, service.burst_gate),
-            SandboxHandlers(local, manager, service.factory, service.forker, gateway, service.urls, views),
-            SnapshotHandlers(local.sandboxes, service.snapshots),
-            StatusHandlers(
-                local,
-                service.admission,
-                service.pools,
-                service.catalog,
-                gateway,
-                monitor,
-                service.urls,
-                views,
-                service.http_address,
-            ),
-            TokenHandlers(local.tokens, local.sandboxes, service.peers),
+            RunHandlers(config, manager, gateway, monitor, service.factory, local.burst_gate),
+            SandboxHandlers(local, manager, service.factory, service.forker, gateway, urls, views),
+            SnapshotHandlers(local, manager, service.saver, peers.catalog),
+            StatusHandlers(local, pools, peers.catalog, gateway, monitor, urls, views, service.http_address),
+            TokenHandlers(local.tokens, local.sandboxes, peers),
         )
         self._handlers = {
             name: MethodType(method.handler, group)
@@ -77,6 +68,7 @@ class Api:
         """Makes one call, and returns its result as plain data. A refusal is a VmpoolError."""
         if not (method := METHODS.get(name)):
             raise BadRequest(f"The daemon does not know `{printable(name, 40)}`. Upgrade it and restart it.")
+        context.method = name
         if not context.via:
             asyncio.get_running_loop().call_soon(_count_call, context.caller.tenant)
         try:
@@ -86,14 +78,15 @@ class Api:
                 if not (context.is_counted or context.via):
                     self._local.rates.check(context.caller)
                 request = self._validate(context, method, parameters)
+                here = partial(self._run, context, method)
                 if self._router and not context.via:
-                    return await self._router.route(
-                        context, method, request, partial(self._run, context, method)
-                    )
-                return await self._run(context, method, request)
+                    return await self._router.route(context, method, request, here)
+                return await here(request)
         except Exception as error:
             if not context.via:
-                _count_failure(error)
+                kind = type(error).__name__ if isinstance(error, VmpoolError) else "Bug"
+                reason = error.reason if isinstance(error, AtCapacity | SandboxGone) else ""
+                metrics.CALL_FAILURES.labels(kind, reason).inc()
             raise
 
     def _validate(self, context: Context, method: Method, parameters: Any) -> requests.Request:
@@ -102,13 +95,13 @@ class Api:
             return requests.parse(method.request, parameters)
         except VmpoolError as error:
             named = parameters.get("sandbox") if isinstance(parameters, dict) else None
-            self._record_result(context, method, named, time.monotonic(), call_records.of_error(error))
+            self._record_result(context, named, time.monotonic(), call_records.of_error(error))
             raise
 
     async def _run(self, context: Context, method: Method, request: requests.Request) -> Any:
         caller, handler = context.caller, self._handlers[method.name]
         sandbox_id: str | None = getattr(request, "sandbox", None)
-        record_result = partial(self._record_result, context, method, sandbox_id, time.monotonic())
+        record_result = partial(self._record_result, context, sandbox_id, time.monotonic())
         try:
             if context.call_id.is_repeat and not method.idempotent:
                 raise call_lost("The connection broke")
@@ -134,32 +127,20 @@ class Api:
         fields = call_records.of_request(request, self._local.config.now.audit.record_code)
         add = audit.add if method.audit is Audit.BEST_EFFORT else audit.add_before_work
         try:
-            add("call", **call_records.who(context), method=method.name, **fields, repeat=is_repeat or None)
+            add("call", **call_records.who(context), **fields, repeat=is_repeat or None)
         except HostError as error:
             raise (call_lost(str(error).rstrip(".")) if is_repeat else error) from None
 
     def _record_result(
-        self, context: Context, method: Method, sandbox_id: object, began: float, outcome: dict[str, Any]
+        self, context: Context, sandbox_id: object, began: float, outcome: dict[str, Any]
     ) -> None:
-        self._local.audit.add(
-            "result",
-            **call_records.who(context),
-            method=method.name,
-            sandbox=sandbox_id[:64] if isinstance(sandbox_id, str) else None,
-            **outcome,
-            ms=round(1000 * (time.monotonic() - began), 1),
-        )
+        sandbox = sandbox_id[:64] if isinstance(sandbox_id, str) else None
+        ms = round(1000 * (time.monotonic() - began), 1)
+        self._local.audit.add("result", **call_records.who(context), sandbox=sandbox, **outcome, ms=ms)
 
 
 def _count_call(tenant: str) -> None:
     metrics.TENANT_CALLS.labels(metrics.tenant_label(tenant)).inc()
-
-
-def _count_failure(error: Exception) -> None:
-    if isinstance(error, VmpoolError):
-        metrics.CALL_FAILURES.labels(type(error).__name__, getattr(error, "reason", "")).inc()
-    else:
-        metrics.CALL_FAILURES.labels("Bug", "").inc()
 
 
 def _check_rights(caller: Caller, method: Method) -> None:

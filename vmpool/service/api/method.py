@@ -5,7 +5,7 @@ from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from typing import Any, Literal, TypeVar
 
-from vmpool.rpc.requests import OnSandbox, Request
+from vmpool.rpc.requests import Request
 
 Handler = TypeVar("Handler", bound=Callable[..., Awaitable[Any]])
 
@@ -39,47 +39,31 @@ class Audit(enum.Enum):
     """It only reads, and is recorded only if it fails."""
 
 
-@dataclass(frozen=True)
+@dataclass
 class Method:
-    """Holds all that is known of a method."""
+    """Holds all that is known of a method. As a decorator, it registers the method with its handler."""
 
     name: str
-    request: type[Request]
-    handler: Callable[..., Awaitable[Any]]
-    who: Literal["anybody", "tenant", "admin"]
+    request: type[Request] = Request
+    """By default, the annotation of the handler's parameter `request`."""
+    who: Literal["anybody", "tenant", "admin"] = "anybody"
     """`tenant` keeps out tokens for one sandbox or label, which could else undo their maker's limits."""
-    route: Route
-    audit: Audit
-    idempotent: bool
+    route: Route = Route.OWNER
+    audit: Audit = Audit.BEFORE_WORK
+    idempotent: bool = True
     """Whether it is harmless to repeat, or knows its earlier try by the call's id."""
-    uploads: bool
+    uploads: bool = False
     """Whether a stream of bytes follows the request."""
-    endless: bool
+    endless: bool = False
     """Whether it lasts as long as its connection, so that nobody should wait for it."""
+
+    def __call__(self, handler: Handler) -> Handler:
+        self.handler: Callable[..., Awaitable[Any]] = handler
+        if self.request is Request:
+            self.request = handler.__annotations__["request"]
+        METHODS[self.name] = self
+        return handler
 
 
 METHODS: dict[str, Method] = {}
 """By name. Importing `vmpool.service.api.dispatch` fills it."""
-
-
-def method(
-    name: str,
-    *,
-    who: Literal["anybody", "tenant", "admin"] = "anybody",
-    route: Route | None = None,
-    audit: Audit = Audit.BEFORE_WORK,
-    idempotent: bool = True,
-    uploads: bool = False,
-    endless: bool = False,
-) -> Callable[[Handler], Handler]:
-    """Registers a handler. The annotation of its parameter `request` gives the request's type."""
-
-    def register(handler: Handler) -> Handler:
-        request = handler.__annotations__["request"]
-        usual_route = Route.OWNER if issubclass(request, OnSandbox) else Route.HERE
-        METHODS[name] = Method(
-            name, request, handler, who, route or usual_route, audit, idempotent, uploads, endless
-        )
-        return handler
-
-    return register

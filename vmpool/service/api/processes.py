@@ -13,7 +13,7 @@ from vmpool.service.api import results
 from vmpool.service.api.agent_calls import WorkHandlers
 from vmpool.service.api.collector import MAX_EVENT_BYTES, Collector
 from vmpool.service.api.context import Context
-from vmpool.service.api.method import Audit, method
+from vmpool.service.api.method import Audit, Method
 from vmpool.service.sandboxes.sandbox import Sandbox
 
 _SPARE_CALLS = 8
@@ -22,13 +22,12 @@ _SPARE_CALLS = 8
 class ProcessHandlers(WorkHandlers):
     """Serves the methods on jobs, processes and watches."""
 
-    @method("job.list", audit=Audit.IF_FAILED)
+    @Method("job.list", audit=Audit.IF_FAILED)
     async def list_jobs(self, context: Context, request: requests.OnSandbox) -> list[JobSummary]:
         """Lists the jobs, running or lately ended."""
-        reply = await self._ask(context, request.sandbox, JobList, "job.list", {})
-        return [results.job_summary(job) for job in reply.jobs]
+        return [results.job_summary(job) for job in (await self._relay(context, request, JobList)).jobs]
 
-    @method("job.read", audit=Audit.BEST_EFFORT)
+    @Method("job.read", audit=Audit.BEST_EFFORT)
     async def read_job(self, context: Context, request: requests.ReadJob) -> dict[str, Any]:
         """Waits for a job, and returns its output from an offset on."""
         sandbox = await self.manager.use(context.caller, request.sandbox)
@@ -52,32 +51,15 @@ class ProcessHandlers(WorkHandlers):
             result["notes"].append(f"{missed} bytes of older output are gone: a job keeps its last 2 MiB.")
         return {**result, "offset": reply.job.offset, "running": not reply.job.ended, "events": output.events}
 
-    @method("job.stop", audit=Audit.BEST_EFFORT)
-    async def stop_job(self, context: Context, request: requests.OnJob) -> None:
-        """Ends a job's work."""
-        await self._ask(context, request.sandbox, Reply, "job.stop", request.model_dump(exclude={"sandbox"}))
+    @Method("job.stop", audit=Audit.BEST_EFFORT)
+    @Method("job.signal", requests.SignalJob)
+    @Method("job.write", requests.WriteJob)
+    @Method("job.resize", requests.ResizeJob)
+    async def control_job(self, context: Context, request: requests.OnJob) -> None:
+        """Ends a job's work, or gives it a signal, input or a new size for its terminal."""
+        await self._relay(context, request, Reply)
 
-    @method("job.signal")
-    async def signal_job(self, context: Context, request: requests.SignalJob) -> None:
-        """Sends a job a signal."""
-        await self._ask(
-            context, request.sandbox, Reply, "job.signal", request.model_dump(exclude={"sandbox"})
-        )
-
-    @method("job.write")
-    async def write_to_job(self, context: Context, request: requests.WriteJob) -> None:
-        """Writes to a job's standard input."""
-        arguments = request.model_dump(exclude={"sandbox", "data"})
-        await self._ask(context, request.sandbox, Reply, "job.write", arguments, request.data)
-
-    @method("job.resize")
-    async def resize_job(self, context: Context, request: requests.ResizeJob) -> None:
-        """Changes the size of a job's terminal."""
-        await self._ask(
-            context, request.sandbox, Reply, "job.resize", request.model_dump(exclude={"sandbox"})
-        )
-
-    @method("process.start", idempotent=False)
+    @Method("process.start", idempotent=False)
     async def start_process(self, context: Context, request: requests.StartProcess) -> dict[str, Any]:
         """Starts a program and follows it. The program outlives the call, and only its time-out ends it."""
         sandbox = await self.manager.use(context.caller, request.sandbox)
@@ -92,14 +74,14 @@ class ProcessHandlers(WorkHandlers):
         argv = b"\0".join(request.argv)
         return await self._follow(context, sandbox, "job.start", {"work": work, "offset": 0}, argv)
 
-    @method("process.follow", idempotent=False)
+    @Method("process.follow", idempotent=False)
     async def follow_process(self, context: Context, request: requests.OnJob) -> dict[str, Any]:
         """Follows a running program from now on."""
         sandbox = await self.manager.use(context.caller, request.sandbox)
         arguments = {**request.model_dump(exclude={"sandbox"}), "offset": "end", "only": "command"}
         return await self._follow(context, sandbox, "job.read", arguments)
 
-    @method("process.list", audit=Audit.IF_FAILED, idempotent=False)
+    @Method("process.list", audit=Audit.IF_FAILED, idempotent=False)
     async def list_processes(self, context: Context, request: requests.OnSandbox) -> list[dict[str, Any]]:
         """Lists the commands that run as jobs, with their arguments and variables."""
         found: list[dict[str, Any]] = []
@@ -110,16 +92,17 @@ class ProcessHandlers(WorkHandlers):
             pid, tag, argv, env, cwd = parse_record(PROCESS, data)
             found.append({"pid": pid, "tag": tag, "argv": argv, "env": env, "cwd": cwd})
 
-        await self._ask(context, request.sandbox, Reply, "process.list", {}, on_output=gather)
+        await self._relay(context, request, Reply, gather)
         return found
 
-    @method("file.watch")
+    @Method("file.watch")
     async def watch(self, context: Context, request: requests.Watch) -> JobSummary:
         """Starts a job that watches a directory."""
         work = {"kind": "watch", **request.model_dump(exclude={"sandbox"})}
-        return await self._start_job(context, request.sandbox, work, request.path)
+        sandbox = await self.manager.use(context.caller, request.sandbox)
+        return await self._start_job(context, sandbox, work, request.path)
 
-    @method("watch.follow", idempotent=False)
+    @Method("watch.follow", idempotent=False)
     async def follow_watch(self, context: Context, request: requests.Watch) -> dict[str, Any]:
         """Watches a directory for as long as the call lasts."""
         sandbox = await self.manager.use(context.caller, request.sandbox)
@@ -127,7 +110,7 @@ class ProcessHandlers(WorkHandlers):
         work |= {"details": True, "ends_with_reader": True}
         return await self._follow(context, sandbox, "job.start", {"work": work, "offset": 0}, request.path)
 
-    @method("watch.take", audit=Audit.IF_FAILED)
+    @Method("watch.take", audit=Audit.IF_FAILED)
     async def take_events(self, context: Context, request: requests.OnJob) -> dict[str, Any]:
         """Returns what a watch with details has seen since the last time."""
         events, left = [], MAX_EVENT_BYTES
@@ -138,8 +121,10 @@ class ProcessHandlers(WorkHandlers):
             if isinstance(data, int) or (left := left - len(data) - 128) < 0:
                 raise ProtocolError("more events than the limit")
 
-        arguments = {"job": request.job, "only": "watch", "offset": "unread", "wait_s": 0, "stream": True}
-        reply = await self._ask(context, request.sandbox, JobRead, "job.read", arguments, on_output=gather)
+        unread = {"only": "watch", "offset": "unread", "wait_s": 0, "stream": True}
+        arguments = self._arguments(request) | unread
+        sandbox = await self.manager.use(context.caller, request.sandbox)
+        reply = await sandbox.call(context.call_id, JobRead, "job.read", arguments, on_output=gather)
         lost = [("overflow", b"", None)] if reply.job.missed else []
         return {"events": [*lost, *events], "running": not reply.job.ended}
 

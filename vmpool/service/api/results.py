@@ -13,13 +13,15 @@ from vmpool.text import decoded, printable, size
 _NO_SPACE = ("No space left on device", "ENOSPC")
 _NO_PROCESSES = ("Resource temporarily unavailable", "can't start new thread", "Cannot fork", "EAGAIN")
 _NO_ROUTE = ("Temporary failure in name resolution", "Network is unreachable", "EAI_AGAIN", "ENETUNREACH")
+_EXIT_CODES = {"timeout": 124, "cancelled": 130}
+_DROPPED = "Some displays were dropped: a cell may show up to 512 parts and 32 MiB. Save them as files."
+_NEVER_STARTED = "before it began: an earlier cell is still running in this context. Wait for it, or stop it."
 _LOST = "The interpreter was restarted, so its variables are lost. Files are kept."
 
 
 def _memory_note(lease: Lease) -> str:
-    return (
-        f"The sandbox ran out of memory (its limit is {lease.memory_mib} MiB). Work on less data at a time."
-    )
+    limit = f"its limit is {lease.memory_mib} MiB"
+    return f"The sandbox ran out of memory ({limit}). Work on less data at a time."
 
 
 def _how(death: Death) -> str:
@@ -43,14 +45,10 @@ def _notes(reply: WorkReply, lease: Lease, complaints: str) -> list[str]:
         part = "All" if complete else f"The first {size(kept)}"
         notes.append(f"{part} of {stream} is in the sandbox's file {printable(path, 200)}.")
     if reply.displays_dropped:
-        notes.append(
-            "Some displays were dropped: a cell may show up to 512 parts and 32 MiB. Save them as files."
-        )
+        notes.append(_DROPPED)
     if any(sign in complaints for sign in _NO_SPACE):
-        notes.append(
-            f"The sandbox's disk holds {lease.disk_mib} MiB, and /dev/shm {lease.memory_mib // 4} MiB. "
-            "Remove files to make room."
-        )
+        sizes = f"{lease.disk_mib} MiB, and /dev/shm {lease.memory_mib // 4} MiB"
+        notes.append(f"The sandbox's disk holds {sizes}. Remove files to make room.")
     if any(sign in complaints for sign in _NO_PROCESSES):
         notes.append(f"The sandbox's limit of {lease.max_processes} processes and threads may be the cause.")
     return notes
@@ -71,8 +69,7 @@ def _reach(allowed: list[str]) -> str:
 
 def found_no_route(result: WorkResult, message: str) -> bool:
     """Tells whether the work's errors read like those of a program that ignored the proxy."""
-    complaints = result["stderr"][-4000:] + message
-    return any(sign in complaints for sign in _NO_ROUTE)
+    return any(sign in result["stderr"][-4000:] + message for sign in _NO_ROUTE)
 
 
 def proxy_note(allowed: list[str]) -> str:
@@ -93,17 +90,17 @@ def _common(reply: WorkReply, output: Collector, lease: Lease) -> WorkResult:
     }
 
 
+def _command_notes(reply: WorkReply, lease: Lease, timeout_s: float | None) -> list[str]:
+    stopped = f"The command {_stop_text(reply, timeout_s)}, and all its processes were ended."
+    return ([stopped] if reply.stopped else []) + ([_memory_note(lease)] if reply.out_of_memory else [])
+
+
 def command_result(
     reply: WorkReply, output: Collector, lease: Lease, timeout_s: float | None
 ) -> CommandResult:
     """Builds a command's result from the agent's reply and its output."""
     result = _common(reply, output, lease)
-    if reply.stopped:
-        result["notes"].append(
-            f"The command {_stop_text(reply, timeout_s)}, and all its processes were ended."
-        )
-    if reply.out_of_memory:
-        result["notes"].append(_memory_note(lease))
+    result["notes"] += _command_notes(reply, lease, timeout_s)
     return {
         **result,
         "exit_code": reply.exit_code,
@@ -112,47 +109,34 @@ def command_result(
     }
 
 
-def _error(
-    kind: str, name: str, message: str, exit_code: int, traceback: str = "", state_lost: bool = False
-) -> CellFailure:
+def _error(kind: str, message: str, exit_code: int, traceback: str = "", lost: bool = False) -> CellFailure:
+    name = kind.title().replace("_", "")
     return CellFailure(
-        kind=kind, name=name, message=message, traceback=traceback, exit_code=exit_code, state_lost=state_lost
+        kind=kind, name=name, message=message, traceback=traceback, exit_code=exit_code, state_lost=lost
     )
 
 
-def _cell_error(
-    reply: WorkReply, traceback: str, lease: Lease, timeout_s: float | None
-) -> CellFailure | None:
+def _cell_error(reply: WorkReply, trace: str, lease: Lease, timeout_s: float | None) -> CellFailure | None:
     if reply.stopped:
         if reply.never_started:
-            fate = (
-                "before it began: an earlier cell is still running in this context. Wait for it, or stop it."
-            )
+            fate = _NEVER_STARTED
         elif reply.death:
             fate = f"and did not stop when interrupted. {_LOST}"
         else:
             fate = "and was interrupted. Its variables are kept."
-        name, exit_code = ("Timeout", 124) if reply.stopped == "timeout" else ("Cancelled", 130)
         message = f"The cell {_stop_text(reply, timeout_s)} {fate}"
-        return _error(
-            reply.stopped, name, message, exit_code, traceback=traceback, state_lost=bool(reply.death)
-        )
+        return _error(reply.stopped, message, _EXIT_CODES[reply.stopped], trace, lost=bool(reply.death))
     if death := reply.death:
         exit_code = death.status if death.status >= 0 else 128 - death.status
         if reply.out_of_memory:
-            return _error(
-                "out_of_memory", "OutOfMemory", f"{_memory_note(lease)} {_LOST}", exit_code, state_lost=True
-            )
-        message = f"The interpreter {_how(death)}. {_LOST}"
-        return _error("interpreter_died", "InterpreterDied", message, exit_code, state_lost=True)
-    if error := reply.error:
-        message = (
-            f"{error.message} {_memory_note(lease)}".strip()
-            if error.kind == "out_of_memory"
-            else error.message
-        )
-        return _error(error.kind, error.name, message, error.exit_code, traceback=traceback)
-    return None
+            return _error("out_of_memory", f"{_memory_note(lease)} {_LOST}", exit_code, lost=True)
+        return _error("interpreter_died", f"The interpreter {_how(death)}. {_LOST}", exit_code, lost=True)
+    if not (error := reply.error):
+        return None
+    message = error.message
+    if error.kind == "out_of_memory":
+        message = f"{message} {_memory_note(lease)}".strip()
+    return _error(error.kind, message, error.exit_code, trace) | {"name": error.name}
 
 
 def cell_result(reply: WorkReply, output: Collector, lease: Lease, timeout_s: float | None) -> CellResult:
@@ -168,28 +152,17 @@ def cell_result(reply: WorkReply, output: Collector, lease: Lease, timeout_s: fl
     }
 
 
-def command_as_cell(done: CommandResult) -> CellResult:
-    """Turns a command's result into that of a cell in bash."""
-    error = None
-    if done["exit_code"] and done["timed_out"]:
-        error = _error("timeout", "Timeout", done["notes"].pop(), 124)
-    elif done["exit_code"] and done["out_of_memory"]:
-        error = _error("out_of_memory", "OutOfMemory", done["notes"].pop(), done["exit_code"])
-    elif done["exit_code"]:
-        error = _error("exit", "exit", str(done["exit_code"]), done["exit_code"])
-    cell = CellResult(
-        stdout=done["stdout"],
-        stderr=done["stderr"],
-        truncated=done["truncated"],
-        denied=done["denied"],
-        notes=done["notes"],
-        value=None,
-        displays=[],
-        error=error,
-    )
-    if "sandbox_id" in done:
-        cell["sandbox_id"] = done["sandbox_id"]
-    return cell
+def bash_result(reply: WorkReply, output: Collector, lease: Lease, timeout_s: float | None) -> CellResult:
+    """Builds the result of a cell in bash, which runs as a command."""
+    result, notes, error = _common(reply, output, lease), _command_notes(reply, lease, timeout_s), None
+    if reply.exit_code and reply.stopped == "timeout":
+        error = _error("timeout", notes.pop(0), _EXIT_CODES["timeout"])
+    elif reply.exit_code and reply.out_of_memory:
+        error = _error("out_of_memory", notes.pop(), reply.exit_code)
+    elif reply.exit_code:
+        error = _error("exit", str(reply.exit_code), reply.exit_code) | {"name": "exit"}
+    result["notes"] += notes
+    return {**result, "value": None, "displays": [], "error": error}
 
 
 def job_summary(job: JobInfo) -> JobSummary:

@@ -3,7 +3,7 @@
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, Literal, TypeVar
+from typing import Any, TypeVar
 
 from vmpool.agent.arguments import Work
 from vmpool.agent.replies import ContextInfo, ContextList, Reply, WorkReply
@@ -16,12 +16,12 @@ from vmpool.service.api import results
 from vmpool.service.api.agent_calls import WorkHandlers
 from vmpool.service.api.collector import Collector
 from vmpool.service.api.context import Context
-from vmpool.service.api.method import Audit, Route, method
+from vmpool.service.api.method import Audit, Method, Route
 from vmpool.service.lifecycle.create import SandboxFactory
-from vmpool.service.sandboxes.sandbox import Cause, Running, Sandbox
+from vmpool.service.sandboxes.sandbox import Cause, Sandbox
 
 Result = TypeVar("Result", CellResult, CommandResult)
-Kind = Literal["cell", "command"]
+Describe = Callable[[WorkReply, Collector, Lease, float], Result]
 
 
 @dataclass(frozen=True)
@@ -31,100 +31,69 @@ class RunHandlers(WorkHandlers):
     factory: SandboxFactory
     burst_gate: BurstGate
 
-    @method("run_code", route=Route.PLACED)
+    @Method("run_code", route=Route.PLACED)
     async def run_code(self, context: Context, request: requests.RunCode) -> CellResult | JobSummary:
         """Runs a cell, or starts it as a job."""
         if request.language == "bash" and not request.context:
-            if request.background:
-                return await self._start(context, request, "command", {}, request.code)
-            done = await self._run(context, request, "command", {}, request.code, results.command_result)
-            return results.command_as_cell(done)
-        work: Work = {
-            "language": request.language,
-            "context": request.context,
-            "image_bytes": request.image_bytes,
-        }
+            return await self._run(context, request, Work(kind="command"), request.code, results.bash_result)
+        work = Work(kind="cell", language=request.language, context=request.context)
+        work["image_bytes"] = request.image_bytes
         if request.must_exist:
             work["must_exist"] = True
         if request.background:
             work["timeout_s"] = self.config.now.limits.max_timeout_s
-            return await self._start(context, request, "cell", work, request.code)
-        if request.extracts and request.stream:
+        elif request.extracts and request.stream:
             work["extracts"] = True
-        return await self._run(context, request, "cell", work, request.code, results.cell_result)
+        return await self._run(context, request, work, request.code, results.cell_result)
 
-    @method("run_command", route=Route.PLACED)
+    @Method("run_command", route=Route.PLACED)
     async def run_command(self, context: Context, request: requests.RunCommand) -> CommandResult | JobSummary:
         """Runs a shell script, or starts it as a job."""
-        work: Work = {
-            "cwd": request.cwd,
-            "user": request.user,
-            "terminal": request.terminal,
-            "stdin": request.open_stdin or request.stdin is not None,
-        }
-        if request.background:
-            return await self._start(context, request, "command", work, request.command)
-        return await self._run(
-            context, request, "command", work, request.command, results.command_result, request.stdin or b""
-        )
+        has_stdin = request.open_stdin or request.stdin is not None
+        work = Work(cwd=request.cwd, user=request.user, terminal=request.terminal, stdin=has_stdin)
+        work["kind"] = "command"
+        return await self._run(context, request, work, request.command, results.command_result)
 
-    @method("context.open")
+    @Method("context.open")
     async def open_context(self, context: Context, request: requests.OpenContext) -> dict[str, Any]:
         """Starts a named interpreter."""
-        arguments = request.model_dump(exclude={"sandbox"})
-        return (
-            await self._ask(context, request.sandbox, ContextInfo, "context.open", arguments)
-        ).model_dump()
+        return (await self._relay(context, request, ContextInfo)).model_dump()
 
-    @method("context.list", audit=Audit.IF_FAILED)
+    @Method("context.list", audit=Audit.IF_FAILED)
     async def list_contexts(self, context: Context, request: requests.OnSandbox) -> list[dict[str, Any]]:
         """Lists the interpreters."""
-        reply = await self._ask(context, request.sandbox, ContextList, "context.list", {})
-        return [found.model_dump() for found in reply.contexts]
+        return [found.model_dump() for found in (await self._relay(context, request, ContextList)).contexts]
 
-    @method("context.restart")
-    async def restart_context(self, context: Context, request: requests.OnContext) -> None:
-        """Replaces an interpreter with a new one."""
-        await self._ask(
-            context, request.sandbox, Reply, "context.restart", request.model_dump(exclude={"sandbox"})
-        )
+    @Method("context.restart")
+    @Method("context.close")
+    async def end_context(self, context: Context, request: requests.OnContext) -> None:
+        """Ends an interpreter, and on a restart begins a new one."""
+        await self._relay(context, request, Reply)
 
-    @method("context.close")
-    async def close_context(self, context: Context, request: requests.OnContext) -> None:
-        """Ends an interpreter."""
-        await self._ask(
-            context, request.sandbox, Reply, "context.close", request.model_dump(exclude={"sandbox"})
-        )
-
-    async def _start(
-        self, context: Context, request: requests.Run, kind: Kind, work: Work, source: bytes
-    ) -> JobSummary:
+    async def _start(self, context: Context, request: requests.Run, work: Work, source: bytes) -> JobSummary:
         if request.timeout_s:
             work["timeout_s"] = self._timeout_s(request.timeout_s)
         if request.sandbox is None:
             raise BadRequest("Background work needs a sandbox that lasts. Create one first.")
         sandbox = await self._sandbox_for(context, request)
         self._complete(work, request, sandbox)
-        return await self._start_job(context, sandbox.id, {**work, "kind": kind}, source)
+        return await self._start_job(context, sandbox, work, source)
 
     async def _run(
-        self,
-        context: Context,
-        request: requests.Run,
-        kind: Kind,
-        work: Work,
-        source: bytes,
-        describe: Callable[[WorkReply, Collector, Lease, float], Result],
-        stdin: bytes = b"",
-    ) -> Result:
-        def emit(stream: str, data: Any) -> Awaitable[None] | None:
+        self, context: Context, request: requests.Run, work: Work, source: bytes, describe: Describe[Result]
+    ) -> Result | JobSummary:
+        def emit(stream: str, event: Any) -> Awaitable[None] | None:
             # A caller who has seen output counts on picking the call up.
             self.manager.finish_start(sandbox)
-            return context.emit(stream, data)
+            return context.emit(stream, event)
 
+        if request.background:
+            return await self._start(context, request, work, source)
         sandbox: Sandbox
+        kind = work.pop("kind")
         output = Collector(request, emit)
         is_one_shot = request.sandbox is None
+        data = source + (getattr(request, "stdin", None) or b"")
         work["timeout_s"] = self._timeout_s(request.timeout_s)
         work["source_bytes"] = len(source)
         work["keep_bytes"] = output.limit
@@ -134,33 +103,23 @@ class RunHandlers(WorkHandlers):
         sandbox = await self._sandbox_for(context, request)
         try:
             self._complete(work, request, sandbox)
-            reply = await sandbox.call(
-                context.call_id, WorkReply, kind, work, source + stdin, on_output=output.add
-            )
+            reply = await sandbox.call(context.call_id, WorkReply, kind, work, data, on_output=output.add)
             self.burst_gate.note_demand()
             result = describe(reply, output, sandbox.lease, work["timeout_s"])
             await self._add_notes(context, sandbox, result, reply.error.message if reply.error else "")
-            if (
-                is_one_shot
-                and request.keep_if_cut_s
-                and result["truncated"]
-                and isinstance(sandbox.state, Running)
-            ):
+            if is_one_shot and request.keep_if_cut_s and result["truncated"] and sandbox.resident:
                 await self.manager.update(sandbox, partial(_made_lasting, request.keep_if_cut_s))
                 sandbox.suspend_when_idle()
                 result["sandbox_id"] = sandbox.id
             return result
         finally:
             if is_one_shot and sandbox.lease.once:
-                context.after_reply(
-                    partial(self.manager.end, sandbox, Cause("killed", "it was made for one call"))
-                )
+                cause = Cause("killed", "it was made for one call")
+                context.after_reply(partial(self.manager.end, sandbox, cause))
 
     async def _sandbox_for(self, context: Context, request: requests.Run) -> Sandbox:
         if request.sandbox is None:
-            fresh = requests.Create(
-                pool=request.pool, env=request.env, allow=request.allow, deny=request.deny
-            )
+            fresh = requests.Create(**request.model_dump(include={"pool", "env", "allow", "deny"}))
             return await self.factory.create(context.caller, fresh, context.call_id, once=True)
         if request.allow is not None or request.deny is not None:
             raise BadRequest("allow and deny are for a fresh sandbox. Set this one's network instead.")

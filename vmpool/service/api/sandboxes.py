@@ -12,7 +12,7 @@ from vmpool.rpc import requests
 from vmpool.saved.lease import Lease
 from vmpool.saved.store import paused_key
 from vmpool.service.api.context import Context
-from vmpool.service.api.method import Audit, Route, method
+from vmpool.service.api.method import Audit, Method, Route
 from vmpool.service.api.views import Views
 from vmpool.service.auth.keys import key_of
 from vmpool.service.lifecycle.create import SandboxFactory, check_timeout
@@ -36,7 +36,7 @@ class SandboxHandlers:
     urls: Urls
     views: Views
 
-    @method("create", route=Route.PLACED)
+    @Method("create", route=Route.PLACED)
     async def create(self, context: Context, request: requests.Create) -> dict[str, Any]:
         """Makes a sandbox that lasts."""
         sandbox = await self.factory.create(context.caller, request, context.call_id)
@@ -48,7 +48,7 @@ class SandboxHandlers:
             asyncio.get_running_loop().call_soon(sandbox.expect_a_call)
         return self._describe_with_key(context, sandbox)
 
-    @method("fork")
+    @Method("fork")
     async def fork(self, context: Context, request: requests.Fork) -> list[dict[str, Any]]:
         """Makes running copies."""
         if context.caller.sandbox is not None:
@@ -57,12 +57,12 @@ class SandboxHandlers:
         children = await self.forker.fork(context.caller, request, context.call_id)
         return [self._describe_with_key(context, child) for child in children]
 
-    @method("get", audit=Audit.IF_FAILED)
+    @Method("get", audit=Audit.IF_FAILED)
     async def get(self, context: Context, request: requests.OnSandbox) -> dict[str, Any]:
         """Describes a sandbox, and leaves a paused one paused."""
         return self.views.describe(self._find(context, request))
 
-    @method("connect")
+    @Method("connect")
     async def connect(self, context: Context, request: requests.Connect) -> dict[str, Any]:
         """Resumes the sandbox if need be, and gives a key. A running sandbox's time-out only grows."""
 
@@ -79,7 +79,7 @@ class SandboxHandlers:
             await self.manager.update_locked(sandbox, change)
             return self._describe_with_key(context, sandbox) | {"resumed": resumed}
 
-    @method("tie", audit=Audit.IF_FAILED, endless=True)
+    @Method("tie", audit=Audit.IF_FAILED, endless=True)
     async def tie(self, context: Context, request: requests.OnSandbox) -> None:
         """Ties a sandbox to the connection. It never returns, so a client picks it up after a restart."""
         sandbox = self._find(context, request)
@@ -87,7 +87,7 @@ class SandboxHandlers:
         with sandbox.held():
             await asyncio.Event().wait()
 
-    @method("term.set", who="tenant")
+    @Method("term.set", who="tenant")
     async def set_timeout(self, context: Context, request: requests.SetTimeout) -> None:
         """Starts a running sandbox's time-out anew."""
 
@@ -100,7 +100,7 @@ class SandboxHandlers:
         sandbox = self._find(context, request)
         await self.manager.update(sandbox, change)
 
-    @method("extend", who="tenant")
+    @Method("extend", who="tenant")
     async def extend(self, context: Context, request: requests.Extend) -> None:
         """Makes a sandbox last at least so much longer, used or not."""
 
@@ -115,7 +115,7 @@ class SandboxHandlers:
         async with self.manager.running(context.caller, sandbox):
             await self.manager.update_locked(sandbox, change)
 
-    @method("network.set", who="tenant")
+    @Method("network.set", who="tenant")
     async def set_network(self, context: Context, request: requests.SetNetwork) -> None:
         """Replaces a sandbox's rules. From an admin it also undoes a cut, outside quarantine."""
 
@@ -127,7 +127,7 @@ class SandboxHandlers:
 
         await self.manager.update(self._find(context, request), change)
 
-    @method("url")
+    @Method("url")
     async def url(self, context: Context, request: requests.OnPort) -> str:
         """Returns the URL of a port, which is the same until it is revoked."""
         sandbox = self._find(context, request)
@@ -135,23 +135,22 @@ class SandboxHandlers:
         sandbox.lease.check_not_cut()
         return self.urls.url_of(sandbox.lease, request.port)
 
-    @method("url.revoke", audit=Audit.BEST_EFFORT)
+    @Method("url.revoke", audit=Audit.BEST_EFFORT)
     async def revoke_url(self, context: Context, request: requests.OnPort) -> None:
         """Ends a port's URL, and its visitors' connections."""
 
         def change(lease: Lease) -> Lease:
-            return replace(
-                lease, urls={key: port for key, port in lease.urls.items() if port != request.port}
-            )
+            kept = {key: port for key, port in lease.urls.items() if port != request.port}
+            return replace(lease, urls=kept)
 
         await self.manager.update(self._find(context, request), change)
 
-    @method("pause", audit=Audit.BEST_EFFORT)
+    @Method("pause", audit=Audit.BEST_EFFORT)
     async def pause(self, context: Context, request: requests.OnSandbox) -> bool:
         """Pauses a sandbox, and says whether it was running."""
         return await self.manager.pause(self._find(context, request))
 
-    @method("resume")
+    @Method("resume")
     async def resume(self, context: Context, request: requests.Resume) -> None:
         """Resumes a paused sandbox. From an admin it also ends a quarantine."""
         options = RestoreOptions(request.from_disk, context.caller.consents(request.accept_old_runtime))
@@ -162,7 +161,7 @@ class SandboxHandlers:
             async with self.manager.running(context.caller, sandbox, options):
                 pass
 
-    @method("kill", audit=Audit.BEST_EFFORT)
+    @Method("kill", audit=Audit.BEST_EFFORT)
     async def kill(self, context: Context, request: requests.OnSandbox) -> bool:
         """Ends a sandbox, and says whether it still existed."""
         is_admin, key = context.caller.admin, paused_key(request.sandbox)
@@ -175,9 +174,7 @@ class SandboxHandlers:
             if error.reason in ("not_found", "quarantined"):
                 raise
             return False
-        has_ended = await self.manager.kill(
-            sandbox, Cause("killed", "it was killed on request"), force=is_admin
-        )
+        has_ended = await self.manager.kill(sandbox, Cause("killed", "it was killed on request"), is_admin)
         if not (has_ended or is_admin):
             sandbox.lease.check_not_quarantined()
         return has_ended

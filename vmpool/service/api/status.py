@@ -12,9 +12,8 @@ from vmpool.host.tasks import in_thread
 from vmpool.pool.manager import PoolManager
 from vmpool.rpc import requests
 from vmpool.saved.catalog import SnapshotCatalog
-from vmpool.service.admission import Admission
 from vmpool.service.api.context import Context
-from vmpool.service.api.method import Audit, Route, method
+from vmpool.service.api.method import Audit, Method, Route
 from vmpool.service.api.views import Views, matching
 from vmpool.service.sandboxes.sandbox import Sandbox
 from vmpool.service.sidecars.gateway_client import GatewayClient
@@ -32,7 +31,6 @@ class StatusHandlers:
     """Serves the methods that only look. What is measured is measured when somebody asks."""
 
     local: LocalState
-    admission: Admission
     pools: PoolManager
     catalog: SnapshotCatalog
     gateway: GatewayClient
@@ -42,7 +40,7 @@ class StatusHandlers:
     http_address: str | None
     started_at: float = field(default_factory=time.time)
 
-    @method("status", route=Route.SUMMED, audit=Audit.IF_FAILED)
+    @Method("status", route=Route.SUMMED, audit=Audit.IF_FAILED)
     async def status(self, context: Context, request: requests.Request) -> dict[str, Any]:
         """Describes the daemon and its pools."""
         local, caller = self.local, context.caller
@@ -73,31 +71,28 @@ class StatusHandlers:
             shown["stored_bytes"] = self.catalog.stored_bytes(caller.tenant) + elsewhere
             shown["quota"] = local.quotas.of(caller.tenant).model_dump()
         if caller.admin:
-            shown["host"] = {
-                **self.admission.capacity._asdict(),
-                "promised_mib": self.admission.total.memory_mib,
-                "budget_mib": self.admission.memory_budget_mib,
-            }
+            admission = local.admission
+            promises = {"promised_mib": admission.total.memory_mib, "budget_mib": admission.memory_budget_mib}
+            shown["host"] = admission.capacity._asdict() | promises
         return shown
 
-    @method("list", route=Route.ALL, audit=Audit.IF_FAILED)
+    @Method("list", route=Route.ALL, audit=Audit.IF_FAILED)
     async def list_all(self, context: Context, request: requests.Filter) -> list[dict[str, Any]]:
         """Describes the caller's sandboxes."""
         return [self.views.describe(box) for box in matching(self.local.sandboxes, context.caller, request)]
 
-    @method("usage", route=Route.REACHABLE, audit=Audit.IF_FAILED)
+    @Method("usage", route=Route.REACHABLE, audit=Audit.IF_FAILED)
     async def usage(self, context: Context, request: requests.Filter) -> list[dict[str, Any]]:
         """Describes the caller's running sandboxes, with the memory and CPU that the host counts for each."""
         found = matching(self.local.sandboxes, context.caller, request)
         guests = {sandbox: guest for sandbox in found if (guest := sandbox.resident)}
         measured = await in_thread(lambda: [guest.machine.usage() for guest in guests.values()])
         return [
-            self.views.describe(sandbox)
-            | {"memory_bytes": memory_bytes, "cpu_s": cpu_s, "busy": guest.link.busy}
-            for (sandbox, guest), (memory_bytes, cpu_s) in zip(guests.items(), measured, strict=True)
+            self.views.describe(sandbox) | {"memory_bytes": memory, "cpu_s": cpu_s, "busy": guest.link.busy}
+            for (sandbox, guest), (memory, cpu_s) in zip(guests.items(), measured, strict=True)
         ]
 
-    @method("samples", audit=Audit.IF_FAILED)
+    @Method("samples", audit=Audit.IF_FAILED)
     async def samples(self, context: Context, request: requests.OnSandbox) -> list[dict[str, Any]]:
         """Returns the latest samples of a sandbox's use, oldest first. A paused one has none."""
         sandbox = self.local.sandboxes.find(context.caller, request.sandbox)

@@ -9,7 +9,7 @@ from vmpool import limits
 from vmpool.errors import BadRequest, HostError, NotAllowed
 from vmpool.rpc import requests
 from vmpool.service.api.context import Context
-from vmpool.service.api.method import Audit, Route, method
+from vmpool.service.api.method import Audit, Method, Route
 from vmpool.service.auth.tokens import Tokens, rights_of
 from vmpool.service.caller import Caller
 from vmpool.service.peers import Peers
@@ -24,28 +24,28 @@ class TokenHandlers:
 
     tokens: Tokens
     sandboxes: SandboxTable
-    peers: Peers | None
+    peers: Peers
 
-    @method("token.create", who="admin", idempotent=False)
+    @Method("token.create", who="admin", route=Route.HERE, idempotent=False)
     async def create(self, context: Context, request: requests.NewToken) -> str:
         """Makes a named token."""
-        await self._fetch()
+        await self.peers.fetch_tokens()
         return await self._published(self.tokens.create(request.name, rights_of(request)))
 
-    @method("token.list", who="admin", audit=Audit.IF_FAILED)
+    @Method("token.list", who="admin", audit=Audit.IF_FAILED)
     async def list_all(self, context: Context, request: requests.Request) -> list[dict[str, Any]]:
         """Describes every token."""
-        await self._fetch()
+        await self.peers.fetch_tokens()
         return self.tokens.describe_all()
 
-    @method("token.revoke", who="admin", audit=Audit.BEST_EFFORT, idempotent=False)
+    @Method("token.revoke", who="admin", audit=Audit.BEST_EFFORT, idempotent=False)
     async def revoke(self, context: Context, request: requests.Named) -> None:
         """Revokes a named token, and those that it minted."""
-        await self._fetch()
+        await self.peers.fetch_tokens()
         self.tokens.revoke(request.name)
         await self._publish_revocation()
 
-    @method("token.mint", who="tenant", route=Route.OWNER)
+    @Method("token.mint", who="tenant")
     async def mint(self, context: Context, request: requests.Grant) -> str:
         """Makes a short-lived token for one sandbox or for labels, with no more rights than the caller."""
         minter, tenant = context.caller, context.caller.tenant
@@ -67,27 +67,20 @@ class TokenHandlers:
         )
         return await self._published(self.tokens.mint(minter, rights))
 
-    @method("token.revoke_minted", who="tenant", audit=Audit.BEST_EFFORT)
+    @Method("token.revoke_minted", who="tenant", audit=Audit.BEST_EFFORT)
     async def revoke_minted(self, context: Context, request: requests.OnToken) -> None:
         """Revokes a minted token."""
-        await self._fetch()
+        await self.peers.fetch_tokens()
         self.tokens.revoke_minted(context.caller, request.token)
         await self._publish_revocation()
-
-    async def _fetch(self) -> None:
-        if self.peers:
-            await self.peers.fetch_tokens()
 
     async def _published(self, token: str) -> str:
         # While NATS is away, the token works on this node, and is published later.
         with suppress(HostError):
-            if self.peers:
-                await self.peers.publish_tokens()
+            await self.peers.publish_tokens()
         return token
 
     async def _publish_revocation(self) -> None:
-        if not self.peers:
-            return
         try:
             await self.peers.publish_tokens()
         except HostError as error:

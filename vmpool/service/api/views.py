@@ -65,10 +65,5 @@ def matching(table: SandboxTable, caller: Caller, wanted: Filter) -> list[Sandbo
     """Returns the caller's sandboxes that pass a filter, if the caller may list any."""
     if not caller.may_list:
         raise NotAllowed("This token may not list sandboxes. One made with `--allow-list` may.")
-    return [
-        sandbox
-        for sandbox in table
-        if caller.may_reach(sandbox.lease)
-        and wanted.tenant in (None, sandbox.lease.tenant)
-        and (wanted.labels or {}).items() <= sandbox.lease.labels.items()
-    ]
+    own = (sandbox for sandbox in table if caller.may_reach(sandbox.lease))
+    return [sandbox for sandbox in own if wanted.matches(sandbox.lease.tenant, sandbox.lease.labels)]

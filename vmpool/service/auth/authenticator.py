@@ -43,7 +43,7 @@ class Authenticator:
 
             self._issuer = JwtVerifier(oauth, self._issuer)
 
-    async def identify(self, token: str, fetch_tokens: Callable[[], Awaitable[None]] | None) -> Caller:
+    async def identify(self, token: str, fetch_tokens: Callable[[], Awaitable[None]]) -> Caller:
         """Returns who a token stands for, or raises NotAllowed.
 
         `fetch_tokens` asks a cluster for new ones.
@@ -51,7 +51,7 @@ class Authenticator:
         try:
             if issuer := self._issuer_of(token):
                 await issuer.learn_keys_for(token)
-            elif fetch_tokens and not self._tokens.find(token):
+            elif not self._tokens.find(token):
                 await fetch_tokens()
             return self._verify(token)
         except NotAllowed:
@@ -70,9 +70,8 @@ class Authenticator:
         try:
             async with timeout:
                 self._live.setdefault(token, set()).add(timeout)
-                self._recheck = self._recheck or asyncio.get_running_loop().call_later(
-                    _RECHECK_S, self._check_live_tokens
-                )
+                if not self._recheck:
+                    self._recheck = asyncio.get_running_loop().call_later(_RECHECK_S, self._check_live_tokens)
                 try:
                     yield
                 finally:

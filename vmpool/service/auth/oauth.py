@@ -8,11 +8,11 @@ from typing import Any
 from urllib.parse import urlsplit
 
 import jwt
-import requests
 
 from vmpool.config import OauthConfig
-from vmpool.config.fields import check_trusted_url, is_loopback
+from vmpool.config.fields import check_trusted_url
 from vmpool.errors import HostError, NotAllowed
+from vmpool.host.http import streamed_request
 from vmpool.host.tasks import start_thread
 from vmpool.service.caller import Caller, LacksScope
 from vmpool.text import printable
@@ -23,6 +23,7 @@ _LIST_SCOPE = "vmpool:list"
 _ALGORITHMS = [*(f"{family}{bits}" for family in ("RS", "PS", "ES") for bits in (256, 384, 512)), "EdDSA"]
 _FETCH_S, _MAX_DOCUMENT_BYTES = 5, 1 << 20
 _SOONEST_FETCH_S, _KEYS_LAST_S = 10, 600
+_REQUIRED = {"require": ["exp", "iss", "aud"]}
 _CLOCK_SKEW_S = 30
 _MAX_REMEMBERED = 1024
 
@@ -87,18 +88,11 @@ class JwtVerifier:
         ]
 
     def _claims(self, token: str) -> dict[str, Any]:
-        config, problem = self.config, "its key is not one of the issuer's"
+        problem, audience = "its key is not one of the issuer's", self.config.audience or self.config.resource
+        expected: dict[str, Any] = {"options": _REQUIRED, "issuer": self.config.issuer, "audience": audience}
         for key in self._keys_for(token):
             try:
-                return jwt.decode(
-                    token,
-                    jwt.PyJWK(key),
-                    [key["alg"]],
-                    {"require": ["exp", "iss", "aud"]},
-                    issuer=config.issuer,
-                    audience=config.audience or config.resource,
-                    leeway=_CLOCK_SKEW_S,
-                )
+                return jwt.decode(token, jwt.PyJWK(key), [key["alg"]], leeway=_CLOCK_SKEW_S, **expected)
             except (jwt.PyJWTError, ValueError, TypeError) as error:
                 problem = printable(str(error), 200)
         raise NotAllowed(f"The JWT is refused: {problem}.")
@@ -114,23 +108,15 @@ class JwtVerifier:
             raise NotAllowed(f"The JWT has no claim `{config.tenant_claim}` that could name a tenant.")
         pools = None if config.pools is None else frozenset(config.pools)
         # The colon keeps an issuer's names apart from those of vmpool's own tokens.
-        return Caller(
-            f"oauth:{name}",
-            pools,
-            may_list=_LIST_SCOPE in scopes,
-            expires_at=float(claims["exp"]),
-            token=token,
-        )
+        tenant, may_list = f"oauth:{name}", _LIST_SCOPE in scopes
+        return Caller(tenant, pools, may_list=may_list, expires_at=float(claims["exp"]), token=token)
 
 
 def _fetch(url: str) -> dict[str, Any]:
-    with requests.Session() as session:
-        session.trust_env = not is_loopback(urlsplit(url).hostname or "")
-        with session.get(url, timeout=_FETCH_S, allow_redirects=False, stream=True) as response:
-            if response.status_code != 200:
-                raise LookupError(f"{url} gave HTTP {response.status_code}")
-            document = json.loads(response.raw.read(_MAX_DOCUMENT_BYTES, decode_content=True))
-    return dict(document)
+    with streamed_request("GET", url, _FETCH_S) as response:
+        if response.status_code != 200:
+            raise LookupError(f"{url} gave HTTP {response.status_code}")
+        return dict(json.loads(response.raw.read(_MAX_DOCUMENT_BYTES, decode_content=True)))
 
 
 def _find_keys_url(issuer: str) -> str:

@@ -19,6 +19,7 @@ _CLOCKS_APART_S = 3600
 _NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.@-]{0,63}")
 _RIGHTS = "tenant, pools, admin, may_list, sandbox, labels, metrics_only, expires_at, name"
 COLUMNS = f"sha256, created_at, parent, {_RIGHTS}"
+PLACEHOLDERS = re.sub(r"\w+", "?", COLUMNS)
 _REVOKE = "INSERT OR IGNORE INTO revoked SELECT sha256, iif(parent IS NULL, NULL, expires_at), 0 FROM tokens"
 
 
@@ -50,9 +51,8 @@ class Tokens:
         """Makes a named token with these rights, and returns its text."""
         for word in (name, caller.tenant):
             if not _NAME.fullmatch(word):
-                raise BadRequest(
-                    f"`{printable(word, 80)}` is no valid name. Use up to 64 letters, digits and _.@-"
-                )
+                remedy = "Use up to 64 letters, digits and _.@-"
+                raise BadRequest(f"`{printable(word, 80)}` is no valid name. {remedy}")
         if [caller.admin, caller.is_scoped, caller.metrics_only].count(True) > 1:
             raise BadRequest("A token is either an admin's, or for metrics, or for a sandbox or label.")
         return self._insert(name, caller, None)
@@ -67,8 +67,7 @@ class Tokens:
 
     def revoke(self, name: str) -> None:
         """Revokes a token by its name."""
-        statement = f"{_REVOKE} WHERE name = ? RETURNING 1"
-        if not self._store.execute(statement, printable(name)):
+        if not self._store.execute(f"{_REVOKE} WHERE name = ? RETURNING 1", printable(name)):
             raise BadRequest(f"No token is named {printable(name, 80)}. `vmpool token list` shows them.")
 
     def revoke_minted(self, caller: Caller, token: str) -> None:
@@ -87,9 +86,8 @@ class Tokens:
     def describe_all(self) -> list[dict[str, Any]]:
         """Returns each token's name and rights."""
         found = []
-        for created_at, *rights in self._store.execute(
-            f"SELECT created_at, {_RIGHTS} FROM tokens ORDER BY name"
-        ):
+        rows = self._store.execute(f"SELECT created_at, {_RIGHTS} FROM tokens ORDER BY name")
+        for created_at, *rights in rows:
             fields = vars(caller := _caller(rights)) | {"pools": caller.pools and sorted(caller.pools)}
             del fields["token"], fields["by_key"]
             found.append({**fields, "created_at": created_at})
@@ -107,23 +105,10 @@ class Tokens:
     def _insert(self, name: str, caller: Caller, parent: str | None) -> str:
         token = PREFIX + secrets.token_hex(24)
         pools = None if caller.pools is None else json.dumps(sorted(caller.pools))
-        scope = (caller.sandbox, json.dumps(dict(caller.labels)), caller.metrics_only, caller.expires_at)
-        row = (
-            _hash(token),
-            time.time(),
-            parent,
-            caller.tenant,
-            pools,
-            caller.admin,
-            caller.may_list,
-            *scope,
-            name,
-        )
-        placeholders, unless_taken = (
-            ", ".join("?" * len(row)),
-            "NOT EXISTS (SELECT 1 FROM tokens WHERE name = ?)",
-        )
-        statement = f"INSERT INTO tokens ({COLUMNS}) SELECT {placeholders} WHERE {unless_taken} RETURNING 1"
+        rights = vars(caller) | {"name": name, "pools": pools, "labels": json.dumps(dict(caller.labels))}
+        row = (_hash(token), time.time(), parent, *map(rights.get, _RIGHTS.split(", ")))
+        unless_taken = "NOT EXISTS (SELECT 1 FROM tokens WHERE name = ?)"
+        statement = f"INSERT INTO tokens ({COLUMNS}) SELECT {PLACEHOLDERS} WHERE {unless_taken} RETURNING 1"
         if not self._store.execute(statement, *row, name):
             raise BadRequest(f"A token named {name} exists. Choose another name, or revoke that one first.")
         return token
@@ -134,10 +119,7 @@ def rights_of(request: NewToken) -> Caller:
     return Caller(
         request.tenant or request.name,
         frozenset(request.pools) if request.pools else None,
-        request.admin,
-        request.may_list,
-        request.sandbox,
-        request.labels or {},
-        request.metrics_only,
-        request.ttl_s and time.time() + request.ttl_s,
+        labels=request.labels or {},
+        expires_at=request.ttl_s and time.time() + request.ttl_s,
+        **request.model_dump(include={"admin", "may_list", "sandbox", "metrics_only"}),
     )

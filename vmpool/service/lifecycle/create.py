@@ -8,22 +8,25 @@ from vmpool.agent.call_id import CallId
 from vmpool.config import LimitsConfig
 from vmpool.errors import AtCapacity, BadRequest, NotAllowed, call_lost
 from vmpool.guests.guest import Guest
-from vmpool.guests.reaper import Reaper
 from vmpool.guests.restore import GuestStarter, RestoreOptions
 from vmpool.pool.manager import PoolManager
 from vmpool.rpc.requests import Create
+from vmpool.saved.catalog import SnapshotCatalog
 from vmpool.saved.lease import Lease
 from vmpool.saved.origin import Sizes
-from vmpool.service.admission import Admission, Resources
+from vmpool.service.admission import Resources
 from vmpool.service.auth.keys import with_key
 from vmpool.service.caller import Caller
 from vmpool.service.lifecycle.manager import SandboxManager
-from vmpool.service.lifecycle.snapshots import Snapshots
+from vmpool.service.lifecycle.snapshots import obtain_snapshot
 from vmpool.service.sandboxes.sandbox import Sandbox
 from vmpool.service.sidecars.gateway_client import GatewayClient
 from vmpool.service.sidecars.monitor_client import MonitorClient
 from vmpool.service.state import LocalState
 from vmpool.text import printable
+
+_AS_REQUESTED = {"pauses_at_deadline", "keys_wake", "public_ports", "wants_sudo", "alias"}
+"""The fields of a request that go into the lease as they are."""
 
 
 @dataclass(frozen=True)
@@ -32,11 +35,9 @@ class SandboxFactory:
 
     local: LocalState
     manager: SandboxManager
-    admission: Admission
     pools: PoolManager
-    snapshots: Snapshots
+    catalog: SnapshotCatalog
     starter: GuestStarter
-    reaper: Reaper
     gateway: GatewayClient
     monitor: MonitorClient
 
@@ -52,7 +53,8 @@ class SandboxFactory:
             raise call_lost("The connection broke, and the call's sandbox is gone or was never made")
         if request.from_disk and request.snapshot is None:
             raise BadRequest("from_disk is for a sandbox that is created from a snapshot.")
-        saved = None if request.snapshot is None else await self.snapshots.obtain(caller, request.snapshot)
+        name = request.snapshot
+        saved = None if name is None else await obtain_snapshot(self.catalog, caller, name)
         pool = self.pool_name(caller, request.pool, saved.manifest.lease.pool if saved else None)
         self.monitor.check_observed(pool)
         limits, source = self.local.config.now.limits, self.pools.sources[pool]
@@ -61,12 +63,11 @@ class SandboxFactory:
         check_timeout(limits, request.term_s)
         _check_size(request, pool, saved.manifest.origin.sizes if saved else source.restorer.origin.sizes)
         allow, deny = self.gateway.policies.narrow(pool, request.allow, request.deny)
-        pauses_when_idle = not once and self.pools[pool].config.on_idle == "pause"
         snapshot = saved or source.saved
         env = (snapshot.manifest.lease.env if snapshot else {}) | (request.env or {})
         if saved:
             options = RestoreOptions(request.from_disk, caller.consents(request.accept_old_runtime))
-            with self.admission.reserve(caller.tenant, Resources.of(saved.manifest.origin)):
+            with self.local.admission.reserve(caller.tenant, Resources.of(saved.manifest.origin)):
                 guest = await self.starter.start_saved(saved, pool, options)
         else:
             guest = await self._claim(caller, pool)
@@ -86,17 +87,13 @@ class SandboxFactory:
             max_processes=sizes.max_processes,
             allow=allow,
             deny=deny,
-            pauses_when_idle=pauses_when_idle,
+            pauses_when_idle=not once and self.pools[pool].config.on_idle == "pause",
             call=call_id.name,
             once=once,
             deadline=None if request.term_s is None else now + request.term_s,
             term_s=request.term_s or 0,
-            pauses_at_deadline=request.pauses_at_deadline,
             keys=with_key({}, caller, sandbox_id) if request.key else {},
-            keys_wake=request.keys_wake,
-            public_ports=request.public_ports,
-            wants_sudo=request.wants_sudo,
-            alias=request.alias,
+            **request.model_dump(include=_AS_REQUESTED),
         )
         if saved:
             lease = _inherit_network(lease, saved.manifest.lease, request)
@@ -118,15 +115,15 @@ class SandboxFactory:
     async def _claim(self, caller: Caller, name: str) -> Guest:
         pool, origin = self.pools[name], self.pools.sources[name].restorer.origin
         has_waited = not pool.ready_count
-        with self.admission.reserve(caller.tenant, Resources.of(origin), queued=True):
+        with self.local.admission.reserve(caller.tenant, Resources.of(origin), queued=True):
             while (guest := await pool.claim(caller.tenant)).ended:
-                self.reaper.remove(guest)
+                self.local.reaper.remove(guest)
                 has_waited = True
         if has_waited:
             try:
-                self.admission.check_host(caller.tenant, Resources.of(guest.origin), fairly=False)
+                self.local.admission.check_host(caller.tenant, Resources.of(guest.origin), fairly=False)
             except AtCapacity:
-                pool.put_back(guest)
+                pool.offer(guest)
                 raise
         return guest
 
@@ -145,12 +142,9 @@ def _within(most: float, key: str, wanted: float | None) -> float:
 
 def _inherit_network(lease: Lease, original: Lease, request: Create) -> Lease:
     """Gives a sandbox from a snapshot each list of rules that the request leaves out."""
-    return replace(
-        lease,
-        allow=original.allow if request.allow is None else lease.allow,
-        deny=original.deny if request.deny is None else lease.deny,
-        cut=original.cut,
-    )
+    allow = original.allow if request.allow is None else lease.allow
+    deny = original.deny if request.deny is None else lease.deny
+    return replace(lease, allow=allow, deny=deny, cut=original.cut)
 
 
 def _check_size(request: Create, pool: str, sizes: Sizes) -> None:

@@ -70,10 +70,8 @@ def _memory_of(sandbox: Sandbox) -> int:
 
 def end_long_paused(manager: SandboxManager, table: SandboxTable, most_s: float) -> None:
     """Ends the sandboxes that have been paused for more than `most_s`."""
+    cutoff = time.time() - most_s
     for sandbox in table:
-        if (
-            isinstance(sandbox.state, Paused)
-            and time.time() > sandbox.state.saved.manifest.saved_at + most_s
-            and not sandbox.lock.locked()
-        ):
+        is_due = isinstance(sandbox.state, Paused) and sandbox.state.saved.manifest.saved_at < cutoff
+        if is_due and not sandbox.lock.locked():
             manager.end(sandbox, Cause("idle", f"it was paused for more than {most_s:g} s"))

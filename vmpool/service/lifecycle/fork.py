@@ -11,13 +11,12 @@ from vmpool import ids
 from vmpool.agent.call_id import CallId
 from vmpool.errors import VmpoolError
 from vmpool.guests.guest import Guest
-from vmpool.guests.reaper import Reaper
 from vmpool.guests.restore import GuestStarter
 from vmpool.guests.save import saved_into
 from vmpool.host.tasks import uncancellable
 from vmpool.rpc.requests import Fork
 from vmpool.saved.lease import Lease
-from vmpool.service.admission import Admission, Resources
+from vmpool.service.admission import Resources
 from vmpool.service.auth.keys import with_key
 from vmpool.service.caller import Caller
 from vmpool.service.lifecycle.manager import SandboxManager
@@ -32,10 +31,8 @@ class Forker:
 
     local: LocalState
     manager: SandboxManager
-    admission: Admission
     starter: GuestStarter
     queue: SaveQueue
-    reaper: Reaper
 
     async def fork(self, caller: Caller, request: Fork, call_id: CallId) -> list[Sandbox]:
         """Returns all the copies, or raises and leaves none."""
@@ -55,7 +52,7 @@ class Forker:
         except VmpoolError:
             self._undo(children)
             for guest in guests:
-                self.reaper.remove(guest)
+                self.local.reaper.remove(guest)
             raise
         return children
 
@@ -74,10 +71,8 @@ class Forker:
 
         async with AsyncExitStack() as locked:
             await locked.enter_async_context(self.manager.running(caller, parent))
-            with (
-                self.admission.reserve(parent.lease.tenant, Resources.of(parent.origin, count)),
-                parent.held(),
-            ):
+            wanted = Resources.of(parent.origin, count)
+            with self.local.admission.reserve(parent.lease.tenant, wanted), parent.held():
                 async with self.local.saved.staging_dir() as directory:
                     return await self.starter.start_forks(
                         parent.origin, parent.lease.pool, directory, count, save(directory), written
@@ -99,9 +94,9 @@ class Forker:
             url_address=None,
             keys=with_key({}, caller, child_id) if request.key else {},
         )
-        if request.term_s is not None:
-            return lease.with_deadline_in(request.term_s)
-        return lease if parent.deadline is None else lease.with_deadline_in(parent.term_s)
+        if request.term_s is None and parent.deadline is None:
+            return lease
+        return lease.with_deadline_in(parent.term_s if request.term_s is None else request.term_s)
 
     def _undo(self, children: list[Sandbox]) -> None:
         for child in children:

@@ -9,18 +9,18 @@ import logging
 import time
 from collections.abc import AsyncIterator, Callable, Coroutine
 from contextlib import asynccontextmanager, nullcontext, suppress
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
 from vmpool.errors import CallInterrupted, HostError, SandboxGone, VmpoolError, call_lost
 from vmpool.guests.guest import Guest
-from vmpool.guests.reaper import Reaper
 from vmpool.guests.restore import AS_SAVED, GuestStarter, RestoreOptions
-from vmpool.host.tasks import Tasks, uncancellable
+from vmpool.host.tasks import Tasks, logging_failure, uncancellable
 from vmpool.saved.lease import Lease
+from vmpool.saved.origin import Origin
 from vmpool.saved.store import Saved
-from vmpool.service.admission import Admission, Resources
+from vmpool.service.admission import Resources
 from vmpool.service.caller import Caller
 from vmpool.service.lifecycle.records import record_end, record_start
 from vmpool.service.lifecycle.saver import Saver
@@ -36,32 +36,18 @@ _SHORTEST_RENEWAL_S = 300
 _AGENT_FAILURES = ("unresponsive", "protocol_error", "lost")
 
 
+@dataclass
 class SandboxManager:
     """Moves sandboxes between their states, and keeps the store, the gateway and the monitor in step."""
 
-    def __init__(
-        self,
-        local: LocalState,
-        admission: Admission,
-        gateway: GatewayClient,
-        monitor: MonitorClient,
-        starter: GuestStarter,
-        saver: Saver,
-        reaper: Reaper,
-    ) -> None:
-        self.tasks = Tasks()
-        """The changes that no caller waits for."""
-        self._table = local.sandboxes
-        self._store = local.store
-        self._saved = local.saved
-        self._audit = local.audit
-        self._admission = admission
-        self._gateway = gateway
-        self._monitor = monitor
-        self._starter = starter
-        self._saver = saver
-        self._reaper = reaper
-        self._deferred_starts: dict[str, asyncio.Handle] = {}
+    local: LocalState
+    gateway: GatewayClient
+    monitor: MonitorClient
+    starter: GuestStarter
+    saver: Saver
+    tasks: Tasks = field(default_factory=Tasks)
+    """The changes that no caller waits for."""
+    _deferred_starts: dict[str, asyncio.Handle] = field(default_factory=dict)
 
     # Entering
 
@@ -69,16 +55,14 @@ class SandboxManager:
         """Makes a sandbox of a new guest. If its lease cannot be stored, the guest is removed."""
         if not lease.once:
             self._store_or_remove(lease, guest)
-        sandbox = Sandbox(lease, guest.origin, Running(guest))
-        self._enter(sandbox)
+        sandbox = self._enter(lease, guest.origin, Running(guest))
         self._defer_start(sandbox)
         return sandbox
 
     def adopt(self, lease: Lease, state: Running | Paused) -> Sandbox:
         """Takes over a sandbox that an earlier daemon stored."""
         origin = state.guest.origin if isinstance(state, Running) else state.saved.manifest.origin
-        sandbox = Sandbox(lease, origin, state)
-        self._enter(sandbox)
+        sandbox = self._enter(lease, origin, state)
         if isinstance(state, Running):
             self._watch(sandbox, is_new=False)
         return sandbox
@@ -91,15 +75,15 @@ class SandboxManager:
         if sandbox.lease.once and not is_ending:
             # Without its lease, the call is merely lost in a restart.
             with suppress(HostError):
-                self._store.save_lease(sandbox.lease)
-        record_start(self._audit, sandbox.lease, sandbox.origin)
+                self.local.store.save_lease(sandbox.lease)
+        record_start(self.local, sandbox.lease, sandbox.origin)
         self._watch(sandbox, is_new=True)
 
     # Using and resuming
 
     async def use(self, caller: Caller, sandbox_id: str) -> Sandbox:
         """Returns a running sandbox, which it resumes if need be. If it just runs, this never suspends."""
-        sandbox = self._table.find(caller, sandbox_id)
+        sandbox = self.local.sandboxes.find(caller, sandbox_id)
         if isinstance(sandbox.state, Running) and not (sandbox.lock.locked() or sandbox.lease.quarantine):
             return sandbox
         async with self.running(caller, sandbox):
@@ -140,15 +124,15 @@ class SandboxManager:
             before, state = sandbox.lease, sandbox.state
             after = change(before)
             if not isinstance(state, Paused):
-                self._store.save_lease(after)
+                self.local.store.save_lease(after)
             elif after != state.saved.manifest.lease:
-                await self._saved.replace_lease(state.saved, after)
+                await self.local.saved.replace_lease(state.saved, after)
             # Otherwise the network was cut during the write.
             if sandbox.lease is before:
                 break
         sandbox.lease = after
         self._set_timer(sandbox)
-        await self._gateway.follow(sandbox, before)
+        await self.gateway.follow(sandbox, before)
 
     async def cut_network(self, sandbox: Sandbox, why: str, quarantine: bool = False) -> None:
         """Ends a sandbox's connections and URLs, even if that cannot be stored. Only an admin can undo it."""
@@ -157,19 +141,16 @@ class SandboxManager:
         if before.quarantine or (before.cut and not quarantine):
             return
         self.finish_start(sandbox)
-        self._audit.add(
-            "quarantine" if quarantine else "cut_network", sandbox=sandbox.id, tenant=before.tenant, why=why
-        )
+        kind = "quarantine" if quarantine else "cut_network"
+        self.local.audit.add(kind, sandbox=sandbox.id, tenant=before.tenant, why=why)
         sandbox.lease = replace(before, cut=why, urls={})
         if quarantine:
             sandbox.lease = replace(sandbox.lease, quarantine=why, once=False)
         sandbox.pending_notes.append(f"This sandbox's network was cut, because {why}.")
         if sandbox.resident:
-            try:
-                self._store.save_lease(sandbox.lease)
-            except HostError as error:
-                log.error("%s", error)
-        await self._gateway.follow(sandbox, before)
+            with logging_failure():
+                self.local.store.save_lease(sandbox.lease)
+        await self.gateway.follow(sandbox, before)
         if sandbox.is_paused:
             await self.update(sandbox, lambda lease: lease)
 
@@ -182,6 +163,11 @@ class SandboxManager:
                 return False
             await self._pause(sandbox, urgent)
         return True
+
+    async def quarantine(self, sandbox: Sandbox, why: str) -> str | None:
+        """Cuts a sandbox off, and keeps it as evidence. Returns why it could not be saved, if so."""
+        await self.cut_network(sandbox, why, quarantine=True)
+        return await self.save_evidence(sandbox)
 
     async def save_evidence(self, sandbox: Sandbox) -> str | None:
         """Pauses a quarantined sandbox. If that fails, it freezes the sandbox and returns the reason."""
@@ -230,11 +216,11 @@ class SandboxManager:
                 self._freeze(sandbox)
             return None
         if isinstance(state, Paused):
-            removal = self._saved.remove(state.saved.directory.name)
+            removal = self.local.saved.remove(state.saved.directory.name)
         self.finish_start(sandbox, is_ending=True)
-        error = record_end(self._audit, self._store, sandbox.lease, cause).as_error()
+        error = record_end(self.local, sandbox.lease, cause).as_error()
         if sandbox.lease.urls:
-            self._gateway.set_urls(sandbox.id, {})
+            self.gateway.set_urls(sandbox.id, {})
         if isinstance(state, Paused):
             self._set_state(sandbox, Ended(error))
             return removal
@@ -258,7 +244,7 @@ class SandboxManager:
     def detach_all(self) -> None:
         """Leaves every sandbox, and the work of its calls, to the next daemon."""
         error = call_lost("The daemon restarted during the call")
-        for sandbox in list(self._table.resident.values()):
+        for sandbox in list(self.local.sandboxes.resident.values()):
             self._stop_guest(sandbox, Ended(error), error)
 
     def in_background(self, change: Coroutine[Any, Any, object]) -> None:
@@ -276,32 +262,33 @@ class SandboxManager:
 
     # The transitions
 
-    def _enter(self, sandbox: Sandbox) -> None:
-        self._table.by_id[sandbox.id] = sandbox
-        self._set_state(sandbox, sandbox.state)
+    def _enter(self, lease: Lease, origin: Origin, state: State) -> Sandbox:
+        sandbox = self.local.sandboxes.by_id[lease.id] = Sandbox(lease, origin, state)
+        self._set_state(sandbox, state)
+        return sandbox
 
     def _set_state(self, sandbox: Sandbox, state: State) -> None:
         """Changes the state, together with the table, the count of resources and the guest's owner."""
         sandbox.state = state
         if sandbox.timer:
             sandbox.timer.cancel()
-        was_resident = sandbox.id in self._table.resident
-        if sandbox.resident and not was_resident:
-            self._table.resident[sandbox.id] = sandbox
-            self._admission.count(sandbox.lease.tenant, Resources.of(sandbox.origin))
-        elif was_resident and not sandbox.resident:
-            del self._table.resident[sandbox.id]
-            self._admission.count(sandbox.lease.tenant, Resources.of(sandbox.origin, -1))
+        resident = self.local.sandboxes.resident
+        if sandbox.resident and sandbox.id not in resident:
+            resident[sandbox.id] = sandbox
+            self.local.admission.count(sandbox.lease.tenant, Resources.of(sandbox.origin))
+        elif not sandbox.resident and sandbox.id in resident:
+            del resident[sandbox.id]
+            self.local.admission.count(sandbox.lease.tenant, Resources.of(sandbox.origin, -1))
         if isinstance(state, Running):
             state.guest.set_owner(partial(self._on_guest_failure, sandbox))
         elif isinstance(state, Ended):
-            del self._table.by_id[sandbox.id]
+            del self.local.sandboxes.by_id[sandbox.id]
 
     def _store_or_remove(self, lease: Lease, guest: Guest) -> None:
         try:
-            self._store.save_lease(lease)
+            self.local.store.save_lease(lease)
         except HostError:
-            self._reaper.remove(guest)
+            self.local.reaper.remove(guest)
             raise
 
     def _defer_start(self, sandbox: Sandbox) -> None:
@@ -314,8 +301,8 @@ class SandboxManager:
 
     def _watch(self, sandbox: Sandbox, is_new: bool) -> None:
         self._set_timer(sandbox)
-        self._gateway.watch(sandbox)
-        self._monitor.watch(sandbox, is_new)
+        self.gateway.watch(sandbox)
+        self.monitor.watch(sandbox, is_new)
         sandbox.suspend_when_idle()
 
     def _stop_guest(self, sandbox: Sandbox, state: State, error: VmpoolError) -> Guest:
@@ -325,20 +312,18 @@ class SandboxManager:
         self.finish_start(sandbox)
         self._set_state(sandbox, state)
         guest.end(error)
-        self._monitor.forget(guest)
+        self.monitor.forget(guest)
         return guest
 
     def _remove_machine(
         self, sandbox: Sandbox, state: State, error: VmpoolError, awaited: bool
     ) -> asyncio.Task[None]:
         guest = self._stop_guest(sandbox, state, error)
-        self._gateway.forget(sandbox)
-        try:
-            self._store.delete_lease(sandbox.id)
-        except HostError as failure:
-            # The machine goes all the same, and the next start drops a lease that has none.
-            log.error("%s", failure)
-        return self._reaper.remove(guest, awaited)
+        self.gateway.forget(sandbox)
+        # The machine goes all the same, and the next start drops a lease that has none.
+        with logging_failure():
+            self.local.store.delete_lease(sandbox.id)
+        return self.local.reaper.remove(guest, awaited)
 
     async def _pause(self, sandbox: Sandbox, urgent: bool) -> None:
         def on_saved(saved: Saved) -> asyncio.Task[None]:
@@ -350,11 +335,11 @@ class SandboxManager:
                 error = sandbox.lease.quarantined()
             return self._remove_machine(sandbox, Paused(saved), error, awaited=True)
 
-        await uncancellable(self._saver.pause(sandbox, urgent, on_saved))
+        await uncancellable(self.saver.pause(sandbox, urgent, on_saved))
 
     async def _resume(self, sandbox: Sandbox, saved: Saved, options: RestoreOptions) -> None:
-        with self._admission.reserve(sandbox.lease.tenant, Resources.of(sandbox.origin), resuming=True):
-            guest = await self._starter.start_saved(saved, sandbox.lease.pool, options)
+        with self.local.admission.reserve(sandbox.lease.tenant, Resources.of(sandbox.origin), resuming=True):
+            guest = await self.starter.start_saved(saved, sandbox.lease.pool, options)
         # Time that it spent paused does not count towards its lifetime.
         paused_s = max(0.0, time.time() - saved.manifest.saved_at)
         lease = replace(
@@ -366,10 +351,10 @@ class SandboxManager:
         )
         self._store_or_remove(lease, guest)
         try:
-            self._saved.remove(saved.directory.name)
+            self.local.saved.remove(saved.directory.name)
         except HostError:
-            self._reaper.remove(guest)
-            self._store.delete_lease(sandbox.id)
+            self.local.reaper.remove(guest)
+            self.local.store.delete_lease(sandbox.id)
             raise
         sandbox.lease = lease
         sandbox.restart_idle_time()
@@ -384,7 +369,7 @@ class SandboxManager:
         if isinstance(sandbox.state, Running):
             frozen, machine = Frozen(sandbox.guest), sandbox.guest.machine
             self._stop_guest(sandbox, frozen, sandbox.lease.quarantined())
-            self._gateway.forget(sandbox)
+            self.gateway.forget(sandbox)
             machine.suspend()
             machine.exited.add_done_callback(on_exit)
 
@@ -415,9 +400,8 @@ class SandboxManager:
         if sandbox.timer:
             sandbox.timer.cancel()
         if isinstance(sandbox.state, Running) and not sandbox.lease.quarantine:
-            sandbox.timer = asyncio.get_running_loop().call_later(
-                max(0.001, min(sandbox.seconds_left())), lambda: self.in_background(self._expire(sandbox))
-            )
+            loop, wait_s = asyncio.get_running_loop(), max(0.001, min(sandbox.seconds_left()))
+            sandbox.timer = loop.call_later(wait_s, lambda: self.in_background(self._expire(sandbox)))
 
     async def _expire(self, sandbox: Sandbox) -> None:
         # With the lock, so that a pause or a new deadline that was asked for in time comes first.
@@ -436,13 +420,11 @@ class SandboxManager:
                 self._set_timer(sandbox)
                 await self._pause(sandbox, urgent=False)
             elif has_deadline:
-                self.end(
-                    sandbox, Cause("lifetime", f"it reached the end of its time-out of {lease.term_s:g} s")
-                )
+                detail = f"it reached the end of its time-out of {lease.term_s:g} s"
+                self.end(sandbox, Cause("lifetime", detail))
             else:
-                self.end(
-                    sandbox, Cause("idle", f"it expired after {lease.idle_timeout_s:g} s without a call")
-                )
+                detail = f"it expired after {lease.idle_timeout_s:g} s without a call"
+                self.end(sandbox, Cause("idle", detail))
 
 
 def _with_new_deadline(lease: Lease) -> Lease:

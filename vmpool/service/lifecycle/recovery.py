@@ -48,7 +48,7 @@ async def recover(
             local.store.delete_lease(lease.id)
             if paused_key(lease.id) not in local.saved:
                 cause = Cause("lost", "it stopped while the daemon was away")
-                record_end(local.audit, local.store, lease, cause)
+                record_end(local, lease, cause)
             continue
         del leftovers[machine.id]
         if paused.pop(lease.id, None):

@@ -30,11 +30,8 @@ class Saver:
         """
 
         async def save() -> asyncio.Task[None]:
-            async with (
-                self.saved.staging_dir() as directory,
-                saved_into(sandbox.guest, directory, lasting=True),
-            ):
-                saved = await self.saved.write_manifest(directory, None, sandbox.lease, sandbox.origin)
+            async with self.saved.staging_dir() as staged, saved_into(sandbox.guest, staged, lasting=True):
+                saved = await self.saved.write_manifest(staged, None, sandbox.lease, sandbox.origin)
                 # Cutting the network does not wait for the lock.
                 while saved.manifest.lease is not sandbox.lease:
                     await self.saved.replace_lease(saved, sandbox.lease)

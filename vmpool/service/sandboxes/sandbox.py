@@ -213,9 +213,8 @@ class Sandbox:
         if failure.failure == "timeout":
             message = f"The call made no progress for {arguments['timeout_s']:g} s, and was stopped"
         if failure.failure == "bug":
-            return HostError(
-                f"The sandbox's agent failed in {kind}: {message}. Try again, or use a new sandbox."
-            )
+            remedy = "Try again, or use a new sandbox."
+            return HostError(f"The sandbox's agent failed in {kind}: {message}. {remedy}")
         path = arguments.get("work", arguments).get("path")
         if path is None or failure.failure == "refused":
             return {"missing": NotFound, "user": NoSuchUser}.get(failure.cause, BadRequest)(message)

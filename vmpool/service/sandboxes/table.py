@@ -13,10 +13,8 @@ from vmpool.text import printable
 
 def no_such_sandbox(sandbox_id: str) -> SandboxGone:
     """Returns the error for an id that is unknown, or is another tenant's."""
-    return SandboxGone(
-        f"There is no sandbox {printable(sandbox_id, 40)}. Check the id, or create a new sandbox.",
-        "not_found",
-    )
+    remedy = "Check the id, or create a new sandbox."
+    return SandboxGone(f"There is no sandbox {printable(sandbox_id, 40)}. {remedy}", "not_found")
 
 
 class SandboxTable:
@@ -52,11 +50,8 @@ class SandboxTable:
 
     def made_by(self, caller: Caller, call: str) -> list[Sandbox]:
         """Returns the running sandboxes that an earlier try of a call made."""
-        return [
-            sandbox
-            for sandbox in self.resident.values()
-            if sandbox.lease.call == call and caller.may_reach(sandbox.lease)
-        ]
+        made = (sandbox for sandbox in self.resident.values() if sandbox.lease.call == call)
+        return [sandbox for sandbox in made if caller.may_reach(sandbox.lease)]
 
     def keys_of(self, sandbox_id: str) -> dict[str, Holder]:
         """Returns a sandbox's keys, also after its end, so that a holder can be told the reason."""

@@ -11,20 +11,17 @@ _MAX_LEARNED = 5000
 
 
 class Baselines:
-    """Holds what was learned, in memory and in state.db."""
+    """Holds what was learned, in state.db."""
 
     def __init__(self, config: LiveConfig, store: Store) -> None:
         self._config = config
         self._store = store
         self._sandboxes = Counter[str](dict(store.execute("SELECT template, sandboxes FROM baselines")))
         self._unsaved: set[str] = set()
-        self._usual: dict[tuple[str, str], set[str]] = {}
-        for template, kind, subject in store.execute("SELECT template, kind, subject FROM usual"):
-            self._usual.setdefault((template, kind), set()).add(subject)
 
     def count_sandbox(self, template: str) -> bool:
         """Counts a new sandbox, and says whether it is learned from."""
-        if learns := self._sandboxes[template] < self._config.now.monitor.learn_sandboxes:
+        if learns := self.is_learning(template):
             self._sandboxes[template] += 1
             self._unsaved.add(template)
         return learns
@@ -38,32 +35,31 @@ class Baselines:
 
         What is flagged is not learned, or a second try would pass.
         """
-        usual = self._usual.setdefault((template, kind), set())
-        if subject in usual:
+        known = "SELECT 1 FROM usual WHERE template = ? AND kind = ? AND subject = ?"
+        if self._store.execute(known, template, kind, subject):
             return False
-        if learns and len(usual) < _MAX_LEARNED:
-            usual.add(subject)
-            self._store.execute("INSERT OR IGNORE INTO usual VALUES (?, ?, ?)", template, kind, subject)
+        if learns:
+            count = "SELECT count(*) FROM usual WHERE template = ?1 AND kind = ?2"
+            statement = f"INSERT INTO usual SELECT ?1, ?2, ?3 WHERE ({count}) < {_MAX_LEARNED}"
+            self._store.execute(statement, template, kind, subject)
         return not learns
 
     def save(self) -> None:
         """Stores the counts of sandboxes."""
         while self._unsaved:
             template = self._unsaved.pop()
-            self._store.execute(
-                "INSERT OR REPLACE INTO baselines VALUES (?, ?)", template, self._sandboxes[template]
-            )
+            self._store.execute("REPLACE INTO baselines VALUES (?, ?)", template, self._sandboxes[template])
 
     def forget(self, template: str) -> None:
         """Drops all that was learned of a template."""
         for table in ("baselines", "usual"):
             self._store.execute(f"DELETE FROM {table} WHERE template = ?", template)
         self._sandboxes.pop(template, None)
-        self._usual = {key: usual for key, usual in self._usual.items() if key[0] != template}
 
     def describe(self, template: str) -> dict[str, Any]:
         """Returns what was learned of a template."""
-        usual = {
-            f"{kind}s": sorted(self._usual.get((template, kind), ())) for kind in ("program", "destination")
-        }
+        rows = self._store.execute("SELECT kind, subject FROM usual WHERE template = ? ORDER BY 2", template)
+        usual: dict[str, list[str]] = {"programs": [], "destinations": []}
+        for kind, subject in rows:
+            usual[f"{kind}s"].append(subject)
         return {"learning": self.is_learning(template), "sandboxes": self._sandboxes[template], **usual}

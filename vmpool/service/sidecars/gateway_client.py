@@ -11,7 +11,6 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext, suppress
 from functools import partial
-from pathlib import Path
 
 from vmpool.config import Config
 from vmpool.errors import HostError, going_away
@@ -24,6 +23,7 @@ from vmpool.service.peers import Peers
 from vmpool.service.sandboxes.sandbox import Ended, Running, Sandbox
 from vmpool.service.sidecars.monitor_client import MonitorClient
 from vmpool.service.sidecars.policies import Policies
+from vmpool.service.state import LocalState
 from vmpool.sidecar.control import close_all
 from vmpool.text import printable
 
@@ -56,16 +56,11 @@ class GatewayClient:
     """Is the daemon's end of the gateway. It calls `on_visit` with a sandbox's id when a URL is used."""
 
     def __init__(
-        self,
-        config: Config,
-        state_dir: Path,
-        monitor: MonitorClient,
-        peers: Peers | None,
-        on_visit: Callable[[str], None],
+        self, local: LocalState, monitor: MonitorClient, peers: Peers, on_visit: Callable[[str], None]
     ) -> None:
-        self.policies = Policies(config)
+        self.policies = Policies(local.config.now)
         self.process = GatewaySupervisor(self._on_gateway_start, self._on_report, self._on_gateway_exit)
-        self._state_dir = state_dir
+        self._state_dir = local.state_dir
         self._monitor = monitor
         self._peers = peers
         self._on_visit = on_visit
@@ -172,12 +167,10 @@ class GatewayClient:
                 await self.process.ask(self._policy_of(sandbox))
         if lease.urls or before.urls:
             # The sandbox may have ended, or been cut off, during that wait.
-            order = self._note_urls(
-                sandbox.id, {} if isinstance(sandbox.state, Ended) else sandbox.lease.urls
-            )
+            urls = {} if isinstance(sandbox.state, Ended) else sandbox.lease.urls
             # A gateway that fails takes its visitors with it, so only a new URL needs its answer.
             with nullcontext() if lease.urls else suppress(HostError):
-                await self.process.ask(order)
+                await self.process.ask(self._note_urls(sandbox.id, urls))
 
     def set_urls(self, sandbox_id: str, urls: dict[str, int]) -> None:
         """Replaces a sandbox's URLs. They stay while it is paused."""
@@ -209,8 +202,7 @@ class GatewayClient:
         return messages.SetUrls(sandbox_id, urls)
 
     def _policy_of(self, sandbox: Sandbox) -> messages.SetPolicy:
-        lease = sandbox.lease
-        return messages.SetPolicy(lease.id, self.policies.for_gateway(lease))
+        return messages.SetPolicy(sandbox.id, self.policies.for_gateway(sandbox.lease))
 
     async def _keep_attached(self, attachment: _Attachment) -> None:
         sandbox, pause_s = attachment.sandbox, _FIRST_PAUSE_S
@@ -220,12 +212,8 @@ class GatewayClient:
                 await self._hand_over(attachment)
                 await attachment.tunnel_dropped.wait()
             except (OSError, HostError) as error:
-                log.log(
-                    logging.WARNING if pause_s == _MAX_PAUSE_S else logging.DEBUG,
-                    "Cannot connect sandbox %s to the gateway: %r",
-                    sandbox.id,
-                    error,
-                )
+                level = logging.WARNING if pause_s == _MAX_PAUSE_S else logging.DEBUG
+                log.log(level, "Cannot connect sandbox %s to the gateway: %r", sandbox.id, error)
             # A guest can break its tunnel at will, and must not keep the daemon busy that way.
             if attachment.tunnel_dropped.is_set() and time.monotonic() - began > 1:
                 pause_s = _FIRST_PAUSE_S
@@ -260,10 +248,9 @@ class GatewayClient:
         match report:
             case messages.Decision() if attachment := self._attachments.get(report.sandbox_id):
                 self._monitor.record_decision(attachment.sandbox, report)
-            case messages.FindOwner(url_key, number) if self._peers:
-                self._peers.follow_url_key(
-                    url_key, partial(self._pass_owner_connection, self.process.pid, number)
-                )
+            case messages.FindOwner(url_key, number):
+                answer = partial(self._pass_owner_connection, self.process.pid, number)
+                self._peers.follow_url_key(url_key, answer)
             case messages.InboundTraffic(sandbox_id):
                 if sandbox_id in self._urls:
                     self._on_visit(sandbox_id)

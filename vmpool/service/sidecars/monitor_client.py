@@ -13,17 +13,17 @@ from contextlib import suppress
 from typing import Any
 
 from vmpool import deadlines, metrics
-from vmpool.audit.log import AuditLog
-from vmpool.config import LiveConfig
 from vmpool.errors import AtCapacity, HostError
 from vmpool.gateway.messages import Decision
 from vmpool.guests.guest import Guest
-from vmpool.host.tasks import Tasks
+from vmpool.host.cpu import parallel_tasks
+from vmpool.host.tasks import Tasks, wait_at_most
 from vmpool.monitor import messages
 from vmpool.monitor.settings import monitor_settings
 from vmpool.saved.lease import Lease
 from vmpool.service.sandboxes.sandbox import Sandbox
 from vmpool.service.sidecars.baselines import Baselines
+from vmpool.service.state import LocalState
 from vmpool.sidecar.supervisor import Supervisor
 from vmpool.text import printable
 
@@ -51,28 +51,22 @@ class _Watch:
 class MonitorClient:
     """Is the daemon's end of the monitor. It calls `on_alert` with a sandbox, a rule's name and the event."""
 
-    def __init__(
-        self,
-        config: LiveConfig,
-        audit: AuditLog,
-        baselines: Baselines,
-        on_alert: Callable[[Sandbox, str, dict[str, str]], None],
-    ) -> None:
-        self.enabled = config.now.monitor.enabled
+    def __init__(self, local: LocalState, on_alert: Callable[[Sandbox, str, dict[str, str]], None]) -> None:
+        self.enabled = local.config.now.monitor.enabled
         self.is_up = False
         self.process = Supervisor[messages.Order, messages.Report](
             "monitor", messages.Report, lambda: None, self._on_report, self._on_exit
         )
         self._on_alert = on_alert
-        self.baselines = baselines
-        self._config = config
-        self._audit = audit
+        self.baselines = Baselines(local.config, local.store)
+        self._config = local.config
+        self._audit = local.audit
         self._watches: dict[str, _Watch] = {}
         self._tasks = Tasks()
         self._went_down = asyncio.Event()
         self._came_up = asyncio.Event()
         self._down_since: float | None = None
-        self._openings = asyncio.Semaphore(2 * len(os.sched_getaffinity(0)))
+        self._openings = asyncio.Semaphore(parallel_tasks())
 
     def start(self) -> None:
         """Starts the monitor, and keeps it running."""
@@ -82,9 +76,7 @@ class MonitorClient:
 
     async def wait_until_up(self) -> None:
         """Waits a short while for the monitor to answer."""
-        with suppress(TimeoutError):
-            async with asyncio.timeout(deadlines.RECONNECT_S if self.enabled else 0):
-                await self._came_up.wait()
+        await wait_at_most(deadlines.RECONNECT_S if self.enabled else 0, self._came_up.wait())
 
     def follow_config(self) -> None:
         """Gives the monitor the configured rules."""
@@ -110,9 +102,8 @@ class MonitorClient:
         settings = self._config.now.pools.get(pool)
         is_observed = self.is_up and (not guest or guest.machine.events)
         if settings and settings.require_monitor and not is_observed:
-            raise AtCapacity(
-                f"The pool `{pool}` takes no work while it is unobserved. Try again shortly.", 1, "unobserved"
-            )
+            problem = f"The pool `{pool}` takes no work while it is unobserved. Try again shortly."
+            raise AtCapacity(problem, 1, "unobserved")
 
     def watch(self, sandbox: Sandbox, is_new: bool) -> None:
         """Hands a running sandbox's events to the monitor, when it first has one."""
@@ -120,8 +111,7 @@ class MonitorClient:
             return
         template = sandbox.origin.template.name
         learns = self.baselines.count_sandbox(template) if is_new else self.baselines.is_learning(template)
-        watch = _Watch(sandbox, learns)
-        self._watches[watch.key] = watch
+        watch = self._watches[sandbox.guest.machine.id] = _Watch(sandbox, learns)
         self._wait_for_events(watch)
 
     def record_gap(self, guest: Guest, why: str) -> None:
@@ -214,31 +204,29 @@ class MonitorClient:
         self._audit.add("gap", **_of(watch.sandbox.lease), **{"source": "monitor", **more}, why=why)
 
     def _on_report(self, report: messages.Report) -> None:
+        if not (watch := self._watches.get(report.key)):
+            return
         match report:
-            case messages.Alert(key, rule, kind, subject, source, process) if key in self._watches:
+            case messages.Alert(_, rule, kind, subject, source, process):
                 texts = {"event": kind, "subject": subject, "source": source, "process": process}
                 shown = {name: printable(text, _MAX_SUBJECT) for name, text in texts.items() if text}
-                self._on_alert(self._watches[key].sandbox, rule, shown)
-            case messages.ProgramStarted(key, path, source) if watch := self._watches.get(key):
+                self._on_alert(watch.sandbox, rule, shown)
+            case messages.ProgramStarted(_, path, source):
                 path, source = printable(path, _MAX_SUBJECT), printable(source, 20)
                 self._audit.add("program", **_of(watch.sandbox.lease), subject=path, source=source)
                 if self._is_unseen(watch, "program", path):
                     self._pass_on(watch, "unseen_program", path, source)
-            case messages.EventsLost(key, source, lost, read) if (
-                watch := self._watches.get(key)
-            ) and lost > 0:
+            case messages.EventsLost(_, source, lost, read) if lost > 0:
                 metrics.EVENTS_LOST.inc(lost)
                 self._gap(watch, "events were dropped", source=printable(source, 20), lost=lost, read=read)
-            case messages.SourceClosed(key) if (
-                (watch := self._watches.get(key)) and watch.reading and not watch.left
-            ):
+            case messages.SourceClosed() if watch.reading and not watch.left:
                 watch.reading = False
                 watch.guest.machine.close_events()
                 self._wait_for_events(watch)
-            case messages.Finished(key) if (watch := self._watches.get(key)) and watch.left:
-                self.process.tell(messages.Detach(key))
-            case messages.Detached(key) if (watch := self._watches.get(key)) and watch.left:
-                del self._watches[key]
+            case messages.Finished() if watch.left:
+                self.process.tell(messages.Detach(watch.key))
+            case messages.Detached() if watch.left:
+                del self._watches[watch.key]
 
     def _on_exit(self) -> None:
         self.is_up = False
@@ -269,9 +257,7 @@ class MonitorClient:
             if not self.is_up and self.process.pid:
                 self._on_up()
                 pause_s = _RESTART_PAUSE_S
-            with suppress(TimeoutError):
-                async with asyncio.timeout(_PING_EVERY_S):
-                    await self._went_down.wait()
+            await wait_at_most(_PING_EVERY_S, self._went_down.wait())
 
     def _on_up(self) -> None:
         self.is_up = True

@@ -4,7 +4,8 @@ import logging
 from dataclasses import replace
 
 from vmpool import ids, limits
-from vmpool.config import Config, split_address
+from vmpool.config import split_address
+from vmpool.config.network import PortsConfig
 from vmpool.errors import BadRequest, HostError
 from vmpool.gateway.supervisor import GatewaySupervisor
 from vmpool.host.listeners import tcp_listener
@@ -16,9 +17,9 @@ log = logging.getLogger(__name__)
 class Urls:
     """Knows where URLs lead. The gateway serves them."""
 
-    def __init__(self, config: Config, gateway: GatewaySupervisor, tag: str) -> None:
+    def __init__(self, config: PortsConfig, gateway: GatewaySupervisor, tag: str) -> None:
         self._tag = tag
-        self._config = config.ports
+        self._config = config
         self._gateway = gateway
         self.address: str | None = None
 
