@@ -39,7 +39,7 @@ groups:
         annotations:
           summary: Callers are refused, for {{ $labels.reason }}.
       - alert: VmpoolSandboxesAreLost
-        expr: increase(vmpool_sandbox_ends_total{reason=~"lost|host_memory|crashed|unresponsive"}[15m]) > 3
+        expr: increase(vmpool_sandbox_ends_total{reason=~"lost|host_memory|storage|crashed|unresponsive"}[15m]) > 3
         labels: {severity: warning}
         annotations:
           summary: Sandboxes end with the reason {{ $labels.reason }}.

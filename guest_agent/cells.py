@@ -19,6 +19,7 @@ from guest_agent.settings import settings
 from guest_agent.task import Missing, Refusal, Result, Task, describe_failure
 
 MAX_CONTEXTS = 16
+_MAX_NAMED = 20
 _ANNOUNCE_S = 0.05
 _INTERRUPT_TRIES = 3
 _INTERRUPT_WAIT_S = 0.6
@@ -83,6 +84,11 @@ class _Context:
         return self._interpreter is not None
 
     @property
+    def reseeded_pid(self) -> int | None:
+        """Gives its interpreter's pid, unless that is Node.js, whose keys stay the same in a copy."""
+        return self._interpreter.pid if self._interpreter and self._language != "javascript" else None
+
+    @property
     def dormant(self) -> bool:
         return bool(self._interpreter and not self._cell and not self._may_have_timers)
 
@@ -141,6 +147,8 @@ class _Context:
         if not arguments.get("warm_up"):
             self._count += 1
             memory.start_watching()
+            if self._interpreter.later_output.take_news():
+                cell.result["later_output"] = self._interpreter.later_output.path
         if arguments.get("extracts"):
             cell.announce_soon(self._count)
         request: Result = {
@@ -168,6 +176,8 @@ class _Context:
             cell.output.write(header["stream"], payload)
         elif header["type"] == "display":
             cell.display(header["index"], header["mime_type"], payload)
+        elif header["type"] == "data_dropped":
+            cell.result["data_dropped"] = True
         elif header["type"] == "done":
             if error := header["error"]:
                 cell.result["error"] = {
@@ -201,7 +211,12 @@ class _Context:
         if cell.oom_check.saw_kill(failed and not stopped):
             cell.result["out_of_memory"] = True
         for pipe in self._interpreter.pipes:
-            pipe.detach()
+            pipe.detach(self._interpreter.later_output if self._count else None)
+        for stream, data in self._interpreter.last_words.items():
+            if data is None:
+                cell.result["output_cut"] = True
+            elif data:
+                cell.output.write(stream, data)
         cell.output.finish(cell.result)
 
 
@@ -216,6 +231,13 @@ def become_a_copy() -> None:
     _generation += 1
     for context in _contexts.values():
         context.become_a_copy()
+
+
+def other_programs() -> str:
+    """Names the programs that run besides the interpreters which a copy reseeds."""
+    reseeded = {context.reseeded_pid for context in _contexts.values()}
+    names = {processes.name_of(pid) for pid, _ in processes.living() if pid not in reseeded}
+    return ", ".join(sorted(filter(None, names))[:_MAX_NAMED])
 
 
 def _key(task: Task) -> tuple[str, str]:

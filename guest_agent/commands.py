@@ -10,7 +10,7 @@ from typing import Any
 from guest_agent import memory, processes
 from guest_agent.accounts import acting_as, environment, find_account, shell
 from guest_agent.operation import Operation
-from guest_agent.output import Output
+from guest_agent.output import LaterOutput, Output
 from guest_agent.pipes import InputPipe, OutputPipe, attach
 from guest_agent.plain_commands import plain_argv
 from guest_agent.task import Refusal, Task
@@ -22,7 +22,7 @@ _READ_LONG_SCRIPT = 'IFS= read -rd "" -u 3 BASH_EXECUTION_STRING; exec 3<&-; eva
 class Command:
     """Runs one command, until its shell exits.
 
-    What the shell left running goes on, and its output is dropped.
+    What the shell left running goes on, and its output goes to a file.
     """
 
     def __init__(self, task: Task) -> None:
@@ -101,15 +101,19 @@ class Command:
             self.stdin.close()
 
     def _exited(self, status: int) -> None:
+        later = LaterOutput(self._task.name)
         for pipe in self._pipes:
-            pipe.detach()
+            pipe.detach(later)
         self._close_stdin()
         stopped = self._task.stop_reason
+        if has_left_work := not stopped and any(pipe.fd is not None for pipe in self._pipes):
+            later.write(b"")
         self._output.finish(
             {
                 "exit_code": status if status >= 0 else 128 - status,
                 "signal": max(0, -status),
                 "stopped": stopped,
+                "later_output": later.path if has_left_work else None,
                 "out_of_memory": self._oom_check.saw_kill(failed=status != 0 and not stopped),
             }
         )

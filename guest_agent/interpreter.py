@@ -11,10 +11,11 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
 
-from guest_agent import bash_cell, processes
+from guest_agent import bash_cell, processes, unsent
 from guest_agent.accounts import acting_as, environment, find_account
 from guest_agent.layout import APP_DIR
 from guest_agent.loop import loop
+from guest_agent.output import LaterOutput
 from guest_agent.pipes import OutputPipe
 from guest_agent.protocol import CHUNK_BYTES
 from guest_agent.task import Refusal
@@ -71,6 +72,10 @@ class Interpreter:
             argv = COMMANDS[language]
             env = self._env = environment(account, {"sandbox_env": sandbox_env})
             descriptors = ["/dev/null", *theirs]
+            self._unsent_fd = unsent.new_memory() if language == "python" else None
+            if self._unsent_fd is not None:
+                our_ends.callback(os.close, self._unsent_fd)
+                descriptors.append(self._unsent_fd)
             try:
                 self.pid = processes.spawn(
                     argv, account, env, cwd or account.workdir, descriptors, processes.new_tag(), self._exited
@@ -79,6 +84,9 @@ class Interpreter:
                 raise Refusal(f"This sandbox has no {argv[0]} on its PATH. Run a command instead.") from None
             our_ends.pop_all()
         self.pipes = [OutputPipe(ours[0], "stdout"), OutputPipe(ours[1], "stderr")]
+        self.later_output = LaterOutput(f"{language}-{self.pid}")
+        self.last_words: dict[str, bytes | None] = {}
+        """By stream, what it had printed and not sent when it died. None stands for an unknown part."""
         self._request_fd, self._reply_fd = ours[2:]
         self._requests = Writer(loop, self._request_fd)
         loop.add_reader(self._reply_fd, self._readable)
@@ -139,4 +147,10 @@ class Interpreter:
         loop.remove_reader(self._reply_fd)
         os.close(self._reply_fd)
         os.close(self._request_fd)
+        if self._unsent_fd is not None:
+            self.last_words = {
+                "stdout": unsent.read(self._unsent_fd, 0),
+                "stderr": unsent.read(self._unsent_fd, 1),
+            }
+            os.close(self._unsent_fd)
         self._on_exit(status)

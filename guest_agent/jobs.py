@@ -22,6 +22,7 @@ _LOGGED = ("stdout", "stderr", "events")
 
 _jobs: dict[int, "Job"] = {}
 _numbers = itertools.count(1)
+_endings = itertools.count(1)
 
 
 class Job(Task):
@@ -39,6 +40,10 @@ class Job(Task):
         self.end = 0
         self.taken = 0
         """The offset that the latest reader reached."""
+        self.ending = 0
+        """Its place in the order in which jobs have ended."""
+        self.was_read = arguments["kind"] == "watch"
+        """Whether somebody has its result. A watch has none."""
         self.closing_output: list[tuple[str, bytes]] = []
         """A cell's value, traceback and displays, which every reader gets with the result."""
         self._incomplete: dict[str, bytes] = {}
@@ -80,8 +85,10 @@ class Job(Task):
         self.source = b""
         for reader in list(self.readers):
             reader.pump()
-        for job in [job for job in _jobs.values() if job.result is not None][:-MAX_FINISHED]:
-            del _jobs[job.number]
+        self.ending = next(_endings)
+        others = [job for job in _jobs.values() if job.result is not None and job is not self]
+        if len(others) >= MAX_FINISHED:
+            del _jobs[min(others, key=lambda job: (not job.was_read, job.ending)).number]
 
     def describe(self) -> Result:
         """Returns the job's number, kind, summary and pid, and whether it runs."""
@@ -140,6 +147,7 @@ class _Reader:
         job.taken = self.offset
         ended = job.result is not None and self.offset == job.end
         if ended:
+            job.was_read = True
             for stream, data in job.closing_output:
                 if stream.startswith("display:"):
                     self._operation.emit(stream, data)
@@ -176,7 +184,9 @@ def _job(operation: Operation) -> Job:
     if number in _jobs and kind and not _is_a(_jobs[number], kind):
         raise Missing(f"Job {number} is not a {kind} that can be followed.")
     if number not in _jobs:
-        raise Missing(f"The sandbox has no job {number}. It keeps the last {MAX_FINISHED} that finished.")
+        raise Missing(
+            f"The sandbox has no job {number}. It keeps {MAX_FINISHED} that ended, unread ones first."
+        )
     return _jobs[number]
 
 

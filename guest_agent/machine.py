@@ -9,7 +9,7 @@ import struct
 import time
 from contextlib import suppress
 
-from guest_agent import cells, libc
+from guest_agent import cells, libc, memory
 from guest_agent.kernel_events import kernel_events
 from guest_agent.layout import AGENT_DIR
 from guest_agent.operation import Operation
@@ -154,4 +154,4 @@ def renew(operation: Operation) -> None:
         kernel_events.forget()
     if now_ns := arguments.get("clock_ns"):
         _set_clock(now_ns, arguments.get("slew", False))
-    operation.finish({})
+    operation.finish({"copied": cells.other_programs()} if hostname and memory.user_code_has_run() else {})

@@ -28,6 +28,11 @@ def start_watching() -> None:
     _timer = _timer or loop.call_later(0.02, _check)
 
 
+def user_code_has_run() -> bool:
+    """Tells whether any work but a warm-up has begun."""
+    return _timer is not None
+
+
 def _counter(path: str, name: bytes) -> int:
     with suppress(OSError), open(path, "rb") as file:
         for line in file:

@@ -9,8 +9,17 @@ from guest_agent.task import Result, Task
 
 # Only root can write here, so no link planted by user code can redirect the agent.
 _SAVE_DIR = "/var/log/vmpool"
+_BLOCK_BYTES = 4096
 
 _saved_sizes: dict[str, int] = {}
+
+
+def _make_room() -> None:
+    while sum(_saved_sizes.values()) > settings.saved_output_bytes:
+        oldest = next(iter(_saved_sizes))
+        del _saved_sizes[oldest]
+        with suppress(OSError):
+            os.unlink(oldest)
 
 
 class _SavedStream:
@@ -21,11 +30,7 @@ class _SavedStream:
         self.size = 0
         self.complete = True
         self._fd = -1
-        while sum(_saved_sizes.values()) > settings.saved_output_bytes:
-            oldest = next(iter(_saved_sizes))
-            del _saved_sizes[oldest]
-            with suppress(OSError):
-                os.unlink(oldest)
+        _make_room()
         with suppress(OSError):
             os.makedirs(_SAVE_DIR, exist_ok=True)
             self._fd = os.open(self.path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o644)
@@ -42,6 +47,33 @@ class _SavedStream:
         if self._fd >= 0:
             os.close(self._fd)
             _saved_sizes[self.path] = self.size
+
+
+class LaterOutput:
+    """Keeps in a file what is printed while no call listens. A full file is renamed to end in `.1`."""
+
+    def __init__(self, name: str) -> None:
+        self.path = f"{_SAVE_DIR}/{name}.later"
+        self._has_news = False
+
+    def write(self, data: bytes) -> None:
+        """Appends to the file, which it makes if need be."""
+        self._has_news = True
+        with suppress(OSError):
+            if self.path not in _saved_sizes:
+                _make_room()
+                os.makedirs(_SAVE_DIR, exist_ok=True)
+            elif _saved_sizes[self.path] > settings.saved_output_bytes // 16:
+                os.rename(self.path, f"{self.path}.1")
+                _saved_sizes[f"{self.path}.1"] = _saved_sizes.pop(self.path)
+            with open(self.path, "ab", buffering=0) as file:
+                # Each file counts, so that their number is bounded too.
+                _saved_sizes[self.path] = _saved_sizes.pop(self.path, _BLOCK_BYTES) + file.write(data)
+
+    def take_news(self) -> bool:
+        """Tells whether anything was written since the last time."""
+        has_news, self._has_news = self._has_news, False
+        return has_news
 
 
 class Output:

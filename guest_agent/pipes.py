@@ -7,7 +7,7 @@ from contextlib import suppress
 
 from guest_agent.loop import Timer, loop
 from guest_agent.operation import Operation
-from guest_agent.output import Output
+from guest_agent.output import LaterOutput, Output
 from guest_agent.protocol import CHUNK_BYTES
 from guest_agent.writer import Writer
 
@@ -17,12 +17,13 @@ _GATHER_S = 0.002
 
 
 class OutputPipe:
-    """Reads one output of a process. With no `output` it drops the bytes, so that no writer ever blocks."""
+    """Reads one output of a process. It goes on with no `output`, so that no writer ever blocks."""
 
     def __init__(self, fd: int, stream: str) -> None:
         self.output: Output | None = None
         self.fd: int | None = fd
         self._stream = stream
+        self._later: LaterOutput | None = None
         self._reads = 0
         self._pause: Timer | None = None
         os.set_blocking(fd, False)
@@ -36,8 +37,9 @@ class OutputPipe:
         if self.fd is not None:
             loop.add_reader(self.fd, self._readable)
 
-    def detach(self) -> None:
-        """Gives `output` all that has been written so far, and nothing later."""
+    def detach(self, later: LaterOutput | None) -> None:
+        """Gives `output` all that has been written so far, and `later` what comes after."""
+        self._later = later
         taken = 0
         # Bounded by the pipe's size, since a child may be writing still.
         while taken < _PIPE_BYTES and (count := self._read()):
@@ -62,6 +64,8 @@ class OutputPipe:
             self.fd = None
         elif self.output:
             self.output.write(self._stream, data)
+        elif self._later:
+            self._later.write(data)
         return len(data)
 
     def _readable(self) -> None:

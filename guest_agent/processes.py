@@ -142,6 +142,13 @@ def living() -> Iterator[tuple[int, int]]:
                 yield int(entry), int(session)
 
 
+def name_of(pid: int) -> str:
+    """Returns a process's name, or the empty text if it is gone."""
+    with suppress(OSError), open(f"/proc/{pid}/comm", "rb") as file:
+        return file.read(64).strip().decode(errors="replace")
+    return ""
+
+
 def send_signal(pid: int, number: int) -> None:
     """Signals a process, unless it is gone."""
     with suppress(ProcessLookupError):

@@ -89,6 +89,8 @@ def client(daemon):
 def box(client):
     with client.create() as sandbox:
         yield sandbox
+    # `with` leaves a paused one alone.
+    sandbox.kill()
 
 
 @pytest.fixture

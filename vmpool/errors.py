@@ -67,6 +67,14 @@ class HostError(VmpoolError):
     """The host's configuration, images or runtime need an operator's attention."""
 
 
+class DiskFull(HostError):
+    """The host's disk has no room. Clients see a `HostError`."""
+
+
+class StorageQuotaFull(NotAllowed):
+    """A save would pass its tenant's quota. Clients see a `NotAllowed`."""
+
+
 _BY_NAME: dict[str, type[VmpoolError]] = {
     kind.__name__: kind
     for kind in (
@@ -122,7 +130,7 @@ def host_error(cause: OSError, doing: str) -> HostError:
 
 def disk_full(failure: str, detail: str) -> HostError:
     """Returns the error for a full disk, with its remedy."""
-    return HostError(
+    return DiskFull(
         f"{failure}: the disk is full{detail}. Free some space, or move the state directory with "
         "VMPOOL_HOME and the image cache with VMPOOL_CACHE."
     )

@@ -5,6 +5,7 @@ import os
 import re
 
 _ID = re.compile(r"sb([0-9a-f]{8})[a-z2-7]{24}")
+_ID_AND_SECRET = re.compile(r"(sb[0-9a-f]{8}[a-z2-7]{24})[a-z2-7]{20}")
 _URL_KEY = re.compile(r"([0-9a-f]{8})[a-z2-7]{32}")
 
 
@@ -15,6 +16,16 @@ def _random(count: int) -> str:
 def new_id(tag: str) -> str:
     """Returns a new sandbox id: 34 characters, with 120 random bits."""
     return f"sb{tag}{_random(15)}"
+
+
+def new_port_secret() -> str:
+    """Returns what follows a sandbox's id in the name that opens its public ports: 100 random bits."""
+    return _random(15)[:20]
+
+
+def without_secret(name: str) -> str:
+    """Returns the id in a name that E2B's SDKs were given. Any other text stays as it is."""
+    return match[1] if len(name) > 34 and (match := _ID_AND_SECRET.fullmatch(name)) else name
 
 
 def new_url_key(tag: str) -> str:

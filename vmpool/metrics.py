@@ -27,6 +27,7 @@ CLAIM_SECONDS = _histogram("claim_seconds", "From a claim until it has its clone
 RESTORE_SECONDS = _histogram("restore_seconds", "From the start of a restore until the clone is ready")
 POOL_FAILURES = _counter("pool_failures", "Clones that did not start, or died while ready", "pool", "cause")
 SANDBOX_ENDS = _counter("sandbox_ends", "Sandboxes that ended", "reason")
+SANDBOX_PAUSES = _counter("sandbox_pauses", "Sandboxes that the daemon paused by itself", "reason")
 CALL_FAILURES = _counter("call_failures", "Calls that raised an error", "error", "reason")
 RELOADS = _counter("reloads", "Reloads of the configuration", "outcome")
 ALERTS = _counter("alerts", "Rules that were broken", "rule")

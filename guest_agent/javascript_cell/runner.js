@@ -160,6 +160,8 @@ const helpers = {
 };
 
 Object.defineProperty(globalThis, HELPERS, { value: helpers });
+// Node gives this global no setter, so `import crypto from "crypto"` would silently keep the Web Crypto object.
+Object.defineProperty(globalThis, "crypto", { value: require("node:crypto").webcrypto, writable: true, configurable: true });
 globalThis.require = Object.assign((name) => createRequire(asIfIn())(name), createRequire(asIfIn()));
 process.execArgv = [];
 process.argv.length = 1;

@@ -86,7 +86,9 @@ class Displays:
         if self._extracts:
             from guest_agent.python_cell.extracts import extracts_of
 
-            return {**extracts_of(value), **bundle}
+            if (extracts := extracts_of(value)) is None:
+                self._channel.queue({"type": "data_dropped"})
+            return {**(extracts or {}), **bundle}
         return bundle
 
     def _rendered(self, value: Any) -> dict[str, Any]:
@@ -107,7 +109,10 @@ class Displays:
         if self._extracts:
             from guest_agent.python_cell.extracts import with_strict_json
 
-            bundle = {**with_strict_json(bundle), LAST_PART: role}
+            strict = with_strict_json(bundle)
+            if len(strict) < len(bundle):
+                self._channel.queue({"type": "data_dropped"})
+            bundle = {**strict, LAST_PART: role}
         for mime_type, content in bundle.items():
             mime_type, data = str(mime_type), _encode(str(mime_type), content)
             if self._image_bytes is not None and mime_type in _RASTER:

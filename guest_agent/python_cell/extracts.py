@@ -11,21 +11,22 @@ from typing import Any
 from guest_agent.layout import CHART_PART, MAX_VALUES, TABLE_PART
 
 
-def extracts_of(value: Any) -> dict[str, Any]:
-    """Returns a value's data by MIME type.
-
-    A value that is too large or too odd has none, and is shown all the same.
-    """
+def extracts_of(value: Any) -> dict[str, Any] | None:
+    """Returns a value's data by MIME type, or None if it has data that is too large or too odd."""
     pandas, figures = sys.modules.get("pandas"), sys.modules.get("matplotlib.figure")
-    with suppress(Exception):
+    try:
         if type(value) in (list, dict):
             return {"application/json": _dumps(value)}
-        if pandas and isinstance(value, pandas.DataFrame) and value.size <= MAX_VALUES:
+        if pandas and isinstance(value, pandas.DataFrame):
+            if value.size > MAX_VALUES:
+                return None
             return {TABLE_PART: _dumps({name: column.tolist() for name, column in value.items()})}
         if figures and isinstance(value, figures.Figure):
             from guest_agent.python_cell.charts import chart_of
 
             return {CHART_PART: _dumps(chart_of(value))}
+    except Exception:
+        return None
     return {}
 
 

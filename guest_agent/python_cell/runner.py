@@ -19,7 +19,7 @@ from guest_agent.python_cell.channel import Channel
 from guest_agent.python_cell.displays import Displays
 from guest_agent.python_cell.imports import ImportHooks
 from guest_agent.python_cell.seeds import Seeds
-from guest_agent.python_cell.streams import open_stream
+from guest_agent.python_cell.streams import Streams
 
 _CO_COROUTINE = 0x80
 _flush_c_streams = ctypes.CDLL(None).fflush
@@ -30,6 +30,7 @@ class Runner:
 
     def __init__(self) -> None:
         self._channel = Channel()
+        self._opener = Streams()
         self._displays = Displays(self._channel)
         self._seeds = Seeds()
         self._generation = 0
@@ -123,7 +124,7 @@ class Runner:
         for fd, name in enumerate(("stdin", "stdout", "stderr")):
             if name not in self._streams or _is_closed(getattr(sys, name, None)):
                 with suppress(OSError):
-                    stream = self._streams[name] = open_stream(fd)
+                    stream = self._streams[name] = self._opener.open(fd)
                     vars(sys).update({name: stream, f"__{name}__": stream})
 
     def _flush_streams(self) -> None:

@@ -1,4 +1,4 @@
-"""Gives a new clone or fork its own random numbers, in the global generators that its user did not seed."""
+"""Gives a new clone or fork its own random numbers, in the generators that its user did not seed."""
 
 from __future__ import annotations
 
@@ -7,6 +7,8 @@ import os
 import sys
 from collections.abc import Callable
 from typing import Any
+
+from guest_agent.python_cell.generators import UnseededGenerators
 
 _MODULES = ("random", "numpy.random")
 
@@ -17,6 +19,7 @@ class Seeds:
     def __init__(self) -> None:
         self._reseeders: dict[str, Callable[[], None]] = {}
         self._chosen: set[str] = set()
+        self._objects = UnseededGenerators()
         for name in _MODULES:
             if name in sys.modules:
                 self._watch(sys.modules[name])
@@ -34,12 +37,17 @@ class Seeds:
         for name, reseed in self._reseeders.items():
             if name not in self._chosen:
                 reseed()
+        self._objects.renew()
         # OpenSSL has a generator of its own, and two forks must not draw the same keys.
         if add := getattr(sys.modules.get("_ssl"), "RAND_add", None):
             add(os.urandom(48), 48)
 
     def _watch(self, module: Any) -> None:
         name, plain = module.__name__, module.seed
+        if name == "random":
+            self._objects.watch_random(module)
+        else:
+            self._objects.watch_numpy(module)
 
         @functools.wraps(plain)
         def seed(*arguments: Any, **options: Any) -> Any:

@@ -1,12 +1,14 @@
 """Writes a cell's stdout and stderr line by line, except in a flood.
 
 Each line costs a system call, which in a sandbox is ten times the cost of the `print`. So lines that come by
-the thousand are gathered for a moment. A flush, a new process and the cell's end send them at once.
+the thousand are gathered for a moment. A flush, a new process and the cell's end send them at once. What
+waits, an unfinished line included, is in memory that the agent reads after a crash.
 """
 
 from __future__ import annotations
 
 import _thread
+import ctypes
 import io
 import os
 import sys
@@ -14,95 +16,153 @@ from contextlib import suppress
 from time import monotonic, sleep
 from typing import Any
 
-_FLOOD_WRITES, _FLOOD_WITHIN_S = 2000, 0.5
-_GATHER_S, _GATHER_BYTES = 0.02, 256 << 10
+from guest_agent import unsent
+from guest_agent.unsent import CAPACITY, END, IS_SENDING, START
+
+_FLOOD_LINES, _FLOOD_WITHIN_S = 2000, 0.5
+_GATHER_S = 0.02
 _STARTS_A_PROCESS = frozenset(("os.exec", "os.posix_spawn", "os.system", "subprocess.Popen"))
+_READ_AND_WRITE, _SHARED = 3, 1
 
 
-class _BatchingFile(io.FileIO):
-    """Writes straight through, and in a flood gathers writes for a moment."""
+class _Sender:
+    """Holds what waits for one descriptor, and decides when it is sent."""
 
-    def __init__(self, fd: int) -> None:
-        super().__init__(fd, "w", closefd=False)
-        self._hooked = False
-        self._reset()
+    def __init__(self, fd: int, region: memoryview) -> None:
+        self._fd = fd
+        self._is_hooked = False
+        self._reset(region)
+        os.register_at_fork(before=self._before_fork, after_in_child=self._after_fork)
 
-    def _reset(self) -> None:
-        self._gathered = bytearray()
-        self._flooding = False
-        self._writes, self._counting_since = 0, monotonic()
-        self._sending = _thread.RLock()
+    def _reset(self, region: memoryview) -> None:
+        self._marks = region[: unsent.MARKS.size].cast("I")
+        self._waiting = region[unsent.MARKS.size :]
+        self._is_flooding = self._has_written = self._is_due = False
+        self._lines, self._counting_since = 0, monotonic()
+        self._lock = _thread.RLock()
         self._timer_runs = _thread.allocate_lock()
 
     def write(self, data: Any) -> int:
-        with self._sending:
-            if self._flooding:
-                self._gathered += data
-                if len(self._gathered) > _GATHER_BYTES:
+        if type(data) is not bytes:
+            data = bytes(memoryview(data))
+        with self._lock:
+            start = self._marks[END]
+            end = start + len(data)
+            if end > CAPACITY:
+                return self._write_past_the_end(data)
+            self._waiting[start:end] = data
+            self._marks[END] = end
+            if self._is_flooding:
+                self._has_written = True
+                if self._is_due:
                     self.send()
-                return len(data)
-            self._writes += 1
-            if self._writes == _FLOOD_WRITES:
-                if monotonic() - self._counting_since < _FLOOD_WITHIN_S:
-                    self._begin_flood()
-                self._writes, self._counting_since = 0, monotonic()
-            return super().write(data)
+            elif b"\n" in data or b"\r" in data:
+                self.send()
+                self._count_line()
+        return len(data)
 
     def send(self) -> None:
-        with self._sending:
-            while self._gathered:
-                del self._gathered[: super().write(bytes(self._gathered))]
+        with self._lock:
+            marks, self._is_due = self._marks, False
+            try:
+                marks[IS_SENDING] = marks[START] < marks[END]
+                while marks[START] < marks[END]:
+                    marks[START] += os.write(self._fd, self._waiting[marks[START] : marks[END]])
+                marks[END] = marks[START] = 0
+            finally:
+                marks[IS_SENDING] = False
 
-    def end_flood(self) -> None:
-        with self._sending:
-            self._flooding = False
-            self.send()
+    def _write_past_the_end(self, data: bytes) -> int:
+        self.send()
+        if len(data) <= CAPACITY:
+            return self.write(data)
+        rest = memoryview(data)
+        while rest:
+            rest = rest[os.write(self._fd, rest) :]
+        return len(data)
+
+    def _count_line(self) -> None:
+        self._lines += 1
+        if self._lines == _FLOOD_LINES:
+            if monotonic() - self._counting_since < _FLOOD_WITHIN_S:
+                self._begin_flood()
+            self._lines, self._counting_since = 0, monotonic()
 
     def _begin_flood(self) -> None:
-        if not self._hooked:
-            self._hooked = True
+        if not self._is_hooked:
+            self._is_hooked = True
             sys.addaudithook(self._on_audit_event)
-            os.register_at_fork(before=self._before_fork, after_in_child=self._reset)
         if self._timer_runs.acquire(blocking=False):
             try:
-                _thread.start_new_thread(self._send_in_time, ())
-                self._flooding = True
+                _thread.start_new_thread(self._watch_flood, ())
+                self._is_flooding = True
             except RuntimeError:
                 self._timer_runs.release()
 
-    def _send_in_time(self) -> None:
-        with suppress(OSError, ValueError):
+    def _watch_flood(self) -> None:
+        """Has the writer send now and then, and sends only after a silence itself.
+
+        A crash in the middle of another thread's send would leave it unknown how much had gone.
+        """
+        sleep(_GATHER_S)
+        while self._has_written and self._is_flooding:
+            self._has_written, self._is_due = False, True
             sleep(_GATHER_S)
-            while self._gathered:
-                self.send()
-                sleep(_GATHER_S)
-        with suppress(OSError, ValueError):
-            self.end_flood()
+        self._end_flood()
         self._timer_runs.release()
+
+    def _end_flood(self) -> None:
+        with self._lock, suppress(OSError):
+            self._is_flooding = False
+            self.send()
 
     def _on_audit_event(self, event: str, _: object) -> None:
         if event in _STARTS_A_PROCESS:
             self.send()
 
     def _before_fork(self) -> None:
-        self.end_flood()
+        self._end_flood()
         # Python warns of a fork while another thread lives.
         with self._timer_runs:
             pass
 
+    def _after_fork(self) -> None:
+        self._reset(memoryview(bytearray(unsent.REGION_BYTES)))
 
-class _Output(io.TextIOWrapper):
-    """Sends what was gathered on an explicit `flush`. Line buffering does not come through that method."""
 
-    def __init__(self, fd: int) -> None:
-        self._raw = _BatchingFile(fd)
-        super().__init__(io.BufferedWriter(self._raw), "utf-8", "backslashreplace", line_buffering=True)
+class _Buffer(io.BufferedWriter):
+    """Is `sys.stdout.buffer` or `sys.stderr.buffer`. It leaves the buffering to a sender."""
+
+    def __init__(self, fd: int, sender: _Sender) -> None:
+        self._sender = sender
+        super().__init__(io.FileIO(fd, "w", closefd=False), 1)
+
+    def write(self, data: Any) -> int:
+        return self._sender.write(data)
 
     def flush(self) -> None:
-        super().flush()
-        self._raw.send()
+        self._sender.send()
 
 
-def open_stream(fd: int) -> io.TextIOWrapper:
-    """Opens the text stream for descriptor 0, 1 or 2."""
-    return _Output(fd) if fd else open(fd, encoding="utf-8", errors="backslashreplace", closefd=False)
+class Streams:
+    """Opens the interpreter's standard streams."""
+
+    def __init__(self) -> None:
+        memory, size = _map_unsent(), unsent.REGION_BYTES
+        self._senders = {1: _Sender(1, memory[:size]), 2: _Sender(2, memory[size:])}
+
+    def open(self, fd: int) -> io.TextIOWrapper:
+        """Opens the text stream for descriptor 0, 1 or 2."""
+        if fd == 0:
+            return open(fd, encoding="utf-8", errors="backslashreplace", closefd=False)
+        buffer = _Buffer(fd, self._senders[fd])
+        return io.TextIOWrapper(buffer, "utf-8", "backslashreplace", write_through=True)
+
+
+def _map_unsent() -> memoryview:
+    """Maps the memory that the agent shares. The module `mmap` would keep a low descriptor open."""
+    size, mmap = 2 * unsent.REGION_BYTES, ctypes.CDLL(None).mmap
+    mmap.restype = ctypes.c_void_p
+    address = mmap(None, ctypes.c_size_t(size), _READ_AND_WRITE, _SHARED, unsent.FD, ctypes.c_long(0))
+    os.close(unsent.FD)
+    return memoryview((ctypes.c_char * size).from_address(address)).cast("B")

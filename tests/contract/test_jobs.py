@@ -84,3 +84,20 @@ def test_a_terminal_has_a_size_that_changes_and_takes_control_keys(box):
     wait_until(lambda: not running(box, "sleep"))
     shell.write("exit 6\n")
     assert shell.wait().exit_code == 6
+
+
+def test_an_unread_result_outlasts_those_that_were_read_or_ended_earlier(box):
+    long = box.start("read -r; exit 7", stdin=True)
+    unread = box.start("exit 8")
+    for _ in range(40):
+        box.start("true").wait()
+    long.write("\n")
+    wait_until(lambda: not any(job.running for job in box.jobs()))
+    assert (long.wait().exit_code, unread.wait().exit_code) == (7, 8)
+
+
+@pytest.mark.slow
+def test_a_wait_is_not_bound_by_the_longest_time_out(make_daemon):
+    daemon = make_daemon(limits={"timeout_s": SCALE, "max_timeout_s": SCALE}).start()
+    with daemon.client() as client, client.create() as box:
+        assert box.start(f"sleep {2 * SCALE}; exit 3").wait().exit_code == 3

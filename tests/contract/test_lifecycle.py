@@ -34,11 +34,12 @@ def test_a_sandbox_is_found_again_until_it_is_killed(daemon, client):
         client.create("nowhere")
 
 
-def test_a_running_call_is_not_idle_and_a_later_one_is_told_of_the_expiry(client):
-    box = client.create(idle_timeout_s=0.5 * SCALE)
-    assert output_of(box, f"sleep 600 & sleep {SCALE}; echo done") == "done\n"
-    wait_until(lambda: not client.list())
-    assert reason_for_refusing(box) == "idle"
+def test_a_running_call_is_not_idle_and_a_later_one_is_told_of_an_unused_sandboxs_expiry(client):
+    with client.create(idle_timeout_s=0.5 * SCALE) as box:
+        unused = client.create(idle_timeout_s=0.5 * SCALE)
+        assert output_of(box, f"sleep 600 & sleep {SCALE}; echo done") == "done\n"
+        wait_until(lambda: [found.paused for found in client.list()] == [True])
+    assert reason_for_refusing(unused) == "idle"
 
 
 def test_the_lifetime_ends_a_running_call_unless_it_is_extended(client):

@@ -15,6 +15,17 @@ from vmpool.deadlines import SCALE
 MODES = pytest.mark.parametrize("mode", ["auto", "legacy"])
 
 
+@pytest.fixture
+def owner(make_token):
+    return make_token()
+
+
+@pytest.fixture
+def box(daemon, owner):
+    with daemon.client(owner) as client, client.create() as box:
+        yield box
+
+
 def found(name, blocks):
     return re.search(rf"{name}=([\w.]*\w)", " ".join(blocks))[1]
 
@@ -38,6 +49,23 @@ async def test_stdio_clients_never_share_and_are_told_when_their_sandbox_is_gone
         await ask(first, "kill_sandbox", sandbox_id=own)
         assert "Your next call gets a new, empty one" in await refusal(first, "run_code", code="1")
         assert await ask(first, "run_code", code="1") == ["1"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("front", ["stdio", "http"])
+async def test_a_model_is_never_an_admin(daemon, client, make_token, front):
+    with daemon.client(make_token()) as stranger, stranger.create() as theirs, client.create() as box:
+        async with (
+            over_stdio(daemon) if front == "stdio" else over_http(daemon, make_token("--admin")) as mcp
+        ):
+            made = found("sandbox_id", await ask(mcp, "create_sandbox"))
+            assert re.findall(r"sandbox_id=(\w+)", (await ask(mcp, "list_sandboxes"))[0]) == [made]
+            assert "There is no sandbox" in await refusal(mcp, "kill_sandbox", sandbox_id=theirs.id)
+            daemon.cli("quarantine", made)
+            assert "quarantined" in await refusal(mcp, "kill_sandbox", sandbox_id=made)
+            if front == "stdio":
+                assert await ask(mcp, "run_code", code="6 * 7", sandbox_id=box.id) == ["42"]
+    client.get(made).kill()
 
 
 @MODES
@@ -71,8 +99,8 @@ async def test_long_text_keeps_its_ends_and_the_whole_can_be_paged(daemon, make_
         await ask(mcp, "kill_sandbox", sandbox_id=file["sandbox_id"])
 
 
-async def test_results_say_what_happened_apart_from_what_the_guest_wrote(daemon, box, make_token):
-    async with over_http(daemon, make_token("--admin")) as mcp:
+async def test_results_say_what_happened_apart_from_what_the_guest_wrote(daemon, box, owner):
+    async with over_http(daemon, owner) as mcp:
 
         async def run(tool, **arguments):
             return await ask(mcp, tool, sandbox_id=box.id, **arguments)
@@ -97,17 +125,19 @@ async def test_results_say_what_happened_apart_from_what_the_guest_wrote(daemon,
         assert "base64" in await refusal(
             mcp, "write_file", sandbox_id=box.id, path="b", content="?", encoding="base64"
         )
+        box.write_file("latin", "caf\xe9 au lait".encode("latin-1"))
+        assert "not UTF-8" in (await run("read_file", path="latin"))[1]
         await run("write_file", path="empty", content="")
         assert "0 bytes" in (await run("read_file", path="empty"))[0]
 
 
 @pytest.mark.slow
-async def test_images_are_image_blocks_within_a_budget(daemon, box, make_token):
+async def test_images_are_image_blocks_within_a_budget(daemon, box, owner):
     noise = (
         "import os; from PIL import Image; "
         "noise = Image.frombytes('RGB', (1800, 900), os.urandom(3 * 1800 * 900))"
     )
-    async with over_http(daemon, make_token("--admin")) as mcp:
+    async with over_http(daemon, owner) as mcp:
         code = f"{noise}; noise.save('n.png'); display(noise, noise); noise"
         shown = await mcp.call_tool("run_code", {"code": code, "sandbox_id": box.id})
         read = await mcp.call_tool("read_file", {"path": "n.png", "sandbox_id": box.id})
@@ -122,12 +152,12 @@ async def test_images_are_image_blocks_within_a_budget(daemon, box, make_token):
 
 
 @MODES
-async def test_a_client_that_gives_up_stops_its_cell_and_a_job_outlasts_it(daemon, box, make_token, mode):
+async def test_a_client_that_gives_up_stops_its_cell_and_a_job_outlasts_it(daemon, box, owner, mode):
     wait = (
         "import os, time; kept = 41; print('begun')\n"
         "while not os.path.exists('go'): time.sleep(0.01)\nkept + 1"
     )
-    async with over_http(daemon, make_token("--admin"), mode) as mcp:
+    async with over_http(daemon, owner, mode) as mcp:
         with pytest.raises(Exception, match="timed out"):
             await mcp.call_tool(
                 "run_code",
@@ -150,11 +180,11 @@ async def test_a_client_that_gives_up_stops_its_cell_and_a_job_outlasts_it(daemo
 
 
 @pytest.mark.slow
-async def test_a_long_call_sends_progress(daemon, box, make_token):
+async def test_a_long_call_sends_progress(daemon, box, owner):
     async def let_it_end(*_):
         box.write_file("go", "")
 
-    async with over_http(daemon, make_token("--admin")) as mcp:
+    async with over_http(daemon, owner) as mcp:
         arguments = {"command": "until [ -e go ]; do sleep 0.1; done; echo ended", "sandbox_id": box.id}
         assert (
             texts(await mcp.call_tool("run_command", arguments, progress_callback=let_it_end))[0] == "ended\n"

@@ -156,3 +156,30 @@ def test_a_background_child_neither_holds_the_call_nor_leaks_into_the_next(box):
     output_of(box, "(head -c 5000000 /dev/zero && touch written) &")
     wait_until(lambda: box.run_command("test -e written && test $(wc -l <ticks) -ge 4").exit_code == 0)
     output_of(box, f"kill -0 {pid}")
+
+
+@pytest.mark.parametrize(
+    "death", ["os._exit(1)", "import ctypes; ctypes.string_at(0)", "os.kill(os.getpid(), 9)"]
+)
+@pytest.mark.parametrize("lines", [0, 30_000])
+def test_all_that_a_cell_printed_before_it_crashed_arrives(box, death, lines):
+    code = (
+        f"import os, sys\nfor n in range({lines}): print(n)\nprint('half', end=''); sys.stderr.write('way')\n"
+    )
+    cell = box.run_code(code + death, max_output_bytes=1 << 20)
+    assert cell.error.state_lost
+    # Sending is done by a thread too, and a death in the middle of that is admitted.
+    if not any("died while it was printing" in note for note in cell.notes):
+        assert cell.stdout == "".join(f"{n}\n" for n in range(lines)) + "half"
+        assert "way" in cell.stderr
+
+
+def test_what_is_printed_between_calls_can_be_read(box):
+    wait = "until [ -e go ]; do sleep 0.05; done"
+    started = box.run_command(f"({wait}; echo late) &")
+    value_of(box, f"import subprocess; child = subprocess.Popen('{wait}; echo later', shell=True)")
+    box.write_file("go", "")
+    wait_until(lambda: output_of(box, "cat /var/log/vmpool/*.later | sort") == "late\nlater\n")
+    for result, printed in ((started, b"late\n"), (box.run_code("1"), b"later\n")):
+        assert box.read_file(re.search(r"/\S+\.later", result.notes[0])[0]) == printed
+    assert box.run_code("1").notes == box.run_command("true").notes == []

@@ -3,6 +3,7 @@
 import json
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -26,6 +27,7 @@ def test_a_quarantined_sandbox_is_saved_and_only_an_admin_can_resume_or_remove_i
     token = daemon.token("--tenant", "shop", "--allow-list")
     with daemon.client(token) as client, daemon.client() as root, ThreadPoolExecutor() as threads:
         box, second, spared = (client.create(labels={"user": user}) for user in "aab")
+        reset_network = partial(box.set_network, reset=True)
         furnish(box)
         running = threads.submit(box.run_command, "touch begun; tail -f begun")
         wait_until(lambda: "begun" in output_of(box, "ls"))
@@ -37,17 +39,19 @@ def test_a_quarantined_sandbox_is_saved_and_only_an_admin_can_resume_or_remove_i
         assert value_of(spared, "1") == "1"
         daemon.stop()
         daemon.start()
-        for attempt in (box.kill, box.resume, box.fork, box.set_network, lambda: box.read_file("file")):
+        for attempt in (box.kill, box.resume, box.fork, reset_network, lambda: box.read_file("file")):
             assert is_refused(attempt)
         assert is_refused(lambda: root.get(box.id).run_code("1"))
         assert [found["paused"] for found in json.loads(daemon.cli("ls", "--json").stdout)] == [True, True]
+        for chosen in (("--tenant", "shop"), ("--label", "user=a")):
+            assert daemon.cli("kill", *chosen).stderr.count("kept as evidence") == 2
         root.get(second.id).kill()
         root.get(box.id).resume()
         assert has_its_state(box)
-        for attempt in (box.set_network, lambda: box.url(8000)):
+        for attempt in (reset_network, lambda: box.url(8000)):
             with pytest.raises(NotAllowed, match="network was cut"):
                 attempt()
-        root.get(box.id).set_network()
+        root.get(box.id).set_network(reset=True)
         assert box.url(8000)
         assert [found.id for found in client.list()] == [box.id]
 

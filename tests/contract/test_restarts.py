@@ -195,13 +195,14 @@ def test_deadlines_and_the_reasons_for_ends_outlive_the_daemon(own):
         own.crash()
         time.sleep(SCALE)
         own.start()
-        wait_until(lambda: len(client.list()) == 1)
+        # The new daemon cannot know that the idle one was never used.
+        wait_until(lambda: sorted(box.paused for box in client.list()) == [False, True])
         own.stop()
         own.start()
         killed.kill()
+        assert [box.id for box in client.list()] == [idle.id]
         for box, reason in (
             (killed, "killed"),
-            (idle, "idle"),
             (expiring, "lifetime"),
             (stopped, "daemon_stopped"),
         ):

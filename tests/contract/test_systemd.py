@@ -34,7 +34,9 @@ def host(daemon, tmp_path):
 def configure(host, runtime, pools):
     pools = {name: {"min_ready": 0, **pool} for name, pool in pools.items()}
     # The runtime is named, so that nothing is downloaded.
-    settings = settings_for(runtime, pools, gvisor={"binary": str(runsc())})
+    settings = settings_for(
+        runtime, pools, gvisor={"binary": str(runsc())}, server={"accept_known_holes": True}
+    )
     host.path(CONFIG).parent.mkdir(exist_ok=True)
     host.path(CONFIG).write_text(as_toml(settings))
 
@@ -43,7 +45,7 @@ def cell(host, box, code):
     return host.run(VMPOOL[0], "-c", CELL, box, code).stdout.strip()
 
 
-def test_a_sandbox_outlives_a_reload_a_restart_and_a_crash_but_not_a_stop(host, runtime):
+def test_a_sandbox_outlives_a_reload_a_restart_a_crash_and_a_stop(host, runtime):
     configure(host, runtime, {"default": {}})
     assert "service: running" in host.run(*VMPOOL, "service", "install").stderr
     verdict = host.run("systemd-analyze", "verify", *UNITS)
@@ -75,12 +77,14 @@ def test_a_sandbox_outlives_a_reload_a_restart_and_a_crash_but_not_a_stop(host, 
     assert [(entry["VMPOOL_REASON"], entry["PRIORITY"]) for entry in entries] == [("daemon_stopped", "6")]
     assert "Traceback" not in host.journal()
     assert "systemctl start vmpool" in host.run(*VMPOOL, "run", "-c", "1", check=False).stderr
+    host.run("systemctl", "start", "vmpool")
+    assert cell(host, box, "kept") == "42"
 
 
 @pytest.mark.gvisor
 def test_an_install_pins_the_runtime_and_an_uninstall_leaves_only_the_state(host):
     host.path("/dev/kvm").unlink(missing_ok=True)
-    host.vmpool("service", "install")
+    host.vmpool("service", "install", "--accept-known-holes")
     text = host.path(CONFIG).read_text()
     assert '\nruntime = "gvisor"' in text
     assert host.run("stat", "--format=%G %a", "/run/vmpool/vmpool.sock").stdout == "vmpool 660\n"
@@ -90,13 +94,15 @@ def test_an_install_pins_the_runtime_and_an_uninstall_leaves_only_the_state(host
     host.path(CONFIG).write_text(text.replace("#max_ready", "max_redy"))
     assert host.run("systemctl", "reload", "vmpool", check=False).returncode
     assert "max_redy is not a known key" in host.journal("--priority=err")
-    assert cell(host, box, "6 * 7") == "42"
+    assert cell(host, box, "kept = 6 * 7; kept") == "42"
     host.path(CONFIG).write_text(text)
     host.vmpool("service", "uninstall")
     assert not any(host.path(file).exists() for file in (*UNITS, "/etc/vmpool", "/run/vmpool"))
     assert host.run("getent", "group", "vmpool", check=False).returncode
     assert not any(host.path("/etc/systemd/system").glob("*/vmpool*"))
     assert (host.machine_groups(), (host.state / "state.db").exists()) == ([], True)
+    host.vmpool("service", "install", "--accept-known-holes")
+    assert cell(host, box, "kept") == "42"
 
 
 @pytest.mark.gvisor

@@ -145,6 +145,16 @@ def test_a_containerfile_is_followed_in_a_sandbox_and_cached(with_busybox, tmp_p
         assert output_of(box, "wget -Y off -qO- http://127.0.0.1:8000/who") == "1000\nb c\n"
 
 
+@pytest.mark.parametrize(("options", "kinds"), [((), 2), (("--start-once",), 1)])
+def test_a_start_command_draws_its_keys_in_each_clone_unless_it_is_to_start_once(
+    with_busybox, options, kinds
+):
+    start = ("--start", "head -c 16 /dev/urandom >/tmp/key; exec sleep 9999", "--ready", "test -s /tmp/key")
+    build(with_busybox, "--base=small", *start, *options)
+    with with_busybox.start().client() as client:
+        assert len({client.create().read_file("/tmp/key") for _ in range(2)}) == kinds
+
+
 def test_a_failed_build_says_where_and_changes_nothing(with_busybox, tmp_path):
     daemon, file = with_busybox, tmp_path / "Containerfile"
     (tmp_path / "link").symlink_to("/etc/passwd")

@@ -96,6 +96,20 @@ def test_the_log_rotates_expires_survives_a_crash_and_is_checked_against_a_kept_
     assert (done.returncode, "The end was cut" in done.stdout) == (1, True)
 
 
+def test_files_can_be_read_for_a_while_after_the_disk_has_filled(make_daemon):
+    daemon = make_daemon()
+    (directory := daemon.home / "audit").mkdir()
+    subprocess.run(["mount", "-t", "tmpfs", "-o", "size=16m", "none", directory], check=True)
+    try:
+        with daemon.start().client() as client, client.create() as box:
+            box.write_file("report", "mine")
+            subprocess.run(["dd", "if=/dev/zero", f"of={directory}/filler"], stderr=subprocess.DEVNULL)
+            assert {box.read_file("report") for _ in range(300)} == {b"mine"}
+        assert daemon.cli("stop").returncode == daemon.cli("audit", "verify").returncode == 0
+    finally:
+        subprocess.run(["umount", "--lazy", directory], check=True)
+
+
 def test_a_log_that_cannot_be_written_stops_new_work_unless_the_operator_wants_a_warning(
     make_daemon, runtime
 ):

@@ -213,7 +213,7 @@ class Daemon:
         assert self.process.wait(60 * SCALE) == os.EX_TEMPFAIL, self.log()
         self.machines()
 
-    def stop(self):
+    def stop(self, pause=False):
         """Every test that starts a daemon thereby also checks that it stops cleanly."""
         if self.process is None:
             return
@@ -223,7 +223,8 @@ class Daemon:
         helpers = []
         with suppress(DaemonUnavailable), self.client() as client:
             helpers = [pid for key, pid in client.status().items() if key.endswith("_pid") and pid]
-        self.process.send_signal(signal.SIGTERM)
+        # The last release knows only the first.
+        self.process.send_signal(signal.SIGTERM if pause or self.program != VMPOOL else signal.SIGQUIT)
         self.process.wait(60 * SCALE)
         assert not any(Path(f"/proc/{pid}").exists() for pid in helpers)
         assert self.machines() == set()

@@ -6,12 +6,15 @@ import shutil
 import signal
 import tempfile
 import threading
+import time
 from contextlib import suppress
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
 from tests.support.fake_runtime import FakeRuntime, World
+from vmpool import SandboxGone
 from vmpool.agent.call_id import CallId
 from vmpool.audit import reading
 from vmpool.config import Config
@@ -25,6 +28,8 @@ from vmpool.service import admission
 from vmpool.service.api.context import Context
 from vmpool.service.api.dispatch import Api
 from vmpool.service.caller import Caller
+from vmpool.service.lifecycle import activity, expiry, timekeeper
+from vmpool.service.sandboxes import sandbox as sandbox_module
 from vmpool.service.service import Service
 from vmpool.service.sidecars import gateway_client, monitor_client
 from vmpool.service.sidecars.policies import Policies
@@ -77,6 +82,7 @@ class FakeHost:
         self.capacity = HostCapacity(1 << 16, 1 << 16, 1 << 20)
         self.gateway_allows = {}
         """By sandbox, the rules that the gateway was last given."""
+        self._skipped_s = 0
         self.home = Path(tempfile.mkdtemp(dir="/dev/shm"))
         self.patches = pytest.MonkeyPatch()
         self._patch()
@@ -89,8 +95,8 @@ class FakeHost:
         await self.service.start()
         self.service.begin_upkeep()
 
-    async def stop(self, how="stopping"):
-        self.service.local.phase.end(how)
+    async def stop(self, how="stopping", discards=False):
+        self.service.local.phase.end(how, discards)
         async with asyncio.timeout(20):
             await self.service.wind_down()
             await self.service.close()
@@ -104,7 +110,11 @@ class FakeHost:
         try:
             self.world.saves.open()
             self.world.restores.open()
-            await self.stop()
+            self.world.saves.error = None
+            for sandbox in list(self.sandboxes.resident.values()):
+                if sandbox.lease.quarantine:
+                    await self.call("kill", ADMIN, sandbox=sandbox.id)
+            await self.stop(discards=True)
             assert self.machines() == set()
         finally:
             for agent in self.world.agents.values():
@@ -122,6 +132,18 @@ class FakeHost:
 
     async def create(self, **parameters):
         return (await self.call("create", **parameters))["id"]
+
+    async def create_used(self, **parameters):
+        box = await self.create(**parameters)
+        await self.value_of(box, "kept=yes")
+        return box
+
+    async def fate_of(self, sandbox_id):
+        """Gives "running", "paused", or the reason why the sandbox ended."""
+        try:
+            return "paused" if (await self.call("get", ADMIN, sandbox=sandbox_id))["paused"] else "running"
+        except SandboxGone as error:
+            return error.reason
 
     async def value_of(self, sandbox_id, code):
         return (await self.call("run_code", sandbox=sandbox_id, code=code))["value"]
@@ -145,6 +167,19 @@ class FakeHost:
         with suppress(ProcessLookupError):
             os.kill(machine.record["pid"], signal.SIGKILL)
 
+    def skip_time(self, seconds):
+        """Moves the clocks on. The loop has its own, so the sandboxes' timers are set anew."""
+        self._skipped_s += seconds
+        for sandbox in self.sandboxes:
+            self.service.manager.set_timer(sandbox)
+
+    async def let_time_pass(self, seconds):
+        """Returns once all that falls due by then has happened."""
+        self.skip_time(seconds)
+        await self.until(
+            lambda: not self.service.manager.tasks and not any(map(self._is_due, self.sandboxes))
+        )
+
     async def until(self, condition):
         async with asyncio.timeout(20):
             while not condition():
@@ -160,17 +195,27 @@ class FakeHost:
             quiet_turns += 1
             await asyncio.sleep(0)
 
+    def _is_due(self, sandbox):
+        due = expiry.next_expiry(sandbox, self.config)
+        return due and due.in_s <= 0
+
     def _patch(self):
         def note_policy(policies, lease):
             self.gateway_allows[lease.id] = policies.allowed(lease)
             return for_gateway(policies, lease)
 
         for_gateway = Policies.for_gateway
+        self.patches.setattr(time, "time", lambda real=time.time: real() + self._skipped_s)
+        # Only for the sandboxes' clocks: threads hold deadlines on the monotonic one.
+        clocks = SimpleNamespace(time=time.time, monotonic=lambda: time.monotonic() + self._skipped_s)
+        for module in (expiry, sandbox_module, timekeeper):
+            self.patches.setattr(module, "time", clocks)
         self.patches.setenv("VMPOOL_HOME", str(self.home))
         self.patches.setenv("VMPOOL_CACHE", str(self.home / "cache"))
         self.patches.setitem(RUNTIMES, "fake", FakeRuntime)
         self.patches.setattr(FakeRuntime, "world", self.world, raising=False)
         self.patches.setattr(cgroups, "available", lambda: False)
+        self.patches.setattr(activity, "_GLANCE_S", 0.001)
         self.patches.setattr(BurstGate, "note_demand", lambda _: None)
         self.patches.setattr(Policies, "for_gateway", note_policy)
         self.patches.setattr(gateway_client, "GatewaySupervisor", IdleSidecar)

@@ -196,6 +196,10 @@ class FakeRuntime:
         return SaveCost()
 
     @staticmethod
+    def disk_in_memory(machine):
+        return 0
+
+    @staticmethod
     async def resume(machine, spec):
         machine.unsuspend()
 

@@ -64,6 +64,8 @@ class Pod:
         settings = tomllib.loads(objects["ConfigMap"]["data"]["vmpool.toml"])
         assert settings["pools"]["default"]["runtime"] == runtime
         settings |= settings_for(runtime, {"default": {"template": "small"}})
+        # Debian's runsc has some.
+        settings["server"]["accept_known_holes"] = True
         (directory / "config/vmpool.toml").write_text(as_toml(settings))
         (directory / "config/secret").write_text(SECRET)
         issued = trustme.CA().issue_cert("vmpool.vmpool.svc")

@@ -24,7 +24,7 @@ async def service_of(unstarted):
             await service.start()
             yield service
         finally:
-            service.local.phase.end("stopping")
+            service.local.phase.end("stopping", discards=True)
             await service.wind_down()
             await service.close()
 

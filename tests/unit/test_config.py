@@ -129,7 +129,9 @@ def test_the_reference_has_every_key():
 
 def test_every_line_that_the_services_configuration_suggests_is_valid(load):
     text = (Path(__file__).parents[2] / "deploy/systemd/vmpool.toml").read_text()
-    text = Template(text).substitute(group=grp.getgrgid(0).gr_name, runtime="gvisor", why="it is so")
+    text = Template(text).substitute(
+        group=grp.getgrgid(0).gr_name, runtime="gvisor", why="it is so", accept="false"
+    )
     config = load(re.sub(r"^#(?=[\w\[])", "", text, flags=re.MULTILINE))
     assert (config.pools["default"].memory_mib, config.quota.max_sandboxes) == (512, 20)
 

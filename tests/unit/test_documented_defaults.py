@@ -37,7 +37,7 @@ def test_the_reference_gives_each_keys_default(section, key):
 
 
 def test_the_services_configuration_shows_the_defaults():
-    text = (CHECKOUT / "deploy/systemd/vmpool.toml").read_text()
+    text = (CHECKOUT / "deploy/systemd/vmpool.toml").read_text().replace("$accept", "false")
     tables = tomllib.loads(re.sub(r"^#(?=[\w\[])", "", text, flags=re.MULTILINE))
     tables["pools"] = tables["pools"]["default"]
     del tables["pools"]["runtime"]

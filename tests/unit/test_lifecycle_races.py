@@ -4,22 +4,13 @@ import asyncio
 
 import pytest
 
-from tests.support.fake_host import ADMIN, OWNER, FakeHost, fake_config
+from tests.support.fake_host import ADMIN, OWNER
 from vmpool import HostError, SandboxGone, deadlines
 from vmpool.agent.call_id import CallId
-from vmpool.runtimes.machine import Machine
 from vmpool.service.api.context import Context
 from vmpool.service.sandboxes.sandbox import Cause
 
 NO_DISK = HostError("The disk failed.")
-
-
-@pytest.fixture
-async def host():
-    host = FakeHost(fake_config({"default": {"allow": ["example.com"]}}))
-    await host.start()
-    yield host
-    await host.close()
 
 
 async def freeze(host, sandbox_id):
@@ -46,35 +37,6 @@ async def test_a_restart_keeps_a_quarantined_sandbox_whose_agent_does_not_answer
     agent.is_silent = False
     await host.call("resume", ADMIN, sandbox=box)
     assert await host.value_of(box, "proof") == "kept"
-
-
-async def test_memory_pressure_ends_a_frozen_sandbox_last(host):
-    evidence, other = await host.create(), await host.create()
-    largest, smaller = host.machine_of(evidence), host.machine_of(other)
-    await freeze(host, evidence)
-    host.patches.setattr(Machine, "usage", lambda machine: (2 if machine is largest else 1, 0))
-    none_free = host.capacity._replace(free_memory_mib=0)
-    host.measure_capacity = lambda: (
-        host.capacity if smaller.exited.done() or largest.exited.done() else none_free
-    )
-    await host.until(lambda: smaller.exited.done() or largest.exited.done())
-    assert await is_kept_as_evidence(host, evidence)
-    with pytest.raises(SandboxGone, match="ran out of memory"):
-        await host.call("get", sandbox=other)
-
-
-@pytest.mark.parametrize("can_be_saved", [True, False])
-async def test_memory_pressure_saves_the_last_frozen_sandbox_or_else_ends_it(host, can_be_saved):
-    box = await host.create()
-    await freeze(host, box)
-    host.world.saves.error = None if can_be_saved else NO_DISK
-    host.capacity = host.capacity._replace(free_memory_mib=0)
-    await host.until(lambda: not host.sandboxes.resident)
-    if can_be_saved:
-        assert await is_kept_as_evidence(host, box)
-    else:
-        with pytest.raises(SandboxGone, match="ran out of memory"):
-            await host.call("get", ADMIN, sandbox=box)
 
 
 async def test_only_its_machines_death_ends_a_frozen_sandbox_without_an_admin(host):
@@ -121,16 +83,12 @@ async def test_a_one_shot_that_is_quarantined_just_after_its_reply_is_kept(host)
     assert await is_kept_as_evidence(host, sandbox.id)
 
 
-async def test_a_release_records_no_gap_in_the_monitoring():
-    host = FakeHost(fake_config(monitor={"enabled": True}))
-    await host.start()
-    try:
-        box = await host.create()
-        await freeze(host, box)
-        await host.call("resume", ADMIN, sandbox=box)
-        assert (len(host.audit("quarantine")), host.audit("gap")) == (1, [])
-    finally:
-        await host.close()
+async def test_a_release_records_no_gap_in_the_monitoring(start_host):
+    host = await start_host(monitor={"enabled": True})
+    box = await host.create()
+    await freeze(host, box)
+    await host.call("resume", ADMIN, sandbox=box)
+    assert (len(host.audit("quarantine")), host.audit("gap")) == (1, [])
 
 
 async def test_a_network_is_cut_even_when_that_cannot_be_stored(host):

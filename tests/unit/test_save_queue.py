@@ -20,10 +20,11 @@ SMALL = SaveCost(1, 1)
 @pytest.fixture
 def start_save(monkeypatch):
     """The host has 1,000 MiB of memory, and as much disk beyond its reserve."""
-    admission = SimpleNamespace(measure=lambda: HostCapacity(4000, 1000, RESERVE_MIB + 1000))
+    capacity = HostCapacity(4000, 1000, RESERVE_MIB + 1000)
+    admission = SimpleNamespace(capacity=capacity, measure=lambda: capacity)
     monkeypatch.setattr(save_queue, "cost_of_saving", lambda guest, *_: guest.cost)
     monkeypatch.setattr(save_queue, "in_thread", lambda work: asyncio.sleep(0, work()))
-    queue = SaveQueue(LiveConfig(Config()), admission)
+    queue = SaveQueue(LiveConfig(Config()), admission, free_storage=lambda *_: [])
 
     async def start(tenant, cost=SMALL, runtime="gvisor", urgent=False):
         origin = SimpleNamespace(host_disk_mib=600 if runtime == "firecracker" else 0)

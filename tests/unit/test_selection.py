@@ -1,8 +1,10 @@
 import os
+from contextlib import nullcontext
 from pathlib import Path
 
 import pytest
 
+from tests.support.fake_runtime import FakeRuntime
 from vmpool import HostError
 from vmpool.config import Config, PoolConfig
 from vmpool.host import kvm
@@ -69,3 +71,40 @@ async def test_after_a_failed_boot_only_auto_falls_back_and_it_remembers(monkeyp
     assert boots == ["firecracker", "firecracker", "gvisor", "gvisor"]
     selection.forget_failed_boot()
     assert selection.choose_runtime("auto").name == "firecracker"
+
+
+def test_auto_never_steps_down_where_firecracker_has_worked(monkeypatch):
+    monkeypatch.setattr(selection.Firecracker, "host_problem", lambda: None)
+    selection.remember_that_it_works("firecracker")
+    selection.remember_failed_boot("it was slow")
+    choice = selection.choose_runtime("auto")
+    assert (choice.name, choice.may_fall_back) == ("firecracker", False)
+    monkeypatch.setattr(selection.Firecracker, "host_problem", lambda: "there is no /dev/kvm")
+    with pytest.raises(HostError, match=r"has worked on this host, but now there is no /dev/kvm"):
+        selection.choose_runtime("auto")
+
+
+@pytest.mark.parametrize(
+    ("deployment", "server", "is_refused"),
+    [
+        ("", {"listen": "127.0.0.1:7420"}, False),
+        ("", {"listen": "0.0.0.0:7420", "behind_proxy": True}, True),
+        ("service", {}, True),
+        ("service", {"accept_known_holes": True}, False),
+    ],
+)
+def test_a_daemon_that_serves_others_refuses_a_runtime_with_known_holes(
+    monkeypatch, deployment, server, is_refused
+):
+    monkeypatch.setenv("VMPOOL_DEPLOYMENT", deployment)
+    monkeypatch.setitem(selection.RUNTIMES, "fake", FakeRuntime)
+    choice, config = selection.choose_runtime("fake"), Config.model_validate({"server": server})
+    choice.open(config, containers=False)
+    monkeypatch.setattr(FakeRuntime, "warning", "It has a hole.")
+    with pytest.raises(HostError, match=r"It has a hole\. To accept it") if is_refused else nullcontext():
+        choice.open(config, containers=False)
+
+
+@pytest.mark.parametrize("file", ["systemd/vmpool.service", "Containerfile"])
+def test_the_service_and_the_image_say_that_they_serve_others(file):
+    assert "VMPOOL_DEPLOYMENT=" in (Path(__file__).parents[2] / "deploy" / file).read_text()

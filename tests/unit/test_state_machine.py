@@ -60,7 +60,10 @@ class Life(RuleBasedStateMachine):
         self.given = set()
         """The ids that callers were given."""
         self.may_end = set()
-        """The sandboxes that somebody ended, that ran out of time, or whose machine or agent failed."""
+        """The sandboxes that somebody ended or gave a time-out, or whose machine or agent failed."""
+        self.paused_by_users = set()
+        """Those that were paused on request, and that nobody has asked to resume."""
+        self.ever_resumed = set()
         self.evidence = set()
         """Those that were quarantined, until an admin's call or the death of their machine."""
         self.values = {}
@@ -132,14 +135,24 @@ class Life(RuleBasedStateMachine):
 
     @on_a_sandbox(method=st.sampled_from(["pause", "pause", "resume"]), turns=TURNS)
     def pause_or_resume(self, sandbox, method, turns):
-        self.call_on(sandbox, method, turns)
+        def note(_):
+            if method == "pause" and sandbox.id not in self.ever_resumed:
+                self.paused_by_users.add(sandbox.id)
+
+        if method == "resume":
+            self.expect_a_resume(sandbox)
+        self.call_on(sandbox, method, turns, then=note)
+
+    def expect_a_resume(self, sandbox):
+        self.ever_resumed.add(sandbox.id)
+        self.paused_by_users.discard(sandbox.id)
 
     @on_a_sandbox(count=st.integers(1, 2), turns=TURNS)
     def fork(self, sandbox, count, turns):
         def note(children):
             self.given.update(child["id"] for child in children)
-            # A copy gets its parent's time-out, which may have just been set to nothing.
-            if sandbox.lease.deadline and not sandbox.lease.term_s:
+            # A copy gets its parent's time-out.
+            if sandbox.lease.deadline:
                 self.may_end.update(child["id"] for child in children)
             if parent in self.values:
                 self.values |= {child["id"]: self.values[parent] for child in children}
@@ -152,8 +165,7 @@ class Life(RuleBasedStateMachine):
         def note(_):
             self.deadlines[sandbox.id] = term_s
 
-        if not term_s:
-            self.may_end.add(sandbox.id)
+        self.may_end.add(sandbox.id)
         self.call_on(sandbox, "term.set", turns, then=note, term_s=term_s)
 
     @on_a_sandbox(can_be_saved=st.booleans())
@@ -170,6 +182,7 @@ class Life(RuleBasedStateMachine):
     @on_a_sandbox(turns=TURNS)
     def release(self, sandbox, turns):
         self.evidence.discard(sandbox.id)
+        self.expect_a_resume(sandbox)
         self.call_on(sandbox, "resume", turns, ADMIN)
 
     @on_a_sandbox(how=st.sampled_from(["owner", "admin", "crash", "agent"]), turns=TURNS)
@@ -201,6 +214,46 @@ class Life(RuleBasedStateMachine):
         # Their callers would pick the one-shots up.
         self.given.update(sandbox.id for sandbox in self.host.sandboxes if sandbox.lease.once)
         self.may_end.update(sandbox.id for sandbox in self.host.sandboxes if sandbox.lease.once)
+
+    @rule()
+    def stop_and_start(self):
+        self.step(self.let_the_runtime_go, 0)
+        self.loop.run_until_complete(self.host.stop())
+        self.loop.run_until_complete(self.host.start())
+
+    @rule(seconds=st.sampled_from([1000, 100_000]), turns=TURNS)
+    def let_time_pass(self, seconds, turns):
+        # One that holds no work just ends.
+        self.may_end.update(box.id for box in self.host.sandboxes if box.id not in self.values)
+        self.step(lambda: self.host.skip_time(seconds), turns)
+
+    @on_a_sandbox(turns=TURNS)
+    def use(self, sandbox, turns):
+        def note(_):
+            self.values[sandbox.id] = "used"
+
+        if sandbox.id not in self.values and not sandbox.lease.once:
+            self.call_on(sandbox, "run_code", turns, then=note, code="kept=used")
+
+    @on_a_sandbox(turns=TURNS)
+    def lose_the_client(self, sandbox, turns):
+        if sandbox.id not in self.values:
+            self.may_end.add(sandbox.id)
+        manager = self.host.service.manager
+        self.step(lambda: manager.in_background(manager.let_go(sandbox)), turns)
+
+    @rule(turns=TURNS)
+    def run_short_of_memory(self, turns):
+        self.may_end.update(box.id for box in self.host.sandboxes if box.lease.once)
+        self.loop.run_until_complete(self.host.service._evictor._relieve_memory(0, set()))
+        self.step(lambda: None, turns)
+
+    @rule(turns=TURNS)
+    def fill_the_disk(self, turns):
+        self.may_end.update(
+            box.id for box in self.host.sandboxes if box.is_paused and box.id not in self.paused_by_users
+        )
+        self.step(lambda: self.host.service.saver.free_storage(1, None), turns)
 
     @rule()
     def everything_adds_up_at_rest(self):

@@ -43,6 +43,7 @@ def test_version_1_opens_whole(home):
         spec = origin.spec(store.artifacts)
         assert (origin.runtime, spec.memory_mib) == (runtime, 512)
         assert spec.template_image.read_text() == "Stands for the template.\n"
+    assert store.get(PAUSED).manifest.lease.paused_by_user
     assert describe_snapshot(store.get(SNAPSHOT))["template"] == "app"
     assert SnapshotCatalog(store).stored_bytes("shop") == 24576
     template = Templates(home).find("app")
@@ -57,7 +58,7 @@ async def test_what_cannot_be_read_is_named_and_kept_with_all_that_it_may_need(h
     manifest = home / "saved" / PAUSED / "manifest"
     whole, parts = manifest.read_bytes(), set(home.glob("kept/*"))
     for content, message in (
-        (whole.replace(b"saved 1", b"saved 2"), "written by a newer vmpool"),
+        (whole.replace(b"saved 1", b"saved 99"), "written by a newer vmpool"),
         (whole.replace(b"shop", b"shoe"), "is damaged"),
         (whole[:100], "is damaged"),
         (b"", "is damaged"),

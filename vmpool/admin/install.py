@@ -13,7 +13,7 @@ from typing import Any
 
 from vmpool import paths
 from vmpool.admin.setup import set_up
-from vmpool.config import Config, PoolConfig, load_config
+from vmpool.config import Config, PoolConfig, ServerConfig, load_config
 from vmpool.daemon.endpoints import StateInUse, locked_state
 from vmpool.errors import HostError, host_error
 from vmpool.host.programs import find_program, require_root
@@ -27,14 +27,19 @@ _UNITS = (_UNIT, _UNIT.with_name("vmpool-sandboxes.service"))
 _RECEIPT_VERSION = 1
 
 
-def install(progress: Progress, start: bool) -> None:
+def install(progress: Progress, start: bool, accept_known_holes: bool = False) -> None:
     """Sets up, writes the units and any missing configuration, and starts the service if asked."""
     require_root("Installing the service")
     os.umask(0o022)
     if start:
         _check_nothing_is_in_the_way()
     config_file, receipt = Path(paths.config_file()), _read_receipt()
-    config = load_config(str(config_file)) if config_file.exists() else Config()
+    new_config = Config(server=ServerConfig(accept_known_holes=accept_known_holes))
+    config = load_config(str(config_file)) if config_file.exists() else new_config
+    if accept_known_holes and not config.server.accept_known_holes:
+        raise HostError(f"{config_file} is yours, and stays. Set server.accept_known_holes = true in it.")
+    # As the unit has it, so that a runtime which the service would refuse is refused before any change.
+    os.environ["VMPOOL_DEPLOYMENT"] = "service"
     # Before the runtime is pinned, since only a boot shows whether KVM works.
     set_up(config, progress)
     try:
@@ -45,7 +50,8 @@ def install(progress: Progress, start: bool) -> None:
             if _add_group():
                 receipt["made_group"] = True
             choice = choose_runtime(PoolConfig().runtime)
-            text = _fill("vmpool.toml", runtime=choice.name, why=choice.why, group=_GROUP)
+            accept = json.dumps(accept_known_holes)
+            text = _fill("vmpool.toml", runtime=choice.name, why=choice.why, group=_GROUP, accept=accept)
             _write(config_file, text)
             receipt["config_sha256"] = _digest(config_file)
             progress.say(f"configuration: {config_file}, pinned to {choice.name}")
@@ -89,7 +95,7 @@ def uninstall(progress: Progress) -> None:
         unit.unlink(missing_ok=True)
     if _systemd_runs():
         _run("systemctl", "daemon-reload")
-    progress.say(f"service: removed. Tokens and saved sandboxes stay in {paths.state_dir()}")
+    progress.say(f"service: removed. Tokens and sandboxes stay in {paths.state_dir()}")
 
 
 def unit_texts() -> list[str]:
@@ -128,7 +134,7 @@ def _check_nothing_is_in_the_way() -> None:
     except StateInUse:
         if not is_ours:
             raise HostError(
-                "A daemon that systemd did not start is running. End it with `vmpool stop --pause` first."
+                "A daemon that systemd did not start is running. End it with `vmpool stop` first."
             ) from None
 
 

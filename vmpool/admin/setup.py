@@ -18,7 +18,14 @@ from vmpool.images import rootfs
 from vmpool.images.cache import Progress
 from vmpool.images.templates import BUILT_IN, Templates
 from vmpool.pool.template import open_template
-from vmpool.runtimes.selection import RUNTIMES, choose_runtime, forget_failed_boot, runtime_named
+from vmpool.runtimes.selection import (
+    RUNTIMES,
+    check_is_patched,
+    choose_runtime,
+    forget_failed_boot,
+    must_be_patched,
+    runtime_named,
+)
 
 
 def set_up(config: Config, progress: Progress, refresh: bool = False, build_only: bool = False) -> None:
@@ -72,7 +79,11 @@ def _install(config: Config, name: str, runtimes: Iterable[str], progress: Progr
         rootfs.build_template(name, config.images.debian_mirror, progress)
     containers = Templates(Path(paths.state_dir())).find(name).containers
     for runtime in runtimes:
-        runtime_named(runtime).install(config, progress, containers)
+        runtime_type = runtime_named(runtime)
+        runtime_type.install(config, progress, containers)
+        # Also where no pool is opened: while a daemon runs, and for a container's image.
+        if must_be_patched(config):
+            check_is_patched(config, runtime_type(runtime_type.find(config, containers)))
     rootfs.build_agent(config.images.debian_mirror, progress)
 
 

@@ -67,6 +67,9 @@ class WorkReply(Reply):
     earlier_death: Death | None = None
     never_started: bool = False
     displays_dropped: bool = False
+    data_dropped: bool = False
+    output_cut: bool = False
+    later_output: str | None = None
 
 
 class JobRead(WorkReply):

@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import os
+import shutil
 import time
 from contextlib import suppress
 from pathlib import Path
@@ -10,7 +11,7 @@ from typing import Any
 
 from vmpool import metrics
 from vmpool.audit import chain
-from vmpool.audit.writer import Writer
+from vmpool.audit.writer import ROOM_BYTES, Writer
 from vmpool.config import LiveConfig
 from vmpool.errors import HostError
 from vmpool.host.files import flush_directory
@@ -53,6 +54,7 @@ class AuditLog:
         if self.enabled:
             try:
                 self._writer = await in_thread(lambda: Writer(self._directory))
+                await in_thread(self._writer.keep_room)
             except OSError as error:
                 self._failed(error)
 
@@ -114,6 +116,12 @@ class AuditLog:
             except OSError as error:
                 self._failed(error)
 
+    async def checkpoint(self) -> None:
+        """Signs what has been recorded so far, if the log can be written."""
+        if self.enabled and self.flush() and self._writer and self._writer.unsigned:
+            with suppress(OSError):
+                await self._sign(self._writer)
+
     async def close(self) -> None:
         """Writes what is queued, signs it, and closes the log."""
         # A log of nothing but its header has nothing to vouch for.
@@ -129,13 +137,17 @@ class AuditLog:
         # Each day has files of its own, so that retention by age works on a quiet host too.
         status = os.fstat(writer.fd)
         is_full = writer.size > settings.file_mib * (1 << 20) or not status.st_nlink
-        if is_full or (writer.unsigned and time.time() // _DAY_S > writer.file_day):
+        is_due = is_full or (writer.unsigned and time.time() // _DAY_S > writer.file_day)
+        # On a full disk, only the present file has room of its own.
+        if is_due and (not status.st_nlink or shutil.disk_usage(self._directory).free > ROOM_BYTES):
             await self._sign(writer, then_new_file=True)
         elif writer.unsigned and now - self._signed_at >= settings.checkpoint_every_s:
             await self._sign(writer)
         elif writer.seq != self._synced:
             self._synced = writer.seq
             await in_thread(lambda: os.fdatasync(writer.fd))
+        if writer.needs_room:
+            await in_thread(writer.keep_room)
         if is_full or now - self._expired_at > 3600:
             self._expired_at = now
             await self._expire(writer)

@@ -10,6 +10,10 @@ from vmpool.audit import chain
 from vmpool.audit.chain import Record
 from vmpool.audit.checkpoints import Signer, is_signed
 from vmpool.errors import HostError
+from vmpool.host.files import reserve_blocks
+
+ROOM_BYTES = 8 << 20
+"""What the log keeps for itself on the disk, for some ten thousand calls after that has filled."""
 
 
 class Writer:
@@ -27,6 +31,7 @@ class Writer:
         self.file_day = time.time() // 86_400
         self._signer = Signer(directory)
         self._is_torn = False
+        self._room_until = 0
         files = chain.files_in(directory)
         last = next((found for path in reversed(files) for found, _ in chain.last_records(path)), None)
         if last:
@@ -63,6 +68,7 @@ class Writer:
         except OSError:
             with suppress(OSError):
                 os.ftruncate(self.fd, self.size)
+            self._room_until = 0
             raise
         self._is_torn = False
         self.seq, self.head, self.size = seq, head, self.size + len(data)
@@ -74,6 +80,16 @@ class Writer:
         (line,) = self.append([self._signer.checkpoint(self.seq, self.head, first or self.first)])
         self.first, self.unsigned = first or self.first, 0
         return line
+
+    @property
+    def needs_room(self) -> bool:
+        return self._room_until - self.size < 0.9 * ROOM_BYTES
+
+    def keep_room(self) -> None:
+        """Reserves blocks past the file's end, where the file system can and has some. Blocks."""
+        size = self.size
+        if reserve_blocks(self.fd, size, ROOM_BYTES):
+            self._room_until = size + ROOM_BYTES
 
     def start_file(self) -> None:
         """Switches to a new file. If that fails, the current one stays in use."""
@@ -89,7 +105,11 @@ class Writer:
             self._is_torn = False
             raise
         self.file_day = time.time() // 86_400
+        self._room_until = 0
         if old_fd >= 0:
+            # This gives its reserved blocks back.
+            with suppress(OSError):
+                os.ftruncate(old_fd, old_size)
             os.close(old_fd)
 
     def close(self) -> None:

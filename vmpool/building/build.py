@@ -41,6 +41,7 @@ class Request:
     arguments: dict[str, str]
     warm_up: Path | None
     start: str | None
+    start_once: bool
     ready: str | None
     registries: oci.Registries
     resources: Resources
@@ -75,7 +76,9 @@ class Build:
         image = self._store.own_copy(Path(built.image))
         template = replace(built, image=str(image), source=str(source))
         if request.start:
-            template = replace(template, start=request.start, start_user=None, ready=None)
+            template = replace(template, start=request.start, start_user=None, start_once=False, ready=None)
+        if request.start_once:
+            template = replace(template, start_once=True)
         if request.ready:
             template = replace(template, ready=request.ready)
         if warm_up is not None:

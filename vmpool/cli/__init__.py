@@ -10,6 +10,7 @@ import click
 from vmpool import __version__
 from vmpool.cli import (
     audit,
+    backup,
     bench,
     common,
     copy,
@@ -27,7 +28,7 @@ from vmpool.cli import (
 from vmpool.errors import VmpoolError, host_error
 
 _PASS_ON_STATUS = ("run", "exec", "shell")
-_LINUX_ONLY = ("bench", "doctor", "drill", "service", "setup", "template")
+_LINUX_ONLY = ("backup", "bench", "doctor", "drill", "restore", "service", "setup", "template")
 _BROKEN_PIPE_STATUS = 141
 """What a shell reports for SIGPIPE, a signal that Windows lacks."""
 
@@ -44,6 +45,7 @@ def vmpool(context: click.Context) -> None:
 for _command in (
     *operate.COMMANDS,
     *audit.COMMANDS,
+    *backup.COMMANDS,
     *run.COMMANDS,
     *sandboxes.COMMANDS,
     shell.shell,

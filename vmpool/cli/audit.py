@@ -66,9 +66,10 @@ def tail(lines: int, follow: bool, as_json: bool, directory: str | None) -> None
 @_directory_option
 def show(sandbox: str, as_json: bool, directory: str | None) -> None:
     """Print all that happened to a sandbox, in order."""
+    from vmpool import ids
     from vmpool.audit import reading
 
-    if not _print(reading.of_sandbox(_log(directory), sandbox), as_json, "sandbox"):
+    if not _print(reading.of_sandbox(_log(directory), ids.without_secret(sandbox)), as_json, "sandbox"):
         raise BadRequest(f"The audit log has nothing on {printable(sandbox, 40)}. Check the id.")
 
 

@@ -66,9 +66,9 @@ def network_options(command: Callable[..., None]) -> Callable[..., None]:
     return with_rules
 
 
-def send(call: Call[T]) -> T:
-    """Makes one call to a daemon that is running."""
-    with closing(Transport()) as transport:
+def send(call: Call[T], may_start: bool = False) -> T:
+    """Makes one call to a daemon that is running, or with `may_start` to one that it starts."""
+    with closing(Transport(may_start=may_start)) as transport:
         return transport.send(call)
 
 

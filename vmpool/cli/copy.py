@@ -176,7 +176,7 @@ def cp(source: str, destination: str, user: str | None) -> None:
     side = outward or inward
     if not side or (outward and inward):
         raise click.UsageError("Write exactly one of SOURCE and DESTINATION as ID:PATH.")
-    with closing(Transport()) as transport:
+    with closing(Transport(may_start=True)) as transport:
         copier = Copier(transport, side[1], user)
         try:
             if outward:

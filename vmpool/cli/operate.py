@@ -20,8 +20,10 @@ from vmpool.cli.common import (
 )
 from vmpool.client import admin_calls
 from vmpool.client.blocking import Transport
-from vmpool.errors import HostError, VmpoolError
+from vmpool.errors import AtCapacity, DaemonUnavailable, HostError, VmpoolError
 from vmpool.text import printable
+
+_RESTART_S = 120
 
 _verbose_option = click.option("-v", "--verbose", is_flag=True, help="Log more.")
 
@@ -66,7 +68,7 @@ def doctor(config_path: str | None, as_json: bool) -> None:
 @_verbose_option
 @click.option("--on-demand", "idle_exit_s", type=float, hidden=True)
 def serve(config_path: str | None, verbose: bool, idle_exit_s: float | None) -> None:
-    """Run the daemon in the foreground. SIGHUP reloads it, and SIGUSR2 leaves its sandboxes to the next."""
+    """Run the daemon in the foreground. SIGTERM pauses its sandboxes, and SIGHUP reloads it."""
     if sys.platform != "linux":
         raise needs_linux("serve")
     # Until the daemon can reload, this would end it.
@@ -115,14 +117,14 @@ def drain(wait_s: float, cancel: bool) -> None:
     if left := send(admin_calls.drain(wait_s, cancel)):
         raise HostError(
             f"{left} sandboxes still run after {wait_s:g} s, and the daemon goes on draining. "
-            "Wait again, or save them with `vmpool stop --pause`."
+            "Wait again, or save them with `vmpool stop`."
         )
 
 
 @click.command()
-@click.option("--pause", is_flag=True, help="Pause the sandboxes first, so that they outlast a reboot.")
+@click.option("--pause/--kill", default=True, help="Pause the sandboxes, as by default, or destroy them.")
 def stop(pause: bool) -> None:
-    """Stop the daemon, and remove every sandbox that is not paused."""
+    """Stop the daemon. Its sandboxes are paused, and resume at their next call."""
     import select
 
     from vmpool import deadlines
@@ -137,6 +139,25 @@ def stop(pause: bool) -> None:
     with suppress(ProcessLookupError):
         if not select.select([pidfd_open(pid)], [], [], 3 * deadlines.TEARDOWN_S)[0]:
             raise HostError(f"The daemon, pid {pid}, is still stopping. See its log.")
+
+
+@click.command()
+def restart() -> None:
+    """Start a new daemon, as after an upgrade. It adopts the sandboxes, which go on running."""
+    import time
+
+    from vmpool import deadlines
+
+    with closing(Transport(reconnect_s=0)) as transport:
+        asked_at = time.monotonic()
+        transport.send(admin_calls.restart())
+        while (waited_s := time.monotonic() - asked_at) < _RESTART_S * deadlines.SCALE:
+            with suppress(DaemonUnavailable, AtCapacity):
+                state = transport.send(admin_calls.status())
+                if not state["draining"] and state["uptime_s"] < time.monotonic() - asked_at:
+                    return
+            time.sleep(0.1)
+    raise HostError(f"No daemon is back after {waited_s:.0f} s. The sandboxes wait for one. See its log.")
 
 
 @click.command()
@@ -180,4 +201,4 @@ def mcp(pool: str | None, verbose: bool) -> None:
     serve_stdio(AsyncTransport(may_start=True), pool)
 
 
-COMMANDS = (setup, doctor, serve, reload, drain, stop, status, mcp)
+COMMANDS = (setup, doctor, serve, reload, restart, drain, stop, status, mcp)

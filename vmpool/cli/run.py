@@ -115,7 +115,7 @@ def execute(command: tuple[str, ...], with_stdin: bool, **options: Any) -> None:
     import shlex
 
     words = command[1:] if command[0] == "--" else command
-    with closing(Transport()) as transport:
+    with closing(Transport(may_start=True)) as transport:
         _run_command(transport, with_stdin, words[0] if len(words) == 1 else shlex.join(words), **options)
 
 

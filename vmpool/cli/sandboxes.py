@@ -7,7 +7,7 @@ from typing import Any
 import click
 
 from vmpool.cli import common, nodes
-from vmpool.client import admin_calls
+from vmpool.client import admin_calls, calls
 from vmpool.client.blocking import Transport
 from vmpool.errors import AtCapacity, SandboxGone
 from vmpool.rpc.admin_results import SandboxSummary
@@ -25,7 +25,7 @@ _old_runtime_option = click.option(
 @common.env_option
 @common.label_option
 @click.option(
-    "--idle-timeout", "idle_timeout_s", type=float, metavar="SECONDS", help="Kill it when unused so long."
+    "--idle-timeout", "idle_timeout_s", type=float, metavar="SECONDS", help="Pause it when unused so long."
 )
 @click.option("--max-lifetime", "max_lifetime_s", type=float, metavar="SECONDS", help="Kill it at this age.")
 @click.option("--snapshot", metavar="NAME", help="Start from this snapshot.")
@@ -86,10 +86,13 @@ def kill(sandboxes: tuple[str, ...], **wanted: Any) -> None:
         ids = sandboxes or [box["id"] for box in transport.send(admin_calls.list_sandboxes(**wanted))]
         for sandbox in ids:
             try:
-                transport.send(admin_calls.kill(sandbox))
+                transport.send(admin_calls.kill(sandbox, spare_evidence=None if sandboxes else True))
             except SandboxGone as error:
                 if sandboxes:
                     unknown.append(str(error))
+                elif error.reason == "quarantined":
+                    common.complain(f"{sandbox} is kept as evidence. To remove it, name it by its id.")
+                    continue
             if not sandboxes:
                 click.echo(sandbox)
     if unknown:
@@ -98,16 +101,13 @@ def kill(sandboxes: tuple[str, ...], **wanted: Any) -> None:
 
 @click.command()
 @click.argument("sandbox", metavar="ID")
-@click.option("--reset", is_flag=True, help="Allow all that the pool allows.")
+@click.option("--reset", is_flag=True, help="Start from all that the pool allows. An admin thus lifts a cut.")
 @common.network_options
-def network(sandbox: str, reset: bool, **rules: list[str] | None) -> None:
-    """Show what a sandbox may reach, or replace its rules."""
-    given = any(texts is not None for texts in rules.values())
-    if given and reset:
-        raise click.UsageError("Give either --reset or rules.")
+def network(sandbox: str, reset: bool, allow: list[str] | None, deny: list[str] | None) -> None:
+    """Show what a sandbox may reach, or replace the lists of rules that you give."""
     with closing(Transport()) as transport:
-        if given or reset:
-            transport.send(admin_calls.set_network(sandbox, **rules))
+        if reset or allow is not None or deny is not None:
+            transport.send(calls.set_network(calls.SandboxAddress(sandbox), allow, deny=deny, reset=reset))
         info = transport.send(admin_calls.get(sandbox))
     lines = [f"allow {rule}" for rule in info["allow"]]
     lines += [f"deny {rule}" for rule in info["deny"]]
@@ -139,7 +139,7 @@ def pause(sandbox: str) -> None:
 @click.argument("sandbox", metavar="ID")
 def resume(**options: Any) -> None:
     """Bring a paused sandbox back."""
-    common.send(admin_calls.resume(**options))
+    common.send(admin_calls.resume(**options), may_start=True)
 
 
 @click.command()
@@ -147,7 +147,7 @@ def resume(**options: Any) -> None:
 @click.argument("sandbox", metavar="ID")
 def fork(**options: Any) -> None:
     """Copy a sandbox with its variables, files and processes, and print the copies' ids."""
-    for child in common.send(admin_calls.fork(**options)):
+    for child in common.send(admin_calls.fork(**options), may_start=True):
         click.echo(child["id"])
 
 

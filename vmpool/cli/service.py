@@ -12,18 +12,19 @@ def service() -> None:
 
 @service.command()
 @click.option("--no-start", is_flag=True, help="Only write the files, as when building a machine's image.")
-def install(no_start: bool) -> None:
+@click.option("--accept-known-holes", is_flag=True, help="Run even on a runtime with known vulnerabilities.")
+def install(no_start: bool, accept_known_holes: bool) -> None:
     """Set up, write the units, a group and a configuration, and start. After an upgrade, run it again."""
     from vmpool.admin import install as installer
     from vmpool.cli.progress import ProgressLines
 
     stop_on_signals()
-    installer.install(ProgressLines(), start=not no_start)
+    installer.install(ProgressLines(), not no_start, accept_known_holes)
 
 
 @service.command()
 def uninstall() -> None:
-    """Stop the service, and remove what `install` wrote. State and a changed configuration stay."""
+    """Pause the sandboxes, and remove what `install` wrote. State and a changed configuration stay."""
     from vmpool.admin import install as installer
     from vmpool.cli.progress import ProgressLines
 

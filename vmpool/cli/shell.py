@@ -3,14 +3,15 @@
 import os
 import signal
 import sys
-from contextlib import closing, nullcontext, suppress
+from collections.abc import Iterator
+from contextlib import closing, contextmanager, nullcontext, suppress
 
 import click
 
 from vmpool.cli import common
 from vmpool.client import admin_calls, calls, job_calls
 from vmpool.client.blocking import Transport
-from vmpool.errors import HostError, VmpoolError
+from vmpool.errors import CallInterrupted, DaemonUnavailable, HostError, VmpoolError
 from vmpool.rpc.admin_results import JobProgress
 
 
@@ -23,6 +24,23 @@ def _forward_keys(transport: Transport, job: calls.JobState) -> None:
     with suppress(VmpoolError, OSError):
         while keys := os.read(0, 1 << 16):
             transport.send(job_calls.write_to_job(job, keys))
+
+
+@contextmanager
+def _fresh_sandbox(transport: Transport, pool: str | None) -> Iterator[str]:
+    """Gives a sandbox that ends with the shell. If it is the daemon that leaves, the user's work is kept."""
+    sandbox = transport.send(admin_calls.create(pool=pool))["id"]
+    is_kept = False
+    try:
+        yield sandbox
+    except (CallInterrupted, DaemonUnavailable):
+        is_kept = True
+        common.complain(f"To go on in the same sandbox, run `vmpool shell {sandbox}`.")
+        raise
+    finally:
+        if not is_kept:
+            with suppress(VmpoolError):
+                transport.send(calls.leave(calls.SandboxAddress(sandbox)))
 
 
 @click.command()
@@ -42,8 +60,8 @@ def shell(sandbox: str | None, pool: str | None, user: str | None) -> None:
     if not os.isatty(0):
         raise click.UsageError("A shell needs a terminal. In a script, use `vmpool exec`.")
     with (
-        closing(Transport()) as transport,
-        nullcontext(sandbox) if sandbox else common.own_sandbox(transport, pool=pool) as sandbox_id,
+        closing(Transport(may_start=True)) as transport,
+        nullcontext(sandbox) if sandbox else _fresh_sandbox(transport, pool) as sandbox_id,
     ):
         box = calls.SandboxAddress(sandbox_id)
         job = calls.JobState(
@@ -66,6 +84,10 @@ def shell(sandbox: str | None, pool: str | None, user: str | None) -> None:
                         common.pass_on, sandbox=box.id, job=job.id, offset=state["offset"], max_output_bytes=0
                     )
                     state = transport.send(read)
+        except CallInterrupted:
+            # Stopping the job would resume the sandbox.
+            state["running"] = False
+            raise
         finally:
             if state["running"]:
                 with suppress(VmpoolError):

@@ -77,7 +77,10 @@ def template() -> None:
     help="An ARG, or an installer's variable.",
 )
 @click.option("--start", metavar="COMMAND", help="Have this running in every sandbox.")
-@click.option("--ready", metavar="COMMAND", help="Take the snapshot only once this succeeds.")
+@click.option(
+    "--start-once", is_flag=True, help="Start it before the snapshot. All sandboxes then share its keys."
+)
+@click.option("--ready", metavar="COMMAND", help="Count it as started only once this succeeds.")
 @click.option("--warm-up", type=_FILE, help="A Python file to run before the snapshot.")
 @click.option("--authfile", type=_FILE, help="Logins to registries, as Docker and Podman store them.")
 @click.option("--insecure", is_flag=True, help="Use a registry that has no valid TLS.")
@@ -124,6 +127,7 @@ def build(name: str, config_path: str | None, **options: Any) -> None:
         base=options["base"],
         image=options["image"],
         start=options["start"],
+        start_once=options["start_once"],
         ready=options["ready"],
         archive=path_option("archive"),
         file=path_option("file"),
@@ -157,7 +161,7 @@ def list_templates(as_json: bool) -> None:
         *(name for name in BUILT_IN if rootfs.template_image(name).path.exists()),
         *templates.own_names(),
     ]
-    shown = ("source", "user", "workdir", "env", "start", "ready")
+    shown = ("source", "user", "workdir", "env", "start", "start_once", "ready")
     found = [
         {"name": name, "size": os.path.getsize(each.image), **{key: getattr(each, key) for key in shown}}
         for name, each in zip(names, map(templates.find, names), strict=True)

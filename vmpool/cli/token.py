@@ -65,7 +65,11 @@ def token() -> None:
 @click.argument("name")
 @click.option("--tenant", help="Whose sandboxes it reaches. By default, NAME.")
 @click.option(
-    "--pool", "pools", multiple=True, metavar="NAME", help="A pool that it may use. By default, all."
+    "--pool",
+    "pools",
+    multiple=True,
+    metavar="NAME",
+    help="A pool that it may use. By default, those without secrets or a snapshot.",
 )
 @click.option("--ttl", "ttl_s", type=float, metavar="SECONDS", help="Let it expire after this long.")
 @click.option("--sandbox", metavar="ID", help="Let it reach only this sandbox.")
@@ -113,7 +117,7 @@ def list_tokens(as_json: bool) -> None:
         (
             entry["name"],
             entry["tenant"],
-            ",".join(entry["pools"] or ["all"]),
+            ",".join(entry["pools"] or ["all" if entry["admin"] else "open"]),
             _grants(entry),
             _moment(entry["created_at"]),
             _moment(entry["expires_at"]),

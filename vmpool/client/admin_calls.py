@@ -12,6 +12,7 @@ from vmpool.rpc.admin_results import (
     SandboxSummary,
     SandboxUsage,
     SnapshotSummary,
+    StagedBackup,
     Status,
     TokenSummary,
 )
@@ -42,6 +43,16 @@ def drain(wait_s: float, cancel: bool) -> Call[int]:
 def stop(pause: bool) -> Call[int]:
     """Stops the daemon, and returns its pid."""
     return raw("stop", pause=pause)
+
+
+def restart() -> Call[None]:
+    """Makes the daemon leave its sandboxes to a new one."""
+    return raw("restart")
+
+
+def stage_backup() -> Call[StagedBackup]:
+    """Has the daemon fill a directory with every save, for as long as the connection lasts."""
+    return raw("backup.stage")
 
 
 def roll_template(name: str) -> Call[list[str]]:
@@ -103,9 +114,9 @@ def usage(tenant: str | None = None, labels: Variables | None = None) -> Call[li
     return raw("usage", tenant=tenant, labels=labels)
 
 
-def kill(sandbox: str) -> Call[bool]:
+def kill(sandbox: str, spare_evidence: bool | None = None) -> Call[bool]:
     """Ends a sandbox, and returns whether this call ended it."""
-    return raw("kill", sandbox=sandbox)
+    return raw("kill", sandbox=sandbox, spare_evidence=spare_evidence)
 
 
 def pause(sandbox: str) -> Call[bool]:
@@ -121,11 +132,6 @@ def resume(sandbox: str, from_disk: bool | None = None, accept_old_runtime: bool
 def fork(sandbox: str, count: int) -> Call[list[SandboxSummary]]:
     """Copies a sandbox, and describes the copies."""
     return raw("fork", sandbox=sandbox, count=count)
-
-
-def set_network(sandbox: str, allow: Rules | None = None, deny: Rules | None = None) -> Call[None]:
-    """Replaces a sandbox's network rules."""
-    return raw("network.set", sandbox=sandbox, allow=allow, deny=deny)
 
 
 def url(sandbox: str, port: int) -> Call[str]:

@@ -210,7 +210,7 @@ class AsyncWatch(_AsyncJobHandle):
 
 @name_methods
 class AsyncSandbox(calls.SandboxState):
-    """This is the asyncio form of `Sandbox`. Leaving an `async with` block kills the sandbox."""
+    """This is the asyncio form of `Sandbox`. Leaving an `async with` block kills it, unless you paused it."""
 
     def __init__(self, owner: "AsyncClient | AsyncSandbox", info: calls.Info) -> None:
         super().__init__(info)
@@ -258,7 +258,7 @@ class AsyncSandbox(calls.SandboxState):
 
     async def __aexit__(self, *_: object) -> None:
         with suppress(SandboxGone, DaemonUnavailable):
-            await self.kill()
+            await self._transport.send(calls.leave(self))
 
 
 @name_methods
@@ -292,7 +292,7 @@ class AsyncClient:
         return [AsyncSandbox(self, info) for info in found]
 
     async def close(self) -> None:
-        """Closes the client's connections. Its sandboxes stay until they are killed or expire."""
+        """Closes the client's connections. Its sandboxes stay until they are killed."""
         self._transport.close()
 
     async def __aenter__(self) -> Self:

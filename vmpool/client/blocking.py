@@ -199,8 +199,8 @@ class Sandbox(calls.SandboxState):
     """A sandbox is an isolated Linux machine that keeps its variables and files between calls.
 
     `Client.create`, `Client.get` and `Client.list` return sandboxes. Leaving a `with` block kills the
-    sandbox. A relative path starts at the sandbox's working directory, which is `/home/user` in the built-in
-    templates.
+    sandbox, unless you have paused it. A relative path starts at the sandbox's working directory, which is
+    `/home/user` in the built-in templates.
     """
 
     def __init__(self, owner: "Client | Sandbox", info: calls.Info) -> None:
@@ -249,7 +249,7 @@ class Sandbox(calls.SandboxState):
 
     def __exit__(self, *_: object) -> None:
         with suppress(SandboxGone, DaemonUnavailable):
-            self.kill()
+            self._transport.send(calls.leave(self))
 
 
 @name_methods
@@ -288,7 +288,7 @@ class Client:
         return [Sandbox(self, info) for info in found]
 
     def close(self) -> None:
-        """Closes the client's connections. Its sandboxes stay until they are killed or expire."""
+        """Closes the client's connections. Its sandboxes stay until they are killed."""
         self._transport.close()
 
     def __enter__(self) -> Self:

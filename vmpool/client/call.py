@@ -34,10 +34,14 @@ class Call(Generic[T]):
         self.upload = upload
         self.rewind = rewind
         """Makes `upload` start over, and says whether it could."""
+        self.for_a_model = False
+        """Whether the daemon is to make the call without an admin's rights."""
 
     def request(self, token: str | None, about: dict[str, Any]) -> bytes:
         """Encodes the call as a frame, or raises `BadRequest` if it cannot be sent."""
         uploads = self.upload is not None
+        if self.for_a_model:
+            about = {**about, "for_a_model": True}
         try:
             request = wire.frame([wire.VERSION, self.method, self.parameters, token, uploads, about])
         except (TypeError, ValueError, OverflowError) as error:

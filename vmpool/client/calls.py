@@ -124,16 +124,16 @@ def create(
     snapshot: str | None = None,
     from_disk: bool = False,
 ) -> Call[Info]:
-    """Creates a sandbox, which lasts until it is killed or expires.
+    """Creates a sandbox, which lasts until it is killed. When it has been idle for long, it is paused.
 
     Args:
         pool: The pool to take it from. Leave it out for the default pool.
         env: Environment variables for everything that runs in the sandbox.
         labels: Names and values of your own, by which `list` can find it.
-        idle_timeout_s: How long it may go without a call. The default and the maximum is the daemon's
-            `limits.idle_timeout_s`.
-        max_lifetime_s: How long it may run in all. The default and the maximum is the daemon's
-            `limits.max_lifetime_s`.
+        idle_timeout_s: How long it may go without a call or a busy job. The default and the maximum is the
+            daemon's `limits.idle_timeout_s`.
+        max_lifetime_s: When to destroy it, at most the daemon's `limits.max_lifetime_s`. Without this, it
+            is paused at that limit.
         allow: Network rules that narrow the pool's. `None` is all that the pool allows, and `[]` is no
             network.
         deny: Rules for destinations to block.
@@ -386,16 +386,16 @@ def close_context(box: SandboxAddress, context: str, language: str = "python") -
 
 
 def set_network(
-    box: SandboxAddress, allow: list[str] | None = None, *, deny: list[str] | None = None
+    box: SandboxAddress, allow: list[str] | None = None, *, deny: list[str] | None = None, reset: bool = False
 ) -> Call[None]:
-    """Replaces the sandbox's network rules, and cuts the connections that the new ones forbid.
+    """Replaces the lists of network rules that you give, and cuts the connections that the new ones forbid.
 
     Args:
-        allow: Network rules that narrow the pool's. `None` is all that the pool allows, and `[]` is no
-            network.
-        deny: Rules for destinations to block.
+        allow: Network rules that narrow the pool's. `[]` is no network, and `None` keeps the sandbox's.
+        deny: Rules for destinations to block. `None` keeps the sandbox's.
+        reset: Starts from all that the pool allows, and not from the sandbox's own rules.
     """
-    return void("network.set", sandbox=box.id, allow=allow, deny=deny)
+    return void("network.set", sandbox=box.id, allow=allow, deny=deny, reset=reset or None)
 
 
 def url(box: SandboxAddress, port: int) -> Call[str]:
@@ -454,3 +454,8 @@ def extend(box: SandboxAddress, seconds: float) -> Call[None]:
 def kill(box: SandboxAddress) -> Call[None]:
     """Destroys the sandbox with its files. Doing so again is harmless."""
     return void("kill", sandbox=box.id)
+
+
+def leave(box: SandboxAddress) -> Call[None]:
+    """Destroys the sandbox at the end of a `with` block, unless a user has paused it or it is evidence."""
+    return void("kill", sandbox=box.id, spare_paused=True, spare_evidence=True)

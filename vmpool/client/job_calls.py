@@ -42,8 +42,7 @@ def wait_for_job(
 ) -> Call[JobOutput]:
     """Waits for the job to end, and returns its output from `offset` on.
 
-    If `timeout_s` passes first, the result has `running` set and the job keeps running. One call waits no
-    longer than the daemon's `limits.max_timeout_s`.
+    If `timeout_s` passes first, the result has `running` set and the job keeps running.
     """
     parameters = {**job._address, "offset": offset, "wait_s": timeout_s, "max_output_bytes": max_output_bytes}
     return streamed("job.read", parameters, _job_output(job), on_output)

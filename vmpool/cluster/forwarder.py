@@ -146,6 +146,7 @@ class Forwarder:
             "caller": caller_to_wire(context.caller),
             "front": context.front,
             "via": self._own_name,
+            "local": context.is_local and member.is_on_this_host,
             **more,
         }
         token = None if context.caller.by_key else context.caller.token

@@ -42,8 +42,9 @@ class Heartbeat:
     def report(self) -> Report:
         """Returns this node's report as it is now."""
         service, admission = self._service, self._service.local.admission
-        paused_bytes, tenants = service.local.saved.paused_bytes, {}
-        for tenant in {*admission.by_tenant, *paused_bytes}:
+        paused_bytes = service.local.saved.paused_bytes - service.local.sandboxes.evictable_bytes
+        tenants = {}
+        for tenant in {*admission.by_tenant, *service.local.saved.paused_bytes}:
             held = admission.by_tenant.get(tenant, Resources())
             tenants[tenant] = TenantUsage(held.sandboxes, held.memory_mib, paused_bytes[tenant])
         return Report(
@@ -84,11 +85,11 @@ class Heartbeat:
 
     def _pool_report(self, name: str) -> PoolReport:
         pool, source = self._service.pools[name], self._service.pools.sources[name]
-        has_room = self._service.local.admission.has_room_for(Resources.of(source.restorer.origin))
+        shortage = self._service.local.admission.shortage_for(Resources.of(source.restorer.origin))
         return PoolReport(
             ready=pool.ready_count,
             waiting=pool.waiting_count,
-            has_room=has_room and not pool.is_failing,
+            has_room=not (shortage or pool.is_failing),
             runtime=source.restorer.origin.runtime,
             snapshot=source.saved.directory.name if source.saved else None,
         )

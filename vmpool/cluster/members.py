@@ -47,6 +47,10 @@ class Member:
         self.silent_since = self.silent_since or max(since, self.heard_at)
 
     @property
+    def is_on_this_host(self) -> bool:
+        return self.report.address.startswith(("127.", "[::1]:", "localhost:"))
+
+    @property
     def patience_s(self) -> float:
         return deadlines.PICK_UP_S if self.report.state in RETURNING else LOST_S
 
@@ -111,7 +115,7 @@ class Members:
 
     async def owner_of(self, sandbox_id: str) -> Member | None:
         """Returns the node that made a sandbox, as `find` does."""
-        return await self.find(ids.tag_in_id(sandbox_id))
+        return await self.find(ids.tag_in_id(ids.without_secret(sandbox_id)))
 
     def present(self) -> list[Member]:
         """Returns the nodes that are not gone."""

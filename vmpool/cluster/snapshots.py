@@ -155,7 +155,7 @@ class SharedCatalog(SnapshotCatalog):
         return None if self._table.has_unreadable else pieces_in(listings)
 
     def _own_keys(self) -> list[str]:
-        return [saved.directory.name for saved in self._saved if saved.manifest.name]
+        return list(self._saved.snapshots)
 
     def _wake(self, *_: object) -> None:
         for reconciler in self.reconcilers:

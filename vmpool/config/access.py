@@ -31,6 +31,11 @@ class ServerConfig(Section):
     behind_proxy: bool = False
     allowed_hosts: list[str] = []
     allowed_origins: list[str] = []
+    accept_known_holes: bool = False
+
+    @property
+    def listens_beyond_loopback(self) -> bool:
+        return bool(self.listen and not is_loopback(split_address(self.listen)[0]))
 
     @field_validator("socket_group")
     @classmethod
@@ -45,8 +50,7 @@ class ServerConfig(Section):
     def _check_tls(self) -> Self:
         if self.tls_key and not self.tls_cert:
             raise ValueError("tls_key needs tls_cert")
-        exposed = self.listen and not is_loopback(split_address(self.listen)[0])
-        if exposed and not (self.tls_cert or self.behind_proxy):
+        if self.listens_beyond_loopback and not (self.tls_cert or self.behind_proxy):
             raise ValueError(
                 "listen is beyond loopback, where tokens would travel in the clear; set tls_cert and "
                 "tls_key, or behind_proxy = true if a proxy in front does the TLS"

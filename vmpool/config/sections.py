@@ -29,13 +29,18 @@ class PoolConfig(Section):
     disk_mib_s: int = Field(default=256, ge=8, le=1 << 20)
     max_processes: int = Field(default=256, ge=16, le=16_384)
     sudo: bool | None = None
-    on_idle: Literal["kill", "pause"] = "kill"
+    on_idle: Literal["kill", "pause"] = "pause"
     allow: list[str] = []
     deny: list[str] = []
     secrets: list[str] = []
     require_monitor: bool = False
     max_connections: int = Field(default=128, ge=1, le=4096)
     bandwidth_mib_s: float | None = Field(default=None, ge=0.01, le=1 << 20)
+
+    @property
+    def is_open(self) -> bool:
+        """Tells whether it hands its callers nothing private, so that a token need not name it."""
+        return not self.secrets and self.snapshot is None
 
     @model_validator(mode="before")
     @classmethod

@@ -18,6 +18,10 @@ class Notifier:
         self._address = "\0" + address[1:] if address.startswith("@") else address
         self._watchdog_s = int(os.environ.pop("WATCHDOG_USEC", "0")) / 1e6
 
+    @property
+    def is_supervised(self) -> bool:
+        return bool(self._address)
+
     def tell(self, *lines: str) -> None:
         """Sends lines such as `READY=1`, and ignores a failure."""
         if self._address:

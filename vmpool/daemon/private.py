@@ -1,6 +1,7 @@
 """Runs a separate daemon for a benchmark or a build, which never disturbs one that serves users."""
 
 import os
+import signal
 import subprocess
 import sys
 import time
@@ -31,11 +32,12 @@ class PrivateDaemon:
 
 @contextmanager
 def private_daemon(home: Path, settings: dict[str, Any]) -> Iterator[PrivateDaemon]:
-    """Runs a daemon with these settings and its state in `home`, until the block ends."""
+    """Runs a daemon with these settings and its state in `home`, until the block ends. It saves nothing."""
     file, url = home / "vmpool.toml", f"unix://{home}/vmpool.sock"
     file.write_text(as_toml(settings))
     env = os.environ | {"VMPOOL_HOME": str(home), "VMPOOL_CONFIG": str(file)}
-    with (home / "log").open("wb") as log, running([*VMPOOL, "serve"], env=env, stderr=log) as process:
+    serve = [*VMPOOL, "serve"]
+    with (home / "log").open("wb") as log, running(serve, signal.SIGQUIT, env=env, stderr=log) as process:
         client = None
         while not client:
             if process.poll() is not None:
@@ -49,12 +51,14 @@ def private_daemon(home: Path, settings: dict[str, Any]) -> Iterator[PrivateDaem
 
 
 @contextmanager
-def running(argv: list[str], **options: Any) -> Iterator[subprocess.Popen[bytes]]:
+def running(
+    argv: list[str], stop: signal.Signals = signal.SIGTERM, **options: Any
+) -> Iterator[subprocess.Popen[bytes]]:
     """Runs a program, which is told to stop when the block ends, and also if this process is killed."""
-    tied = [find_program("setpriv"), "--pdeathsig=TERM", *argv]
+    tied = [find_program("setpriv"), f"--pdeathsig={stop.name}", *argv]
     with subprocess.Popen(tied, stdin=subprocess.DEVNULL, **options) as process:
         try:
             yield process
         finally:
-            process.terminate()
+            process.send_signal(stop)
             process.wait()

@@ -49,11 +49,19 @@ def serve(load: Callable[[], Config], on_ready: Callable[[], None], idle_exit_s:
     faulthandler.enable()
     # A worker thread must not keep the loop from a caller for the default 5 ms.
     sys.setswitchinterval(0.0005)
-    return os.EX_TEMPFAIL if uvloop.run(_run(load, on_ready, idle_exit_s)) == "restarting" else 0
+    environment, notifier = dict(os.environ), Notifier()
+    phase = uvloop.run(_run(load, on_ready, idle_exit_s, notifier))
+    # systemd starts the next one itself, with the unit as it now is.
+    if phase.starts_the_next and not notifier.is_supervised:
+        logging.shutdown()
+        os.execve(sys.executable, [sys.executable, *sys.orig_argv[1:]], environment)
+    return os.EX_TEMPFAIL if phase.ending.result() == "restarting" else 0
 
 
-async def _run(load: Callable[[], Config], on_ready: Callable[[], None], idle_exit_s: float | None) -> str:
-    config, loop, notifier = load(), asyncio.get_running_loop(), Notifier()
+async def _run(
+    load: Callable[[], Config], on_ready: Callable[[], None], idle_exit_s: float | None, notifier: Notifier
+) -> DaemonPhase:
+    config, loop = load(), asyncio.get_running_loop()
     async with AsyncExitStack() as stack:
         if config.traces.endpoint:
             stack.push_async_callback(
@@ -88,12 +96,10 @@ async def _run(load: Callable[[], Config], on_ready: Callable[[], None], idle_ex
             stack.push_async_callback(node.leave)
         for front in fronts:
             stack.push_async_callback(front.close)
-        for number, how in (
-            (signal.SIGTERM, "stopping"),
-            (signal.SIGINT, "stopping"),
-            (signal.SIGUSR2, "restarting"),
-        ):
-            loop.add_signal_handler(number, phase.end, how)
+        for number in (signal.SIGTERM, signal.SIGINT):
+            loop.add_signal_handler(number, phase.end, "stopping")
+        loop.add_signal_handler(signal.SIGQUIT, partial(phase.end, "stopping", discards=True))
+        loop.add_signal_handler(signal.SIGUSR2, phase.end, "restarting")
         loop.add_signal_handler(signal.SIGHUP, service.reloader.start)
         if node:
             await _until_ended(asyncio.create_task(node.join()), phase)
@@ -132,7 +138,7 @@ async def _run(load: Callable[[], Config], on_ready: Callable[[], None], idle_ex
             service.detach()
             for front in fronts:
                 front.hang_up()
-        return how
+        return phase
 
 
 def _address_of(listener: socket.socket, configured: str) -> str:

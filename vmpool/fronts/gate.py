@@ -9,6 +9,7 @@ from starlette.responses import PlainTextResponse
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from vmpool import metrics
+from vmpool.config.fields import is_loopback
 from vmpool.errors import HostError, NotAllowed
 from vmpool.service.caller import Caller, LacksScope
 from vmpool.service.service import Service
@@ -30,6 +31,14 @@ def caller_of(connection: HTTPConnection) -> Caller:
     """Returns the caller that the gate has authenticated."""
     caller: Caller = connection.scope["vmpool.caller"]
     return caller
+
+
+def is_local(connection: HTTPConnection) -> bool:
+    """Tells whether a request is from this host. One through a proxy here has another Host."""
+    with suppress(ValueError):
+        host = urlsplit(f"//{connection.headers.get('host', '')}").hostname or ""
+        return bool(connection.client and is_loopback(connection.client.host) and is_loopback(host))
+    return False
 
 
 class HostCheck:

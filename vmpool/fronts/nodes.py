@@ -61,6 +61,7 @@ class _NodeConnection(Connection):
 
     async def _call(self, context: Context, method: str, parameters: Any, about: dict[str, Any]) -> Any:
         service, context.via = self._front.api.service, about["via"]
+        context.is_local = about.get("local", False)
         service.local.phase.check_is_serving()
         match method:
             case "node.report":

@@ -74,9 +74,10 @@ class Connection(asyncio.Protocol):
 
     is_a_node = False
 
-    def __init__(self, front: RpcFront, token: str | None = None) -> None:
+    def __init__(self, front: RpcFront, token: str | None = None, is_local: bool = True) -> None:
         """Without `token`, the transport is a Unix socket, and its peer's user is the caller."""
         self._token = token
+        self._is_local = is_local
         self.busy = False
         self._front = front
         self._buffer = bytearray()
@@ -174,8 +175,12 @@ class Connection(asyncio.Protocol):
         self.busy = True
         try:
             caller, front = await self._identify(token, about)
+            if about.get("for_a_model"):
+                caller = caller.as_a_model()
             emit = partial(self._emit, call_id)
-            context = Context(caller, emit, call_id, front, upload(), self._on_leaving)
+            context = Context(
+                caller, emit, call_id, front, upload(), self._on_leaving, is_local=self._is_local
+            )
             context.trace = str(about.get("trace", ""))[:128]
             self.send([wire.RESULT, await self._call(context, method, parameters, about)])
         except errors.VmpoolError as error:

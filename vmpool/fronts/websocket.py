@@ -6,6 +6,7 @@ from contextlib import suppress
 
 from starlette.websockets import WebSocket, WebSocketDisconnect
 
+from vmpool.fronts.gate import is_local
 from vmpool.fronts.rpc import Connection, RpcFront
 from vmpool.rpc.wire import MESSAGE_BYTES
 
@@ -65,7 +66,7 @@ class _Transport(asyncio.Transport):
 async def serve_websocket(front: RpcFront, websocket: WebSocket, token: str) -> None:
     """Accepts a WebSocket, and serves RPC calls on it until either end closes."""
     await websocket.accept()
-    connection = Connection(front, token)
+    connection = Connection(front, token, is_local(websocket))
     transport = _Transport(websocket, connection)
     connection.connection_made(transport)
     directions = [asyncio.create_task(transport.send_all()), asyncio.create_task(transport.receive_all())]

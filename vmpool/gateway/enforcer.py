@@ -59,6 +59,7 @@ class PolicyEnforcer:
         self._on_denial = on_denial
         self._on_decision = on_decision
         self._denials: dict[str, Reason] = {}
+        self._more_denials = 0
         self._open: set[Egress] = set()
 
     def deny(self, destination: str, reason: Reason, asked_for: str | None = None) -> Denied:
@@ -71,12 +72,15 @@ class PolicyEnforcer:
             self._on_denial()
         if len(self._denials) < _MAX_DENIALS:
             self._denials.setdefault(destination, reason)
+        elif destination not in self._denials:
+            self._more_denials += 1
         return Denied(destination, reason)
 
-    def take_denials(self) -> dict[str, Reason]:
-        """Returns the destinations that were denied since the last call, each with its reason."""
-        denials, self._denials = self._denials, {}
-        return denials
+    def take_denials(self) -> tuple[dict[str, Reason], int]:
+        """Returns the destinations that were denied since the last call, and a count of any further ones."""
+        taken = self._denials, self._more_denials
+        self._denials, self._more_denials = {}, 0
+        return taken
 
     def replace_policy(self, policy: Policy, resolver: Resolver) -> set[asyncio.Task[Any]]:
         """Puts a new policy in force. Returns the cancelled tasks of the open connections that it forbids."""

@@ -168,8 +168,8 @@ class Gateway:
 
     def _take_denials(self, sandbox_id: str) -> messages.Denials:
         session = self._sessions.get(sandbox_id)
-        denials = session.enforcer.take_denials() if session else {}
-        return messages.Denials({destination: str(reason) for destination, reason in denials.items()})
+        denials, more = session.enforcer.take_denials() if session else ({}, 0)
+        return messages.Denials({destination: str(reason) for destination, reason in denials.items()}, more)
 
     def _set_urls(self, sandbox_id: str, ports: dict[str, int]) -> _Ending:
         if not ports:

@@ -173,6 +173,8 @@ class Denials:
     """Answers `TakeDenials` with the reason for each destination."""
 
     reasons: dict[str, str]
+    more: int = 0
+    """The attempts that found no room among those."""
 
 
 @dataclass(frozen=True)

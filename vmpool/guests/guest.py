@@ -43,6 +43,8 @@ class Guest:
         self.link = AgentLink(lambda: self.runtime.dial(machine), self._fail)
         self.egress = EgressFds()
         self.ended = False
+        self.copied_processes = ""
+        """Names the programs that a copy of a user's sandbox has from its original."""
         self._on_failure: OnFailure | None = None
         self._before_save: Callable[[], None] | None = None
         self._calls_begun = 0

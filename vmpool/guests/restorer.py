@@ -126,7 +126,9 @@ class Restorer:
         # Entropy first, since the interpreters' new seeds come from it. The clock is set again last,
         # when a call is at its quickest.
         identity = {"hostname": f"sandbox-{guest.machine.id[:8]}"} if is_new else {}
-        await _ask(guest, "renew", self.runtime.renewal() | identity)
+        copied = (await _ask(guest, "renew", self.runtime.renewal() | identity)).get("copied")
+        if isinstance(copied, str) and not self._channel_is_clean:
+            guest.copied_processes = printable(copied, 300)
         await guest.open_egress()
         await self._configure(guest, self._grants.network)
         await self._warm(guest)
@@ -203,7 +205,8 @@ async def _unless_it_dies(machine: Machine, waiting: Awaitable[object]) -> None:
     task.result()
 
 
-async def _ask(guest: Guest, kind: str, arguments: dict[str, Any]) -> None:
+async def _ask(guest: Guest, kind: str, arguments: dict[str, Any]) -> dict[str, Any]:
     result = await guest.link.call(kind, {"timeout_s": deadlines.RUNTIME_CALL_S, **arguments})
     if "failure" in result:
         raise guest.machine.failure(f"its agent's `{kind}` gave {printable(repr(result), 500)}")
+    return result

@@ -1,5 +1,6 @@
 """Copies and opens files on the host."""
 
+import ctypes
 import errno
 import fcntl
 import hashlib
@@ -10,6 +11,19 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 _FICLONE = 0x40049409
+_KEEP_SIZE, _PUNCH_HOLE = 1, 2
+_fallocate = ctypes.CDLL(None).fallocate
+_fallocate.argtypes = (ctypes.c_int, ctypes.c_int, ctypes.c_int64, ctypes.c_int64)
+
+
+def reserve_blocks(fd: int, offset: int, length: int) -> bool:
+    """Gives a file blocks for later writes without changing its size, and says whether that worked."""
+    return bool(_fallocate(fd, _KEEP_SIZE, offset, length) == 0)
+
+
+def punch_hole(fd: int, offset: int, length: int) -> None:
+    """Frees a range of a file's blocks, where the file system can."""
+    _fallocate(fd, _KEEP_SIZE | _PUNCH_HOLE, offset, length)
 
 
 def clone_file(source: Path, target: Path) -> None:

@@ -136,6 +136,9 @@ def _exit_status(pid: int, pidfd: int) -> int | None:
     """Reads the status from the zombie, or from the pidfd, which keeps it since Linux 6.15."""
     fields = _stat_fields(pid)
     if fields and fields[0] == b"Z":
+        # A daemon that has replaced itself is still the parent of the machines that it adopted.
+        with suppress(ChildProcessError):
+            os.waitpid(pid, os.WNOHANG)
         return os.waitstatus_to_exitcode(int(fields[49]))
     with suppress(OSError):
         info = fcntl.ioctl(pidfd, _PIDFD_GET_INFO, _PIDFD_INFO.pack(_PIDFD_INFO_EXIT, 0))

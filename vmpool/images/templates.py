@@ -13,7 +13,7 @@ from vmpool.host.files import flush_directory
 from vmpool.images import rootfs
 from vmpool.text import printable
 
-RECORD_VERSION = 1
+RECORD_VERSION = 2
 
 _BUILT_IN: dict[str, dict[str, Any]] = {
     "python": {},
@@ -22,6 +22,7 @@ _BUILT_IN: dict[str, dict[str, Any]] = {
         "containers": True,
         "start": "start-docker",
         "start_user": "root",
+        "start_once": True,
         "ready": "docker version",
     },
 }
@@ -40,6 +41,8 @@ class Template:
     env: dict[str, str] = field(default_factory=dict)
     start: str | None = None
     start_user: str | None = None
+    start_once: bool = False
+    """Whether the start command runs before the snapshot, and not in each clone. Since version 2."""
     ready: str | None = None
     warm_up: str | None = None
     containers: bool = False

@@ -81,6 +81,10 @@ class PoolManager:
                         source.failed_changes, source.roll_error = earlier, str(error)
                         log.error("Pool %s stays on its older files. %s", name, error, extra={"pool": name})
 
+    def drop_ready_clones(self) -> list[asyncio.Task[None]]:
+        """Removes every pool's ready clones, and returns the removals."""
+        return [removal for pool in self._pools.values() for removal in pool.drop_ready()]
+
     def close(self, refusal: VmpoolError) -> asyncio.Future[Any]:
         """Refuses claims from now on. The future ends when the ready clones are gone."""
         self._closed = self._closed or refusal

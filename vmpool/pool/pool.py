@@ -124,6 +124,12 @@ class Pool:
         self._claim_seconds.observe(took_s)
         self._refill()
 
+    def drop_ready(self) -> list[asyncio.Task[None]]:
+        """Removes the ready clones, to free their memory. The pool refills once the host has room."""
+        removals = [self.reaper.remove(self._take(), awaited=True) for _ in range(len(self._ready))]
+        self._refill()
+        return removals
+
     def note_miss(self) -> None:
         """Raises the target for a claim that found no clone, and went to another node."""
         self._set_target(self._target + 1)
@@ -194,7 +200,7 @@ class Pool:
                 timer.cancel()
         self._refuse_waiting(refusal)
         self._starts.cancel()
-        removals = [self.reaper.remove(self._take()) for _ in range(len(self._ready))]
+        removals = self.drop_ready()
         return asyncio.gather(self._starts.wait(), self._retired.wait(), *removals, return_exceptions=True)
 
     def _take(self) -> Guest:

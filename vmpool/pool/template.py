@@ -2,6 +2,7 @@
 
 import logging
 import os
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
@@ -20,7 +21,12 @@ from vmpool.images.templates import Templates
 from vmpool.pool import warm_up
 from vmpool.pool.snapshot_cache import CachedSnapshot, Stamps
 from vmpool.runtimes.interface import MachineSpec
-from vmpool.runtimes.selection import choose_runtime, remember_failed_boot, require_limits
+from vmpool.runtimes.selection import (
+    choose_runtime,
+    remember_failed_boot,
+    remember_that_it_works,
+    require_limits,
+)
 from vmpool.saved.artifacts import ArtifactRef, ArtifactStore
 from vmpool.saved.origin import Origin
 
@@ -53,8 +59,8 @@ class TemplateRestorer(Restorer):
             runtime = origin.open_runtime(ArtifactStore(state_dir))
         except OSError as error:
             raise host_error(error, f"open the template `{pool.template}`") from None
-        # A start command sees the pool's variables, so its snapshot is that pool's alone.
-        self._boot_network = grants.network if template.start else {"env": {}}
+        # A start command before the snapshot sees the pool's variables, so that snapshot is the pool's alone.
+        self._boot_network = grants.network if template.start and template.start_once else {"env": {}}
         host = (os.uname().release, cpu_identity())
         images = (file_identity(image), file_identity(agent / rootfs.IMAGE), template, self._boot_network)
         key = content_key(map(repr, (runtime.fingerprint, host, images, spec)))
@@ -93,6 +99,8 @@ class TemplateRestorer(Restorer):
         async with self._building:
             guest = await self._clone_cached() or await self._build_and_clone()
             self._proven = self._checked
+        with suppress(OSError):
+            remember_that_it_works(self.runtime.name)
         return guest
 
     async def clone(self, yielding: bool = False, pause: Pause | None = None) -> Guest:
@@ -130,6 +138,9 @@ class TemplateRestorer(Restorer):
             return await super().clone()
 
     async def _warm(self, guest: Guest) -> None:
+        # In each clone, so that no two tenants share a server's session keys.
+        if self.template.start and not self.template.start_once:
+            await warm_up.start(guest, self.origin.template.name, self.template)
         await warm_up.touch_interpreter(guest)
 
     async def _build_snapshot(self) -> None:

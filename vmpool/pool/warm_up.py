@@ -41,9 +41,9 @@ async def touch_interpreter(guest: Guest) -> None:
 
 
 async def warm_template(guest: Guest, name: str, template: Template) -> None:
-    """Runs the template's start command and its warm-up cell."""
-    if template.start:
-        await _start(guest, name, template)
+    """Runs the template's warm-up cell, after its start command if all clones are to share that."""
+    if template.start and template.start_once:
+        await start(guest, name, template)
     result, said = await _run(guest, "cell", template.warm_up or "0")
     # A template needs no Python unless it has a warm-up.
     if _failed(result) and template.warm_up:
@@ -51,7 +51,8 @@ async def warm_template(guest: Guest, name: str, template: Template) -> None:
     await _run(guest, "command", "true")
 
 
-async def _start(guest: Guest, name: str, template: Template) -> None:
+async def start(guest: Guest, name: str, template: Template) -> None:
+    """Runs the template's start command, and waits until it is ready."""
     assert template.start
     work = {"kind": "command", "user": template.start_user}
     job, said = await _run(guest, "job.start", template.start, work=work)

@@ -53,6 +53,7 @@ class Status(TypedDict):
 
     version: str
     pid: int
+    uptime_s: float
     draining: bool
     listen: str | None
     tls: bool
@@ -70,6 +71,13 @@ class ReloadResult(TypedDict):
 
     rolled: list[str]
     need_restart: list[str]
+
+
+class StagedBackup(TypedDict):
+    """Names the directory that holds the saves for a backup, and says why any sandbox is not in it."""
+
+    directory: str
+    left_out: dict[str, str]
 
 
 class SandboxSummary(TypedDict):

@@ -8,6 +8,7 @@ from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Fie
 from guest_agent.protocol import MAX_ITEMS, MAX_METADATA_BYTES
 from vmpool import limits
 from vmpool.errors import BadRequest
+from vmpool.ids import without_secret
 from vmpool.text import check_name, printable, size
 
 
@@ -71,11 +72,13 @@ class Log(enum.Enum):
 T = TypeVar("T")
 Logged = Annotated[T, Log.VALUE]
 Name = Annotated[str, AfterValidator(check_name)]
+SandboxId = Annotated[str, AfterValidator(without_secret)]
 Source = Annotated[bytes, _bytes_up_to(limits.MAX_CODE_BYTES)]
 Input = Annotated[bytes, _bytes_up_to(limits.MAX_STDIN_BYTES, allow_nul=True)]
 GuestPath = Annotated[bytes, _bytes_up_to(limits.MAX_PATH_BYTES)]
 Env = Annotated[dict[str, str], Field(max_length=MAX_ITEMS), AfterValidator(_check_env)]
 Word = Annotated[str, Field(min_length=1, max_length=128)]
+ShortId = Annotated[Word, AfterValidator(without_secret)]
 Labels = Annotated[dict[Word, Annotated[str, Field(max_length=1024)]], Field(max_length=limits.MAX_LABELS)]
 Seconds = Annotated[float, Field(gt=0, le=1e9)]
 Timeout = Annotated[float, Field(ge=0, le=1e9)]
@@ -117,7 +120,7 @@ class Create(Restoring):
     allow: Logged[RuleList | None] = None
     deny: Logged[RuleList | None] = None
     tied: bool = False
-    """Ends the sandbox with the caller's connection, and not for being idle."""
+    """Ends the sandbox with the caller's connection, and not for being idle. It serves a single run."""
     term_s: Logged[Timeout | None] = None
     key: Logged[bool] = False
     min_vcpus: Count = 0
@@ -144,7 +147,7 @@ class Filter(Request):
 class Quarantine(Filter):
     """Names the sandboxes to quarantine, or selects them."""
 
-    sandboxes: Logged[list[Word] | None] = None
+    sandboxes: Logged[list[ShortId] | None] = None
     reason: Logged[Annotated[str, Field(min_length=1, max_length=500)]] = "an operator asked for it"
 
 
@@ -158,7 +161,7 @@ class Baseline(Request):
 class Grant(Request):
     """Says what a new token may do."""
 
-    sandbox: Logged[Word | None] = None
+    sandbox: Logged[ShortId | None] = None
     labels: Logged[Labels | None] = None
     pools: Logged[Annotated[list[Name], Field(min_length=1, max_length=1000)] | None] = None
     ttl_s: Logged[Seconds | None] = None
@@ -183,7 +186,7 @@ class OnToken(Request):
 class Stop(Request):
     """Asks the daemon to end."""
 
-    pause: Logged[bool] = False
+    pause: Logged[bool] = True
 
 
 class Drain(Request):
@@ -196,7 +199,15 @@ class Drain(Request):
 class OnSandbox(Request):
     """Names a sandbox."""
 
-    sandbox: Logged[str]
+    sandbox: Logged[SandboxId]
+
+
+class Kill(OnSandbox):
+    """Asks that a sandbox end. A caller that did not pick it by hand spares those that must be kept."""
+
+    spare_paused: Logged[bool] = False
+    """One that a user paused, and has made no call on since."""
+    spare_evidence: Logged[bool] = False
 
 
 class Extend(OnSandbox):
@@ -242,8 +253,11 @@ class Named(Request):
 
 
 class SetNetwork(OnSandbox):
-    """Gives a sandbox new rules."""
+    """Gives a sandbox new rules. A list that is not given is kept."""
 
+    reset: Logged[bool] = False
+    """Makes a list that is not given the pool's, and from an admin lifts a cut."""
+    keep_cut: bool = False
     allow: Logged[RuleList | None] = None
     deny: Logged[RuleList | None] = None
 
@@ -265,7 +279,7 @@ class Collecting(Request):
 class Run(Collecting):
     """Holds what cells and commands share."""
 
-    sandbox: Logged[str | None] = None
+    sandbox: Logged[SandboxId | None] = None
     """None stands for a fresh sandbox of `pool`, used once."""
     pool: Logged[str | None] = None
     allow: Logged[RuleList | None] = None

@@ -122,6 +122,10 @@ class Runtime(Protocol):
         """Estimates from above what `save` would take now. Blocks."""
 
     @staticmethod
+    def disk_in_memory(machine: Machine) -> int:
+        """Returns the bytes that a machine has written to a disk which is in the host's memory. Blocks."""
+
+    @staticmethod
     async def resume(machine: Machine, spec: MachineSpec) -> None:
         """Lets a machine run again, wherever a save stopped, even one that an earlier daemon began."""
 

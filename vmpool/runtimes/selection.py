@@ -1,5 +1,6 @@
 """Chooses a pool's runtime, and says why."""
 
+import os
 import platform
 from contextlib import suppress
 from dataclasses import dataclass
@@ -17,6 +18,7 @@ from vmpool.runtimes.interface import Runtime
 from vmpool.text import printable
 
 RUNTIMES: dict[str, type[Runtime]] = {"firecracker": Firecracker, "gvisor": Gvisor}
+_WORKED = "firecracker-works"
 
 
 @dataclass(frozen=True)
@@ -40,7 +42,24 @@ class Choice:
                 f"{self.name} is version {runtime.version}, below {self.name}.min_version ({minimum}). "
                 "Upgrade it, or lower that key."
             )
+        check_is_patched(config, runtime)
         return runtime
+
+
+def must_be_patched(config: Config) -> bool:
+    """Tells whether this daemon serves other people, and its operator has accepted no known holes."""
+    serves_others = os.environ.get("VMPOOL_DEPLOYMENT") or config.server.listens_beyond_loopback
+    return bool(serves_others) and not config.server.accept_known_holes
+
+
+def check_is_patched(config: Config, runtime: Runtime) -> None:
+    """Raises if the runtime has known holes, and this daemon must not run on one that has."""
+    if runtime.warning and must_be_patched(config):
+        raise HostError(
+            "The service, the container image and a listener beyond loopback refuse a runtime with known "
+            f"holes. {runtime.warning} To accept it, set server.accept_known_holes = true; a first "
+            "`vmpool service install` takes --accept-known-holes."
+        )
 
 
 def runtime_named(name: str) -> type[Runtime]:
@@ -72,6 +91,18 @@ def forget_failed_boot() -> None:
     _verdict_file().unlink(missing_ok=True)
 
 
+def remember_that_it_works(runtime: str) -> None:
+    """Records that a runtime has run a guest here. Once Firecracker has, `auto` never steps down."""
+    if runtime == Firecracker.name:
+        Path(paths.state_dir(), _WORKED).touch()
+
+
+def _firecracker_has_worked() -> bool:
+    state_dir = Path(paths.state_dir())
+    snapshots = state_dir.glob(f"snapshots/{Firecracker.name}-*")
+    return (state_dir / _WORKED).exists() or any(not path.suffix for path in snapshots)
+
+
 def _failed_boot() -> str | None:
     with suppress(OSError):
         boot, _, problem = _verdict_file().read_text().partition(" ")
@@ -84,6 +115,13 @@ def choose_runtime(wanted: str) -> Choice:
     """Resolves a pool's `runtime` key. Only `auto` ever falls back."""
     if platform.system() != "Linux" or platform.machine() not in ("x86_64", "aarch64"):
         raise HostError("Sandboxes need Linux on x86_64 or aarch64. Run the daemon on such a host.")
+    if wanted == "auto" and _firecracker_has_worked():
+        if problem := Firecracker.host_problem():
+            raise HostError(
+                f"Firecracker has worked on this host, but now {problem}. Mend that, or step down with "
+                'runtime = "gvisor".'
+            )
+        return Choice(Firecracker.name, "it has worked on this host")
     if wanted == "auto":
         if problem := Firecracker.host_problem() or _failed_boot():
             return Choice(Gvisor.name, problem)

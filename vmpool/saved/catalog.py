@@ -11,7 +11,7 @@ class SnapshotCatalog:
 
     def snapshots(self) -> dict[str, Saved]:
         """Returns every snapshot by its key."""
-        return {saved.directory.name: saved for saved in self._saved if saved.manifest.name}
+        return dict(self._saved.snapshots)
 
     def find(self, key: str) -> Saved | None:
         """Returns a snapshot, whose files may be on another node."""

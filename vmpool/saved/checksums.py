@@ -1,6 +1,5 @@
 """Computes checksums of the large, mostly empty files that hold a machine's memory and disk."""
 
-import ctypes
 import errno
 import os
 from collections.abc import Iterator
@@ -8,11 +7,10 @@ from pathlib import Path
 
 import xxhash
 
+from vmpool.host.files import punch_hole
+
 _BLOCK_BYTES = 256 << 10
 _ZEROS = bytes(_BLOCK_BYTES)
-_PUNCH_HOLE = 3
-_fallocate = ctypes.CDLL(None).fallocate
-_fallocate.argtypes = (ctypes.c_int, ctypes.c_int, ctypes.c_int64, ctypes.c_int64)
 
 
 def blocks_with_data(fd: int, size: int = _BLOCK_BYTES) -> Iterator[tuple[int, bytes]]:
@@ -41,7 +39,7 @@ def checksum(path: Path, dig_holes: bool = False) -> str:
                 digest.update(offset.to_bytes(8))
                 digest.update(block)
             elif dig_holes:
-                _fallocate(file.fileno(), _PUNCH_HOLE, offset, len(block))
+                punch_hole(file.fileno(), offset, len(block))
     return digest.hexdigest()
 
 

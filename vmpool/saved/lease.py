@@ -1,8 +1,9 @@
 """Defines the lease: the stored record of a sandbox. Its fields are keys in state.db and in manifests."""
 
 import time
+from collections.abc import Collection
 from dataclasses import dataclass, field, replace
-from typing import TypedDict
+from typing import Any, TypedDict
 
 from vmpool.errors import NotAllowed, SandboxGone
 
@@ -40,8 +41,14 @@ class Lease:
     urls: dict[str, int] = field(default_factory=dict)
     """The port of each key."""
     url_address: str | None = None
-    pauses_when_idle: bool = False
+    url_holders: dict[str, Holder] = field(default_factory=dict)
+    """For each key that an end user was given, the token with which it lapses."""
     paused_s: float = 0
+    """The time since its creation that does not count towards its lifetime."""
+    named_lifetime: bool | None = None
+    """Whether its owner chose the lifetime. Version 1 did not say, and there a short one counts as chosen."""
+    paused_by_user: bool = False
+    """It holds until an explicit resume, so that a mere look at the sandbox cannot lead to its end."""
     call: str | None = None
     """The name of the call that made it, so that a repeat of that call makes no other."""
     once: bool = False
@@ -59,9 +66,16 @@ class Lease:
     keys_wake: bool = False
     """Whether a key's call or a visitor resumes it."""
     public_ports: bool = False
+    port_secret: str = ""
+    """Follows the id in the name that opens its public ports, since the id alone is in logs."""
     wants_sudo: bool = False
     alias: str | None = None
     """The name under which its pool or snapshot was asked for."""
+
+    @classmethod
+    def parse(cls, fields: dict[str, Any]) -> "Lease":
+        """Reads a lease of any version. What version 1 said of idling is now the pool's to say."""
+        return cls(**{name: value for name, value in fields.items() if name != "pauses_when_idle"})
 
     def check_not_quarantined(self) -> None:
         """Raises if the sandbox is kept as evidence."""
@@ -86,6 +100,18 @@ class Lease:
     @property
     def lifetime_s(self) -> float:
         return self.expires_at - self.created_at - self.paused_s
+
+    def without_access(self) -> "Lease":
+        """Returns a lease for a copy, which none of this sandbox's URLs and keys opens."""
+        return replace(
+            self, urls={}, url_address=None, url_holders={}, keys={}, port_secret="", paused_by_user=False
+        )
+
+    def without_urls(self, keys: Collection[str]) -> "Lease":
+        """Returns a lease in which the URLs with these keys are revoked."""
+        urls = {key: port for key, port in self.urls.items() if key not in keys}
+        holders = {key: holder for key, holder in self.url_holders.items() if key in urls}
+        return replace(self, urls=urls, url_holders=holders)
 
     def with_deadline_in(self, seconds: float) -> "Lease":
         """Returns a lease whose time-out starts now."""

@@ -13,7 +13,7 @@ from vmpool.saved.checksums import checksum_of_bytes
 from vmpool.saved.lease import Lease
 from vmpool.saved.origin import Origin
 
-VERSION = 1
+VERSION = 2
 FILE = "manifest"
 
 
@@ -34,7 +34,7 @@ class Manifest:
     def parse(cls, fields: dict[str, Any]) -> "Manifest":
         """Reads what `dataclasses.asdict` gave. An unknown field may be a limit, so it is never dropped."""
         try:
-            lease, origin = Lease(**fields["lease"]), Origin.parse(fields["origin"])
+            lease, origin = Lease.parse(fields["lease"]), Origin.parse(fields["origin"])
             return replace(cls(**fields), lease=lease, origin=origin)
         except TypeError:
             raise HostError("A saved sandbox was written by a newer vmpool. Upgrade this one.") from None
@@ -58,9 +58,14 @@ class Manifest:
             head, _, body = path.read_bytes().partition(b"\n")
         except OSError as error:
             raise Damaged(path, f"it cannot be read ({error.strerror})") from None
+        actual = checksum_of_bytes(body).encode()
         match head.split():
             case [b"vmpool-saved", version, *_] if version.isdigit() and int(version) > VERSION:
                 raise HostError(f"{path} was written by a newer vmpool. Upgrade this one.")
-            case [b"vmpool-saved", b"1", checksum] if checksum == checksum_of_bytes(body).encode():
-                return cls.parse(json.loads(body))
+            case [b"vmpool-saved", b"1" | b"2" as version, checksum] if checksum == actual:
+                manifest = cls.parse(json.loads(body))
+                if version == b"1" and not manifest.name:
+                    # That version kept every paused sandbox, and does not say who paused it.
+                    return replace(manifest, lease=replace(manifest.lease, paused_by_user=True))
+                return manifest
         raise Damaged(path, "its checksum is wrong")

@@ -100,6 +100,8 @@ class SavedStore:
         self.artifacts = ArtifactStore(state_dir)
         self.paused_bytes = Counter[str]()
         """By tenant."""
+        self.snapshots: dict[str, Saved] = {}
+        """By key. A host may have very many more paused sandboxes."""
         self.unreadable: dict[str, HostError] = {}
         self._directory = state_dir / "saved"
         self._entries: dict[str, Saved] = {}
@@ -175,13 +177,18 @@ class SavedStore:
         saved.directory = saved.directory.rename(self._directory / key)
         self._add(key, saved)
 
+    async def link_into(self, key: str, directory: Path) -> None:
+        """Makes a copy of a save in a new directory. It shares the files, since none is ever rewritten."""
+        copy = partial(shutil.copytree, self._directory / key, directory, copy_function=os.link)
+        await in_thread(partial(copy, dirs_exist_ok=True))
+
     async def rename(self, saved: Saved, name: str) -> None:
         """Gives a snapshot another name. After a crash in between, it is still whole under its old key."""
         manifest, key = dataclasses.replace(saved.manifest, name=name), saved.directory.name
         await in_thread(lambda: manifest.write(saved.directory))
         saved.manifest = manifest
         self.publish(saved, snapshot_key(manifest.lease.tenant, name))
-        del self._entries[key]
+        del self._entries[key], self.snapshots[key]
 
     async def flush(self) -> None:
         """Makes what was published safe from a power cut."""
@@ -206,6 +213,7 @@ class SavedStore:
             raise host_error(error, "remove a saved sandbox") from None
         if (saved := self._entries.pop(key, None)) and not saved.manifest.name:
             self.paused_bytes -= Counter({saved.manifest.lease.tenant: saved.manifest.stored_bytes})
+        self.snapshots.pop(key, None)
         self.unreadable.pop(key, None)
         return self._delete(path)
 
@@ -223,7 +231,9 @@ class SavedStore:
 
     def _add(self, key: str, saved: Saved) -> None:
         self._entries[key] = saved
-        if not saved.manifest.name:
+        if saved.manifest.name:
+            self.snapshots[key] = saved
+        else:
             self.paused_bytes[saved.manifest.lease.tenant] += saved.manifest.stored_bytes
 
     def _transient(self) -> Path:

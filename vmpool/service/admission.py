@@ -1,5 +1,6 @@
 """Decides whether there is room for more sandboxes: in a tenant's quota, and on the host."""
 
+import math
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -56,6 +57,8 @@ class Admission:
         self._phase = phase
         self._state_dir = state_dir
         self._queued = _NONE
+        self._disks_in_memory: dict[str, int] = {}
+        self._all_disks_in_memory_mib = 0
         self._owed: dict[str, tuple[float, Resources]] = {}
 
     @property
@@ -66,6 +69,17 @@ class Admission:
     @property
     def memory_budget_mib(self) -> int:
         return int((self.capacity.memory_mib - self.reserve_memory_mib) * self._config.now.limits.overcommit)
+
+    @property
+    def promised_mib(self) -> int:
+        """Gives the memory that sandboxes may use, with what they have written to disks in memory."""
+        return self.total.memory_mib + self._all_disks_in_memory_mib
+
+    def note_disk_in_memory(self, sandbox_id: str, mib: int) -> None:
+        """Counts what a sandbox has written to a disk that is in the host's memory."""
+        self._all_disks_in_memory_mib += mib - self._disks_in_memory.pop(sandbox_id, 0)
+        if mib:
+            self._disks_in_memory[sandbox_id] = mib
 
     def measure(self) -> HostCapacity:
         """Looks anew at how much memory and disk the host has free."""
@@ -92,9 +106,7 @@ class Admission:
         One that is `queued` for a clone has no memory or disk yet, and must pass `check_host` when it does.
         One that is `resuming` frees its save, so a full disk stops it only if it has a disk of its own there.
         """
-        if closed := self._phase.closed:
-            raise going_away(closed)
-        self._check_quota(tenant, wanted)
+        self.check_caller(tenant, wanted)
         self.check_host(tenant, wanted, on_disk=bool(wanted.disk_mib) or not resuming)
         not_yet = Resources(0, wanted.memory_mib, wanted.disk_mib) if queued else _NONE
         self.count(tenant, wanted)
@@ -107,9 +119,36 @@ class Admission:
             self._queued = self._queued.plus(not_yet, -1)
             self.count(tenant, _NONE.plus(wanted, -1))
 
-    def has_room_for(self, wanted: Resources) -> bool:
-        """Tells whether the host could take this much more, leaving quotas and fairness aside."""
-        return not self._shortage(self.total.plus(self._queued, -1).plus(wanted), wanted)
+    def shortage_for(self, wanted: Resources) -> AtCapacity | None:
+        """Says why the host cannot take this much more, if it cannot. It leaves quotas and fairness aside."""
+        return self._shortage(self.total.plus(self._queued, -1).plus(wanted), wanted)
+
+    def disk_shortfall_mib(self, wanted: Resources) -> int:
+        """Returns how much more of the disk must be free for this much more."""
+        limits = self._config.now.limits
+        promised_mib = self.total.disk_mib - self._queued.disk_mib + wanted.disk_mib
+        return (
+            math.ceil(promised_mib / limits.overcommit)
+            + limits.reserve_disk_mib
+            - self.capacity.free_disk_mib
+        )
+
+    def tenants_that_yield_to(self, tenant: str, wanted: Resources, refusal: AtCapacity) -> list[str]:
+        """Returns the tenants above an equal share, furthest first, if this one is below its own."""
+        what = "sandboxes" if refusal.reason == "host_full" else "memory_mib"
+        held = {tenant: 0} | {name: getattr(amounts, what) for name, amounts in self.by_tenant.items()}
+        share = sum(held.values()) / len(held)
+        if held[tenant] >= share:
+            return []
+        # Otherwise two tenants would take one place from each other in turn.
+        least = max(share, held[tenant] + getattr(wanted, what)) if held[tenant] else share
+        return sorted((name for name in held if held[name] > least), key=held.__getitem__, reverse=True)
+
+    def check_caller(self, tenant: str, wanted: Resources) -> None:
+        """Raises AtCapacity if no sandbox may start now, or these would pass the tenant's quota."""
+        if closed := self._phase.closed:
+            raise going_away(closed)
+        self._check_quota(tenant, wanted)
 
     def check_host(self, tenant: str, wanted: Resources, fairly: bool = True, on_disk: bool = True) -> None:
         """Raises AtCapacity unless the host has room.
@@ -155,12 +194,13 @@ class Admission:
 
     def _shortage(self, after: Resources, wanted: Resources, on_disk: bool = True) -> AtCapacity | None:
         limits, capacity = self._config.now.limits, self.capacity
+        promised_mib = after.memory_mib + self._all_disks_in_memory_mib
         spare_disk_mib = capacity.free_disk_mib - limits.reserve_disk_mib
         if after.sandboxes > limits.max_sandboxes:
             reason = "host_full"
             why = f"it has room for {limits.max_sandboxes} sandboxes (limits.max_sandboxes)"
-        elif after.memory_mib > (budget := self.memory_budget_mib):
-            promised = f"{size(after.memory_mib << 20)} of memory, and it has {size(max(0, budget) << 20)}"
+        elif promised_mib > (budget := self.memory_budget_mib):
+            promised = f"{size(promised_mib << 20)} of memory, and it has {size(max(0, budget) << 20)}"
             reason = "host_memory"
             why = f"its sandboxes would be promised {promised} for them (limits.overcommit)"
         elif wanted.memory_mib > (capacity.free_memory_mib - self.reserve_memory_mib) * limits.overcommit:

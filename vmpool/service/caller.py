@@ -1,11 +1,14 @@
 """Describes who is asking, and what they may reach."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from vmpool.errors import NotAllowed
 from vmpool.saved.lease import Lease
 from vmpool.service.store import Tombstone
+
+OAUTH_PREFIX = "oauth:"
+"""Begins a JWT's tenant. The colon keeps an issuer's names apart from those of vmpool's own tokens."""
 
 
 class LacksScope(NotAllowed):
@@ -18,7 +21,7 @@ class Caller:
 
     tenant: str
     pools: frozenset[str] | None = None
-    """None stands for every pool."""
+    """None stands for every pool, though `PoolAccess` lets no token make sandboxes in some."""
     admin: bool = False
     may_list: bool = True
     sandbox: str | None = None
@@ -33,10 +36,23 @@ class Caller:
     """What it showed. None for a user of the socket."""
     by_key: bool = False
     """Whether it came by a key of the sandbox, or as a visitor."""
+    only_open_pools: bool = False
+    """Whether a token without `pools` is too new to have kept any that must be named."""
+    has_a_scoped_token: bool = False
+    """Whether its key was given to a token for a sandbox or a label."""
+
+    @property
+    def is_end_user(self) -> bool:
+        """Tells whether its rights come from a token for one sandbox or label."""
+        return self.has_a_scoped_token if self.by_key else self.is_scoped
 
     @property
     def is_scoped(self) -> bool:
         return self.sandbox is not None or bool(self.labels)
+
+    def as_a_model(self) -> "Caller":
+        """Returns its rights for the calls that a model makes. A model is never an admin."""
+        return replace(self, admin=False) if self.admin else self
 
     def may_use(self, pool: str) -> bool:
         """Tells whether it may use a pool."""

@@ -62,7 +62,7 @@ def _of_host(service: Service) -> Iterator[Metric]:
     yield GaugeMetricFamily("vmpool_draining", "1 while it takes no new sandbox", is_closed)
     for name, meaning, mib in (
         ("memory_budget", "The memory that sandboxes may be promised", admission.memory_budget_mib),
-        ("memory_promised", "The memory that they are promised", admission.total.memory_mib),
+        ("memory_promised", "The memory that they are promised", admission.promised_mib),
         ("memory_free", "The host's free memory", admission.capacity.free_memory_mib),
         ("disk_free", "The state directory's free space", admission.capacity.free_disk_mib),
     ):

@@ -13,6 +13,10 @@ class DaemonPhase:
     def __init__(self) -> None:
         self.ending: asyncio.Future[str] = asyncio.get_running_loop().create_future()
         """Gives `stopping` or `restarting`, when the daemon is to end."""
+        self.discards = False
+        """Whether the stop destroys the sandboxes that run."""
+        self.starts_the_next = False
+        """Whether the restart was asked for by a caller, who expects a daemon afterwards."""
         self.is_draining = False
         self.has_detached = False
         """Whether the sandboxes have been left to the next daemon."""
@@ -27,9 +31,10 @@ class DaemonPhase:
             return "stopping"
         return "draining" if self.is_draining else None
 
-    def end(self, how: str) -> None:
+    def end(self, how: str, discards: bool = False, starts_the_next: bool = False) -> None:
         """Tells the daemon to end, by `stopping` or by `restarting`. The first call decides."""
         if not self.ending.done():
+            self.discards, self.starts_the_next = discards, starts_the_next
             self.ending.set_result(how)
 
     @contextmanager

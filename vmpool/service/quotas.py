@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from vmpool.config import LiveConfig
 from vmpool.config.access import QuotaConfig
-from vmpool.errors import AtCapacity, NotAllowed
+from vmpool.errors import AtCapacity, StorageQuotaFull
 from vmpool.service.caller import Caller
 from vmpool.text import size
 
@@ -22,6 +22,7 @@ class TenantUsage(NamedTuple):
     sandboxes: int = 0
     memory_mib: int = 0
     paused_bytes: int = 0
+    """Without those that the daemon paused, which only their own node can remove to make room."""
 
 
 class Quotas:
@@ -54,15 +55,20 @@ class Quotas:
         found = (node[tenant] for node in self.usage_by_node.values() if tenant in node)
         return TenantUsage(*map(sum, zip(*found, strict=True)))
 
-    def check_storage(self, tenant: str, stored_bytes: int, more_bytes: int) -> None:
-        """Raises if a save would take the tenant past `max_stored_mib`."""
-        stored_bytes += self.held_elsewhere(tenant).paused_bytes
-        if stored_bytes + more_bytes > (most := self.of(tenant).max_stored_mib << 20):
-            raise NotAllowed(
-                f"That would pass the quota of {size(most)} for saved sandboxes (max_stored_mib), of which "
-                f"{size(stored_bytes)} is used. Remove a snapshot or kill a paused sandbox. "
-                "This sandbox is still running."
-            )
+    def excess_bytes(self, tenant: str, stored_bytes: int) -> int:
+        """Returns by how much a tenant would pass `max_stored_mib`, with so much stored on this node."""
+        return (
+            stored_bytes + self.held_elsewhere(tenant).paused_bytes - (self.of(tenant).max_stored_mib << 20)
+        )
+
+    def storage_refusal(self, tenant: str, stored_bytes: int) -> StorageQuotaFull:
+        """Returns the error for a save that does not fit."""
+        most = size(self.of(tenant).max_stored_mib << 20)
+        used = size(stored_bytes + self.held_elsewhere(tenant).paused_bytes)
+        return StorageQuotaFull(
+            f"That would pass the quota of {most} for saved sandboxes (max_stored_mib), of which {used} is "
+            "used. Remove a snapshot or kill a paused sandbox. This sandbox is still running."
+        )
 
 
 class RateLimiter:

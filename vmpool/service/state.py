@@ -10,6 +10,7 @@ from vmpool.saved.store import SavedStore
 from vmpool.service.admission import Admission
 from vmpool.service.auth.authenticator import Authenticator
 from vmpool.service.auth.keys import SandboxKeys
+from vmpool.service.auth.pool_access import PoolAccess
 from vmpool.service.auth.tokens import Tokens
 from vmpool.service.phase import DaemonPhase
 from vmpool.service.quotas import Quotas, RateLimiter
@@ -34,5 +35,6 @@ class LocalState:
         self.rates = RateLimiter(self.quotas)
         self.sandboxes = SandboxTable(store, self.saved)
         self.tokens = Tokens(store)
+        self.pool_access = PoolAccess(self.config, store)
         self.keys = SandboxKeys(self.tokens, self.sandboxes)
         self.auth = Authenticator(self.config, self.tokens, self.keys, self.audit)

@@ -15,6 +15,8 @@ from vmpool.saved.lease import Holder, Lease
 from vmpool.text import printable
 
 _KEPT_TOMBSTONES = 10_000
+_KEPT_EVICTIONS = 100_000
+"""They are kept apart, since their owners may come back much later."""
 
 # Entry n takes the schema from version n to n + 1. Released entries never change.
 _MIGRATIONS = [
@@ -57,6 +59,14 @@ _MIGRATIONS = [
         "CREATE TABLE node (tag TEXT NOT NULL)",
         "INSERT INTO node VALUES (lower(hex(randomblob(4))))",
         "CREATE TABLE members (tag TEXT PRIMARY KEY, report TEXT NOT NULL)",
+    ],
+    [
+        "ALTER TABLE tokens ADD COLUMN only_open_pools INTEGER",
+        # The pools that earlier tokens reach. The next daemon puts its own in place of the NULL.
+        "CREATE TABLE pools_of_old_tokens (pool TEXT)",
+        "INSERT INTO pools_of_old_tokens SELECT NULL FROM tokens WHERE pools IS NULL LIMIT 1",
+        "ALTER TABLE ends ADD COLUMN evicted INTEGER NOT NULL DEFAULT 0",
+        "CREATE INDEX by_kind ON ends (evicted, number)",
     ],
 ]
 
@@ -128,11 +138,12 @@ class Store:
 
     def leases(self) -> list[Lease]:
         """Returns every stored lease."""
-        return [Lease(**json.loads(text)) for (text,) in self.execute("SELECT lease FROM leases")]
+        return [Lease.parse(json.loads(text)) for (text,) in self.execute("SELECT lease FROM leases")]
 
     def save_tombstone(self, tombstone: Tombstone) -> None:
         """Stores why a sandbox ended."""
-        self.execute("REPLACE INTO ends VALUES (NULL, ?, ?)", tombstone.id, json.dumps(vars(tombstone)))
+        row = (tombstone.id, json.dumps(vars(tombstone)), tombstone.reason == "storage")
+        self.execute("REPLACE INTO ends VALUES (NULL, ?, ?, ?)", *row)
 
     def find_tombstone(self, sandbox_id: str) -> Tombstone | None:
         """Returns why a sandbox ended, if that is still known."""
@@ -141,7 +152,9 @@ class Store:
 
     def drop_old_tombstones(self) -> None:
         """Forgets all but the latest tombstones."""
-        self.execute("DELETE FROM ends WHERE number <= (SELECT max(number) FROM ends) - ?", _KEPT_TOMBSTONES)
+        newest_to_go = "SELECT number FROM ends WHERE evicted = ?1 ORDER BY number DESC LIMIT 1 OFFSET ?2"
+        for evicted, kept in ((False, _KEPT_TOMBSTONES), (True, _KEPT_EVICTIONS)):
+            self.execute(f"DELETE FROM ends WHERE evicted = ?1 AND number <= ({newest_to_go})", evicted, kept)
 
     def _migrate(self) -> None:
         with self._db:

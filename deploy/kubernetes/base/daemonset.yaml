@@ -48,7 +48,7 @@ spec:
             preStop:
               exec:
                 # The wait lets the Service forget this pod.
-                command: [sh, -c, "sleep 5; vmpool drain --timeout 240 || vmpool stop --pause"]
+                command: [sh, -c, "sleep 5; vmpool drain --timeout 240 || vmpool stop"]
           securityContext:
             runAsUser: 0
             readOnlyRootFilesystem: true

@@ -12,6 +12,7 @@ import pytest
 from tests.support.cluster import create_on, nats_error, states
 from tests.support.daemon import wait_until
 from tests.support.guest import running, value_of
+from tests.support.saved import furnish, has_its_state
 from vmpool import HostError, NotAllowed, SandboxGone
 from vmpool.deadlines import SCALE
 
@@ -213,3 +214,19 @@ def test_a_node_with_another_secret_or_a_copied_state_is_refused(make_cluster, t
         shutil.copy(file, copy.home)
     assert "The node a at 127.0.0.1" in copy.cli("serve").stderr
     assert states(a) == {"a": "serving"}
+
+
+def test_work_outlasts_idling_and_its_nodes_stop_through_another_node(make_cluster):
+    cluster = make_cluster()
+    a, b = (cluster.add(name).start() for name in "ab")
+    cluster.wait_until_whole()
+    token = a.token()
+    with b.remote(token) as client:
+        box = client.get(create_on(a, token, idle_timeout_s=3 * SCALE))
+        furnish(box)
+        wait_until(lambda: client.get(box.id).paused)
+        assert has_its_state(box)
+        a.stop(pause=True)
+        a.start()
+        cluster.wait_until_whole()
+        assert has_its_state(box)

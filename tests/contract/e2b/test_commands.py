@@ -132,3 +132,11 @@ def test_git_works(box):
     box.git.add("repository")
     box.git.commit("repository", "First", author_name="Test", author_email="test@example.com")
     assert box.git.status("repository").is_clean
+
+
+def test_a_command_that_succeeds_keeps_its_notes(box):
+    done = box.commands.run("sleep 600 & echo started")
+    assert (done.stdout, done.stderr.startswith("[vmpool] What background work prints")) == (
+        "started\n",
+        True,
+    )

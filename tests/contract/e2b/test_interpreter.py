@@ -189,3 +189,10 @@ def test_charts_carry_their_data(notebook):
         assert rows(boxes) == ("box_and_whisker", [("a", 1, 2, 3, 4, 4, [100])])
     both = chart_of("f, (a, b) = plt.subplots(2); f.suptitle('Two'); a.plot([1]); b.imshow([[1]])")
     assert (both.title, [part.type.value for part in both.elements]) == ("Two", ["line", "unknown"])
+
+
+@pytest.mark.slow
+def test_a_table_whose_data_is_too_large_is_shown_and_says_so(notebook):
+    done = notebook.run_code("import pandas; pandas.DataFrame({'n': range(300_000)})")
+    assert (done.results[0].data, "299999" in done.results[0].text) == (None, True)
+    assert "shown without its data" in "".join(done.logs.stderr)

@@ -92,7 +92,20 @@ def test_a_private_port_needs_the_traffic_token_which_runs_no_code(interpreters,
         answer = http.post(
             "/execute", json={"code": "6 * 7"}, headers={"X-Access-Token": notebook._envd_access_token}
         )
-        assert json.loads(answer.text.splitlines()[1])["text"] == "42"
+        assert [
+            line["text"] for line in map(json.loads, answer.iter_lines()) if line["type"] == "result"
+        ] == ["42"]
+
+
+def test_the_id_that_is_logged_opens_no_port(notebook, daemon, client):
+    logged = client.get(serving(notebook).sandbox_id).id
+    for name, status in ((notebook.sandbox_id, 201), (logged, 502), (logged + "0" * 20, 502)):
+        with http_to(daemon, Host=f"8000-{name}.localhost") as http:
+            assert http.get("/").status_code == status
+    notebook.kill()
+    wait_until(lambda: daemon.audit("end", sandbox=logged))
+    exported = daemon.log() + "".join(file.read_text() for file in daemon.home.glob("audit/*.jsonl"))
+    assert (logged in exported, notebook.sandbox_id in exported) == (True, False)
 
 
 def test_a_visit_resumes_only_a_sandbox_that_asked_for_it(interpreters, daemon):
@@ -114,6 +127,8 @@ def test_quarantine_turns_visitors_out_and_other_sandboxes_never_let_them_in(not
         assert http.get("/").status_code == 403
         client.get(notebook.sandbox_id).resume()
         wait_until(lambda: http.get("/").status_code == 403 and notebook.is_running())
+        (evidence,) = client.list_snapshots()
+        client.remove_snapshot(f"{evidence.tenant}/{evidence.name}")
     with client.create() as native, http_to(daemon, Host=f"8000-{native.id}.localhost") as http:
         native.run_code(SERVER)
         assert "There is no sandbox" in http.get("/").text

@@ -15,6 +15,7 @@ from e2b import (
 )
 
 from tests.support.daemon import wait_until
+from vmpool.ids import without_secret
 
 pytestmark = pytest.mark.slow
 
@@ -44,7 +45,8 @@ def test_a_sandbox_is_created_described_connected_to_and_killed(sandboxes, daemo
     for call in (box.get_info, box.connect, box.pause, box.get_metrics, lambda: box.set_timeout(5)):
         with pytest.raises(SandboxNotFoundException):
             call()
-    (started,) = wait_until(lambda: daemon.audit("call", sandbox=box.sandbox_id, method="process.start"))
+    logged = without_secret(box.sandbox_id)
+    (started,) = wait_until(lambda: daemon.audit("call", sandbox=logged, method="process.start"))
     assert (started["front"], started["tenant"], started["token"][:6]) == ("e2b", "e2b", "token-")
 
 
@@ -56,8 +58,8 @@ def test_the_time_out_moves_either_way_and_connecting_only_lengthens_it(box):
     assert 100 < seconds_left(box) <= 200
     box.connect(timeout=3000)
     assert 2900 < seconds_left(box) <= 3000
-    with pytest.raises(SandboxException, match=r"limits\.max_lifetime_s"):
-        box.set_timeout(86_401)
+    box.set_timeout(86_400)
+    assert 86_000 < seconds_left(box) < 86_400
     box.set_timeout(0)
     wait_until(lambda: not box.is_running())
 

@@ -42,7 +42,7 @@ def online(runtime, lasting_world, tmp_path_factory, daemon):
     pools = {name: {**pool, "min_ready": 0, "max_ready": 0} for name, pool in POOLS.items()}
     sections = {
         "hosts": HOSTS,
-        "server": {"listen": "0.0.0.0:7420", "behind_proxy": True},
+        "server": {"listen": "0.0.0.0:7420", "behind_proxy": True, "accept_known_holes": True},
         **lasting_world.settings(),
     }
     home = tmp_path_factory.mktemp("online")

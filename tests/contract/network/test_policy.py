@@ -102,7 +102,7 @@ def test_a_tighter_policy_cuts_open_connections_and_spares_the_rest(box):
     cell = box.run_code("cut.sendall(b'more'); cut.recv(9)")
     assert (cell.error.name, cell.denied) == ("ConnectionResetError", ["a.wild.test"])
     assert value_of(box, "kept.sendall(b'more'); kept.recv(9)") == "b'more'"
-    box.set_network()
+    box.set_network(reset=True)
     assert (
         value_of(box, "last = greeted('a.wild.test'); last.shutdown(1); last.makefile().read()") == "'bye\\n'"
     )

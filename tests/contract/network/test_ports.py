@@ -98,6 +98,16 @@ def test_a_url_leads_to_a_server_on_the_guests_loopback_until_it_is_revoked(onli
         box.url(8000)
 
 
+def test_an_end_users_url_lapses_with_their_token(online, client, box):
+    owners, token = serve(box), client.create_token(sandbox=box.id)
+    with online.client(token) as end_user:
+        theirs = end_user.get(box.id).url(8000)
+    assert get(online, theirs).status == 200
+    client.revoke_token(token)
+    wait_until(lambda: get(online, theirs).status == 404)
+    assert get(online, owners).status == 200
+
+
 def test_a_visitor_who_leaves_frees_the_guests_connection(online, box):
     with get(online, f"{serve(box)}/stream") as stream:
         assert stream.readline() == b"first\n"
@@ -153,13 +163,15 @@ def test_vite_serves_its_page_and_its_websocket(online, client):
             assert json.loads(updates.recv(60 * SCALE))["type"] == "full-reload"
 
 
-def test_traffic_to_a_url_keeps_a_sandbox_from_expiring(online, client):
+def test_traffic_to_a_url_keeps_a_sandbox_from_being_idle_and_resumes_one_that_was(online, client):
     with client.create("closed", idle_timeout_s=3 * SCALE) as box:
         url = serve(box)
         for _ in range(10):
             time.sleep(0.5 * SCALE)
             assert get(online, url).status == 200
-        wait_until(lambda: not client.list())
+            assert not client.get(box.id).paused
+        wait_until(lambda: client.get(box.id).paused)
+        assert get(online, url).status == 200
 
 
 async def test_the_command_line_and_the_tool_give_the_same_url(online, box):

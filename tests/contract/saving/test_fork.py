@@ -68,9 +68,11 @@ kept += 1
 
 
 @pytest.mark.slow
-def test_global_generators_diverge_unless_the_user_seeded_them(box):
-    value_of(box, "import random, ssl, numpy; own = random.Random(); random.random()")
+def test_generators_diverge_unless_the_user_seeded_them(box):
+    value_of(box, "import random, ssl, numpy; own = random.Random(); rng = numpy.random.default_rng()")
     value_of(box, "import random, numpy; random.seed(1); numpy.random.seed(1)", context="seeded")
+    value_of(box, "own = random.Random(1); rng = numpy.random.default_rng(1)", context="seeded")
+    value_of(box, "var crypto = require('crypto'); crypto.randomUUID(); crypto.randomInt(9)", "javascript")
     value_of(box, "Math.random()", "javascript")
     waiting = "import os, random, time\nwhile not os.path.exists('go'): time.sleep(0.02)\nrandom.random()"
     value_of(box, "import random", context="busy")
@@ -81,16 +83,23 @@ def test_global_generators_diverge_unless_the_user_seeded_them(box):
     def kinds(code, language="python", **options):
         return len({value_of(member, code, language, **options) for member in family})
 
-    for draw in ("random.random()", "numpy.random.rand()"):
+    for draw in ("random.random()", "numpy.random.rand()", "own.random()", "rng.random()"):
         assert (kinds(draw), kinds(draw, context="seeded")) == (4, 1)
-    assert (kinds("ssl.RAND_bytes(8)"), kinds("Math.random()", "javascript"), kinds("own.random()")) == (
-        4,
-        4,
-        1,
-    )
+    assert kinds("ssl.RAND_bytes(8)") == 4
+    for draw in ("Math.random()", "crypto.randomBytes(8)", "crypto.randomUUID()", "crypto.randomInt(1e12)"):
+        assert kinds(draw, "javascript") == 4, draw
     for member in family:
         member.write_file("go", "")
     assert len({member.jobs()[0].wait().value for member in family} - {None}) == 4
+
+
+def test_a_fork_names_the_other_processes_that_it_copied(box):
+    value_of(box, "1")
+    assert box.fork()[0].run_code("1").notes == []
+    furnish(box)
+    (child,) = box.fork()
+    assert "these processes were copied with it: sleep." in child.run_code("1").notes[0]
+    assert child.run_code("1").notes == box.run_code("1").notes == []
 
 
 async def test_the_async_client_forks_pauses_and_saves(daemon):
@@ -157,7 +166,8 @@ async def test_a_model_and_a_shell_user_can_fork_their_own_sandboxes_alone(daemo
         box = client.create()
         furnish(box)
         async with over_http(daemon, token) as mcp:
-            (lines,) = await ask(mcp, "fork_sandbox", sandbox_id=box.id, count=2)
+            lines, note = await ask(mcp, "fork_sandbox", sandbox_id=box.id, count=2)
+        assert "copied with it: sleep" in note
         ids = [*lines.replace("sandbox_id=", "").split(), *daemon.cli("fork", box.id).stdout.split()]
         assert [has_its_state(client.get(child)) for child in ids] == [True] * 3
         box._transport = stranger._transport

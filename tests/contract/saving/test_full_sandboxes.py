@@ -12,11 +12,13 @@ from tests.support.guest import output_of, running, value_of
 from vmpool.config.writing import as_toml
 from vmpool.deadlines import SCALE
 from vmpool.host import cgroups
+from vmpool.images import kernel
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(600 * SCALE)]
 
 LAZY = {"min_ready": 0, "max_ready": 0}
 DEFAULT_SIZE = {"default": {"memory_mib": 512, "disk_mib": 1024, "max_processes": 256, **LAZY}}
+KERNEL_FILE = kernel.guest_kernel(docker=False).path / kernel.KERNEL
 PATIENT = {"timeout_s": 300 * SCALE}
 
 FILL = """
@@ -65,7 +67,9 @@ def test_850_mb_of_files_and_a_300_mb_variable_come_back_from_a_pause_a_snapshot
 
 def test_full_saves_that_the_last_release_made_come_back(make_daemon, runtime):
     # That release cannot start a sandbox on a current runsc, so this is the one that its saves have.
-    daemon = make_daemon(DEFAULT_SIZE, gvisor={"binary": str(debian_runsc())})
+    # And it would look for a guest kernel from its own recipe.
+    programs = {"gvisor": {"binary": str(debian_runsc())}, "firecracker": {"kernel": str(KERNEL_FILE)}}
+    daemon = make_daemon(DEFAULT_SIZE, **programs)
     daemon.program = [sys.executable, release.__file__, RELEASE.require()]
     with daemon.start().client() as client:
         box = client.create()

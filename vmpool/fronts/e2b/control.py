@@ -7,6 +7,7 @@ from contextlib import suppress
 from typing import Any
 from urllib.parse import parse_qsl, unquote
 
+from vmpool import ids
 from vmpool.agent.call_id import CallId
 from vmpool.errors import BadRequest, NotFound, SandboxGone
 from vmpool.fronts.e2b import egress, shapes, views
@@ -96,7 +97,7 @@ async def list_sandboxes(exchange: Exchange, query: shapes.SandboxQuery) -> Answ
     found = [
         shown
         for shown in await exchange.call("list", {"labels": labels})
-        if ("paused" if shown["paused"] else "running") in query.state
+        if views.state_of(shown) in query.state
         and _plain_name(query.template or "") in ("", shown["alias"] or shown["pool"])
         and shown["created_at"] >= after
     ]
@@ -167,7 +168,9 @@ async def fork(exchange: Exchange, wanted: shapes.NewForks, sandbox: str) -> Ans
 async def set_network(exchange: Exchange, wanted: shapes.NetworkChange, sandbox: str) -> Answer:
     """Replaces a sandbox's network rules, and ends the connections that they no longer allow."""
     rules = egress.rules(wanted, wanted.allow_internet_access)
-    return 204, await exchange.call("network.set", {"sandbox": sandbox, **rules})
+    return 204, await exchange.call(
+        "network.set", {"sandbox": sandbox, "reset": True, "keep_cut": True, **rules}
+    )
 
 
 async def samples(exchange: Exchange, period: shapes.Period, sandbox: str) -> Answer:
@@ -200,7 +203,7 @@ async def list_snapshots(exchange: Exchange, query: shapes.SnapshotQuery) -> Ans
     found = [
         shown
         for shown in await exchange.call("snapshot.list", {})
-        if query.sandboxID in (None, shown["sandbox_id"])
+        if ids.without_secret(query.sandboxID or "") in ("", shown["sandbox_id"])
         and _plain_name(query.name or "") in ("", shown["name"], _snapshot_id(exchange, shown))
     ]
     page = _page(exchange, query, found, lambda shown: _snapshot_id(exchange, shown), newest_first=True)

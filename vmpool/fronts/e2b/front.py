@@ -14,6 +14,7 @@ from vmpool.fronts.e2b import connect, failures, filesystem, interpreter, ports,
 from vmpool.fronts.e2b.addresses import INTERPRETER_PORT, Address, address_of
 from vmpool.fronts.e2b.exchange import ClientLeft, Exchange
 from vmpool.fronts.e2b.failures import Failure
+from vmpool.fronts.e2b.views import state_of
 from vmpool.fronts.gate import HostCheck, Refusal
 from vmpool.service.api.dispatch import Api
 from vmpool.service.auth import tokens
@@ -108,7 +109,7 @@ class E2bFront:
         if not await self._authenticate(exchange, address.sandbox, credential):
             raise no_such_sandbox(address.sandbox)
         if exchange.path == "/health":
-            if (await exchange.call_inside("get", {}))["paused"]:
+            if state_of(await exchange.call_inside("get", {})) == "paused":
                 raise is_paused(address.sandbox)
             if is_interpreter:
                 await exchange.reply(200, "OK")

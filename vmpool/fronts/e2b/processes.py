@@ -134,7 +134,14 @@ async def _follow(exchange: Exchange, method: str, parameters: dict[str, Any]) -
         done = await exchange.call_inside(method, parameters, emit=emit)
     if done["timed_out"] or done["running"]:
         raise Failure(504, " ".join(done["notes"]) or "The stream lasted as long as a sandbox may.")
+    if done["notes"] and done["exit_code"] == 0:
+        # The SDKs show the `error` only of a command that failed.
+        await send({"data": {"pty" if has_terminal else "stderr": _as_stderr(done["notes"])}})
     await send({"end": _end(done)})
+
+
+def _as_stderr(notes: list[str]) -> str:
+    return base64.b64encode("".join(f"[vmpool] {note}\n" for note in notes).encode()).decode()
 
 
 def _end(done: dict[str, Any]) -> dict[str, Any]:

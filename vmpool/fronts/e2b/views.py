@@ -1,7 +1,7 @@
 """Turns the service's descriptions into E2B's shapes."""
 
 from datetime import UTC, datetime
-from typing import Any
+from typing import Any, Literal
 
 from vmpool.fronts.e2b import egress, shapes
 from vmpool.fronts.e2b.addresses import domain_of
@@ -19,10 +19,15 @@ def moment(seconds: float) -> str:
     return when.isoformat(timespec="microseconds").replace("+00:00", "Z")
 
 
+def state_of(shown: shapes.Shown) -> Literal["paused", "running"]:
+    """Returns a sandbox's state. One that the daemon paused within its time-out resumes at any call."""
+    return "paused" if shown["paused"] and not shown.get("looks_running") else "running"
+
+
 def _identity(service: Service, shown: shapes.Shown) -> shapes.Identity:
     template = shown["alias"] or shown["pool"]
     return {
-        "sandboxID": shown["id"],
+        "sandboxID": shown["id"] + shown.get("port_secret", ""),
         "templateID": template,
         "alias": template,
         "clientID": "vmpool",
@@ -39,11 +44,12 @@ def sandbox(service: Service, shown: shapes.Shown) -> shapes.Sandbox:
 
 def info(service: Service, shown: shapes.Shown) -> shapes.SandboxInfo:
     """Returns a sandbox's description, without its tokens."""
-    kept_s, saved_at = service.config.now.limits.max_paused_s, shown["saved_at"]
+    kept_s = service.config.now.limits.max_paused_s
+    saved_at = shown["saved_at"] if state_of(shown) == "paused" else None
     is_public = shown["public_ports"] and service.config.now.e2b.public_ports
     return {
         **_identity(service, shown),
-        "state": "paused" if shown["paused"] else "running",
+        "state": state_of(shown),
         "startedAt": moment(shown["created_at"]),
         "endAt": moment(saved_at or shown["expires_at"]),
         "cpuCount": shown["vcpus"],

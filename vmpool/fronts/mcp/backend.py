@@ -1,7 +1,7 @@
 """Defines what the tools need from the transport that they are served on."""
 
 from contextlib import AbstractAsyncContextManager
-from typing import Protocol, TypeVar
+from typing import Any, Protocol, TypeVar
 
 from vmpool.client.call import Call
 
@@ -16,6 +16,9 @@ class Backend(Protocol):
 
     @property
     def may_list(self) -> bool: ...
+
+    async def list_sandboxes(self) -> list[dict[str, Any]]:
+        """Describes the sandboxes that the model may be shown."""
 
     async def send(self, call: Call[T]) -> T: ...
 

@@ -53,17 +53,20 @@ class FileTools:
             return render.text_result(f"[Nothing at offset {offset}: the file has {file['size']} bytes.]")
         more = len(page) > _PAGE_BYTES
         end = whole_characters(page[:_PAGE_BYTES]) if more else len(page)
-        text = decoded(page[continuation_bytes(page) if offset else 0 : end])
+        shown = page[continuation_bytes(page) if offset else 0 : end]
+        text = decoded(shown)
         if "\0" in text or text.count("\ufffd") > 0.3 * len(text):
             return render.text_result(
                 f"[This is a binary file of {size(file['size'])}. Inspect it with run_code.]"
             )
+        notes = []
+        if text.encode() != shown:
+            notes.append("[Bytes that are not UTF-8 show as \ufffd. Writing this text back would lose them.]")
         if more:
-            note = (
+            notes.append(
                 f"[Bytes {offset} to {offset + end} of {file['size']}. Read on with offset={offset + end}.]"
             )
-            return render.text_result(text, note)
-        return render.text_result(text)
+        return render.text_result(text, *notes)
 
     async def _read_image(self, box: calls.SandboxAddress, file: dict[str, Any]) -> CallToolResult:
         scale = raw(

@@ -6,7 +6,7 @@ from collections import deque
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 from contextvars import ContextVar
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from mcp.server.auth.middleware.auth_context import get_access_token
 from mcp.server.auth.provider import AccessToken
@@ -18,17 +18,16 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from vmpool import limits
 from vmpool.agent.call_id import CallId
 from vmpool.client.awaitable import deliver
-from vmpool.client.call import Call
-from vmpool.fronts.gate import caller_of
+from vmpool.client.call import Call, raw
+from vmpool.fronts.gate import caller_of, is_local
 from vmpool.fronts.mcp.server import ToolServer
 from vmpool.service.api.context import Context
 from vmpool.service.api.dispatch import Api
-from vmpool.service.caller import Caller
 
 T = TypeVar("T")
 
 _NO_REPLY_S = 0.01
-_authenticated = ContextVar[Caller]("caller")
+_request = ContextVar[HTTPConnection]("request")
 
 
 class _AfterReply:
@@ -59,26 +58,34 @@ class _HttpBackend:
         self.after_reply = _AfterReply()
 
     async def verify_token(self, token: str) -> AccessToken | None:
-        caller = _authenticated.get()
+        caller = caller_of(_request.get()).as_a_model()
         # A session belongs to this name. A JWT is renewed while its session lasts.
         owner = caller.tenant if "." in token else hashlib.sha256(token.encode()).hexdigest()
-        return AccessToken(token=token, client_id=owner, scopes=[], claims={"caller": caller})
+        claims = {"caller": caller, "is_local": is_local(_request.get())}
+        return AccessToken(token=token, client_id=owner, scopes=[], claims=claims)
 
     @property
     def may_list(self) -> bool:
-        return _caller().may_list
+        return bool(_claims()["caller"].may_list)
+
+    async def list_sandboxes(self) -> list[dict[str, Any]]:
+        # A request here need belong to no session, so it is the token that has been given this right.
+        found: list[dict[str, Any]] = await self.send(raw("list"))
+        return found
 
     async def send(self, call: Call[T]) -> T:
         async def upload() -> AsyncIterator[bytes]:
             for block in call.upload or ():
                 yield block
 
+        claims = _claims()
         context = Context(
-            _caller(),
+            claims["caller"],
             lambda stream, data: deliver(call, stream, data),
             CallId.new(),
             "mcp-http",
             upload(),
+            is_local=claims["is_local"],
             after_reply=self.after_reply.add,
         )
         return call.parse(await self._api.call(context, call.method, call.parameters))
@@ -89,11 +96,10 @@ class _HttpBackend:
         yield sandbox_id
 
 
-def _caller() -> Caller:
+def _claims() -> dict[str, Any]:
     token = get_access_token()
     assert token and token.claims
-    caller: Caller = token.claims["caller"]
-    return caller
+    return token.claims
 
 
 @asynccontextmanager
@@ -116,7 +122,7 @@ async def mcp_app(api: Api) -> AsyncIterator[ASGIApp]:
             if message["type"] == "http.response.body":
                 backend.after_reply.run()
 
-        _authenticated.set(caller_of(HTTPConnection(scope)))
+        _request.set(HTTPConnection(scope))
         await app(scope, receive, send_then_run_deferred)
 
     try:

@@ -141,7 +141,7 @@ class RunTools:
             return render.text_result(await self._backend.send(raw("url", sandbox=sandbox, port=port)))
 
     async def create_sandbox(self, pool: str | None = None) -> CallToolResult:
-        """Create a sandbox that keeps variables and files between calls, until it is killed or long unused.
+        """Create a sandbox that keeps variables and files between calls, until it is killed.
         Example: {}"""
         info = await self._backend.send(raw("create", pool=pool))
         return render.text_result(
@@ -156,12 +156,13 @@ class RunTools:
         """Copy a sandbox with its variables, files and processes, to try several things from one state.
         Example: {"sandbox_id": "<sandbox_id>"}"""
         children = await self._backend.send(raw("fork", sandbox=sandbox_id, count=count))
-        return render.text_result("\n".join(f"sandbox_id={child['id']}" for child in children))
+        listing = "\n".join(f"sandbox_id={child['id']}" for child in children)
+        return render.text_result(listing, *(f"[{note}]" for note in children[0].get("notes", ())))
 
     async def list_sandboxes(self) -> CallToolResult:
         """List your sandboxes.
         Example: {}"""
-        found = await self._backend.send(raw("list"))
+        found = await self._backend.list_sandboxes()
         lines = [f"sandbox_id={info['id']} pool={info['pool']} runtime={info['runtime']}" for info in found]
         return render.text_result("\n".join(lines) or "(none)")
 

@@ -3,10 +3,11 @@
 import asyncio
 import sys
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
+from typing import Any, TypeVar, cast
 
 from vmpool.client.awaitable import AsyncTransport
-from vmpool.client.call import raw
+from vmpool.client.call import Call, raw
 from vmpool.errors import AtCapacity, DaemonUnavailable, SandboxGone, VmpoolError
 from vmpool.fronts.mcp.server import ToolServer
 
@@ -15,7 +16,10 @@ if sys.platform == "linux":
 else:
     from asyncio import run
 
-_RETIE_S = 5
+T = TypeVar("T")
+
+_RETIE_S = 1
+_LEAVE_S = 5
 
 
 class _StdioBackend:
@@ -25,11 +29,34 @@ class _StdioBackend:
     may_list = True
 
     def __init__(self, transport: AsyncTransport, pool: str | None) -> None:
-        self.send = transport.send
+        self._transport = transport
         self._pool = pool
         self._own: str | None = None
+        self._made: list[str] = []
         self._creating = asyncio.Lock()
         self._tie: asyncio.Task[None] | None = None
+
+    async def send(self, call: Call[T]) -> T:
+        call.for_a_model = True
+        result: Any = await self._transport.send(call)
+        if call.method in ("create", "fork"):
+            self._made += [made["id"] for made in (result if call.method == "fork" else [result])]
+        return cast(T, result)
+
+    async def list_sandboxes(self) -> list[dict[str, Any]]:
+        """Describes those that this session made. The tenant's others may be another conversation's."""
+        found = []
+        for sandbox_id in list(self._made):
+            with suppress(SandboxGone):
+                found.append(await self.send(raw("get", sandbox=sandbox_id)))
+        return found
+
+    async def leave(self) -> None:
+        """Ends the default sandbox. If this process ends without a word, the daemon pauses that instead."""
+        if self._own:
+            with suppress(VmpoolError, TimeoutError):
+                async with asyncio.timeout(_LEAVE_S):
+                    await self.send(raw("kill", sandbox=self._own, spare_paused=True))
 
     @asynccontextmanager
     async def sandbox(self, sandbox_id: str | None) -> AsyncIterator[str]:
@@ -37,15 +64,16 @@ class _StdioBackend:
             yield sandbox_id
             return
         async with self._creating:
-            # Tied to a connection, so that it ends however this process does.
             if not (own := self._own):
-                own = self._own = (await self.send(raw("create", pool=self._pool, tied=True)))["id"]
+                own = self._own = (await self.send(raw("create", pool=self._pool)))["id"]
                 if self._tie:
                     self._tie.cancel()
                 self._tie = asyncio.create_task(self._stay_tied(own))
         try:
             yield own
         except SandboxGone as error:
+            if error.reason == "paused":
+                raise
             if self._own == own:
                 self._own = None
             cause = (
@@ -53,10 +81,12 @@ class _StdioBackend:
                 if error.reason == "not_found"
                 else error
             )
+            if error.reason == "node_lost":
+                cause = f"{cause} If the node comes back, reach it with sandbox_id={own}."
             raise SandboxGone(f"{cause} Your next call gets a new, empty one.", error.reason) from None
 
     async def _stay_tied(self, sandbox_id: str) -> None:
-        """Keeps the sandbox tied to this process across restarts of the daemon, which end the first tie."""
+        """Keeps the sandbox from being idle while this process lives, also after a connection has broken."""
         while True:
             try:
                 await self.send(raw("tie", sandbox=sandbox_id))
@@ -68,4 +98,10 @@ class _StdioBackend:
 
 def serve_stdio(transport: AsyncTransport, pool: str | None) -> None:
     """Serves MCP on stdin and stdout until the client leaves."""
-    run(ToolServer(_StdioBackend(transport, pool)).run_stdio_async())
+
+    async def serve() -> None:
+        backend = _StdioBackend(transport, pool)
+        await ToolServer(backend).run_stdio_async()
+        await backend.leave()
+
+    run(serve())

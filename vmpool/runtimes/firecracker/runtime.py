@@ -164,6 +164,10 @@ class Firecracker:
         return SaveCost(disk_mib=spec.memory_mib + (written_bytes >> 20))
 
     @staticmethod
+    def disk_in_memory(machine: Machine) -> int:
+        return 0
+
+    @staticmethod
     async def resume(machine: Machine, spec: MachineSpec) -> None:
         def remove_leftovers() -> None:
             for name in (calls.STATE, calls.MEMORY):

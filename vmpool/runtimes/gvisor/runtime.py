@@ -117,6 +117,17 @@ class Gvisor:
         return SaveCost(disk_mib=machine.cgroup.memory_bytes() >> 20, memory_mib=2 * heap_mib)
 
     @staticmethod
+    def disk_in_memory(machine: Machine) -> int:
+        # The overlay is one deleted file, which only the sentry's descriptors lead to.
+        try:
+            with os.scandir(f"/proc/{machine.record['pid']}/fd") as descriptors:
+                files = (fd for fd in descriptors if "runsc-filestore" in os.readlink(fd))
+                return next((512 * file.stat().st_blocks for file in files), 0)
+        except OSError:
+            # Without CAP_SYS_PTRACE, as in a pod, the disk cannot be told from the guest's memory.
+            return max(0, machine.usage()[0] - (machine.record["origin"]["sizes"]["memory_mib"] << 20))
+
+    @staticmethod
     async def resume(machine: Machine, spec: MachineSpec) -> None:
         def unfinished_saves() -> list[int]:
             return [pid for pid in machine.cgroup.members() if b"checkpoint" in process.arguments_of(pid)]

@@ -8,13 +8,14 @@ from dataclasses import dataclass
 from typing import Any
 
 from vmpool.errors import BadRequest, HostError, SandboxGone, VmpoolError, going_away
-from vmpool.host.tasks import uncancellable, until, wait_at_most
+from vmpool.host.tasks import in_thread, uncancellable, until, wait_at_most
 from vmpool.pool.manager import PoolManager
 from vmpool.rpc import requests
 from vmpool.service.api.context import Context
 from vmpool.service.api.method import Audit, Method, Route
 from vmpool.service.api.views import matching
 from vmpool.service.lifecycle.manager import SandboxManager
+from vmpool.service.lifecycle.stopping import pause_all
 from vmpool.service.reload import Reloader
 from vmpool.service.sandboxes.sandbox import Sandbox
 from vmpool.service.sidecars.baselines import Baselines
@@ -36,12 +37,26 @@ class AdminHandlers:
 
     @Method("stop", who="admin", audit=Audit.BEST_EFFORT, idempotent=False)
     async def stop(self, context: Context, request: requests.Stop) -> int:
-        """Ends the daemon, and returns its pid. If a pause that was asked for fails, the daemon goes on."""
+        """Ends the daemon, and returns its pid. If a pause fails, the daemon goes on."""
         with self.local.phase.preparing_to_stop():
             if request.pause:
-                await self._pause_all()
-            self.local.phase.end("stopping")
+                await until(lambda: not self.local.admission.arriving)
+                if problems := await pause_all(self.manager, self.local.sandboxes):
+                    raise HostError(
+                        f"The daemon was not stopped, since {len(problems)} sandboxes could not be paused. "
+                        f"Those that were resume at their next call. {problems[0]} "
+                        "`vmpool stop --kill` stops it all the same."
+                    )
+            self.local.phase.end("stopping", discards=not request.pause)
         return os.getpid()
+
+    @Method("restart", who="admin", audit=Audit.BEST_EFFORT, idempotent=False)
+    async def restart(self, context: Context, request: requests.Request) -> None:
+        """Leaves the sandboxes to a new daemon, unless that would fail on the configuration file."""
+        await in_thread(self.reloader.load)
+        if self.local.phase.ending.done():
+            raise going_away(self.local.phase.ending.result())
+        self.local.phase.end("restarting", starts_the_next=True)
 
     @Method("drain", who="admin", audit=Audit.BEST_EFFORT)
     async def drain(self, context: Context, request: requests.Drain) -> int:
@@ -98,26 +113,3 @@ class AdminHandlers:
         if request.relearn:
             self.baselines.forget(request.name)
         return self.baselines.describe(request.name)
-
-    async def _pause_all(self) -> None:
-        problems = []
-
-        async def pause(sandbox: Sandbox) -> None:
-            try:
-                if not sandbox.lease.quarantine:
-                    await self.manager.pause(sandbox, urgent=True)
-                elif problem := await self.manager.save_evidence(sandbox):
-                    problems.append(f"{sandbox.id}: {problem}")
-            except SandboxGone:
-                pass
-            except VmpoolError as error:
-                problems.append(f"{sandbox.id}: {error}")
-
-        await until(lambda: not self.local.admission.arriving)
-        resident = self.local.sandboxes.resident.values()
-        await asyncio.gather(*(pause(sandbox) for sandbox in resident if not sandbox.lease.once))
-        if problems:
-            raise HostError(
-                f"The daemon was not stopped, since {len(problems)} sandboxes could not be paused. "
-                f"Those that were resume at their next call. {problems[0]}"
-            )

@@ -70,11 +70,11 @@ class WorkHandlers(AgentHandlers):
         if context.call_id.start:
             result["truncated"] = True
             result["notes"].append("The daemon restarted, so the start of the output was only streamed.")
-        result["notes"] += dict.fromkeys(sandbox.pending_notes)
-        sandbox.pending_notes.clear()
         if denials := await self.gateway.take_denials(sandbox):
             allowed = self.gateway.policies.allowed(sandbox.lease)
             result["denied"] = list(denials)
             result["notes"].insert(0, results.denial_note(denials, allowed, sandbox.lease.cut))
         elif not sandbox.origin.capabilities.guest_address and results.found_no_route(result, message):
             result["notes"].insert(0, results.proxy_note(self.gateway.policies.allowed(sandbox.lease)))
+        result["notes"] += sandbox.pending_notes
+        sandbox.pending_notes = []

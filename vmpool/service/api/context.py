@@ -33,6 +33,8 @@ class Context:
     """Whether an earlier call for the same request has counted towards the tenant's rate."""
     via: str | None = None
     """The node that passed the call on, which watches over the caller's token and rate."""
+    is_local: bool = True
+    """Whether the caller is on this host, and so can reach its loopback."""
     trace: str | None = None
     """The caller's W3C traceparent."""
     after_reply: Callable[[Callable[[], object]], None] = field(default=_next_turn)

@@ -7,11 +7,12 @@ from functools import partial
 from types import MethodType
 from typing import Any, Protocol
 
-from vmpool import metrics, traces
+from vmpool import ids, metrics, traces
 from vmpool.errors import AtCapacity, BadRequest, HostError, NotAllowed, SandboxGone, VmpoolError, call_lost
 from vmpool.rpc import requests
 from vmpool.service.api import call_records
 from vmpool.service.api.admin import AdminHandlers
+from vmpool.service.api.backup import BackupHandlers
 from vmpool.service.api.context import Context
 from vmpool.service.api.files import FileHandlers
 from vmpool.service.api.method import METHODS, Audit, Method
@@ -46,16 +47,17 @@ class Api:
         self._router = router
         config, manager, gateway, monitor = local.config, service.manager, service.gateway, service.monitor
         pools, peers, urls = service.pools, service.peers, service.urls
-        views = Views(gateway, peers.own_name)
+        views = Views(config, gateway, peers.own_name)
         groups = (
             AdminHandlers(local, manager, pools, service.reloader, monitor.baselines),
+            BackupHandlers(local, manager),
             FileHandlers(config, manager),
             ProcessHandlers(config, manager, gateway, monitor),
             RunHandlers(config, manager, gateway, monitor, service.factory, local.burst_gate),
             SandboxHandlers(local, manager, service.factory, service.forker, gateway, urls, views),
             SnapshotHandlers(local, manager, service.saver, peers.catalog),
             StatusHandlers(local, pools, peers.catalog, gateway, monitor, urls, views, service.http_address),
-            TokenHandlers(local.tokens, local.sandboxes, peers),
+            TokenHandlers(local.tokens, local.sandboxes, local.pool_access, peers),
         )
         self._handlers = {
             name: MethodType(method.handler, group)
@@ -107,6 +109,8 @@ class Api:
                 raise call_lost("The connection broke")
             if sandbox_id:
                 traces.annotate(sandbox=sandbox_id[:64])
+            if caller.is_end_user and (user := getattr(request, "user", None)):
+                self._check_account(caller, request, user)
             if self._local.audit.enabled and method.audit is not Audit.IF_FAILED:
                 self._record_call(context, method, request)
             # A token is watched by the node that took it, and a key by the node that has its sandbox.
@@ -122,6 +126,21 @@ class Api:
             context.after_reply(lambda: record_result(call_records.of_result(result)))
         return result
 
+    def _check_account(self, caller: Caller, request: Any, user: str) -> None:
+        """Lets an end user act as another account than the template's only where they could use sudo."""
+        if request.sandbox is None:
+            name, wants_sudo = self.service.factory.pool_name(caller, request.pool), False
+            origin = self.service.pools.sources[name].restorer.origin
+        else:
+            sandbox = self._local.sandboxes.find(caller, request.sandbox)
+            name, wants_sudo, origin = sandbox.lease.pool, sandbox.lease.wants_sudo, sandbox.origin
+        pool = self._local.config.now.pools.get(name)
+        has_sudo = wants_sudo if not pool or pool.sudo is None else pool.sudo
+        if user != origin.template.user and not has_sudo:
+            raise NotAllowed(
+                "This token may not choose the user of a sandbox without sudo. Leave `user` out."
+            )
+
     def _record_call(self, context: Context, method: Method, request: requests.Request) -> None:
         audit, is_repeat = self._local.audit, context.call_id.is_repeat
         fields = call_records.of_request(request, self._local.config.now.audit.record_code)
@@ -134,7 +153,7 @@ class Api:
     def _record_result(
         self, context: Context, sandbox_id: object, began: float, outcome: dict[str, Any]
     ) -> None:
-        sandbox = sandbox_id[:64] if isinstance(sandbox_id, str) else None
+        sandbox = ids.without_secret(sandbox_id[:64]) if isinstance(sandbox_id, str) else None
         ms = round(1000 * (time.monotonic() - began), 1)
         self._local.audit.add("result", **call_records.who(context), sandbox=sandbox, **outcome, ms=ms)
 

@@ -31,7 +31,8 @@ class ProcessHandlers(WorkHandlers):
     async def read_job(self, context: Context, request: requests.ReadJob) -> dict[str, Any]:
         """Waits for a job, and returns its output from an offset on."""
         sandbox = await self.manager.use(context.caller, request.sandbox)
-        most_s = self.config.now.limits.max_timeout_s
+        # Longer than any sandbox runs at a stretch.
+        most_s = 2 * self.config.now.limits.max_lifetime_s
         wait_s = most_s if request.wait_s is None else min(request.wait_s, most_s)
         output = Collector(request, context.emit)
         arguments = {

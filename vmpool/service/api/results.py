@@ -2,6 +2,7 @@
 
 import signal
 
+from guest_agent.layout import MAX_VALUES
 from vmpool.agent.replies import Death, JobInfo, WorkReply
 from vmpool.policy.decision import Reason
 from vmpool.policy.rules import in_words
@@ -15,6 +16,10 @@ _NO_PROCESSES = ("Resource temporarily unavailable", "can't start new thread", "
 _NO_ROUTE = ("Temporary failure in name resolution", "Network is unreachable", "EAI_AGAIN", "ENETUNREACH")
 _EXIT_CODES = {"timeout": 124, "cancelled": 130}
 _DROPPED = "Some displays were dropped: a cell may show up to 512 parts and 32 MiB. Save them as files."
+_DATA_DROPPED = (
+    f"A table, a chart or a JSON value is shown without its data, which has more than {MAX_VALUES:,} values "
+    "or cannot be read. Save it as a file."
+)
 _NEVER_STARTED = "before it began: an earlier cell is still running in this context. Wait for it, or stop it."
 _LOST = "The interpreter was restarted, so its variables are lost. Files are kept."
 
@@ -46,6 +51,15 @@ def _notes(reply: WorkReply, lease: Lease, complaints: str) -> list[str]:
         notes.append(f"{part} of {stream} is in the sandbox's file {printable(path, 200)}.")
     if reply.displays_dropped:
         notes.append(_DROPPED)
+    if reply.data_dropped:
+        notes.append(_DATA_DROPPED)
+    if reply.output_cut:
+        notes.append(
+            "The interpreter died while it was printing, so up to 64 KiB of its last output is lost."
+        )
+    if reply.later_output and not lease.once:
+        path = printable(reply.later_output, 200)
+        notes.append(f"What background work prints between calls is in the sandbox's file {path}.")
     if any(sign in complaints for sign in _NO_SPACE):
         sizes = f"{lease.disk_mib} MiB, and /dev/shm {lease.memory_mib // 4} MiB"
         notes.append(f"The sandbox's disk holds {sizes}. Remove files to make room.")
@@ -84,7 +98,7 @@ def _common(reply: WorkReply, output: Collector, lease: Lease) -> WorkResult:
     return {
         "stdout": output.text("stdout"),
         "stderr": stderr,
-        "truncated": output.truncated,
+        "truncated": output.truncated or reply.output_cut,
         "denied": [],
         "notes": _notes(reply, lease, complaints),
     }

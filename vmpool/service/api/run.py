@@ -109,6 +109,8 @@ class RunHandlers(WorkHandlers):
             await self._add_notes(context, sandbox, result, reply.error.message if reply.error else "")
             if is_one_shot and request.keep_if_cut_s and result["truncated"] and sandbox.resident:
                 await self.manager.update(sandbox, partial(_made_lasting, request.keep_if_cut_s))
+                # It is kept for a while, and for good only if the caller comes back to it.
+                sandbox.was_used = False
                 sandbox.suspend_when_idle()
                 result["sandbox_id"] = sandbox.id
             return result

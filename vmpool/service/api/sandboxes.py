@@ -14,7 +14,7 @@ from vmpool.saved.store import paused_key
 from vmpool.service.api.context import Context
 from vmpool.service.api.method import Audit, Method, Route
 from vmpool.service.api.views import Views
-from vmpool.service.auth.keys import key_of
+from vmpool.service.auth.keys import as_holder, key_of
 from vmpool.service.lifecycle.create import SandboxFactory, check_timeout
 from vmpool.service.lifecycle.fork import Forker
 from vmpool.service.lifecycle.manager import SandboxManager
@@ -42,7 +42,8 @@ class SandboxHandlers:
         sandbox = await self.factory.create(context.caller, request, context.call_id)
         if request.tied:
             sandbox.hold()
-            self._end_with_the_connection(context, sandbox)
+            cause = Cause("killed", "the client that it belonged to left")
+            context.on_leaving.append(partial(self.manager.kill_soon, sandbox, cause))
         if request.key:
             # After the reply. Such a caller comes over HTTP, and takes milliseconds to make its next call.
             asyncio.get_running_loop().call_soon(sandbox.expect_a_call)
@@ -55,7 +56,9 @@ class SandboxHandlers:
             raise NotAllowed("This token reaches only one sandbox, and may not make another.")
         check_timeout(self.local.config.now.limits, request.term_s)
         children = await self.forker.fork(context.caller, request, context.call_id)
-        return [self._describe_with_key(context, child) for child in children]
+        return [
+            self._describe_with_key(context, child) | {"notes": child.pending_notes} for child in children
+        ]
 
     @Method("get", audit=Audit.IF_FAILED)
     async def get(self, context: Context, request: requests.OnSandbox) -> dict[str, Any]:
@@ -68,22 +71,30 @@ class SandboxHandlers:
 
         def change(lease: Lease) -> Lease:
             lease = replace(lease, keys=self.local.keys.add(lease.keys, caller, lease.id))
-            if lease.deadline is None or caller.is_scoped:
+            if caller.is_scoped:
+                return lease
+            lease = replace(lease, paused_by_user=False)
+            if lease.deadline is None:
                 return lease
             is_later = time.time() + request.term_s > lease.deadline
-            return lease.with_deadline_in(request.term_s) if resumed or is_later else lease
+            return lease.with_deadline_in(request.term_s) if was_paused or is_later else lease
 
         check_timeout(self.local.config.now.limits, request.term_s)
         caller, sandbox = context.caller, self._find(context, request)
+        looked_running = sandbox.looks_running and sandbox.is_paused
         async with self.manager.running(caller, sandbox, RestoreOptions(request.from_disk)) as resumed:
+            was_paused = resumed and not looked_running
             await self.manager.update_locked(sandbox, change)
-            return self._describe_with_key(context, sandbox) | {"resumed": resumed}
+            return self._describe_with_key(context, sandbox) | {"resumed": was_paused}
 
     @Method("tie", audit=Audit.IF_FAILED, endless=True)
     async def tie(self, context: Context, request: requests.OnSandbox) -> None:
-        """Ties a sandbox to the connection. It never returns, so a client picks it up after a restart."""
+        """Keeps a sandbox from being idle for as long as the connection lasts, and then lets it go.
+
+        It never returns, so a client picks it up after a restart.
+        """
         sandbox = self._find(context, request)
-        self._end_with_the_connection(context, sandbox)
+        context.on_leaving.append(lambda: self.manager.in_background(self.manager.let_go(sandbox)))
         with sandbox.held():
             await asyncio.Event().wait()
 
@@ -92,10 +103,14 @@ class SandboxHandlers:
         """Starts a running sandbox's time-out anew."""
 
         def change(lease: Lease) -> Lease:
-            if sandbox.is_paused:
+            if not sandbox.looks_running:
                 raise is_paused(sandbox.id)
-            until = self._within_lifetime(lease, request.term_s)
-            return replace(lease.with_deadline_in(request.term_s), expires_at=max(lease.expires_at, until))
+            # As on E2B, a time-out is cut short to the longest lifetime.
+            deadline = min(time.time() + request.term_s, self._latest_end(lease))
+            term_s = min(request.term_s, self.local.config.now.limits.max_lifetime_s)
+            return replace(
+                lease, deadline=deadline, term_s=term_s, expires_at=max(lease.expires_at, deadline)
+            )
 
         sandbox = self._find(context, request)
         await self.manager.update(sandbox, change)
@@ -105,7 +120,9 @@ class SandboxHandlers:
         """Makes a sandbox last at least so much longer, used or not."""
 
         def change(lease: Lease) -> Lease:
-            until = self._within_lifetime(lease, request.seconds)
+            if (until := time.time() + request.seconds) > self._latest_end(lease):
+                most_s = self.local.config.now.limits.max_lifetime_s
+                raise BadRequest(f"That would take the sandbox past {most_s:g} s (limits.max_lifetime_s).")
             lease = replace(lease, expires_at=max(lease.expires_at, until))
             if lease.deadline is None:
                 return replace(lease, idle_not_before=max(lease.idle_not_before, until))
@@ -117,31 +134,39 @@ class SandboxHandlers:
 
     @Method("network.set", who="tenant")
     async def set_network(self, context: Context, request: requests.SetNetwork) -> None:
-        """Replaces a sandbox's rules. From an admin it also undoes a cut, outside quarantine."""
+        """Replaces the lists of rules that are given. An admin's reset also lifts a cut."""
 
         def change(lease: Lease) -> Lease:
             if not context.caller.admin:
                 lease.check_not_cut()
             allow, deny = self.gateway.policies.narrow(lease.pool, request.allow, request.deny)
-            return replace(lease, allow=allow, deny=deny, cut=lease.quarantine)
+            if request.reset:
+                cut = lease.cut if request.keep_cut else lease.quarantine
+                return replace(lease, allow=allow, deny=deny, cut=cut)
+            allow = lease.allow if request.allow is None else allow
+            return replace(lease, allow=allow, deny=lease.deny if request.deny is None else deny)
 
-        await self.manager.update(self._find(context, request), change)
+        sandbox = self._find(context, request)
+        if request.allow is None and request.deny is None and not request.reset:
+            raise BadRequest("Give `allow` or `deny`, or `reset` for all that the pool allows.")
+        await self.manager.update(sandbox, change)
 
     @Method("url")
     async def url(self, context: Context, request: requests.OnPort) -> str:
         """Returns the URL of a port, which is the same until it is revoked."""
         sandbox = self._find(context, request)
-        await self.manager.update(sandbox, partial(self.urls.grant, request.port))
+        self.urls.check_reach(context.is_local)
+        holder = as_holder(context.caller) if context.caller.is_end_user else None
+        await self.manager.update(sandbox, partial(self.urls.grant, request.port, holder))
         sandbox.lease.check_not_cut()
-        return self.urls.url_of(sandbox.lease, request.port)
+        return self.urls.url_of(sandbox.lease, request.port, holder)
 
     @Method("url.revoke", audit=Audit.BEST_EFFORT)
     async def revoke_url(self, context: Context, request: requests.OnPort) -> None:
         """Ends a port's URL, and its visitors' connections."""
 
         def change(lease: Lease) -> Lease:
-            kept = {key: port for key, port in lease.urls.items() if port != request.port}
-            return replace(lease, urls=kept)
+            return lease.without_urls([key for key, port in lease.urls.items() if port == request.port])
 
         await self.manager.update(self._find(context, request), change)
 
@@ -156,16 +181,18 @@ class SandboxHandlers:
         options = RestoreOptions(request.from_disk, context.caller.consents(request.accept_old_runtime))
         sandbox = self._find(context, request)
         if sandbox.lease.quarantine:
-            await self.manager.release(sandbox, options)
-        else:
-            async with self.manager.running(context.caller, sandbox, options):
-                pass
+            await self.manager.release(sandbox, context.caller, options)
+            return
+        async with self.manager.running(context.caller, sandbox, options):
+            if sandbox.lease.paused_by_user:
+                await self.manager.update_locked(sandbox, partial(replace, paused_by_user=False))
 
     @Method("kill", audit=Audit.BEST_EFFORT)
-    async def kill(self, context: Context, request: requests.OnSandbox) -> bool:
-        """Ends a sandbox, and says whether it still existed."""
-        is_admin, key = context.caller.admin, paused_key(request.sandbox)
-        if is_admin and key in self.local.saved.unreadable:
+    async def kill(self, context: Context, request: requests.Kill) -> bool:
+        """Ends a sandbox, and says whether this call ended it."""
+        # Evidence goes only when an admin names it. What an unreadable save holds is unknown.
+        force, key = context.caller.admin and not request.spare_evidence, paused_key(request.sandbox)
+        if force and key in self.local.saved.unreadable:
             await asyncio.wait([self.local.saved.remove(key)])
             return True
         try:
@@ -174,8 +201,10 @@ class SandboxHandlers:
             if error.reason in ("not_found", "quarantined"):
                 raise
             return False
-        has_ended = await self.manager.kill(sandbox, Cause("killed", "it was killed on request"), is_admin)
-        if not (has_ended or is_admin):
+        if request.spare_paused and sandbox.lease.paused_by_user and not sandbox.was_used:
+            return False
+        has_ended = await self.manager.kill(sandbox, Cause("killed", "it was killed on request"), force)
+        if not (has_ended or force):
             sandbox.lease.check_not_quarantined()
         return has_ended
 
@@ -188,12 +217,5 @@ class SandboxHandlers:
             shown["key"] = key_of(sandbox.lease.keys, context.caller)
         return shown
 
-    def _end_with_the_connection(self, context: Context, sandbox: Sandbox) -> None:
-        cause = Cause("killed", "the client that it belonged to left")
-        context.on_leaving.append(partial(self.manager.kill_soon, sandbox, cause))
-
-    def _within_lifetime(self, lease: Lease, seconds: float) -> float:
-        most_s, until = self.local.config.now.limits.max_lifetime_s, time.time() + seconds
-        if until > lease.created_at + lease.paused_s + most_s:
-            raise BadRequest(f"That would take the sandbox past {most_s:g} s (limits.max_lifetime_s).")
-        return until
+    def _latest_end(self, lease: Lease) -> float:
+        return lease.created_at + lease.paused_s + self.local.config.now.limits.max_lifetime_s

@@ -63,7 +63,7 @@ class StatusHandlers:
             "pools": {
                 name: {**pool, "sandboxes": sum(sandbox.lease.pool == name for sandbox in running)}
                 for name, pool in self.pools.status().items()
-                if caller.may_use(name)
+                if local.pool_access.may_claim(caller, name)
             },
         }
         if not caller.is_scoped:
@@ -72,7 +72,7 @@ class StatusHandlers:
             shown["quota"] = local.quotas.of(caller.tenant).model_dump()
         if caller.admin:
             admission = local.admission
-            promises = {"promised_mib": admission.total.memory_mib, "budget_mib": admission.memory_budget_mib}
+            promises = {"promised_mib": admission.promised_mib, "budget_mib": admission.memory_budget_mib}
             shown["host"] = admission.capacity._asdict() | promises
         return shown
 

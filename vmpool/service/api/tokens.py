@@ -10,7 +10,8 @@ from vmpool.errors import BadRequest, HostError, NotAllowed
 from vmpool.rpc import requests
 from vmpool.service.api.context import Context
 from vmpool.service.api.method import Audit, Method, Route
-from vmpool.service.auth.tokens import Tokens, rights_of
+from vmpool.service.auth.pool_access import PoolAccess
+from vmpool.service.auth.tokens import Tokens, rights_of, stored_hash
 from vmpool.service.caller import Caller
 from vmpool.service.peers import Peers
 from vmpool.service.sandboxes.table import SandboxTable
@@ -24,6 +25,7 @@ class TokenHandlers:
 
     tokens: Tokens
     sandboxes: SandboxTable
+    pool_access: PoolAccess
     peers: Peers
 
     @Method("token.create", who="admin", route=Route.HERE, idempotent=False)
@@ -53,7 +55,7 @@ class TokenHandlers:
             raise BadRequest("A minted token is for one sandbox or for labels. Give either.")
         if (ttl_s := request.ttl_s or _MINTED_TTL_S) > limits.MAX_MINTED_TTL_S:
             raise BadRequest(f"ttl_s may be at most {limits.MAX_MINTED_TTL_S}.")
-        if not all(map(minter.may_use, request.pools or ())):
+        if not all(self.pool_access.may_claim(minter, name) for name in request.pools or ()):
             raise NotAllowed("A minted token cannot use a pool that its maker may not use.")
         if request.sandbox is not None:
             tenant = self.sandboxes.find(minter, request.sandbox).lease.tenant
@@ -63,6 +65,7 @@ class TokenHandlers:
             may_list=minter.may_list,
             sandbox=request.sandbox,
             labels=request.labels or {},
+            only_open_pools=not request.pools and (minter.only_open_pools or not stored_hash(minter)),
             expires_at=min(time.time() + ttl_s, minter.expires_at or float("inf")),
         )
         return await self._published(self.tokens.mint(minter, rights))

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
+from vmpool.config import LiveConfig
 from vmpool.errors import NotAllowed
 from vmpool.rpc.requests import Filter
 from vmpool.saved.store import Saved
@@ -13,7 +14,8 @@ from vmpool.service.sidecars.gateway_client import GatewayClient
 
 _SHOWN = (
     *("id", "tenant", "pool", "labels", "alias", "created_at", "idle_timeout_s", "memory_mib", "disk_mib"),
-    *("pauses_at_deadline", "keys_wake", "public_ports", "deny", "cut", "quarantine"),
+    *("pauses_at_deadline", "keys_wake", "public_ports", "port_secret", "deny", "cut", "quarantine"),
+    "paused_by_user",
 )
 """The fields of a lease that are shown as they are."""
 
@@ -22,12 +24,14 @@ _SHOWN = (
 class Views:
     """Describes the sandboxes of this node."""
 
+    config: LiveConfig
     gateway: GatewayClient
     node: str | None
 
     def describe(self, sandbox: Sandbox) -> dict[str, Any]:
         """Returns all that a caller who reaches the sandbox may know of it."""
         lease, origin, state = sandbox.lease, sandbox.origin, sandbox.state
+        pool = self.config.now.pools.get(lease.pool)
         return {
             **{key: getattr(lease, key) for key in _SHOWN},
             "expires_at": min(lease.expires_at, lease.deadline or lease.expires_at),
@@ -39,7 +43,8 @@ class Views:
             "allow": self.gateway.policies.allowed(lease),
             "narrowed": lease.allow is not None,
             "saved_at": state.saved.manifest.saved_at if isinstance(state, Paused) else None,
-            "pauses": lease.pauses_when_idle,
+            "pauses": not pool or pool.on_idle == "pause",
+            "looks_running": sandbox.looks_running,
         }
 
 

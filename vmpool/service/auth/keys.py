@@ -54,10 +54,14 @@ def key_of(keys: dict[str, Holder], caller: Caller) -> str | None:
 def with_key(keys: dict[str, Holder], caller: Caller, sandbox_id: str) -> dict[str, Holder]:
     """Returns the keys with one for the caller, which is the caller's earlier one if there is any."""
     key = key_of(keys, caller) or f"{PREFIX}{secrets.token_hex(24)}_{sandbox_id}"
-    holder = Holder(
+    return {**keys, key: as_holder(caller)}
+
+
+def as_holder(caller: Caller) -> Holder:
+    """Describes a caller, for something that is to last as long as their token."""
+    return Holder(
         sha256=stored_hash(caller), tenant=caller.tenant, name=caller.name, expires_at=caller.expires_at
     )
-    return {**keys, key: holder}
 
 
 class SandboxKeys:
@@ -70,7 +74,7 @@ class SandboxKeys:
     def add(self, keys: dict[str, Holder], caller: Caller, sandbox_id: str) -> dict[str, Holder]:
         """Does as `with_key` does, within the limit. Keys whose tokens have lapsed make room."""
         if len(keys) >= MAX_KEYS and not key_of(keys, caller):
-            keys = {key: holder for key, holder in keys.items() if self._holder(key, holder)}
+            keys = {key: holder for key, holder in keys.items() if self.holder_of(key, holder)}
             if len(keys) >= MAX_KEYS:
                 problem = f"{MAX_KEYS} tokens are connected to the sandbox, the limit. Revoke one first."
                 raise AtCapacity(problem, 30, "quota")
@@ -87,16 +91,20 @@ class SandboxKeys:
             candidates = [self._sandboxes.keys_of(sandbox_id)]
         for keys in candidates:
             for key in filter(credential.matches, keys):
-                if not (holder := self._holder(key, keys[key])):
+                if not (holder := self.holder_of(key, keys[key])):
                     raise NotAllowed("The token that opened this sandbox has expired or was revoked.")
-                return dataclasses.replace(holder, sandbox=key.rpartition("_")[2], by_key=True)
+                sandbox = key.rpartition("_")[2]
+                return dataclasses.replace(
+                    holder, sandbox=sandbox, by_key=True, has_a_scoped_token=holder.is_scoped
+                )
         return None
 
     def verify(self, key: str) -> Caller | None:
         """Returns a key's holder, as `find` does."""
         return self.find(key.rpartition("_")[2], Credential("key", key))
 
-    def _holder(self, key: str, holder: Holder) -> Caller | None:
+    def holder_of(self, key: str, holder: Holder) -> Caller | None:
+        """Returns the rights of whoever was given a key, or None if their token has lapsed."""
         if holder["expires_at"] is not None and holder["expires_at"] <= time.time():
             return None
         if holder["sha256"]:

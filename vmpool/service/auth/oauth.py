@@ -14,7 +14,7 @@ from vmpool.config.fields import check_trusted_url
 from vmpool.errors import HostError, NotAllowed
 from vmpool.host.http import streamed_request
 from vmpool.host.tasks import start_thread
-from vmpool.service.caller import Caller, LacksScope
+from vmpool.service.caller import OAUTH_PREFIX, Caller, LacksScope
 from vmpool.text import printable
 
 log = logging.getLogger(__name__)
@@ -107,8 +107,7 @@ class JwtVerifier:
         if not (isinstance(name, str) and 0 < len(name) <= 255 and name.isprintable()):
             raise NotAllowed(f"The JWT has no claim `{config.tenant_claim}` that could name a tenant.")
         pools = None if config.pools is None else frozenset(config.pools)
-        # The colon keeps an issuer's names apart from those of vmpool's own tokens.
-        tenant, may_list = f"oauth:{name}", _LIST_SCOPE in scopes
+        tenant, may_list = OAUTH_PREFIX + name, _LIST_SCOPE in scopes
         return Caller(tenant, pools, may_list=may_list, expires_at=float(claims["exp"]), token=token)
 
 

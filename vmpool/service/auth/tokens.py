@@ -17,7 +17,7 @@ from vmpool.text import printable
 PREFIX = "vmp_"
 _CLOCKS_APART_S = 3600
 _NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.@-]{0,63}")
-_RIGHTS = "tenant, pools, admin, may_list, sandbox, labels, metrics_only, expires_at, name"
+_RIGHTS = "tenant, pools, admin, may_list, sandbox, labels, metrics_only, expires_at, name, only_open_pools"
 COLUMNS = f"sha256, created_at, parent, {_RIGHTS}"
 PLACEHOLDERS = re.sub(r"\w+", "?", COLUMNS)
 _REVOKE = "INSERT OR IGNORE INTO revoked SELECT sha256, iif(parent IS NULL, NULL, expires_at), 0 FROM tokens"
@@ -33,12 +33,13 @@ def stored_hash(caller: Caller) -> str | None:
 
 
 def _caller(row: Any, token: str | None = None) -> Caller:
-    tenant, pools, admin, may_list, sandbox, labels, metrics_only, expires_at, name = row
-    allowed = None if pools is None else frozenset(json.loads(pools))
-    grants = (bool(admin), bool(admin or may_list))
-    return Caller(
-        tenant, allowed, *grants, sandbox, json.loads(labels), bool(metrics_only), expires_at, name, token
-    )
+    fields = dict(zip(_RIGHTS.split(", "), row, strict=True))
+    fields["pools"] = None if fields["pools"] is None else frozenset(json.loads(fields["pools"]))
+    fields["labels"] = json.loads(fields["labels"])
+    fields["may_list"] |= fields["admin"]
+    for flag in ("admin", "may_list", "metrics_only", "only_open_pools"):
+        fields[flag] = bool(fields[flag])
+    return Caller(**fields, token=token)
 
 
 class Tokens:
@@ -89,7 +90,7 @@ class Tokens:
         rows = self._store.execute(f"SELECT created_at, {_RIGHTS} FROM tokens ORDER BY name")
         for created_at, *rights in rows:
             fields = vars(caller := _caller(rights)) | {"pools": caller.pools and sorted(caller.pools)}
-            del fields["token"], fields["by_key"]
+            del fields["token"], fields["by_key"], fields["has_a_scoped_token"]
             found.append({**fields, "created_at": created_at})
         return found
 
@@ -120,6 +121,7 @@ def rights_of(request: NewToken) -> Caller:
         request.tenant or request.name,
         frozenset(request.pools) if request.pools else None,
         labels=request.labels or {},
+        only_open_pools=not request.pools,
         expires_at=request.ttl_s and time.time() + request.ttl_s,
         **request.model_dump(include={"admin", "may_list", "sandbox", "metrics_only"}),
     )

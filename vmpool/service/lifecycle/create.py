@@ -2,6 +2,7 @@
 
 import time
 from dataclasses import dataclass, replace
+from functools import partial
 
 from vmpool import ids, traces
 from vmpool.agent.call_id import CallId
@@ -67,7 +68,10 @@ class SandboxFactory:
         env = (snapshot.manifest.lease.env if snapshot else {}) | (request.env or {})
         if saved:
             options = RestoreOptions(request.from_disk, caller.consents(request.accept_old_runtime))
-            with self.local.admission.reserve(caller.tenant, Resources.of(saved.manifest.origin)):
+            wanted = Resources.of(saved.manifest.origin)
+            with saved.in_use():
+                await self.manager.make_room(caller.tenant, wanted)
+            with self.local.admission.reserve(caller.tenant, wanted):
                 guest = await self.starter.start_saved(saved, pool, options)
         else:
             guest = await self._claim(caller, pool)
@@ -87,7 +91,8 @@ class SandboxFactory:
             max_processes=sizes.max_processes,
             allow=allow,
             deny=deny,
-            pauses_when_idle=not once and self.pools[pool].config.on_idle == "pause",
+            named_lifetime=request.max_lifetime_s is not None,
+            port_secret=ids.new_port_secret() if request.key else "",
             call=call_id.name,
             once=once,
             deadline=None if request.term_s is None else now + request.term_s,
@@ -102,20 +107,27 @@ class SandboxFactory:
 
     def pool_name(self, caller: Caller, wanted: str | None, preferred: str | None = None) -> str:
         """Returns the pool that a caller named, or else the first that it may use, from `preferred` on."""
-        usable = [name for name in self.pools if caller.may_use(name)]
+        may_claim = partial(self.local.pool_access.may_claim, caller)
+        usable = list(filter(may_claim, self.pools))
         usual = next((name for name in (preferred, "default", *usable) if name in usable), "default")
         name = usual if wanted is None else wanted
         if name in usable:
             return name
         choices = f"Use one of: {', '.join(usable)}." if usable else "Ask the operator for another token."
+        if name in self.pools.sources and caller.pools is None:
+            raise NotAllowed(
+                f"The pool `{name}` has secrets or a snapshot, so a token must be granted it by name, with "
+                f"`vmpool token create --pool {name}` or oauth.pools. {choices}"
+            )
         if not caller.may_use(name):
             raise NotAllowed(f"This token may not use the pool `{printable(name, 64)}`. {choices}")
         raise BadRequest(f"There is no pool `{printable(name, 64)}`. {choices}")
 
     async def _claim(self, caller: Caller, name: str) -> Guest:
-        pool, origin = self.pools[name], self.pools.sources[name].restorer.origin
+        pool, wanted = self.pools[name], Resources.of(self.pools.sources[name].restorer.origin)
+        await self.manager.make_room(caller.tenant, wanted)
         has_waited = not pool.ready_count
-        with self.local.admission.reserve(caller.tenant, Resources.of(origin), queued=True):
+        with self.local.admission.reserve(caller.tenant, wanted, queued=True):
             while (guest := await pool.claim(caller.tenant)).ended:
                 self.local.reaper.remove(guest)
                 has_waited = True

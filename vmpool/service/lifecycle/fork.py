@@ -48,7 +48,9 @@ class Forker:
             while guests:
                 guest = guests.pop()
                 lease = self._child_lease(caller, parent.lease, request, guest, call_id.name)
-                children.append(self.manager.add(lease, guest))
+                children.append(child := self.manager.add(lease, guest))
+                # It may come to hold the only copy of its parent's work.
+                child.was_used = True
         except VmpoolError:
             self._undo(children)
             for guest in guests:
@@ -72,6 +74,7 @@ class Forker:
         async with AsyncExitStack() as locked:
             await locked.enter_async_context(self.manager.running(caller, parent))
             wanted = Resources.of(parent.origin, count)
+            await self.manager.make_room(parent.lease.tenant, wanted)
             with self.local.admission.reserve(parent.lease.tenant, wanted), parent.held():
                 async with self.local.saved.staging_dir() as directory:
                     return await self.starter.start_forks(
@@ -81,7 +84,7 @@ class Forker:
     def _child_lease(self, caller: Caller, parent: Lease, request: Fork, guest: Guest, call: str) -> Lease:
         now, child_id = time.time(), ids.new_id(self.local.store.tag)
         lease = replace(
-            parent,
+            parent.without_access(),
             id=child_id,
             machine=guest.machine.id,
             call=call,
@@ -90,8 +93,7 @@ class Forker:
             expires_at=now + parent.lifetime_s,
             idle_not_before=0,
             paused_s=0,
-            urls={},
-            url_address=None,
+            port_secret=ids.new_port_secret() if request.key or parent.port_secret else "",
             keys=with_key({}, caller, child_id) if request.key else {},
         )
         if request.term_s is None and parent.deadline is None:

@@ -6,8 +6,7 @@ a hostile guest can make a save hold it for long: ending a sandbox that has a ma
 
 import asyncio
 import logging
-import time
-from collections.abc import AsyncIterator, Callable, Coroutine
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine
 from contextlib import asynccontextmanager, nullcontext, suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -22,7 +21,8 @@ from vmpool.saved.origin import Origin
 from vmpool.saved.store import Saved
 from vmpool.service.admission import Resources
 from vmpool.service.caller import Caller
-from vmpool.service.lifecycle.records import record_end, record_start
+from vmpool.service.lifecycle import expiry
+from vmpool.service.lifecycle.records import record_end, record_pause, record_start
 from vmpool.service.lifecycle.saver import Saver
 from vmpool.service.sandboxes.sandbox import Cause, Ended, Frozen, Paused, Running, Sandbox, State, is_paused
 from vmpool.service.sidecars.gateway_client import GatewayClient
@@ -32,7 +32,6 @@ from vmpool.service.state import LocalState
 log = logging.getLogger(__name__)
 
 _QUICK_CALL_S = 0.005
-_SHORTEST_RENEWAL_S = 300
 _AGENT_FAILURES = ("unresponsive", "protocol_error", "lost")
 
 
@@ -45,6 +44,10 @@ class SandboxManager:
     monitor: MonitorClient
     starter: GuestStarter
     saver: Saver
+    on_timer: Callable[[Sandbox], Coroutine[Any, Any, None]]
+    """As `Timekeeper.expire`."""
+    on_shortage: Callable[[str, Resources], Awaitable[None]]
+    """As `Evictor.make_room`."""
     tasks: Tasks = field(default_factory=Tasks)
     """The changes that no caller waits for."""
     _deferred_starts: dict[str, asyncio.Handle] = field(default_factory=dict)
@@ -56,6 +59,11 @@ class SandboxManager:
         if not lease.once:
             self._store_or_remove(lease, guest)
         sandbox = self._enter(lease, guest.origin, Running(guest))
+        if guest.copied_processes:
+            sandbox.add_note(
+                f"This sandbox is a copy, and these processes were copied with it: {guest.copied_processes}. "
+                "They have the original's keys and random state. Restart any that must differ."
+            )
         self._defer_start(sandbox)
         return sandbox
 
@@ -63,9 +71,15 @@ class SandboxManager:
         """Takes over a sandbox that an earlier daemon stored."""
         origin = state.guest.origin if isinstance(state, Running) else state.saved.manifest.origin
         sandbox = self._enter(lease, origin, state)
+        sandbox.was_used = not lease.paused_by_user
         if isinstance(state, Running):
             self._watch(sandbox, is_new=False)
         return sandbox
+
+    async def make_room(self, tenant: str, wanted: Resources) -> None:
+        """Lets others give way if the host is too full for more sandboxes. Otherwise it never suspends."""
+        if self.local.admission.shortage_for(wanted):
+            await self.on_shortage(tenant, wanted)
 
     def finish_start(self, sandbox: Sandbox, is_ending: bool = False) -> None:
         """Does now what a start has put off until after its reply, if anything."""
@@ -76,7 +90,7 @@ class SandboxManager:
             # Without its lease, the call is merely lost in a restart.
             with suppress(HostError):
                 self.local.store.save_lease(sandbox.lease)
-        record_start(self.local, sandbox.lease, sandbox.origin)
+        record_start(self.local, sandbox)
         self._watch(sandbox, is_new=True)
 
     # Using and resuming
@@ -100,9 +114,9 @@ class SandboxManager:
             sandbox.lease.check_not_quarantined()
             state = sandbox.state
             if isinstance(state, Paused):
-                if caller.by_key and not sandbox.lease.keys_wake:
+                if caller.by_key and not (sandbox.lease.keys_wake or sandbox.looks_running):
                     raise is_paused(sandbox.id)
-                await uncancellable(self._resume(sandbox, state.saved, options))
+                await uncancellable(self._resume(sandbox, state.saved, caller, options))
                 sandbox.lease.check_not_quarantined()
             yield isinstance(state, Paused)
 
@@ -131,7 +145,9 @@ class SandboxManager:
             if sandbox.lease is before:
                 break
         sandbox.lease = after
-        self._set_timer(sandbox)
+        sandbox.was_used |= before.paused_by_user and not after.paused_by_user
+        self.local.sandboxes.index(sandbox)
+        self.set_timer(sandbox)
         await self.gateway.follow(sandbox, before)
 
     async def cut_network(self, sandbox: Sandbox, why: str, quarantine: bool = False) -> None:
@@ -143,10 +159,11 @@ class SandboxManager:
         self.finish_start(sandbox)
         kind = "quarantine" if quarantine else "cut_network"
         self.local.audit.add(kind, sandbox=sandbox.id, tenant=before.tenant, why=why)
-        sandbox.lease = replace(before, cut=why, urls={})
+        sandbox.lease = replace(before, cut=why, urls={}, url_holders={})
         if quarantine:
             sandbox.lease = replace(sandbox.lease, quarantine=why, once=False)
-        sandbox.pending_notes.append(f"This sandbox's network was cut, because {why}.")
+        self.local.sandboxes.index(sandbox)
+        sandbox.add_note(f"This sandbox's network was cut, because {why}.")
         if sandbox.resident:
             with logging_failure():
                 self.local.store.save_lease(sandbox.lease)
@@ -156,13 +173,53 @@ class SandboxManager:
 
     # Pausing and quarantine
 
-    async def pause(self, sandbox: Sandbox, urgent: bool = False) -> bool:
-        """Saves a sandbox and removes its machine. Returns False if it was paused already."""
+    async def pause(self, sandbox: Sandbox, reason: str | None = None, urgent: bool = False) -> bool:
+        """Saves a sandbox and removes its machine. Returns False if its owner would say that it was paused.
+
+        With a `reason` the pause is the daemon's own. Without, it is a user's, and is never evicted.
+        """
         async with sandbox.lock:
-            if sandbox.is_paused:
-                return False
-            await self._pause(sandbox, urgent)
-        return True
+            looked_running = sandbox.looks_running
+            if not sandbox.is_paused:
+                await self.pause_locked(sandbox, reason, urgent)
+            elif not reason:
+                await uncancellable(self.update_locked(sandbox, partial(replace, paused_by_user=True)))
+            if not reason:
+                sandbox.was_used = False
+        return looked_running
+
+    async def pause_locked(self, sandbox: Sandbox, reason: str | None, urgent: bool = False) -> None:
+        """Does as `pause` does, for a caller that holds the lock of a running sandbox."""
+
+        def on_saved(saved: Saved) -> asyncio.Task[None]:
+            error: VmpoolError = CallInterrupted(
+                f"Sandbox {sandbox.id} was paused during this call. The work goes on when the sandbox is "
+                "resumed, but its result is lost. Use a background job for work that must span a pause."
+            )
+            if sandbox.lease.quarantine:
+                error = sandbox.lease.quarantined()
+            self.finish_start(sandbox)
+            sandbox.lease = saved.manifest.lease
+            if reason:
+                record_pause(self.local, sandbox.lease, reason)
+            return self._remove_machine(sandbox, Paused(saved), error, awaited=True)
+
+        try:
+            await uncancellable(self.saver.pause(sandbox, not reason, urgent, on_saved))
+        except VmpoolError as error:
+            if reason:
+                sandbox.add_note(f"The daemon tried to pause this sandbox, and could not. {error}")
+            raise
+
+    async def let_go(self, sandbox: Sandbox) -> None:
+        """Pauses a sandbox whose client has vanished, or ends it if it was never used."""
+        async with sandbox.lock:
+            if not isinstance(sandbox.state, Running) or sandbox.in_use or sandbox.lease.quarantine:
+                return
+            if sandbox.was_used or sandbox.lease.paused_by_user:
+                await self.pause_locked(sandbox, "client_lost")
+            else:
+                self.end(sandbox, Cause("killed", "its client left without having used it"))
 
     async def quarantine(self, sandbox: Sandbox, why: str) -> str | None:
         """Cuts a sandbox off, and keeps it as evidence. Returns why it could not be saved, if so."""
@@ -176,7 +233,7 @@ class SandboxManager:
                 return None
             try:
                 await uncancellable(self._thaw(sandbox))
-                await self._pause(sandbox, urgent=True)
+                await self.pause_locked(sandbox, None, urgent=True)
             except VmpoolError as error:
                 if not sandbox.resident:
                     raise
@@ -185,15 +242,21 @@ class SandboxManager:
                 return str(error)
         return None
 
-    async def release(self, sandbox: Sandbox, options: RestoreOptions) -> None:
-        """Gives a quarantined sandbox back to its tenant, running. Its network stays cut."""
+    async def release(self, sandbox: Sandbox, caller: Caller, options: RestoreOptions) -> None:
+        """Gives a quarantined sandbox back to its tenant, running. Its network stays cut.
+
+        Its save is kept as a snapshot. A frozen sandbox that still cannot be saved just runs on.
+        """
 
         async def run_and_release() -> None:
             if isinstance(sandbox.state, Paused):
-                await self._resume(sandbox, sandbox.state.saved, options)
+                if sandbox.lease.quarantine:
+                    await self.saver.keep_evidence(sandbox.state.saved)
+                await self._resume(sandbox, sandbox.state.saved, caller, options)
             await self._thaw(sandbox)
-            await self.update_locked(sandbox, lambda lease: replace(lease, quarantine=None))
+            await self.update_locked(sandbox, partial(replace, quarantine=None, paused_by_user=False))
 
+        await self.save_evidence(sandbox)
         async with sandbox.lock:
             await uncancellable(run_and_release())
 
@@ -246,8 +309,11 @@ class SandboxManager:
         error = call_lost("The daemon restarted during the call")
         for sandbox in list(self.local.sandboxes.resident.values()):
             self._stop_guest(sandbox, Ended(error), error)
+        for sandbox in self.local.sandboxes:
+            if sandbox.timer:
+                sandbox.timer.cancel()
 
-    def in_background(self, change: Coroutine[Any, Any, object]) -> None:
+    def in_background(self, change: Coroutine[Any, Any, object]) -> asyncio.Task[None]:
         """Runs a change that no caller waits for, and logs its failure."""
 
         async def run() -> None:
@@ -258,7 +324,15 @@ class SandboxManager:
             except VmpoolError as error:
                 log.warning("%s", error)
 
-        self.tasks.start(run())
+        return self.tasks.start(run())
+
+    def set_timer(self, sandbox: Sandbox, at_least_s: float = 0.001) -> None:
+        """Sets the one timer that serves all clocks. Calls never touch it: it looks again when it fires."""
+        if sandbox.timer:
+            sandbox.timer.cancel()
+        if not self.local.phase.has_detached and (due := expiry.next_expiry(sandbox, self.local.config.now)):
+            loop, wait_s = asyncio.get_running_loop(), max(at_least_s, due.in_s)
+            sandbox.timer = loop.call_later(wait_s, lambda: self.in_background(self.on_timer(sandbox)))
 
     # The transitions
 
@@ -278,9 +352,13 @@ class SandboxManager:
             self.local.admission.count(sandbox.lease.tenant, Resources.of(sandbox.origin))
         elif not sandbox.resident and sandbox.id in resident:
             del resident[sandbox.id]
+            self.local.admission.note_disk_in_memory(sandbox.id, 0)
             self.local.admission.count(sandbox.lease.tenant, Resources.of(sandbox.origin, -1))
+        self.local.sandboxes.index(sandbox)
         if isinstance(state, Running):
             state.guest.set_owner(partial(self._on_guest_failure, sandbox))
+        elif isinstance(state, Paused):
+            self.set_timer(sandbox)
         elif isinstance(state, Ended):
             del self.local.sandboxes.by_id[sandbox.id]
 
@@ -300,7 +378,7 @@ class SandboxManager:
             self._deferred_starts[sandbox.id] = loop.call_soon(self.finish_start, sandbox)
 
     def _watch(self, sandbox: Sandbox, is_new: bool) -> None:
-        self._set_timer(sandbox)
+        self.set_timer(sandbox)
         self.gateway.watch(sandbox)
         self.monitor.watch(sandbox, is_new)
         sandbox.suspend_when_idle()
@@ -325,30 +403,14 @@ class SandboxManager:
             self.local.store.delete_lease(sandbox.id)
         return self.local.reaper.remove(guest, awaited)
 
-    async def _pause(self, sandbox: Sandbox, urgent: bool) -> None:
-        def on_saved(saved: Saved) -> asyncio.Task[None]:
-            error: VmpoolError = CallInterrupted(
-                f"Sandbox {sandbox.id} was paused during this call. The work goes on when the sandbox is "
-                "resumed, but its result is lost. Use a background job for work that must span a pause."
-            )
-            if sandbox.lease.quarantine:
-                error = sandbox.lease.quarantined()
-            return self._remove_machine(sandbox, Paused(saved), error, awaited=True)
-
-        await uncancellable(self.saver.pause(sandbox, urgent, on_saved))
-
-    async def _resume(self, sandbox: Sandbox, saved: Saved, options: RestoreOptions) -> None:
-        with self.local.admission.reserve(sandbox.lease.tenant, Resources.of(sandbox.origin), resuming=True):
+    async def _resume(self, sandbox: Sandbox, saved: Saved, caller: Caller, options: RestoreOptions) -> None:
+        expiry.check_may_resume(sandbox.lease, saved.manifest.saved_at, caller, self.local.config.now)
+        tenant, wanted = sandbox.lease.tenant, Resources.of(sandbox.origin)
+        await self.make_room(tenant, wanted)
+        with self.local.admission.reserve(tenant, wanted, resuming=True):
             guest = await self.starter.start_saved(saved, sandbox.lease.pool, options)
-        # Time that it spent paused does not count towards its lifetime.
-        paused_s = max(0.0, time.time() - saved.manifest.saved_at)
-        lease = replace(
-            _with_new_deadline(sandbox.lease),
-            machine=guest.machine.id,
-            paused_s=sandbox.lease.paused_s + paused_s,
-            expires_at=sandbox.lease.expires_at + paused_s,
-            idle_not_before=sandbox.lease.idle_not_before + paused_s,
-        )
+        lease = expiry.resumed(sandbox.lease, saved.manifest.saved_at, caller, self.local.config.now)
+        lease = replace(lease, machine=guest.machine.id)
         self._store_or_remove(lease, guest)
         try:
             self.local.saved.remove(saved.directory.name)
@@ -356,7 +418,7 @@ class SandboxManager:
             self.local.reaper.remove(guest)
             self.local.store.delete_lease(sandbox.id)
             raise
-        sandbox.lease = lease
+        sandbox.lease, sandbox.has_resumed = lease, True
         sandbox.restart_idle_time()
         self._set_state(sandbox, Running(guest))
         self._defer_start(sandbox)
@@ -392,42 +454,3 @@ class SandboxManager:
         if reason == "out_of_memory":
             detail += f" (its limit was {sandbox.lease.memory_mib} MiB)"
         self.end(sandbox, Cause(reason, detail))
-
-    # Running out of time
-
-    def _set_timer(self, sandbox: Sandbox) -> None:
-        """Sets the one timer that serves all limits. Calls never touch it: it looks again when it fires."""
-        if sandbox.timer:
-            sandbox.timer.cancel()
-        if isinstance(sandbox.state, Running) and not sandbox.lease.quarantine:
-            loop, wait_s = asyncio.get_running_loop(), max(0.001, min(sandbox.seconds_left()))
-            sandbox.timer = loop.call_later(wait_s, lambda: self.in_background(self._expire(sandbox)))
-
-    async def _expire(self, sandbox: Sandbox) -> None:
-        # With the lock, so that a pause or a new deadline that was asked for in time comes first.
-        async with sandbox.lock:
-            lease, (lifetime_s, idle_s) = sandbox.lease, sandbox.seconds_left()
-            has_deadline = lease.deadline is not None
-            if not isinstance(sandbox.state, Running) or min(lifetime_s, idle_s) > 0:
-                self._set_timer(sandbox)
-            elif lifetime_s <= 0:
-                detail = f"it reached the end of its lifetime of {round(lease.lifetime_s, 1):g} s"
-                self.end(sandbox, Cause("lifetime", detail))
-            elif lease.pauses_at_deadline if has_deadline else lease.pauses_when_idle:
-                # If the pause fails, the next try comes after another idle time or time-out.
-                sandbox.lease = _with_new_deadline(lease)
-                sandbox.restart_idle_time()
-                self._set_timer(sandbox)
-                await self._pause(sandbox, urgent=False)
-            elif has_deadline:
-                detail = f"it reached the end of its time-out of {lease.term_s:g} s"
-                self.end(sandbox, Cause("lifetime", detail))
-            else:
-                detail = f"it expired after {lease.idle_timeout_s:g} s without a call"
-                self.end(sandbox, Cause("idle", detail))
-
-
-def _with_new_deadline(lease: Lease) -> Lease:
-    if lease.deadline is None:
-        return lease
-    return lease.with_deadline_in(max(lease.term_s, _SHORTEST_RENEWAL_S))

@@ -5,8 +5,7 @@ import logging
 from vmpool import metrics
 from vmpool.host.tasks import logging_failure
 from vmpool.saved.lease import Lease
-from vmpool.saved.origin import Origin
-from vmpool.service.sandboxes.sandbox import Cause
+from vmpool.service.sandboxes.sandbox import Cause, Sandbox
 from vmpool.service.state import LocalState
 from vmpool.service.store import Tombstone
 
@@ -15,12 +14,21 @@ log = logging.getLogger(__name__)
 _LOG_LEVELS = {"killed": logging.DEBUG, "crashed": logging.WARNING}
 
 
-def record_start(local: LocalState, lease: Lease, origin: Origin) -> None:
+def record_start(local: LocalState, sandbox: Sandbox) -> None:
     """Records a claim, a fork or a resume."""
+    lease, origin = sandbox.lease, sandbox.origin
     metrics.TENANT_CLAIMS.labels(metrics.tenant_label(lease.tenant)).inc()
-    made_by = {"resumed": True} if lease.paused_s else {"call": lease.call}
+    made_by = {"resumed": True} if sandbox.has_resumed else {"call": lease.call}
     made_from = {"template": origin.template.name, "machine": lease.machine, "versions": origin.all_versions}
     local.audit.add("start", sandbox=lease.id, tenant=lease.tenant, pool=lease.pool, **made_from, **made_by)
+
+
+def record_pause(local: LocalState, lease: Lease, reason: str) -> None:
+    """Records a pause that no caller asked for."""
+    about = {"sandbox": lease.id, "tenant": lease.tenant, "pool": lease.pool, "reason": reason}
+    log.info("The daemon paused sandbox %s (%s)", lease.id, reason, extra=about)
+    local.audit.add("pause", sandbox=lease.id, tenant=lease.tenant, why=reason)
+    metrics.SANDBOX_PAUSES.labels(reason).inc()
 
 
 def record_end(local: LocalState, lease: Lease, cause: Cause) -> Tombstone:

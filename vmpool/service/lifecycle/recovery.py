@@ -58,7 +58,7 @@ async def recover(
         monitor.record_gap(guest, "no daemon was running")
         sandbox.hold()
         greetings.append(greet(sandbox, guest))
-    for saved in paused.values():
+    for saved in sorted(paused.values(), key=lambda saved: saved.manifest.saved_at):
         manager.adopt(saved.manifest.lease, Paused(saved))
     await asyncio.gather(*greetings, *(machine.remove() for machine in leftovers.values()))
     if found:

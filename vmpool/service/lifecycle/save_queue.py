@@ -2,7 +2,7 @@
 
 import asyncio
 import os
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 from functools import partial
 from weakref import WeakValueDictionary
@@ -15,6 +15,9 @@ from vmpool.runtimes.interface import SaveCost
 from vmpool.service.admission import Admission
 from vmpool.service.sandboxes.sandbox import Sandbox
 from vmpool.text import size
+
+FreeStorage = Callable[[int, str | None], list[asyncio.Task[None]]]
+"""As `Evictor.free_storage`."""
 
 _REFUSED = "Cannot save the sandbox, which is still running"
 _RETRY_S = 5.0
@@ -31,7 +34,8 @@ class SaveQueue:
     The host has one slot more than a tenant may take, so a tenant whose guests stall holds up nobody else.
     """
 
-    def __init__(self, config: LiveConfig, admission: Admission) -> None:
+    def __init__(self, config: LiveConfig, admission: Admission, free_storage: FreeStorage) -> None:
+        self._free_storage = free_storage
         self._config = config
         self._admission = admission
         self._slots = asyncio.Semaphore(saves_per_tenant() + 1)
@@ -40,16 +44,19 @@ class SaveQueue:
         self._one_ended = asyncio.Event()
 
     @asynccontextmanager
-    async def admitted(self, sandbox: Sandbox, lasting: bool, urgent: bool = False) -> AsyncIterator[None]:
+    async def admitted(
+        self, sandbox: Sandbox, lasting: bool, urgent: bool = False, evicts: bool = True
+    ) -> AsyncIterator[None]:
         """Waits until the sandbox may be saved, or raises if the host has no room for that.
 
         An `urgent` save is the operator's: it skips the tenant's queue, and may use the host's reserves.
+        With `evicts`, a full disk first loses the oldest sandboxes that the daemon paused.
         """
         owner = None if urgent else sandbox.lease.tenant
         slots = self._tenant_slots.setdefault(owner, asyncio.Semaphore(saves_per_tenant()))
         with sandbox.held():
             async with slots, self._slots:
-                cost = await self._wait_for_room(sandbox, lasting, urgent)
+                cost = await self._wait_for_room(sandbox, lasting, urgent, evicts)
                 self._under_way.append(cost)
                 try:
                     yield
@@ -59,24 +66,37 @@ class SaveQueue:
                     # A resume may follow at once, and must not be judged by what the save took for a moment.
                     self._admission.measure()
 
-    async def _wait_for_room(self, sandbox: Sandbox, lasting: bool, urgent: bool) -> SaveCost:
+    async def _wait_for_room(self, sandbox: Sandbox, lasting: bool, urgent: bool, evicts: bool) -> SaveCost:
         while True:
             cost = await in_thread(partial(cost_of_saving, sandbox.guest, lasting))
             refusal = self._refusal(sandbox, cost)
-            if not refusal or (urgent and not self._under_way):
+            if not refusal:
                 return cost
             if not self._under_way:
+                # An urgent save uses the reserve up before anything is removed for it.
+                kept_mib = 0 if urgent else self._config.now.limits.reserve_disk_mib
+                short_mib = (
+                    self._needed_mib(sandbox, cost) + kept_mib - self._admission.capacity.free_disk_mib
+                )
+                if evicts and short_mib > 0 and (removals := self._free_storage(short_mib << 20, None)):
+                    await asyncio.wait(removals)
+                    continue
+                if urgent:
+                    return cost
                 raise refusal
             self._one_ended.clear()
             await self._one_ended.wait()
+
+    def _needed_mib(self, sandbox: Sandbox, cost: SaveCost) -> int:
+        # What is saved must also find room for its own disk when it comes back.
+        return cost.disk_mib + int(sandbox.origin.host_disk_mib / self._config.now.limits.overcommit)
 
     def _refusal(self, sandbox: Sandbox, cost: SaveCost) -> VmpoolError | None:
         """Says why the save does not fit beside those under way, if it does not."""
         limits, capacity = self._config.now.limits, self._admission.measure()
         free_disk_mib = capacity.free_disk_mib - sum(other.disk_mib for other in self._under_way)
         free_memory_mib = capacity.free_memory_mib - sum(other.memory_mib for other in self._under_way)
-        # What is saved must also find room for its own disk when it comes back.
-        needed_mib = cost.disk_mib + int(sandbox.origin.host_disk_mib / limits.overcommit)
+        needed_mib = self._needed_mib(sandbox, cost)
         if needed_mib > free_disk_mib - limits.reserve_disk_mib:
             return disk_full(
                 _REFUSED,

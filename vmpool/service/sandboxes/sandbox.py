@@ -31,6 +31,8 @@ from vmpool.text import printable
 T = TypeVar("T")
 R = TypeVar("R", bound=Reply)
 
+_MAX_NOTES = 8
+
 
 @dataclass(frozen=True)
 class Running:
@@ -91,6 +93,10 @@ class Sandbox:
         self.lock = asyncio.Lock()
         """Is held while the state or the lease changes, and during a save."""
         self.timer: asyncio.TimerHandle | None = None
+        self.retry_pause_at = 0.0
+        self.was_used = False
+        """Whether it has had a call or a visitor. After a user's pause, only a new call counts."""
+        self.has_resumed = False
         self.pending_notes: list[str] = []
         """For its next result."""
         self.samples: list[dict[str, Any]] = []
@@ -120,6 +126,29 @@ class Sandbox:
     def in_use(self) -> bool:
         return self._holds > 0
 
+    @property
+    def is_evictable(self) -> bool:
+        """Tells whether it is paused by the daemon's own choice, and so may go when storage is full."""
+        return self.is_paused and not (self.lease.paused_by_user or self.lease.quarantine)
+
+    @property
+    def looks_running(self) -> bool:
+        """Tells whether it runs, or the daemon has paused it within the time-out that its owner gave it."""
+        return not self.is_paused or (self.is_evictable and (self.lease.deadline or 0) > time.time())
+
+    @property
+    def is_in_a_call(self) -> bool:
+        return isinstance(self.state, Running) and self.state.guest.link.busy
+
+    @property
+    def idle_s(self) -> float:
+        return 0 if self.in_use else time.monotonic() - self._idle_since
+
+    def add_note(self, note: str) -> None:
+        """Keeps a remark for the sandbox's next result."""
+        if note not in self.pending_notes:
+            self.pending_notes = [*self.pending_notes[1 - _MAX_NOTES :], note]
+
     def check_exists(self) -> None:
         """Raises if the sandbox has ended."""
         if isinstance(self.state, Ended):
@@ -147,14 +176,6 @@ class Sandbox:
         """Counts this moment as the sandbox's last use."""
         self._idle_since = time.monotonic()
 
-    def seconds_left(self) -> tuple[float, float]:
-        """Returns what is left of its lifetime, and of its time-out or else of its idle time."""
-        lease, now = self.lease, time.time()
-        if lease.deadline is not None:
-            return lease.expires_at - now, lease.deadline - now
-        idle_s = 0 if self.in_use else time.monotonic() - self._idle_since
-        return lease.expires_at - now, max(lease.idle_timeout_s - idle_s, lease.idle_not_before - now)
-
     def suspend_when_idle(self) -> None:
         """Lets a lasting sandbox's machine be suspended while nothing runs in it."""
         if isinstance(self.state, Running) and not self.lease.once:
@@ -164,13 +185,13 @@ class Sandbox:
         """Counts traffic to a port as use."""
         if isinstance(self.state, Running):
             self.restart_idle_time()
-            self.state.guest.unsuspend()
-            self.state.guest.suspend_when_idle()
+            self.was_used |= not self.lease.paused_by_user
+            self._wake(self.state.guest)
 
     def expect_a_call(self) -> None:
         """Brings the agent out of its sleep while the caller is still preparing the call."""
         if isinstance(self.state, Running):
-            self.note_visit()
+            self._wake(self.state.guest)
             self.state.guest.link.nudge()
 
     async def exclusively(self, work: Callable[[], Coroutine[Any, Any, T]]) -> T:
@@ -195,6 +216,7 @@ class Sandbox:
         guest = self.guest
         guest.unsuspend()
         self.hold()
+        self.was_used |= kind != "usage"
         if self.lease.wants_sudo:
             arguments = {**arguments, "wants_sudo": True}
         try:
@@ -205,6 +227,10 @@ class Sandbox:
         if "failure" in result:
             raise self._explain(parse(Failure, result, guest.link), kind, arguments)
         return parse(reply_type, result, guest.link)
+
+    def _wake(self, guest: Guest) -> None:
+        guest.unsuspend()
+        guest.suspend_when_idle()
 
     def _explain(self, failure: Failure, kind: str, arguments: Mapping[str, Any]) -> VmpoolError:
         if failure.failure == "unknown_operation":

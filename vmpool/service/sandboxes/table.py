@@ -1,12 +1,13 @@
 """Finds sandboxes by their ids, for callers who may reach them."""
 
+from collections import Counter
 from collections.abc import Iterator
 
 from vmpool.errors import SandboxGone
 from vmpool.saved.lease import Holder
 from vmpool.saved.store import SavedStore, paused_key
 from vmpool.service.caller import Caller
-from vmpool.service.sandboxes.sandbox import Sandbox
+from vmpool.service.sandboxes.sandbox import Paused, Sandbox
 from vmpool.service.store import Store
 from vmpool.text import printable
 
@@ -24,11 +25,36 @@ class SandboxTable:
         self.by_id: dict[str, Sandbox] = {}
         self.resident: dict[str, Sandbox] = {}
         """Those that have a machine. A host may have very many more that are paused."""
+        self.evictable_bytes = Counter[str]()
+        """By tenant, the size of the sandboxes that the daemon paused."""
+        self._evictable: dict[str, int] = {}
+        """The size of each of those, oldest first."""
         self._store = store
         self._saved = saved
 
     def __iter__(self) -> Iterator[Sandbox]:
         return iter(list(self.by_id.values()))
+
+    def index(self, sandbox: Sandbox) -> None:
+        """Takes note of a change to a sandbox's state or lease."""
+        if sandbox.is_evictable and sandbox.id not in self._evictable:
+            assert isinstance(sandbox.state, Paused)
+            self._evictable[sandbox.id] = sandbox.state.saved.manifest.stored_bytes
+            self.evictable_bytes[sandbox.lease.tenant] += self._evictable[sandbox.id]
+        elif sandbox.id in self._evictable and not sandbox.is_evictable:
+            self.evictable_bytes -= Counter({sandbox.lease.tenant: self._evictable.pop(sandbox.id)})
+
+    def oldest_evictable(self, wanted_bytes: int, tenant: str | None) -> list[Sandbox]:
+        """Returns the oldest sandboxes that the daemon paused and that add up to so much, or else none."""
+        chosen = []
+        for sandbox_id, stored_bytes in self._evictable.items():
+            sandbox = self.by_id[sandbox_id]
+            if tenant in (None, sandbox.lease.tenant) and not sandbox.lock.locked():
+                chosen.append(sandbox)
+                wanted_bytes -= stored_bytes
+                if wanted_bytes <= 0:
+                    return chosen
+        return []
 
     def find(self, caller: Caller, sandbox_id: str) -> Sandbox:
         """Returns a sandbox in any state, or raises the reason why the caller cannot have it.

@@ -172,6 +172,10 @@ class GatewayClient:
             with nullcontext() if lease.urls else suppress(HostError):
                 await self.process.ask(self._note_urls(sandbox.id, urls))
 
+    def sandboxes_with_urls(self) -> list[str]:
+        """Returns the ids of the sandboxes whose URLs the gateway serves."""
+        return list(self._urls)
+
     def set_urls(self, sandbox_id: str, urls: dict[str, int]) -> None:
         """Replaces a sandbox's URLs. They stay while it is paused."""
         order = self._note_urls(sandbox_id, urls)
@@ -193,6 +197,8 @@ class GatewayClient:
         with suppress(HostError):
             denials = await self.process.ask(messages.TakeDenials(sandbox.id))
         found = list(denials.reasons.items())[:_MAX_DENIALS] if isinstance(denials, messages.Denials) else []
+        if isinstance(denials, messages.Denials) and denials.more > 0:
+            sandbox.add_note(f"{denials.more} more attempts were stopped, and are not in `denied`.")
         return {printable(destination, 300): printable(reason, 80) for destination, reason in found}
 
     def _note_urls(self, sandbox_id: str, urls: dict[str, int]) -> messages.SetUrls:

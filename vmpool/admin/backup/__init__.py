@@ -1,0 +1,1 @@
+"""Backs up what users stored, and restores it. docs/architecture.md gives the format."""
