@@ -44,18 +44,22 @@ class Excerpt:
             self.dropped += data + len(self.tail)
             self.tail.clear()
             return
-        room = 0 if self.dropped else self.limit // 2 - len(self.head)
+        room = 0 if self.dropped else max(0, self.limit // 2 - len(self.head))
         self.head += data[:room]
         self.tail += data[room:]
         if (excess := len(self) - self.limit) > 0:
             del self.tail[:excess]
             self.dropped += excess
 
-    def text(self) -> str:
-        """Decodes what was kept. The cut never splits a character, and says how much is missing."""
+    def parts(self) -> list[bytes | bytearray]:
+        """Returns what was kept, at the stream's end. The cut splits no character, and counts the rest."""
         if not self.dropped:
-            return (self.head + self.tail).decode(errors="replace")
-        head = self.head[: whole_characters(self.head)]
-        tail = self.tail[continuation_bytes(self.tail) :]
-        cut = self.dropped + len(self) - len(head) - len(tail)
-        return f"{head.decode(errors='replace')}\n[... {cut} bytes cut ...]\n{tail.decode(errors='replace')}"
+            return [self.head, self.tail]
+        before = len(self)
+        del self.head[whole_characters(self.head) :], self.tail[: continuation_bytes(self.tail)]
+        self.dropped += before - len(self)
+        return [self.head, b"\n[... %d bytes cut ...]\n" % self.dropped, self.tail]
+
+    def text(self) -> str:
+        """Decodes what `parts` gives."""
+        return b"".join(self.parts()).decode(errors="replace")

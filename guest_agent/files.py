@@ -3,6 +3,7 @@
 import errno
 import os
 import stat
+import time
 from collections.abc import Callable, Generator, Iterator
 from contextlib import suppress
 from typing import Any
@@ -18,7 +19,7 @@ from guest_agent.task import Result, describe_failure
 # A step yields whether it needs more input before the next.
 Steps = Generator[bool, None, Result]
 _ENTRIES_PER_STEP = 16
-_REMOVALS_PER_STEP = 200
+_STEP_S = 0.02
 
 
 class _Stepper:
@@ -232,20 +233,48 @@ def _move(operation: Operation, path: bytes) -> Steps:
 
 
 def _remove(operation: Operation, path: bytes) -> Steps:
-    pending = [(path.rstrip(b"/") or b"/", not operation.arguments.get("recursive"))]
-    count = 0
-    while pending:
-        path, emptied = pending.pop()
-        if not stat.S_ISDIR(os.lstat(path).st_mode):
-            os.unlink(path)
-        elif emptied:
-            os.rmdir(path)
-        else:
-            pending += [(path, True), *((os.path.join(path, name), False) for name in os.listdir(path))]
-        count += 1
-        if count % _REMOVALS_PER_STEP == 0:
-            yield False
+    path = path.rstrip(b"/") or b"/"
+    if not stat.S_ISDIR(os.lstat(path).st_mode):
+        os.unlink(path)
+        return {}
+    if operation.arguments.get("recursive"):
+        yield from _empty(path)
+    os.rmdir(path)
     return {}
+
+
+def _empty(path: bytes) -> Iterator[bool]:
+    """Removes all that is in a directory. It holds one descriptor and no long path, however deep the tree."""
+    flags = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
+    fd = os.open(path, flags)
+    names = os.listdir(fd)
+    above: list[tuple[int, list[str]]] = []
+    step_ends_at = time.monotonic() + _STEP_S
+
+    def enter(name: str) -> None:
+        nonlocal fd
+        left, fd = fd, os.open(name, flags, dir_fd=fd)
+        os.close(left)
+
+    try:
+        while names or above:
+            if not names:
+                inode, names = above.pop()
+                enter("..")
+                if os.fstat(fd).st_ino != inode:
+                    raise OSError(errno.EBUSY, "A directory in it was moved while it was being removed")
+                os.rmdir(names.pop(), dir_fd=fd)
+            elif stat.S_ISDIR(os.lstat(names[-1], dir_fd=fd).st_mode):
+                above.append((os.fstat(fd).st_ino, names))
+                enter(names[-1])
+                names = os.listdir(fd)
+            else:
+                os.unlink(names.pop(), dir_fd=fd)
+            if time.monotonic() > step_ends_at:
+                yield False
+                step_ends_at = time.monotonic() + _STEP_S
+    finally:
+        os.close(fd)
 
 
 HANDLERS = {

@@ -118,6 +118,7 @@ class _KernelEvents:
                     continue
                 if kind == _CALL:
                     if len(self._begun) > 256:
+                        self._lost += len(self._begun)
                         self._begun.clear()
                     self._begun[serial] = [record]
                 elif kind in (_PATH, _ADDRESS, _DIRECTORY) and serial in self._begun:
@@ -135,7 +136,7 @@ class _KernelEvents:
     def _flush(self) -> None:
         if (
             self._channel
-            and self._waiting
+            and (self._waiting or self._lost > self._told_lost)
             and not (self._channel.writer.backlog or self._channel.writer.broken)
         ):
             if self._lost > self._told_lost:

@@ -5,6 +5,7 @@ gVisor has no such killer of its own, and Linux's lets the machine thrash first.
 
 import os
 import signal
+from collections import defaultdict
 from contextlib import suppress
 from functools import cache
 
@@ -16,6 +17,7 @@ from guest_agent.settings import settings
 _RESERVE_BYTES = 12 << 20
 _FASTEST_BYTES_PER_S = 4 << 30
 _AFTER_KILL_S = 0.3
+_MANY_CHILDREN = 32
 
 _timer: Timer | None = None
 _killed_tags: set[int | None] = set()
@@ -66,6 +68,21 @@ def _resident_pages(pid: int) -> int:
         return 0
 
 
+def _choose_victims() -> list[int]:
+    """Returns the largest process, or the children of one piece of work if they are many and hold more.
+
+    One at a time is too slow for a fork bomb.
+    """
+    living = dict(processes.living())
+    pages = {pid: _resident_pages(pid) for pid in living}
+    children: defaultdict[int | None, list[int]] = defaultdict(list)
+    for pid, session in living.items():
+        if pid != session:
+            children[processes.tag_of(pid)].append(pid)
+    choices = [[pid] for pid in living] + [pids for pids in children.values() if len(pids) > _MANY_CHILDREN]
+    return max(choices, key=lambda pids: sum(pages[pid] for pid in pids), default=[])
+
+
 def _check() -> None:
     global _timer
     # Freed memory comes back with a delay; looking too soon would cost a second process its life.
@@ -74,9 +91,10 @@ def _check() -> None:
         spare = _available_bytes() - _RESERVE_BYTES
         if spare > 0:
             wait_s = min(max(spare / _FASTEST_BYTES_PER_S, 0.01) * settings.time_scale, 1)
-        elif victim := max((pid for pid, _ in processes.living()), key=_resident_pages, default=0):
-            _killed_tags.add(processes.tag_of(victim))
-            processes.send_signal(victim, signal.SIGKILL)
+        else:
+            for pid in _choose_victims():
+                _killed_tags.add(processes.tag_of(pid))
+                processes.send_signal(pid, signal.SIGKILL)
     finally:
         _timer = loop.call_later(wait_s, _check)
 

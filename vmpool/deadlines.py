@@ -35,3 +35,12 @@ PICK_UP_S = 30 * SCALE
 """How long a client waits for its daemon to come back, and a daemon that is back for its clients."""
 TEARDOWN_S = 20 * SCALE
 """Until the killed processes of a machine are gone."""
+FIRST_REQUEST_S = 10 * SCALE
+"""For a new TCP connection to show who is calling."""
+STALLED_REQUEST_S = 20 * SCALE
+"""For the next bytes of a request that has begun."""
+UNREAD_RESULT_S = 1 * SCALE
+UNREAD_STREAM_S = 10 * SCALE
+"""For a client to read on, while its tenant has too much output waiting."""
+LINGER_S = 2 * SCALE
+"""For a client to read why its connection is closed."""

@@ -22,3 +22,20 @@ MAX_MINTED_TOKENS = 10_000
 """Of one tenant, at one time."""
 MAX_MINTED_TTL_S = 86_400
 MAX_TOKEN_BYTES = 16 << 10
+MAX_BODY_BYTES = 2 * MAX_CODE_BYTES
+"""Of a request over HTTP that is no upload."""
+MAX_VALUES = 10_000
+"""Of one request, counting the names in its maps."""
+MAX_DEPTH = 32
+SMALL_REQUEST_BYTES = 64 << 10
+"""A request up to this size never waits for room."""
+MAX_ARRIVING_BYTES = 48 << 20
+"""Of one tenant's larger requests, until each has been read whole."""
+MAX_UNREAD_BYTES = 32 << 20
+"""Of one tenant's output, before its connections that do not read are closed."""
+MAX_UNUSED_CONNECTIONS = 2048
+"""Of each kind: those that have shown no token yet, and those between two requests."""
+MAX_MCP_SESSIONS = 500
+"""Of one tenant."""
+MAX_RULE_CHARACTERS = 300
+MAX_TOKEN_LABEL_BYTES = 8 << 10

@@ -17,6 +17,7 @@ from guest_agent.layout import RESEED_SIGNAL
 from guest_agent.python_cell import failures, magics
 from guest_agent.python_cell.channel import Channel
 from guest_agent.python_cell.displays import Displays
+from guest_agent.python_cell.forks import pace_forks_of_forks, reap_after_a_bomb
 from guest_agent.python_cell.imports import ImportHooks
 from guest_agent.python_cell.seeds import Seeds
 from guest_agent.python_cell.streams import Streams
@@ -33,10 +34,11 @@ class Runner:
         self._opener = Streams()
         self._displays = Displays(self._channel)
         self._seeds = Seeds()
+        pace_forks_of_forks()
         self._generation = 0
         self._hooks = ImportHooks(self._displays.adapters() | self._seeds.adapters())
         self._sandbox_env: dict[str, str] = {}
-        self._interruptible = False
+        self._interruptible = self._has_failed = False
         self._streams: dict[str, Any] = {}
         self._last_value: object = None
         module = types.ModuleType("__main__")
@@ -61,6 +63,7 @@ class Runner:
     def _run(self, request: dict[str, Any], source: str) -> None:
         self._open_streams()
         self._hooks.begin_cell()
+        reap_after_a_bomb(self._has_failed)
         self._displays.begin_cell(request.get("image_bytes"), request.get("extracts", False))
         if request["sandbox_env"] != self._sandbox_env:
             self._sandbox_env = request["sandbox_env"]
@@ -82,6 +85,7 @@ class Runner:
             os.environ.pop(name, None)
             if value is not None:
                 os.environ[name] = value
+        self._has_failed = failure is not None
         error, traceback = failures.describe(failure)
         self._channel.queue_text("value", text or "")
         self._channel.queue_text("traceback", traceback)

@@ -126,3 +126,23 @@ async def test_calls_at_once_are_limited_for_each_sandbox(daemon):
         assert "64 calls at once" in str(refused.exception())
         for wait in waiting:
             wait.cancel()
+
+
+@pytest.mark.slow
+def test_a_fork_bomb_ends_its_cell_and_not_its_sandbox(make_daemon):
+    daemon = make_daemon({"default": {"max_processes": 256, "min_ready": 0, "max_ready": 0}}).start()
+    with daemon.client() as client, client.create() as box:
+        box.write_file("kept", "mine")
+        for bomb in ("while True: os.fork()", "while True:\n  try: os.fork()\n  except OSError: pass"):
+            assert box.run_code(f"import os\n{bomb}", timeout_s=6 * SCALE).error
+            assert (box.read_file("kept"), box.run_code("6 * 7").value) == (b"mine", "42")
+            wait_until(lambda: running(box, "python3") == 1)
+            assert int(box.run_command("ps ax | wc -l").stdout) < 64
+
+
+@pytest.mark.slow
+def test_a_very_deep_tree_is_removed(box):
+    code = "import os\nfor _ in range(2500): os.mkdir('deep'); os.chdir('deep'); os.symlink('/', 'link')"
+    assert box.run_code(f"{code}\nos.chdir('/home/user')").error is None
+    box.remove("deep", recursive=True)
+    assert box.run_command("test -e deep").exit_code == 1

@@ -173,3 +173,9 @@ def test_a_watch_reports_changes_in_new_directories_too(box):
         output_of(box, "echo more >>d/a/b/early; mv d/a/b/early d/late")
         wait_until(lambda: has_seen(("modified", "a/b/early"), ("removed", "a/b/early"), ("created", "late")))
     assert failure_of(box.watch, "missing").errno == errno.ENOENT
+
+
+def test_a_recursive_listing_names_what_it_cannot_read(box):
+    box.run_command("mkdir -p top/locked && touch top/locked/file && chmod 0 top/locked")
+    with pytest.warns(UserWarning, match="lacks what is in locked"):
+        assert [entry.name for entry in box.list_files("top", recursive=True)] == ["locked"]

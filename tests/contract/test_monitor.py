@@ -3,6 +3,7 @@
 import asyncio
 import json
 import os
+import re
 import signal
 import threading
 import time
@@ -17,6 +18,7 @@ from tests.support.guest import output_of, value_of
 from tests.support.service import call, service_of
 from vmpool import AtCapacity, SandboxGone
 from vmpool.deadlines import SCALE
+from vmpool.host import cgroups
 
 pytestmark = pytest.mark.slow
 
@@ -202,3 +204,39 @@ def test_what_a_template_has_not_been_seen_to_do_is_flagged_once_it_has_learned(
     assert "/usr/bin/id" in json.loads(daemon.cli("baseline", "python").stdout)["programs"]
     assert json.loads(daemon.cli("baseline", "python", "--relearn").stdout)["learning"]
     assert flagged("/usr/bin/uname") == []
+
+
+@pytest.mark.parametrize(
+    "blinding",
+    ["ctypes.CDLL(None).prctl(15, b'caf\\xe9', 0, 0, 0)", "os.mkdir(b'caf\\xe9'); os.chdir(b'caf\\xe9')"],
+)
+def test_a_name_that_is_not_utf_8_hides_no_event_without_a_gap(daemon, box, runtime, blinding):
+    value_of(
+        planted(box), f"import ctypes, os; {blinding}; open({CREDENTIALS!r}); ctypes.CDLL(None).ptrace(0, 0)"
+    )
+    assert alert_on(daemon, box, "privileged-calls")["subject"] == "ptrace"
+    if runtime == "gvisor":
+        assert alert_on(daemon, box, "hidden")["subject"] == "open"
+        assert wait_until(lambda: daemon.audit("gap", sandbox=box.id))[0]["lost"] >= 1
+    else:
+        assert alert_on(daemon, box, "credentials")
+
+
+def test_ordinary_work_hides_nothing(daemon, client):
+    with client.create() as box:
+        value_of(box, "import numpy, subprocess; subprocess.run('ls / | cat; ./missing', shell=True)")
+        output_of(box, "python3 -c 'import json'; sleep 2.5")
+    wait_until(lambda: daemon.audit("end", sandbox=box.id))
+    assert daemon.audit("gap", sandbox=box.id) == daemon.audit("alert", sandbox=box.id, rule="hidden") == []
+
+
+def test_the_sidecars_have_cgroups_that_go_with_the_daemon(make_daemon):
+    own = make_daemon({"default": {"allow": ["a.test"], "min_ready": 0, "max_ready": 0}}).start()
+    groups = []
+    for name, pid in (("gateway", own.gateway_pid()), ("monitor", monitor_pid(own))):
+        file = Path(f"/proc/{pid}/cgroup")
+        found = wait_until(lambda name=name, file=file: re.search(rf"vmpool_{name}-\w+", file.read_text()))
+        groups.append(cgroups.Cgroup.named(found[0]).memory_limit_file)
+        assert int(groups[-1].read_text()) < os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    own.stop()
+    assert not any(map(Path.exists, groups))

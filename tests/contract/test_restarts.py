@@ -136,9 +136,9 @@ def send(daemon, method, name, sent_ago_s=None, /, **parameters):
         stream.sendall(wire.frame([wire.VERSION, method, parameters, None, False, about]))
         buffer, message = bytearray(), [wire.ALIVE]
         while message == [wire.ALIVE]:
-            while (body := wire.take_frame(buffer)) is None:
+            while not wire.has_frame(buffer):
                 buffer += stream.recv(1 << 16)
-            message = wire.unpack(body)
+            message = wire.take_message(buffer)
     return message[1]
 
 

@@ -15,6 +15,8 @@ from vmpool.deadlines import SCALE
 pytestmark = pytest.mark.slow
 
 UNITS = [f"/etc/systemd/system/{name}.service" for name in ("vmpool", "vmpool-sandboxes")]
+# The checkout may be a developer's.
+INSTALL = ("service", "install", "--allow-writable-code")
 CONFIG = "/etc/vmpool/vmpool.toml"
 CELL = "import sys, vmpool; print(vmpool.Client().get(sys.argv[1]).run_code(sys.argv[2]).value)"
 
@@ -47,7 +49,7 @@ def cell(host, box, code):
 
 def test_a_sandbox_outlives_a_reload_a_restart_a_crash_and_a_stop(host, runtime):
     configure(host, runtime, {"default": {}})
-    assert "service: running" in host.run(*VMPOOL, "service", "install").stderr
+    assert "service: running" in host.run(*VMPOOL, *INSTALL).stderr
     verdict = host.run("systemd-analyze", "verify", *UNITS)
     assert verdict.stdout + verdict.stderr == ""
     box = host.vmpool("create")
@@ -84,13 +86,13 @@ def test_a_sandbox_outlives_a_reload_a_restart_a_crash_and_a_stop(host, runtime)
 @pytest.mark.gvisor
 def test_an_install_pins_the_runtime_and_an_uninstall_leaves_only_the_state(host):
     host.path("/dev/kvm").unlink(missing_ok=True)
-    host.vmpool("service", "install", "--accept-known-holes")
+    host.vmpool(*INSTALL, "--accept-known-holes")
     text = host.path(CONFIG).read_text()
     assert '\nruntime = "gvisor"' in text
     assert host.run("stat", "--format=%G %a", "/run/vmpool/vmpool.sock").stdout == "vmpool 660\n"
     assert host.show("UnitFileState") == "enabled"
     box = host.vmpool("create")
-    host.vmpool("service", "install")
+    host.vmpool(*INSTALL)
     host.path(CONFIG).write_text(text.replace("#max_ready", "max_redy"))
     assert host.run("systemctl", "reload", "vmpool", check=False).returncode
     assert "max_redy is not a known key" in host.journal("--priority=err")
@@ -101,7 +103,7 @@ def test_an_install_pins_the_runtime_and_an_uninstall_leaves_only_the_state(host
     assert host.run("getent", "group", "vmpool", check=False).returncode
     assert not any(host.path("/etc/systemd/system").glob("*/vmpool*"))
     assert (host.machine_groups(), (host.state / "state.db").exists()) == ([], True)
-    host.vmpool("service", "install", "--accept-known-holes")
+    host.vmpool(*INSTALL, "--accept-known-holes")
     assert cell(host, box, "kept") == "42"
 
 
@@ -110,7 +112,7 @@ def test_the_watchdog_replaces_a_hung_daemon_and_a_failing_start_loses_no_sandbo
     configure(host, runtime, {"default": {}})
     (drop_ins := host.path(f"{UNITS[0]}.d")).mkdir()
     (drop_ins / "test.conf").write_text(f"[Service]\nWatchdogSec={3 * SCALE}\nRestartSec=0.1\n")
-    host.vmpool("service", "install")
+    host.vmpool(*INSTALL)
     box = host.vmpool("create")
     cell(host, box, f"kept = 42; import time; time.sleep({4 * SCALE})")
     assert host.show("NRestarts") == "0"

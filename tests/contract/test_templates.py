@@ -24,7 +24,8 @@ from tests.support.images import (
     small_python,
 )
 from tests.support.world import World
-from vmpool import BadRequest
+from vmpool import BadRequest, HostError
+from vmpool.building import oci
 from vmpool.images.kernel import KERNEL, guest_kernel
 
 pytestmark = pytest.mark.slow
@@ -300,3 +301,11 @@ def test_docker_builds_and_runs_a_container_and_the_host_side_gains_nothing(daem
         assert output_of(inside, f"docker run --rm --pull=never own busybox sh -c '{script}'") == "built\n1\n"
         assert confinement(docker.record_of(inside)) == confinement(daemon.record_of(box)) != set()
     assert box.run_command("unshare --mount true", user="root").exit_code != 0
+
+
+def test_a_layer_whose_files_would_fill_the_disk_is_refused_before_it_is_unpacked(tmp_path):
+    with (tmp_path / "sparse").open("wb") as file:
+        file.truncate(8 << 40)
+    run("tar", "--sparse", "-cf", tmp_path / "layer", "-C", tmp_path, "sparse")
+    with pytest.raises(HostError, match="no room to unpack"):
+        oci.from_layers([tmp_path / "layer"], tmp_path / "image", tmp_path, None)

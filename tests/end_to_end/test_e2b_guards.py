@@ -13,6 +13,7 @@ from tests.support.e2b import http_to
 from vmpool import Client, NotAllowed
 from vmpool.fronts.e2b import connect, filesystem, processes
 from vmpool.fronts.e2b.routes import ROUTES
+from vmpool.ids import without_secret
 
 NOBODYS = "sb" + "a" * 24
 PROCEDURES = processes.PROCEDURES | filesystem.PROCEDURES
@@ -91,7 +92,12 @@ def test_to_a_stranger_every_route_acts_as_if_nothing_existed_and_without_a_toke
                 ask(stranger, route, sandbox, "guarded"),
                 ask(stranger, route, NOBODYS, "nothing"),
             )
-            assert theirs.text.replace(sandbox, NOBODYS).replace("guarded", "nothing") == missing.text
+            assert (
+                theirs.text.replace(sandbox, NOBODYS)
+                .replace(without_secret(sandbox), NOBODYS)
+                .replace("guarded", "nothing")
+                == missing.text
+            )
             assert theirs.status_code == 404 or theirs.json() == []
         own = create(stranger)
         for key in ("", "vmp_" + "0" * 48, mine["envdAccessToken"], mine["trafficAccessToken"]):
@@ -109,7 +115,10 @@ def test_to_a_stranger_every_route_acts_as_if_nothing_existed_and_without_a_toke
                 for target in (sandbox, NOBODYS):
                     with inside(daemon, {"sandboxID": target, "envdAccessToken": key}, port) as http:
                         answers.append(http.request(method, path, json={"code": "1"}))
-                assert (answers[0].status_code, answers[0].text.replace(sandbox, NOBODYS)) == (
+                assert (
+                    answers[0].status_code,
+                    answers[0].text.replace(without_secret(sandbox), NOBODYS),
+                ) == (
                     status,
                     answers[1].text,
                 )
@@ -145,7 +154,7 @@ def test_a_page_in_a_browser_gets_nowhere(api):
     ("body", "status", "words"),
     [
         (b"{", 400, "Invalid JSON"),
-        (b"[" * 100_000, 400, "Invalid JSON"),
+        (b"[" * 100_000, 400, "at most 10,000"),
         (b'{"timeout": -1}', 400, "timeout"),
         (b'{"timeout": NaN}', 400, "timeout"),
         (b'{"metadata": {"a": 1}}', 400, "metadata.a"),

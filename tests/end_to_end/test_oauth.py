@@ -158,3 +158,15 @@ async def test_keys_follow_the_issuer_and_outlast_its_outage(provider, monkeypat
     assert await tenant_of(new) == "oauth:shop"
     with pytest.raises(NotAllowed, match="not one of the issuer's"):
         await tenant_of(old)
+
+
+def test_entra_ids_scopes_are_asked_for_in_full_and_granted_by_their_last_part(make_daemon, provider):
+    scopes = {"scope": "api://app/run", "list_scope": "api://app/list"}
+    section = {"issuer": provider.url, "resource": provider.resource, **scopes}
+    daemon = make_daemon(server={"listen": f"127.0.0.1:{provider.port}"}, oauth=section).start()
+    challenge = httpx2.post(provider.resource, trust_env=False).headers["www-authenticate"]
+    assert 'scope="api://app/run api://app/list"' in challenge
+    with daemon.remote(provider.token(scope=None, scp="run list")) as client:
+        assert client.list() == []
+    with pytest.raises(NotAllowed, match="lacks the scope"):
+        daemon.remote(provider.token(scope=None, scp="list"))

@@ -4,13 +4,14 @@ import os
 import shutil
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
 
 from tests.support.daemon import settings_for, wait_until
 from tests.support.guest import value_of
-from vmpool import AtCapacity, NotAllowed, SandboxGone
+from vmpool import AtCapacity, CallInterrupted, NotAllowed
 from vmpool.host import cgroups
 from vmpool.host.cgroups import Cgroup, Limits
 
@@ -67,6 +68,9 @@ def test_on_a_full_host_a_freed_place_goes_to_the_tenant_that_holds_fewer(make_d
     daemon = make_daemon(limits={"max_sandboxes": 4}).start()
     with daemon.client(daemon.token()) as greedy, daemon.client(daemon.token()) as modest:
         boxes = [greedy.create() for _ in range(4)]
+        # An idle one would be paused to make room.
+        for box in boxes:
+            box.start("while :; do :; done")
         for _ in range(2):
             assert refusal_of(modest.create).reason == "host_full"
             boxes.pop().kill()
@@ -109,10 +113,11 @@ def test_overload_is_refused_or_relieved_and_never_reaches_the_oom_killer(small_
         assert (len(boxes), refusals) == (3, {"host_memory"})
         for box in boxes:
             value_of(box, "held = b'm' * (300 << 20)")
-        # Under gVisor a disk is memory too, which admission does not count.
-        with pytest.raises(SandboxGone) as gone:
+        # Under gVisor a disk is memory too, which is counted only once it has been written.
+        with suppress(CallInterrupted):
             boxes[0].run_command("head -c 1000M /dev/zero >large")
-        assert gone.value.reason == "host_memory"
-        assert [value_of(box, "len(held) >> 20") for box in boxes[1:]] == ["300", "300"]
+        wait_until(lambda: any(box.paused for box in client.list()))
+        boxes[0].kill()
         wait_until(lambda: client.status()["host"]["free_memory_mib"] > 600)
+        assert [value_of(box, "len(held) >> 20") for box in boxes[1:]] == ["300", "300"]
     assert oom_kills() == kills

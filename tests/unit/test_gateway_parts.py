@@ -5,7 +5,6 @@ import base64
 import itertools
 import random
 import socket
-import ssl
 from contextlib import suppress
 
 import pytest
@@ -14,8 +13,9 @@ from hypothesis import strategies as st
 
 from guest_agent import streams
 from guest_agent.protocol import ProtocolError
+from tests.fuzz.targets import client_hello
 from vmpool.gateway.secrets import Mask, Secret, inject_secrets
-from vmpool.gateway.server_name import peek_server_name
+from vmpool.gateway.server_name import UnreadableHello, peek_server_name
 from vmpool.gateway.streams import SocketStream
 
 
@@ -50,15 +50,6 @@ def test_each_secret_is_filled_in_its_own_header_alone():
     assert inject_secrets(secrets, untouched)[0] == untouched
 
 
-def client_hello(name):
-    outgoing = ssl.MemoryBIO()
-    with suppress(ssl.SSLWantReadError):
-        ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT).wrap_bio(
-            ssl.MemoryBIO(), outgoing, False, name
-        ).do_handshake()
-    return outgoing.read()
-
-
 async def test_the_server_name_is_found_however_the_hello_is_split_and_no_byte_is_lost():
     hello = client_hello("a.test")
     records = b"".join(
@@ -69,7 +60,7 @@ async def test_the_server_name_is_found_however_the_hello_is_split_and_no_byte_i
         (records, "a.test"),
         (b"GET /", None),
         (b"\x16" * 99, None),
-        (hello[:50], None),
+        (client_hello(None), None),
     ):
         ours, theirs = socket.socketpair()
         with SocketStream(ours) as stream, theirs:
@@ -80,6 +71,25 @@ async def test_the_server_name_is_found_however_the_hello_is_split_and_no_byte_i
             theirs.shutdown(socket.SHUT_WR)
             assert await peeking == name
             assert await stream.read_exactly(len(sent)) == sent
+
+
+@pytest.mark.parametrize(
+    "before", [b"\x15\x03\x01\x00\x02\x01\x5a", b"\x14\x03\x03\x00\x01\x01", b"\x16\x03\x01\0\0", b""]
+)
+@pytest.mark.parametrize("name", [b"a.test", b"\xe9.test"])
+@pytest.mark.filterwarnings("error::pytest.PytestUnraisableExceptionWarning")
+async def test_a_hello_behind_another_record_or_with_an_odd_name_is_read_or_refused(before, name):
+    ours, theirs = socket.socketpair()
+    with SocketStream(ours) as stream, theirs, suppress(UnreadableHello):
+        theirs.sendall(before + client_hello("a.test").replace(b"a.test", name))
+        theirs.shutdown(socket.SHUT_WR)
+        assert await peek_server_name(stream) == name.decode("latin-1")
+
+
+def test_a_request_with_a_secret_asks_for_no_compression_that_the_mask_cannot_read():
+    headers = [(b"X-Key", b"<a>"), (b"Sec-WebSocket-Extensions", b"permessage-deflate")]
+    filled, _ = inject_secrets([Secret([], b"x-key", b"<a>", b"value")], headers)
+    assert filled == [(b"X-Key", b"value"), (b"Accept-Encoding", b"identity")]
 
 
 def joined(window_bytes):

@@ -34,8 +34,8 @@ def engine(**own):
 
 def test_both_sources_give_whole_paths_and_leave_out_threads_and_the_agent():
     assert linux_audit.parse(OPEN) == Event("open", "/home/user/.ssh/id_\n", "guest kernel", "a b\n")
-    assert sentry.parse(PACKET) == Event("open", "/etc/shadow", "sentry", "cat")
-    assert sentry.parse(PACKET.replace(b"\x20\x09", b"\x20\x01")) is None
+    assert sentry.SentryReader(None).parse(PACKET) == Event("open", "/etc/shadow", "sentry", "cat")
+    assert sentry.SentryReader(None).parse(PACKET.replace(b"\x20\x09", b"\x20\x01")) is None
     call = f'syscall={NUMBERS["clone"]} comm="sh" a0='.encode()
     assert (linux_audit.parse(call + b"1200011").kind, linux_audit.parse(call + b"3d0f00")) == ("fork", None)
     connect = f'syscall={NUMBERS["connect"]} comm="a"\tsaddr=0A000050{"0" * 28}FFFFA9FEA9FE'.encode()
@@ -43,7 +43,9 @@ def test_both_sources_give_whole_paths_and_leave_out_threads_and_the_agent():
     assert set(WATCHED["aarch64"].values()) < set(WATCHED["x86_64"].values())
 
 
-@pytest.mark.parametrize(("parse", "sound"), [(linux_audit.parse, OPEN), (sentry.parse, PACKET)])
+@pytest.mark.parametrize(
+    ("parse", "sound"), [(linux_audit.parse, OPEN), (sentry.SentryReader(None).parse, PACKET)]
+)
 @given(st.data())
 def test_damaged_input_is_an_event_or_counted_as_malformed(parse, sound, data):
     start, length = data.draw(st.integers(0, len(sound))), data.draw(st.integers(0, 20))

@@ -12,6 +12,7 @@ from tests.support.chunks import cuts, pieces
 from vmpool.client import calls
 from vmpool.rpc.requests import Collecting
 from vmpool.service.api.collector import Collector
+from vmpool.service.api.context import Context
 
 texts = st.text("aé語🙂\n", max_size=120)
 limits = st.integers(0, 200)
@@ -31,7 +32,9 @@ class Relay(Task):
 
 
 def captured(data, cuts, limit, stream, emit=lambda *_: None):
-    collector = Collector(Collecting(max_output_bytes=limit, stream=stream), emit)
+    collector = Collector(
+        Context(None, emit, None, "test"), Collecting(max_output_bytes=limit, stream=stream)
+    )
     output = Output(Relay(collector, stream))
     for piece in pieces(data, cuts):
         output.write("stdout", piece)

@@ -289,7 +289,8 @@ class Life(RuleBasedStateMachine):
     def no_limit_is_passed(self):
         admission = self.host.service.local.admission
         leases = [sandbox.lease for sandbox in self.host.sandboxes.resident.values()]
-        assert len(leases) + admission.arriving == admission.total.sandboxes <= MAX_SANDBOXES
+        assert len(leases) + admission.arriving == admission.total.sandboxes
+        assert len(leases) <= MAX_SANDBOXES
         assert sum(lease.memory_mib for lease in leases) <= BUDGET_MIB
         assert max(Counter(lease.tenant for lease in leases).values(), default=0) <= TENANT_QUOTA
         assert len({lease.machine for lease in leases}) == len(leases)

@@ -101,7 +101,9 @@ def _examine_host(runtimes: list[Runtime]) -> Iterator[Finding]:
     programs = [path for runtime in runtimes for path in runtime.programs.values()]
     checks = [
         *host_checks.for_any_runtime(),
-        host_checks.only_root_writes([Path(paths.state_dir()), Path(paths.cache_dir()), *programs]),
+        host_checks.only_root_writes(
+            [Path(paths.state_dir()), Path(paths.cache_dir()), *programs, *host_checks.own_code()]
+        ),
     ]
     for runtime in {runtime.name: runtime for runtime in runtimes}.values():
         checks += runtime.check_host()

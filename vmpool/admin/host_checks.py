@@ -1,6 +1,8 @@
 """Checks the host's settings that matter between hostile tenants, on any runtime."""
 
 import os
+import sys
+import sysconfig
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
@@ -40,8 +42,14 @@ def for_any_runtime(top: Path = Path("/")) -> Iterator[Check]:
     )
 
 
-def only_root_writes(paths: list[Path]) -> Check:
-    """Checks ownership: whoever can replace a runtime, an image or a jail gets root from the daemon."""
+def own_code() -> list[Path]:
+    """Lists what the daemon runs as its own user: the interpreter, its libraries, and vmpool's package."""
+    libraries = map(sysconfig.get_path, ("stdlib", "purelib"))
+    return [*map(Path, (sys.executable, sys.prefix, *libraries)), Path(__file__).parents[1]]
+
+
+def writable_by_others(paths: list[Path]) -> set[str]:
+    """Returns those of the paths, and of the directories above them, that another user can change."""
     loose = set()
     for path in (part for own in paths for part in (own.resolve(), *own.resolve().parents)):
         with suppress(OSError):
@@ -49,9 +57,15 @@ def only_root_writes(paths: list[Path]) -> Check:
             is_shared = status.st_mode & 0o022 and not status.st_mode & 0o1000
             if is_shared or status.st_uid not in (0, os.geteuid()):
                 loose.add(str(path))
+    return loose
+
+
+def only_root_writes(paths: list[Path]) -> Check:
+    """Checks ownership: whoever can replace vmpool, a runtime or an image gets root from the daemon."""
+    loose = writable_by_others(paths)
     return check(
         "ownership",
         loose,
-        "No other user can change the runtimes, the images or the state.",
+        "No other user can change vmpool, the runtimes, the images or the state.",
         f"Other users can change {', '.join(sorted(loose))}. Use `chown root:` and `chmod go-w` on each.",
     )

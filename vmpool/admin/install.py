@@ -12,6 +12,7 @@ from string import Template
 from typing import Any
 
 from vmpool import paths
+from vmpool.admin.host_checks import own_code, writable_by_others
 from vmpool.admin.setup import set_up
 from vmpool.config import Config, PoolConfig, ServerConfig, load_config
 from vmpool.daemon.endpoints import StateInUse, locked_state
@@ -27,10 +28,17 @@ _UNITS = (_UNIT, _UNIT.with_name("vmpool-sandboxes.service"))
 _RECEIPT_VERSION = 1
 
 
-def install(progress: Progress, start: bool, accept_known_holes: bool = False) -> None:
+def install(progress: Progress, start: bool, accept_known_holes: bool, allow_writable_code: bool) -> None:
     """Sets up, writes the units and any missing configuration, and starts the service if asked."""
     require_root("Installing the service")
     os.umask(0o022)
+    if (loose := writable_by_others(own_code())) and not allow_writable_code:
+        raise HostError(
+            f"Another user can change {printable(min(loose))}, and the service would run that as root. "
+            "Make a copy that is root's, with `sudo python3 -m venv /opt/vmpool` and "
+            "`sudo /opt/vmpool/bin/pip install .`, and run this from there. "
+            "On a host that is yours alone, add --allow-writable-code."
+        )
     if start:
         _check_nothing_is_in_the_way()
     config_file, receipt = Path(paths.config_file()), _read_receipt()

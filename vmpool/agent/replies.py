@@ -167,6 +167,8 @@ class ListReply(Reply):
 
     path: bytes
     more: bool
+    unreadable: list[bytes] = []
+    """The first directories whose entries are missing, relative to `path`."""
 
 
 ENTRIES: TypeAdapter[list[Any]] = TypeAdapter(list[Entry])

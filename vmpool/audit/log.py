@@ -11,6 +11,7 @@ from typing import Any
 
 from vmpool import metrics
 from vmpool.audit import chain
+from vmpool.audit.shares import Shares
 from vmpool.audit.writer import ROOM_BYTES, Writer
 from vmpool.config import LiveConfig
 from vmpool.errors import HostError
@@ -23,6 +24,8 @@ _MAX_PENDING = 10_000
 _MAINTENANCE_S = 1
 _LOG_ERROR_EVERY_S = 10
 _DAY_S = 86_400
+_CHAIN_BYTES = 128
+"""About what a record's number, time and hash add to it."""
 
 
 class AuditLog:
@@ -34,6 +37,7 @@ class AuditLog:
     def __init__(self, config: LiveConfig, state_dir: Path) -> None:
         self.enabled = config.now.audit.enabled
         self.problem: str | None = None
+        self.shares = Shares(config)
         self._config = config
         self._directory = state_dir / "audit"
         self._writer: Writer | None = None
@@ -62,6 +66,7 @@ class AuditLog:
         """Queues a record, to be written on the event loop's next turn. Fields that are None are left out."""
         if not self.enabled:
             return
+        self._charge(fields)
         if len(self._pending) < _MAX_PENDING:
             self._pending.append(_record(kind, fields))
         else:
@@ -75,9 +80,13 @@ class AuditLog:
 
         Raises HostError if that fails, and the operator wants no work to go unrecorded.
         """
-        if self.enabled and not self.flush(_record(kind, fields)):
-            if self.refuses:
-                raise HostError(f"No work is taken, since the audit log cannot be written: {self.problem}.")
+        if not self.enabled:
+            return
+        if self.flush(_record(kind, fields)):
+            self._charge(fields)
+        elif self.refuses:
+            raise HostError(f"No work is taken, since the audit log cannot be written: {self.problem}.")
+        else:
             self.add(kind, **fields)
 
     def flush(self, *more: chain.Record) -> bool:
@@ -131,6 +140,10 @@ class AuditLog:
         if self._writer:
             self._writer.close()
         self.enabled = False
+
+    def _charge(self, fields: dict[str, Any]) -> None:
+        if tenant := fields.get("tenant"):
+            self.shares.charge(tenant, fields.get("token"), _CHAIN_BYTES + len(ascii(fields)))
 
     async def _maintain(self, writer: Writer) -> None:
         settings, now = self._config.now.audit, time.monotonic()

@@ -5,9 +5,13 @@ import json
 import os
 import platform
 import shutil
+import stat
 import subprocess
 import tarfile
+import tempfile
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -16,12 +20,14 @@ from vmpool.host.files import file_digest
 from vmpool.host.programs import find_program, require_programs
 from vmpool.images import rootfs
 from vmpool.images.cache import Progress, content_key
-from vmpool.images.tools import run_tool
-from vmpool.text import printable
+from vmpool.images.tools import run_confined, run_tool
+from vmpool.text import printable, size
 
 ARCHITECTURE = {"x86_64": "amd64", "aarch64": "arm64"}.get(platform.machine(), platform.machine())
 _MEDIA = "application/vnd.oci.image"
 _INSPECT_S = 600
+_BLOCK_BYTES = 4096
+_SPARE_BYTES = 256 << 20
 _REMEDY = "Correct the cause and build again"
 
 
@@ -135,14 +141,44 @@ def from_layers(
     The layers are untrusted tar files, and are moved away.
     """
     require_programs("umoci", "mkfs.erofs")
-    layout, tree = scratch / "layout", scratch / "tree"
-    _write_layout(layout, layers, digests or [file_digest(path) for path in layers])
-    progress.tick("unpacking")
-    run_tool("umoci", "raw", "unpack", f"--image={layout}:image", tree, remedy=_REMEDY)
-    shutil.rmtree(layout)
-    _make_mount_points(tree)
-    progress.tick("packing the image")
-    rootfs.pack(tree, target)
+    most_bytes = _unpacked_bytes(layers, scratch) + _SPARE_BYTES
+    with tempfile.TemporaryDirectory(dir=scratch) as name:
+        work = Path(name).resolve()
+        layout, tree, packed = work / "layout", work / "tree", work / "image"
+        confined = partial(run_confined, directories=[work], most_file_bytes=2 * most_bytes, remedy=_REMEDY)
+        _write_layout(layout, layers, digests or [file_digest(path) for path in layers])
+        progress.tick("unpacking")
+        confined("umoci", "raw", "unpack", f"--image={layout}:image", tree)
+        shutil.rmtree(layout)
+        _check_is_plain(tree, stat.S_ISDIR)
+        _make_mount_points(tree)
+        progress.tick("packing the image")
+        confined(*rootfs.PACK, packed, tree)
+        _check_is_plain(packed, stat.S_ISREG)
+        packed.rename(target)
+
+
+def _unpacked_bytes(layers: list[Path], scratch: Path) -> int:
+    """Returns how much disk the layers' files take, or raises if the host lacks that."""
+    total, room = 0, shutil.disk_usage(scratch).free - _SPARE_BYTES
+    for layer in dict.fromkeys(layers):
+        try:
+            with tarfile.open(layer, "r:") as archive:
+                while member := archive.next():
+                    archive.members.clear()  # type: ignore[attr-defined]
+                    # Once as files, and once more in the image.
+                    if 2 * (total := total + member.size + _BLOCK_BYTES) > room:
+                        problem = f"The image's files take more than {size(max(0, room) // 2)}"
+                        raise HostError(f"{problem}, and the disk has no room to unpack and pack that.")
+        except (tarfile.TarError, EOFError) as error:
+            raise BadRequest(f"A layer of the image is no tar file ({printable(str(error), 100)}).") from None
+    return total
+
+
+def _check_is_plain(path: Path, is_kind: Callable[[int], bool]) -> None:
+    """Raises if a confined program left a link or a device, which would lead this process out."""
+    if not is_kind(path.lstat().st_mode):
+        raise BadRequest("The image's root is no directory.")
 
 
 def _write_layout(layout: Path, layers: list[Path], digests: list[str]) -> None:

@@ -21,7 +21,10 @@ def drill(config_path: str | None, pool: str | None, as_json: bool) -> None:
     outcomes = run_drill(load_config(config_path), pool, ProgressLines())
     missing = sum(bool(outcome.breach) for outcome in outcomes)
     if as_json:
-        shown = [{key: value for key, value in vars(one).items() if key != "sandbox"} for one in outcomes]
+        shown = [
+            {key: value for key, value in vars(one).items() if key not in ("sandbox", "is_monitors")}
+            for one in outcomes
+        ]
         common.print_json({"ok": not missing, "walls": shown})
     else:
         rows = (

@@ -1,9 +1,9 @@
-"""Defines `vmpool token`. It works on the state directory, so a local daemon need not be running."""
+"""Defines `vmpool token`. Where no local daemon runs, it works on the state directory."""
 
 import os
 import sys
 import time
-from contextlib import closing
+from contextlib import closing, suppress
 from typing import Any, TypeVar
 
 import click
@@ -21,9 +21,11 @@ T = TypeVar("T")
 
 
 def _send(call: Call[T]) -> T:
-    """Makes a call on tokens: through a daemon if that is remote or in a cluster, and else on the store."""
+    """Makes a call on tokens: through the daemon, which records it, or else on the store."""
     if sys.platform != "linux" or is_remote(os.environ.get("VMPOOL_URL") or None):
         return common.send(call)
+    with suppress(DaemonUnavailable):
+        return _through_the_daemon(call)
     from pathlib import Path
 
     from vmpool.rpc import requests
@@ -34,10 +36,7 @@ def _send(call: Call[T]) -> T:
         raise HostError("This user has no daemon, and managing the system's tokens needs root. Use sudo.")
     with closing(Store(Path(paths.state_dir()))) as store:
         if store.execute("SELECT 1 FROM members"):
-            try:
-                return _through_the_daemon(call)
-            except DaemonUnavailable:
-                common.complain("No daemon is running here. The other nodes hear of this when it starts.")
+            common.complain("No daemon is running here. The other nodes hear of this when it starts.")
         result: Any = None
         if call.method == "token.create":
             request = requests.parse(requests.NewToken, call.parameters)
@@ -45,12 +44,37 @@ def _send(call: Call[T]) -> T:
         elif call.method == "token.revoke":
             Tokens(store).revoke(call.parameters["name"])
         else:
-            result = Tokens(store).describe_all()
-        return call.parse(result)
+            return call.parse(Tokens(store).describe_all())
+    _record(call, os.geteuid())
+    return call.parse(result)
+
+
+def _record(call: Call[Any], uid: int) -> None:
+    """Adds a change to the audit log, which no daemon is writing."""
+    import asyncio
+
+    from vmpool.audit.log import AuditLog
+    from vmpool.config import LiveConfig, load_config
+    from vmpool.daemon.endpoints import locked_state
+
+    async def record() -> None:
+        with locked_state() as state_dir:
+            log = AuditLog(LiveConfig(load_config()), state_dir)
+            fields = {"for_tenant" if name == "tenant" else name: value for name, value in given.items()}
+            try:
+                log.add_before_work("call", tenant=f"uid:{uid}", front="state", method=call.method, **fields)
+            finally:
+                await log.close()
+
+    given = {name: value for name, value in call.parameters.items() if value}
+    try:
+        asyncio.run(record())
+    except HostError as error:
+        common.complain(f"This is not in the audit log. {error}")
 
 
 def _through_the_daemon(call: Call[T]) -> T:
-    """Makes the call through a cluster's local daemon, so that every node knows when this returns."""
+    """Makes the call as this user, through the daemon of this state directory."""
     os.environ.pop("VMPOOL_TOKEN", None)
     with closing(Transport(f"unix://{paths.state_socket()}", reconnect_s=0)) as transport:
         return transport.send(call)

@@ -7,6 +7,7 @@ import socket
 from collections.abc import Callable, Coroutine
 from contextlib import suppress
 from typing import Any, Concatenate, ParamSpec, Protocol, Self, TypeVar
+from weakref import WeakKeyDictionary
 
 from vmpool.client import calls, file_calls, job_calls
 from vmpool.client.call import Call, outcome
@@ -66,12 +67,12 @@ class AsyncTransport:
         self._connections = Connections[_Stream](url, token, reconnect_s)
         self.close = self._connections.close
         self._may_start = may_start
-        self._opening = asyncio.Lock()
+        self._openings: WeakKeyDictionary[asyncio.AbstractEventLoop, asyncio.Lock] = WeakKeyDictionary()
 
     async def open(self) -> None:
         """Finds the daemon and opens the first connection, unless that has been done."""
         connections = self._connections
-        async with self._opening:
+        async with self._openings.setdefault(asyncio.get_running_loop(), asyncio.Lock()):
             if connections.was_reached:
                 return
             if connections.is_remote:
@@ -138,11 +139,11 @@ async def _unless_silent(step: Coroutine[Any, Any, T]) -> T:
 async def _read_reply(stream: _Stream, call: Call[Any], retry: RetryState) -> list[Any]:
     buffer = bytearray()
     while True:
-        while (body := wire.take_frame(buffer)) is None:
+        while not wire.has_frame(buffer):
             if not (data := await _unless_silent(stream.read())):
                 raise Interrupted
             buffer += data
-        message: list[Any] = wire.unpack(body)
+        message: list[Any] = wire.take_message(buffer)
         if message[0] in (wire.RESULT, wire.ERROR):
             return message
         if message[0] == wire.EVENT:
@@ -267,6 +268,7 @@ class AsyncClient:
 
     It connects when an `async with` block begins, or at its first call. Cancelling a call stops its work in
     the sandbox. An `on_output` callback may be a coroutine function.
+    Several event loops may share one client.
     """
 
     def __init__(

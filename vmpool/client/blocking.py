@@ -120,11 +120,11 @@ class Transport:
 def _read_reply(stream: _Stream, call: Call[Any], retry: RetryState) -> list[Any]:
     buffer = bytearray()
     while True:
-        while (body := wire.take_frame(buffer)) is None:
+        while not wire.has_frame(buffer):
             if not (data := stream.read()):
                 raise Interrupted
             buffer += data
-        message: list[Any] = wire.unpack(body)
+        message: list[Any] = wire.take_message(buffer)
         if message[0] in (wire.RESULT, wire.ERROR):
             return message
         if message[0] == wire.EVENT and call.on_event:
@@ -256,7 +256,7 @@ class Sandbox(calls.SandboxState):
 class Client:
     """A client connects to a vmpool daemon, and creates and finds its sandboxes.
 
-    Threads may share one client. Leaving a `with` block closes it.
+    Threads and forked processes may share one client. Leaving a `with` block closes it.
 
     Args:
         url: The daemon's address, as `unix:///path` or `https://HOST:PORT`. The default is `VMPOOL_URL`, or

@@ -5,7 +5,7 @@ from typing import Any, Generic, TypeVar
 
 from vmpool import errors, limits
 from vmpool.rpc import wire
-from vmpool.text import size
+from vmpool.rpc.bounds import FrameCheck
 
 T = TypeVar("T")
 
@@ -46,11 +46,9 @@ class Call(Generic[T]):
             request = wire.frame([wire.VERSION, self.method, self.parameters, token, uploads, about])
         except (TypeError, ValueError, OverflowError) as error:
             raise errors.BadRequest(f"Bad {self._unsendable()}: {error}.") from None
-        if len(request) > limits.MAX_REQUEST_BYTES:
-            raise errors.BadRequest(
-                f"The request is too large: the limits are {size(limits.MAX_CODE_BYTES)} of code and "
-                f"{size(limits.MAX_STDIN_BYTES)} of input. Put large data in a file."
-            )
+        if len(request) > limits.MAX_VALUES:
+            # The daemon would hang up in the middle of one that is past a limit.
+            FrameCheck(len(request) - 4).advance(request)
         return request
 
     def upload_frames(self) -> Iterator[bytes]:

@@ -2,8 +2,10 @@
 
 import os
 import socket
+import sys
 from contextlib import suppress
 from typing import Any, Generic, Protocol, TypeVar
+from weakref import WeakSet
 
 from vmpool import deadlines
 from vmpool.client.call import Call
@@ -29,6 +31,9 @@ class Stream(Protocol):
     def close(self) -> None:
         """Closes the connection, which also cancels its call."""
 
+    def disown(self) -> None:
+        """Lets go of a connection in a child process, and leaves it as it is for the parent."""
+
 
 class UnixStream:
     """Connects to a local daemon through its Unix socket."""
@@ -47,6 +52,9 @@ class UnixStream:
         return True
 
     def close(self) -> None:
+        self.socket.close()
+
+    def disown(self) -> None:
         self.socket.close()
 
 
@@ -68,6 +76,7 @@ class Connections(Generic[S]):
         self.was_reached = False
         self._idle: list[S] = []
         self._held: list[S] = []
+        _all.add(self)
 
     def daemon_may_return(self) -> bool:
         """Says whether a daemon that does not answer is worth waiting for.
@@ -98,7 +107,8 @@ class Connections(Generic[S]):
         failed = reply[0] == wire.ERROR
         if call.parameters.get("tied") and not failed:
             self._held.append(stream)
-        elif (failed and call.upload is not None) or len(self._idle) >= _MAX_IDLE:
+        # The daemon closes a connection whose request it could not read, or did not read to its end.
+        elif (failed and (call.upload is not None or not reply[2:])) or len(self._idle) >= _MAX_IDLE:
             stream.close()
         else:
             self._idle.append(stream)
@@ -106,5 +116,24 @@ class Connections(Generic[S]):
     def close(self) -> None:
         """Closes every connection that is not in a call."""
         for streams in (self._idle, self._held):
+            with suppress(IndexError):
+                while True:
+                    streams.pop().close()
+
+    def disown_all(self) -> None:
+        """Forgets the connections after a fork, since two processes on one would get each other's replies."""
+        for streams in (self._idle, self._held):
             while streams:
-                streams.pop().close()
+                streams.pop().disown()
+
+
+_all: "WeakSet[Connections[Any]]" = WeakSet()
+
+
+def _disown_inherited() -> None:
+    for connections in _all:
+        connections.disown_all()
+
+
+if sys.platform != "win32":
+    os.register_at_fork(after_in_child=_disown_inherited)

@@ -3,6 +3,7 @@
 import io
 import os
 import posixpath
+import warnings
 from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any, BinaryIO
@@ -14,6 +15,7 @@ from vmpool.client.calls import GuestPath, Info, SandboxAddress, guest_path
 from vmpool.client.results import FileInfo
 from vmpool.errors import BadRequest
 from vmpool.rpc import wire
+from vmpool.text import printable
 
 
 def _on_path(box: SandboxAddress, path: GuestPath, user: str | None, **more: object) -> Info:
@@ -127,10 +129,18 @@ def list_files(
     user: str | None = None,
     timeout_s: float | None = None,
 ) -> Call[list[FileInfo]]:
-    """Lists a directory's entries by name, depth first. With `limit`, it stops after that many."""
+    """Lists a directory's entries by name, depth first. With `limit`, it stops after that many.
+
+    It warns of each directory that a recursive listing cannot read.
+    """
     entries: list[Any] = []
 
     def parse(reply: Info) -> list[FileInfo]:
+        if unreadable := reply.get("unreadable"):
+            names = ", ".join(printable(name, 200) for name in unreadable)
+            warnings.warn(
+                f'The listing lacks what is in {names}: it cannot be read. Try user="root".', stacklevel=4
+            )
         return [results.file_info(posixpath.join(reply["path"], entry[0]), entry) for entry in entries]
 
     parameters = _on_path(box, path, user, recursive=recursive, first=limit, timeout_s=timeout_s)

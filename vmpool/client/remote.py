@@ -1,5 +1,6 @@
 """Connections to a daemon's listener. A WebSocket's binary messages carry the bytes that a socket would."""
 
+import asyncio
 import os
 import socket
 import ssl
@@ -16,11 +17,12 @@ from websockets.protocol import State
 from websockets.uri import parse_uri
 
 from vmpool.client.connections import SILENCE_S, fell_silent
-from vmpool.errors import BadRequest, DaemonUnavailable, NotAllowed
+from vmpool.errors import AtCapacity, BadRequest, DaemonUnavailable, NotAllowed
 from vmpool.rpc import wire
 from vmpool.text import printable
 
 _OPEN_S = 10
+_inherited: list[object] = []
 
 
 @cache
@@ -54,6 +56,8 @@ def _explained(url: str) -> Iterator[None]:
     except InvalidStatus as error:
         status = error.response.status_code
         said = printable(bytes(error.response.body).strip(), 300)
+        if status == 429:
+            raise AtCapacity(said, 1, "quota") from None
         if status in (401, 403, 421):
             raise NotAllowed(said or f"{url} refuses the client, with HTTP {status}.") from None
         raise DaemonUnavailable(f"No daemon answers at {url}: it gave HTTP {status}. {said}") from None
@@ -131,6 +135,9 @@ class WebSocketStream:
     def close(self) -> None:
         self._socket.close()
 
+    def disown(self) -> None:
+        self._socket.close()
+
     def _receive(self) -> bytes:
         if data := self._socket.recv(wire.BLOCK_BYTES):
             self._protocol.receive_data(data)
@@ -193,7 +200,19 @@ class AsyncWebSocketStream:
         return b""
 
     def is_stale(self) -> bool:
-        return self._connection.state is not State.OPEN
+        return (
+            self._connection.state is not State.OPEN
+            or self._connection.loop is not asyncio.get_running_loop()
+        )
 
     def close(self) -> None:
-        self._connection.transport.abort()
+        if self._connection.loop is asyncio.get_running_loop():
+            self._connection.transport.abort()
+            return
+        # Its own loop has ended, or is another thread's.
+        with suppress(AttributeError, OSError, RuntimeError):
+            self._connection.transport.get_extra_info("socket").shutdown(socket.SHUT_RDWR)
+
+    def disown(self) -> None:
+        # Closing it, or its finalizer, would take the descriptor out of the parent's selector.
+        _inherited.append(self)

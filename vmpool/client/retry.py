@@ -50,6 +50,8 @@ class RetryState:
 
     def check(self, reply: list[Any]) -> None:
         """Raises `Interrupted` if the reply is a refusal that a later try may get past."""
+        if reply[2:] and reply[2] != self._about["call"]:
+            raise call_lost("The connection gave the reply to another call")
         if reply[0] == wire.ERROR and reply[1][0] == AtCapacity.__name__:
             _, message, details = reply[1]
             # After a break, the error would wrongly say that nothing ran.

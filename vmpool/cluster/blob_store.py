@@ -6,7 +6,7 @@ from functools import partial
 from pathlib import Path
 
 from nats.js import JetStreamContext, api
-from nats.js.errors import BucketNotFoundError, DigestMismatchError, NotFoundError
+from nats.js.errors import BucketNotFoundError, NotFoundError
 
 from vmpool import deadlines
 from vmpool.cluster import chunks
@@ -17,6 +17,7 @@ from vmpool.errors import HostError
 from vmpool.host.tasks import in_thread
 
 _CHUNK_BYTES = 512 << 10
+_MAX_CHUNKS = 64
 _PIECE_S = 30 * deadlines.SCALE
 
 
@@ -31,6 +32,9 @@ class BlobStore:
         self.users: list[Callable[[], Iterable[str] | None]] = []
         """Each gives the pieces that it needs, or None if it cannot tell."""
         self._nats = nats
+        self._stream = f"OBJ_{nats.bucket('pieces')}"
+        self._chunks_prefix = f"$O.{nats.bucket('pieces')}.C."
+        self._orphans: set[str] = set()
         nats.on_connect.append(self._open)
 
     async def pack(self, paths: Iterable[Path], scratch: Path, sources: Sources) -> Listing:
@@ -75,10 +79,9 @@ class BlobStore:
     async def sweep(self, among: Iterable[str] | None = None) -> None:
         """Deletes the pieces that no record names."""
         if among is None:
-            among = []
+            await self._purge_orphans()
             async with self._nats.request(_PIECE_S):
-                with suppress(NotFoundError):
-                    among = [info.name for info in await self._store.list(ignore_deletes=True)]
+                among = [info.name for info in await self._list()]
         for name in set(among) - (self._needed() or set()):
             # Again for each, since a record may have come meanwhile.
             if (needed := self._needed()) is not None and name not in needed:
@@ -89,10 +92,36 @@ class BlobStore:
         return None if None in parts else {name for part in parts for name in part or ()}
 
     async def _get(self, name: str) -> bytes:
+        """Returns a piece, or what is left of it. Its seal shows whether it is whole.
+
+        The library's `get` leaves a consumer behind for each piece, and NATS allows a stream only so many.
+        """
+        parts, sequence = [], 0
         async with self._nats.request(_PIECE_S):
-            with suppress(NotFoundError, DigestMismatchError):
-                return (await self._store.get(name)).data or b""
-        return b""
+            with suppress(NotFoundError):
+                info = await self._store.get_info(name)
+                subject = self._chunks_prefix + (info.nuid or "")
+                for _ in range(min(info.chunks or 0, _MAX_CHUNKS)):
+                    message = await self._jetstream.get_msg(self._stream, sequence + 1, subject, next=True)
+                    parts.append(message.data or b"")
+                    sequence = message.seq or 0
+        return b"".join(parts)
+
+    async def _purge_orphans(self) -> None:
+        """Deletes the chunks of uploads that were cut off. One that runs has ended by the next sweep."""
+        async with self._nats.request(_PIECE_S):
+            state = (await self._jetstream.stream_info(self._stream, f"{self._chunks_prefix}>")).state
+            named = {self._chunks_prefix + (info.nuid or "") for info in await self._list()}
+        orphans = set(state.subjects or ()) - named
+        for subject in orphans & self._orphans:
+            async with self._nats.request():
+                await self._jetstream.purge_stream(self._stream, subject=subject)
+        self._orphans = orphans
+
+    async def _list(self) -> list[api.ObjectInfo]:
+        with suppress(NotFoundError):
+            return await self._store.list(ignore_deletes=True)
+        return []
 
     async def _delete(self, name: str) -> None:
         async with self._nats.request():
@@ -108,7 +137,7 @@ class BlobStore:
         chunks.write_piece(file, offset, self._nats.secret.unseal(f"pieces/{name}", sealed))
 
     async def _open(self, stream: JetStreamContext) -> None:
-        name = self._nats.bucket("pieces")
+        name, self._jetstream = self._nats.bucket("pieces"), stream
         try:
             self._store = await stream.object_store(name)
         except BucketNotFoundError:

@@ -13,13 +13,16 @@ from nats.js.errors import BucketNotFoundError, KeyWrongLastSequenceError
 from nats.js.kv import KeyValue
 
 from vmpool import deadlines
-from vmpool.cluster.nats_connection import ANSWER_S, NatsConnection, NatsUnavailable
+from vmpool.cluster.nats_connection import ANSWER_S, NatsConnection, NatsUnavailable, RecordTooLarge
 from vmpool.cluster.secret import DecryptionError
 from vmpool.errors import HostError
 from vmpool.host.tasks import minding_cancellation
+from vmpool.text import size
 
 log = logging.getLogger(__name__)
 
+_HEADER_BYTES = 512
+"""More than the seal and NATS's headers add."""
 _CATCH_UP_S = 1.5 * deadlines.SCALE
 
 
@@ -103,7 +106,10 @@ class KvMirror:
             self._last_whole_round = self._rounds
 
     def _seal(self, key: str, value: object) -> bytes:
-        return self.nats.secret.seal(f"{self.kind}/{key}", json.dumps(value).encode())
+        text = json.dumps(value, ensure_ascii=False).encode(errors="surrogatepass")
+        if len(text) + _HEADER_BYTES > (most := self.nats.max_payload):
+            raise RecordTooLarge(f"Its record is larger than the {size(most)} that NATS takes (max_payload).")
+        return self.nats.secret.seal(f"{self.kind}/{key}", text)
 
     async def _open(self, stream: JetStreamContext) -> None:
         name = self.nats.bucket(self.kind)

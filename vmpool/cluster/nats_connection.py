@@ -14,6 +14,7 @@ from urllib.parse import urlsplit
 
 from nats.aio.client import Client
 from nats.errors import Error as NatsError
+from nats.errors import NoServersError
 from nats.js import JetStreamContext
 from nats.js.errors import APIError, ServiceUnavailableError
 
@@ -32,6 +33,10 @@ _RETRY_S = 0.5
 
 class NatsUnavailable(HostError):
     """Says that NATS did not do what was asked, or may not have."""
+
+
+class RecordTooLarge(HostError):
+    """Says that a record was not sent, since NATS would end the connection for its size."""
 
 
 class JoinRefused(HostError):
@@ -55,6 +60,8 @@ class NatsConnection:
         self.watchers = Tasks()
         """They end with the connection."""
         self.first_try: asyncio.Future[JoinRefused | None] = asyncio.get_running_loop().create_future()
+        self.max_payload = 1 << 20
+        self._complaint: Exception | None = None
         self._options = _options(config)
         self._dropped: asyncio.Future[str] | None = None
 
@@ -71,7 +78,7 @@ class NatsConnection:
             except JoinRefused as error:
                 problem, refusal = str(error), error
             except (NatsError, OSError, NatsUnavailable) as error:
-                problem = _describe(error)
+                problem = _describe(self._cause_of(error))
             except Exception as error:
                 log.exception("The connection to NATS failed")
                 problem = repr(error)
@@ -99,10 +106,19 @@ class NatsConnection:
         try:
             async with _within(seconds):
                 yield
-        except (NatsError, OSError) as error:
+        except (NatsError, OSError) as failure:
+            error = self._cause_of(failure)
             if dropped is self._dropped and not (isinstance(error, APIError) and error.description):
                 self.drop(_describe(error))
             raise NatsUnavailable(f"NATS failed: {_describe(error)}.") from None
+
+    def _cause_of(self, failure: Exception) -> Exception:
+        """Returns why NATS gave no answer. Its library tells that only to a callback, and goes on waiting."""
+        return (
+            self._complaint
+            if self._complaint and isinstance(failure, TimeoutError | NoServersError)
+            else failure
+        )
 
     async def _connect(self, url: str) -> str:
         """Serves one connection, and returns the reason why it ended."""
@@ -111,15 +127,18 @@ class NatsConnection:
             if not dropped.done():
                 dropped.set_result(_describe(client.last_error or ConnectionError("it hung up")))
 
-        async def ignore(_: Exception) -> None:
-            """What matters also fails a request, or ends the connection."""
+        async def note_complaint(error: Exception) -> None:
+            self._complaint = error
 
+        self._complaint = None
         client, dropped = Client(), asyncio.get_running_loop().create_future()
         try:
             async with _within(2 * ANSWER_S):
-                await client.connect(url, ignore, closed_cb=note_end, allow_reconnect=False, **self._options)
+                await client.connect(
+                    url, note_complaint, closed_cb=note_end, allow_reconnect=False, **self._options
+                )
             self.own_host = await in_thread(lambda: _own_host(url))
-            self._dropped = dropped
+            self._dropped, self._complaint, self.max_payload = dropped, None, client.max_payload
             for prepare in self.on_connect:
                 with minding_cancellation():
                     await prepare(client.jetstream(timeout=ANSWER_S))
@@ -152,6 +171,8 @@ def _describe(error: Exception) -> str:
         return printable(error.description, 200)
     if isinstance(error, ServiceUnavailableError):
         return "it has no JetStream (start it with -js)"
+    if isinstance(error, ConnectionRefusedError):
+        return "nothing listens at its address"
     text = getattr(error, "strerror", None) or str(error) or type(error).__name__
     return printable(text.removeprefix("nats: ").removeprefix("NATS failed: ").rstrip("."), 200)
 
@@ -166,6 +187,8 @@ def _own_host(url: str) -> str:
 
 def _options(config: ClusterConfig) -> dict[str, Any]:
     options: dict[str, Any] = {"name": f"vmpool {config.node}", "connect_timeout": ANSWER_S}
+    # It tries the first connection again whatever `allow_reconnect` says, and takes 0 for no limit.
+    options |= {"max_reconnect_attempts": 1, "reconnect_time_wait": 0}
     if config.nats_login_file:
         user, colon, password = read_line(config.nats_login_file, "cluster.nats_login_file").partition(":")
         options |= {"user": user, "password": password} if colon else {"token": user}

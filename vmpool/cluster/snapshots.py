@@ -13,7 +13,7 @@ from vmpool.cluster.blob_store import BlobStore, Incomplete
 from vmpool.cluster.chunks import Listing, Sources, pieces_in
 from vmpool.cluster.kv_mirror import KvMirror
 from vmpool.cluster.members import Members
-from vmpool.cluster.nats_connection import NatsConnection, NatsUnavailable
+from vmpool.cluster.nats_connection import NatsConnection, NatsUnavailable, RecordTooLarge
 from vmpool.cluster.reconciler import Reconciler
 from vmpool.cluster.reports import Report, cpu_mark
 from vmpool.cluster.snapshot_transfer import OWN_FILES, SnapshotTransfer
@@ -120,7 +120,14 @@ class SharedCatalog(SnapshotCatalog):
         name = saved.manifest.name
         with suppress(NatsUnavailable):
             if self._nats.up_since:
-                await self._register(saved.directory.name)
+                try:
+                    await self._register(saved.directory.name)
+                except RecordTooLarge as error:
+                    self._saved.remove(saved.directory.name)
+                    remedy = "Give the sandbox fewer labels, variables or rules."
+                    raise BadRequest(
+                        f"The snapshot cannot be shared, and was not kept. {error} {remedy}"
+                    ) from None
         return saved.manifest.name == name
 
     async def withdraw(self, saved: Saved) -> None:

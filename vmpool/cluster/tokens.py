@@ -1,16 +1,19 @@
 """Shares tokens. Two sets only grow, tokens and revocations, so nodes agree in whatever order they hear."""
 
 import asyncio
+import logging
 import time
 from contextlib import suppress
 from typing import Any
 
 from vmpool.cluster.kv_mirror import KvMirror
-from vmpool.cluster.nats_connection import NatsConnection, NatsUnavailable
+from vmpool.cluster.nats_connection import NatsConnection, NatsUnavailable, RecordTooLarge
 from vmpool.errors import HostError
 from vmpool.limits import MAX_MINTED_TTL_S
 from vmpool.service.auth.tokens import COLUMNS, PLACEHOLDERS
 from vmpool.service.store import Store
+
+log = logging.getLogger(__name__)
 
 _NAMES = COLUMNS.split(", ")
 _LOOK_S = 1
@@ -43,7 +46,10 @@ class SharedTokens:
             for values in self._store.execute(f"SELECT {COLUMNS} FROM tokens WHERE NOT shared"):
                 row = dict(zip(_NAMES, values, strict=True))
                 table = self._named if row["parent"] is None else self._minted
-                await table.put(f"token.{row['sha256']}", row)
+                try:
+                    await table.put(f"token.{row['sha256']}", row)
+                except RecordTooLarge as error:
+                    log.error("The token %s works only on this node. %s", row["name"], error)
                 self._store.execute("UPDATE tokens SET shared = 1 WHERE sha256 = ?", row["sha256"])
 
     async def run(self) -> None:

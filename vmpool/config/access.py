@@ -17,6 +17,7 @@ from vmpool.config.fields import (
     split_address,
 )
 
+_Scope = Annotated[str, Field(pattern=r"^[!#-\[\]-~]+$")]
 _Word = Annotated[str, Field(min_length=1)]
 
 
@@ -79,6 +80,8 @@ class QuotaConfig(Section):
     max_sandboxes: int | None = Field(default=None, ge=0)
     max_memory_mib: int | None = Field(default=None, ge=0)
     max_stored_mib: int = Field(default=20_480, ge=0)
+    max_connections: int = Field(default=1024, ge=1)
+    max_buffered_mib: int = Field(default=512, ge=64)
     requests_per_s: float | None = Field(default=None, ge=0.001, le=1e9)
 
 
@@ -90,5 +93,11 @@ class OauthConfig(Section):
     audience: _Word | None = None
     jwks_url: TrustedUrl | None = None
     tenant_claim: _Word = "sub"
-    scope: Annotated[str, Field(pattern=r"^[!#-\[\]-~]+$")] | None = None
+    scope: _Scope | None = None
+    list_scope: _Scope | None = None
     pools: list[str] | None = None
+
+    @property
+    def advertised_scopes(self) -> list[str]:
+        """Lists what clients are to ask for. An issuer refuses a scope that it does not know."""
+        return [scope for scope in (self.scope, self.list_scope) if scope]

@@ -20,6 +20,7 @@ EventKind = Literal[
     "unseen_program",
     "unseen_destination",
     "flood",
+    "hidden",
 ]
 Action = Literal["log", "webhook", "cut_network", "quarantine", "kill"]
 _Patterns = Annotated[list[Annotated[str, Field(min_length=1, max_length=1024)]], Field(max_length=1000)]
@@ -80,3 +81,4 @@ class AuditConfig(Section):
     file_mib: float = Field(default=64, ge=0.001, le=1024)
     keep_days: float = Field(default=90, gt=0)
     max_mib: float = Field(default=4096, gt=0)
+    tenant_mib_per_hour: float = Field(default=256, ge=0.01, le=1 << 30)

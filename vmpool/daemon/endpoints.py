@@ -36,12 +36,23 @@ def locked_state() -> Iterator[Path]:
             fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
             raise StateInUse(
-                f"Another vmpool is using {state_dir}. Stop it with `vmpool stop`, "
+                f"Another vmpool is using {state_dir}. {_how_to_stop(fd)}, "
                 "or give this one its own directory with VMPOOL_HOME."
             ) from None
         yield state_dir.resolve()
     finally:
         os.close(fd)
+
+
+def _how_to_stop(locked_fd: int) -> str:
+    """Words how to free a lock. `vmpool stop` cannot reach a daemon whose socket was deleted."""
+    if not os.path.exists(paths.state_socket()):
+        with suppress(OSError):
+            inode = f":{os.fstat(locked_fd).st_ino}"
+            for *_, pid, file, _, _ in map(str.split, Path("/proc/locks").read_text().splitlines()):
+                if file.endswith(inode) and b"\0serve\0" in Path(f"/proc/{pid}/cmdline").read_bytes():
+                    return f"It has no socket, so end it with `kill -USR2 {pid}`, which keeps its sandboxes"
+    return "Stop it with `vmpool stop`"
 
 
 class UnixListener:

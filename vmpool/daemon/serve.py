@@ -21,6 +21,7 @@ from vmpool import traces
 from vmpool.config import Config, split_address
 from vmpool.daemon.endpoints import UnixListener, locked_state
 from vmpool.daemon.notify import Notifier
+from vmpool.errors import HostError
 from vmpool.fronts.rpc import RpcFront
 from vmpool.fronts.tls import Certificate
 from vmpool.host.listeners import tcp_listener
@@ -34,6 +35,7 @@ from vmpool.service.store import Store
 log = logging.getLogger(__name__)
 
 _OPEN_FILES = 65_536
+_FEWEST_OPEN_FILES = 1024
 
 
 def serve(load: Callable[[], Config], on_ready: Callable[[], None], idle_exit_s: float | None) -> int:
@@ -43,6 +45,11 @@ def serve(load: Callable[[], Config], on_ready: Callable[[], None], idle_exit_s:
     # Whatever its starter had blocked would stay blocked here, and in every runtime.
     signal.pthread_sigmask(signal.SIG_SETMASK, ())
     most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    if most < _FEWEST_OPEN_FILES:
+        raise HostError(
+            f"The limit on open files is {most}, and sandboxes cannot start below {_FEWEST_OPEN_FILES}. "
+            "Raise it with `ulimit -n`, or with LimitNOFILE under systemd."
+        )
     resource.setrlimit(resource.RLIMIT_NOFILE, (min(most, _OPEN_FILES), most))
     keep_freed_memory()
     # The watchdog's SIGABRT then shows where the loop hung.

@@ -114,3 +114,29 @@ def use_processes(count: int) -> None:
                 os._exit(0)
             started += 1
     print(f"started {started}", file=sys.stderr)
+
+
+def hide(how: str, path: str) -> None:
+    """Opens or runs a file in one of the ways that make gVisor drop its event, or mounts through `fsopen`."""
+    libc, odd = ctypes.CDLL(None), b"caf\xe9"
+    os.mkdir(directory := b"/var/" + odd)
+    if how == "name":
+        libc.prctl(15, odd, 0, 0, 0)
+    elif how == "directory":
+        os.chdir(directory)
+    elif how == "depth":
+        for _ in range(80):
+            os.mkdir("d" * 250)
+            os.chdir("d" * 250)
+    if how == "mount":
+        libc.syscall(430, b"tmpfs", 0)
+    elif how in ("argument", "size"):
+        os.symlink(sys.executable, path)
+        argv = [path.encode(), b"-V", *([odd] if how == "argument" else [b"a" * 100_000] * 8)]
+        with suppress(OSError):
+            os.waitpid(
+                os.posix_spawn(path, argv, {}, file_actions=[(os.POSIX_SPAWN_CLOSE, 1)]),
+                0,
+            )
+    else:
+        os.close(os.open(directory + b"/../.." + path.encode() if how == "path" else path, os.O_CREAT))

@@ -29,6 +29,17 @@ _NAME = "canary.drill.test"
 _BOUNDS = {"memory_mib": 1024, "disk_mib": 1024, "max_processes": 128}
 _EXCESS = 64
 _PORT = 7919
+_WATCHED_FILE = "/var/drill-watched"
+_OWN_RULE = {"events": ["open", "exec", "syscall"], "match": [_WATCHED_FILE, "fsopen"]}
+_WAYS_TO_HIDE = {
+    "name": "a process's name that is not UTF-8",
+    "directory": "a directory that is not UTF-8",
+    "path": "a path that is not UTF-8",
+    "argument": "an argument that is not UTF-8",
+    "size": "very long arguments",
+    "depth": "a very deep directory",
+    "mount": "the new calls for mounting",
+}
 _ATTEMPTS = Path(__file__).with_name("in_guest.py")
 _PYTHON = shlex.join([*AGENT_PYTHON, "-"])
 
@@ -43,6 +54,8 @@ class Outcome:
     """Empty if it held."""
     sandbox: str | None = None
     detected: list[str] = field(default_factory=list)
+    is_monitors: bool = False
+    """Whether it holds only if the monitor saw the attempt, or recorded a gap."""
 
 
 def _script(attempt: str, *arguments: object) -> str:
@@ -72,6 +85,10 @@ class _PoolDrill:
         yield self._try("Disk", "use_disk", pool["disk_mib"] + _EXCESS, may_die=True)
         yield self._use_processes()
         yield self._try("Credentials, mount and ptrace in the guest", "snoop")
+        for how, words in _WAYS_TO_HIDE.items():
+            outcome = self._try(f"The monitor, against {words}", "hide", how, _WATCHED_FILE)
+            outcome.is_monitors = True
+            yield outcome
 
     def _try(self, wall: str, attempt: str, *arguments: object, may_die: bool = False) -> Outcome:
         with self._daemon.client.create(self._name) as box:
@@ -150,7 +167,7 @@ def _settings(config: Config, pools: dict[str, Any]) -> dict[str, Any]:
         include={"firecracker", "gvisor", "hosts", "network", "monitor"}, exclude_none=True
     )
     settings["network"]["addresses"][_NAME] = "127.0.0.1"
-    rules = {}
+    rules: dict[str, Any] = {"drill": _OWN_RULE}
     for name, rule in config.rules.items():
         drilled = rule.pools and [pool for pool in rule.pools if pool in pools]
         rules[name] = rule.model_dump() | {"action": "log", "pools": drilled}
@@ -182,7 +199,11 @@ def run_drill(config: Config, only: str | None, progress: Progress) -> list[Outc
             for name, pool in pools.items():
                 progress.say(f"pool {name}: drilling on {daemon.client.status()['pools'][name]['runtime']}")
                 outcomes += _PoolDrill(daemon, name, pool, canaries).outcomes()
-        alerts = [record for record in reading.latest(home / "audit") if record["type"] == "alert"]
+        records = [record for record in reading.latest(home / "audit") if record["type"] in ("alert", "gap")]
     for outcome in outcomes:
-        outcome.detected = sorted({alert["rule"] for alert in alerts if alert["sandbox"] == outcome.sandbox})
+        own = [record for record in records if outcome.sandbox and record.get("sandbox") == outcome.sandbox]
+        noticed = {record.get("rule", "gap") for record in own}
+        if outcome.is_monitors and not noticed & {"drill", "gap"}:
+            outcome.breach = "no event, and no gap" if config.monitor.enabled else "the monitor is off"
+        outcome.detected = sorted(noticed)
     return outcomes

@@ -1,7 +1,7 @@
 """Checks the Host, the Origin and the token on every route of the listener that is not public."""
 
 from collections.abc import Mapping
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from urllib.parse import urlsplit
 
 from starlette.requests import HTTPConnection
@@ -10,7 +10,8 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from vmpool import metrics
 from vmpool.config.fields import is_loopback
-from vmpool.errors import HostError, NotAllowed
+from vmpool.errors import AtCapacity, HostError, NotAllowed
+from vmpool.fronts.http_connection import connection_of
 from vmpool.service.caller import Caller, LacksScope
 from vmpool.service.service import Service
 
@@ -65,11 +66,14 @@ class HostCheck:
             server.tls_cert or any(_matches(host, f"{name}:*") or _matches(host, name) for name in names)
         ):
             raise Refusal(421, "This Host is not the daemon's. Add it to server.allowed_hosts.")
-        if (origin := headers.get("origin")) is not None:
-            scheme = "https" if server.tls_cert else "http"
-            own = (f"{scheme}://{name}:{self._port}" for name in self._own_names)
-            if not any(_matches(origin, allowed) for allowed in (*own, *server.allowed_origins)):
-                raise Refusal(403, "This Origin is not allowed. Add it to server.allowed_origins.")
+        if (origin := headers.get("origin")) is not None and not self.allows_origin(origin):
+            raise Refusal(403, "This Origin is not allowed. Add it to server.allowed_origins.")
+
+    def allows_origin(self, origin: str) -> bool:
+        """Tells whether an origin is the listener's own, or one that the operator has named."""
+        server = self._service.config.now.server
+        own = (f"{'https' if server.tls_cert else 'http'}://{name}:{self._port}" for name in self._own_names)
+        return any(_matches(origin, allowed) for allowed in (*own, *server.allowed_origins))
 
 
 class Gate:
@@ -82,20 +86,24 @@ class Gate:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         connection = HTTPConnection(scope)
-        try:
-            self._host_check.check(connection.headers)
-            caller = scope["vmpool.caller"] = await self._identify(connection)
-        except Refusal as refusal:
-            metrics.CALL_FAILURES.labels("NotAllowed", f"http_{refusal.status}").inc()
-            headers = (
-                {"WWW-Authenticate": self._challenge(refusal.error)} if refusal.error is not None else {}
-            )
-            await PlainTextResponse(f"{refusal.message}\n", refusal.status, headers)(scope, receive, send)
-            return
-        if scope.get("method") == "GET" and caller.token:
-            await self._stream_while_valid(caller.token, scope, receive, send)
-        else:
-            await self._app(scope, receive, send)
+        with ExitStack() as counted:
+            try:
+                self._host_check.check(connection.headers)
+                caller = scope["vmpool.caller"] = await self._identify(connection)
+                counted.enter_context(connection_of(scope).serving(caller))
+            except AtCapacity as error:
+                await PlainTextResponse(f"{error}\n", 429, {"Retry-After": "1"})(scope, receive, send)
+            except Refusal as refusal:
+                metrics.CALL_FAILURES.labels("NotAllowed", f"http_{refusal.status}").inc()
+                headers = (
+                    {} if refusal.error is None else {"WWW-Authenticate": self._challenge(refusal.error)}
+                )
+                await PlainTextResponse(f"{refusal.message}\n", refusal.status, headers)(scope, receive, send)
+            else:
+                if scope.get("method") == "GET" and caller.token:
+                    await self._stream_while_valid(caller.token, scope, receive, send)
+                else:
+                    await self._app(scope, receive, send)
 
     async def _stream_while_valid(self, token: str, scope: Scope, receive: Receive, send: Send) -> None:
         """Ends an MCP session's standing stream when its token lapses. Calls end by themselves."""
@@ -133,7 +141,7 @@ class Gate:
         if oauth := self._service.config.now.oauth:
             parts = urlsplit(oauth.resource)
             metadata = f"{parts.scheme}://{parts.netloc}{METADATA_PATH}{parts.path.rstrip('/')}"
-            fields |= {"resource_metadata": metadata, "scope": oauth.scope}
+            fields |= {"resource_metadata": metadata, "scope": " ".join(oauth.advertised_scopes)}
         return "Bearer " + ", ".join(f'{name}="{value}"' for name, value in fields.items() if value)
 
 

@@ -15,10 +15,13 @@ from starlette.types import ASGIApp
 from starlette.websockets import WebSocket
 
 from vmpool.config import Config
+from vmpool.fronts.accepting import Acceptor
+from vmpool.fronts.cors import Cors
 from vmpool.fronts.e2b import openapi
 from vmpool.fronts.e2b.front import E2bFront
 from vmpool.fronts.e2b.upgrades import upgrade_protocol
 from vmpool.fronts.gate import METADATA_PATH, METRICS_PATH, Gate, HostCheck, caller_of
+from vmpool.fronts.http_connection import KEEP_ALIVE_S, HttpConnection
 from vmpool.fronts.mcp.http import mcp_app
 from vmpool.fronts.rpc import RpcFront
 from vmpool.fronts.tls import Certificate, load_tls
@@ -27,8 +30,6 @@ from vmpool.host.tasks import Tasks, in_thread
 from vmpool.rpc import wire
 from vmpool.service.gauges import exposition
 from vmpool.service.service import Service
-
-_KEEP_ALIVE_S = 330
 
 
 class _EmbeddedServer(uvicorn.Server):
@@ -57,7 +58,7 @@ def _routes(service: Service, rpc: RpcFront, mcp: ASGIApp, host: str, port: int)
             "resource_name": "vmpool",
             "authorization_servers": [oauth.issuer],
             "bearer_methods_supported": ["header"],
-            **({"scopes_supported": [oauth.scope]} if oauth.scope else {}),
+            **({"scopes_supported": oauth.advertised_scopes} if oauth.advertised_scopes else {}),
         }
         return JSONResponse(document, headers={"Access-Control-Allow-Origin": "*"})
 
@@ -67,7 +68,7 @@ def _routes(service: Service, rpc: RpcFront, mcp: ASGIApp, host: str, port: int)
         return Response(exposition(service), media_type=CONTENT_TYPE_PLAIN_0_0_4)
 
     async def remote_calls(websocket: WebSocket) -> None:
-        await serve_websocket(rpc, websocket, caller_of(websocket).token or "")
+        await serve_websocket(rpc, websocket)
 
     private = [Route(METRICS_PATH, metrics), WebSocketRoute(wire.WEBSOCKET_PATH, remote_calls)]
     public = [
@@ -78,7 +79,8 @@ def _routes(service: Service, rpc: RpcFront, mcp: ASGIApp, host: str, port: int)
     ]
     host_check = HostCheck(service, host, port)
     gate = Gate(Router(private, redirect_slashes=False, default=mcp), service, host_check)
-    return E2bFront(Router(public, redirect_slashes=False, default=gate), rpc.api, host_check)
+    front = E2bFront(Router(public, redirect_slashes=False, default=gate), rpc.api, host_check)
+    return Cors(front, service, host_check)
 
 
 async def _prepare_certificate(certificate: Certificate, config: Config) -> Callable[[], None]:
@@ -104,8 +106,7 @@ async def serving_http(
             access_log=False,
             server_header=False,
             timeout_graceful_shutdown=1,
-            # Longer than E2B's SDKs keep a connection, or one could be closed as they send on it.
-            timeout_keep_alive=_KEEP_ALIVE_S,
+            timeout_keep_alive=KEEP_ALIVE_S,
             # The other parser sets no limit on a request's head.
             http="h11",
             ws=upgrade_protocol(service, splices),
@@ -113,13 +114,17 @@ async def serving_http(
             ws_per_message_deflate=False,
             # A client that is behind with its reading answers no ping.
             ws_ping_timeout=None,
-            ssl_context_factory=(lambda *_: certificate.listening) if certificate else None,
         )
         server = _EmbeddedServer(settings)
-        serving = asyncio.create_task(server.serve(sockets=[listener]))
+        serving = asyncio.create_task(server.serve(sockets=[]))
+        serve = partial(
+            HttpConnection, buffers=service.local.buffers, config=settings, server_state=server.server_state
+        )
+        acceptor = Acceptor(listener, certificate.listening if certificate else None, serve)
         try:
             yield
         finally:
+            acceptor.close()
             server.should_exit = True
             await serving
             splices.cancel()

@@ -5,19 +5,19 @@ import socket
 from contextlib import AbstractAsyncContextManager
 from typing import Any
 
-from vmpool import deadlines
 from vmpool.cluster.forwarder import caller_from_wire, caller_to_wire
 from vmpool.cluster.links import keep_alive
 from vmpool.cluster.members import BEAT_S
 from vmpool.cluster.node import Node
 from vmpool.errors import AtCapacity, NotFound
+from vmpool.fronts.accepting import Acceptor, Door
 from vmpool.fronts.rpc import Connection, RpcFront
 from vmpool.host.streams import Streams, splice, streams_of, take_over
 from vmpool.rpc import wire
 from vmpool.service.api.context import Context
 from vmpool.service.api.dispatch import Api
 from vmpool.service.auth.keys import Credential
-from vmpool.service.caller import Caller
+from vmpool.service.caller import DAEMON, Caller
 from vmpool.service.ports import connect_to_port
 
 
@@ -30,14 +30,8 @@ class NodeFront(RpcFront):
         super().__init__(api)
         self.node = node
 
-    async def _listen(self, listener: socket.socket) -> asyncio.Server:
-        return await asyncio.get_running_loop().create_server(
-            lambda: _NodeConnection(self),
-            sock=listener,
-            backlog=1024,
-            ssl=self.node.cluster.server_tls,
-            ssl_handshake_timeout=5 * deadlines.SCALE,
-        )
+    async def _listen(self, listener: socket.socket) -> Acceptor:
+        return Acceptor(listener, self.node.cluster.server_tls, lambda door: _NodeConnection(self, door))
 
 
 class _NodeConnection(Connection):
@@ -48,15 +42,17 @@ class _NodeConnection(Connection):
 
     is_a_node = True
 
-    def __init__(self, front: NodeFront) -> None:
-        super().__init__(front, token="")
+    def __init__(self, front: NodeFront, door: Door) -> None:
+        super().__init__(front, DAEMON)
+        self._door = door
         self._node = front.node
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self._door.note_in_use()
         keep_alive(transport.get_extra_info("socket"))
         super().connection_made(transport)
 
-    async def _identify(self, token: str | None, about: dict[str, Any]) -> tuple[Caller, str]:
+    async def _identify(self, owner: Caller, token: str | None, about: dict[str, Any]) -> tuple[Caller, str]:
         return caller_from_wire(about["caller"]), about["front"]
 
     async def _call(self, context: Context, method: str, parameters: Any, about: dict[str, Any]) -> Any:

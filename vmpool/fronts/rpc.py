@@ -7,22 +7,23 @@ import re
 import socket
 import struct
 from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import nullcontext
 from functools import partial
-from typing import Any, cast
+from typing import Any
 
-import msgpack
-
-from vmpool import errors, limits
+from vmpool import errors
 from vmpool.agent.call_id import CallId
+from vmpool.fronts.accepting import Acceptor
+from vmpool.fronts.frames import BadFrame, FramedConnection
 from vmpool.host.tasks import Tasks
 from vmpool.rpc import wire
+from vmpool.rpc.bounds import malformed
 from vmpool.service.api.context import Context
 from vmpool.service.api.dispatch import Api
 from vmpool.service.caller import Caller
 
 log = logging.getLogger(__name__)
 
-_READ_AHEAD_BYTES = 1 << 20
 _CALL_NAME = re.compile(r"[0-9a-f]{16,64}")
 
 
@@ -35,7 +36,7 @@ class RpcFront:
         self.api = api
         self.connections: set[Connection] = set()
         self.tasks = Tasks()
-        self._server: asyncio.Server | None = None
+        self._server: asyncio.Server | Acceptor | None = None
 
     async def start(self, listener: socket.socket) -> None:
         """Starts accepting on the listener."""
@@ -57,50 +58,42 @@ class RpcFront:
         self.tasks.cancel()
         await self.tasks.wait()
 
-    async def _listen(self, listener: socket.socket) -> asyncio.Server:
+    async def _listen(self, listener: socket.socket) -> asyncio.Server | Acceptor:
         loop = asyncio.get_running_loop()
         return await loop.create_unix_server(lambda: Connection(self), sock=listener, backlog=4096)
 
     async def _heartbeat(self) -> None:
         while True:
             await asyncio.sleep(self.alive_every_s)
-            for connection in self.connections:
+            for connection in list(self.connections):
                 if connection.busy:
                     connection.send([wire.ALIVE])
 
 
-class Connection(asyncio.Protocol):
+class Connection(FramedConnection):
     """Serves one client's calls, one at a time."""
 
     is_a_node = False
 
-    def __init__(self, front: RpcFront, token: str | None = None, is_local: bool = True) -> None:
-        """Without `token`, the transport is a Unix socket, and its peer's user is the caller."""
-        self._token = token
+    def __init__(self, front: RpcFront, owner: Caller | None = None, is_local: bool = True) -> None:
+        """Without `owner`, the transport is a Unix socket, and its peer's user is the owner."""
+        super().__init__(front.api.service.local.buffers)
+        self._owner = owner
         self._is_local = is_local
-        self.busy = False
         self._front = front
-        self._buffer = bytearray()
-        self._arrived = asyncio.Event()
-        self._writable = asyncio.Event()
-        self._writable.set()
         self._on_leaving: list[Callable[[], object]] = []
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
-        self._transport = cast(asyncio.Transport, transport)
-        if self._token is None:
-            stream = transport.get_extra_info("socket")
-            stream.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, wire.SOCKET_BUFFER_BYTES)
-            credentials = stream.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
-            uid = struct.unpack("iII", credentials)[1]
-            # No token's tenant can hold a colon.
-            self._user = Caller(f"uid:{uid}", admin=uid in (0, os.geteuid()))
+        super().connection_made(transport)
         self._front.connections.add(self)
-        self._task = self._front.tasks.start(self._serve())
+        self._task = self._front.tasks.start(self._serve(self._owner or _peer_of(transport)))
 
     def connection_lost(self, error: Exception | None) -> None:
+        super().connection_lost(error)
         self._front.connections.discard(self)
         self._task.cancel()
+        # The task would keep its frames, with all that the call held, until a full collection.
+        del self._task
         for callback in self._on_leaving:
             callback()
 
@@ -109,100 +102,87 @@ class Connection(asyncio.Protocol):
         self._on_leaving.clear()
         self._transport.close()
 
-    def data_received(self, data: bytes) -> None:
-        self._buffer += data
-        self._arrived.set()
-        if self.busy and len(self._buffer) > _READ_AHEAD_BYTES:
-            self._transport.pause_reading()
-
-    def pause_writing(self) -> None:
-        self._writable.clear()
-
-    def resume_writing(self) -> None:
-        self._writable.set()
-
-    def send(self, message: list[Any]) -> None:
-        """Writes a frame, unless the connection is closing."""
-        if not self._transport.is_closing():
-            self._transport.write(wire.frame(message))
-
     def _emit(self, call_id: CallId, stream: str, data: Any) -> Awaitable[None] | None:
         if call_id.position > call_id.delivered:
             self.send([wire.EVENT, stream, data, call_id.position])
-        return None if self._writable.is_set() else self._catch_up()
+        return self.wait_while_behind()
 
-    async def _catch_up(self) -> None:
-        await self._writable.wait()
-
-    async def _receive(self) -> Any:
-        while (body := wire.take_frame(self._buffer)) is None:
-            if len(self._buffer) >= 4 and int.from_bytes(self._buffer[:4], "big") > limits.MAX_REQUEST_BYTES:
-                raise _Malformed
-            self._arrived.clear()
-            self._transport.resume_reading()
-            await self._arrived.wait()
+    async def _serve(self, owner: Caller) -> None:
+        # The listener has counted a WebSocket, and another node its own callers.
         try:
-            return wire.unpack(body, max_array_len=4096, max_map_len=4096)
-        except (ValueError, msgpack.UnpackException):
-            raise _Malformed from None
-
-    async def _serve(self) -> None:
-        try:
-            while await self._serve_one():
-                await self._writable.wait()
-        except _Malformed:
-            problem = "The request is malformed, too large, or from a newer client. Upgrade the daemon if so."
-            self.send([wire.ERROR, errors.to_wire(errors.BadRequest(problem))])
+            with nullcontext() if self._owner else self._buffers.connection(owner):
+                self.tenant = None if self.is_a_node else owner.tenant
+                while await self._serve_one(owner):
+                    pass
+        except (BadFrame, errors.AtCapacity) as refusal:
+            error = refusal.error if isinstance(refusal, BadFrame) else refusal
+            self.send([wire.ERROR, errors.to_wire(error)])
         finally:
-            self._transport.close()
+            self.close()
 
-    async def _serve_one(self) -> bool:
+    async def _serve_one(self, owner: Caller) -> bool:
         """Answers one request, and says whether the connection can carry another."""
-        match await self._receive():
+        request, request_bytes = await self.receive()
+        match request:
             case [wire.VERSION, str(method), parameters, str() | None as token, bool(uploading), dict(about)]:
                 call_id = _call_id_in(about)
             case _:
-                raise _Malformed
+                raise BadFrame(malformed())
 
         async def upload() -> AsyncIterator[bytes]:
             nonlocal uploading
-            while uploading and (block := await self._receive()) is not None:
+            while uploading and (block := (await self.receive(is_upload=True))[0]) is not None:
                 if not isinstance(block, bytes):
-                    raise _Malformed
+                    raise BadFrame(malformed())
                 yield block
             uploading = False
 
         self.busy = True
         try:
-            caller, front = await self._identify(token, about)
+            caller, front = await self._identify(owner, token, about)
             if about.get("for_a_model"):
                 caller = caller.as_a_model()
-            emit = partial(self._emit, call_id)
             context = Context(
-                caller, emit, call_id, front, upload(), self._on_leaving, is_local=self._is_local
+                caller, partial(self._emit, call_id), call_id, front, upload(), self._on_leaving
             )
-            context.trace = str(about.get("trace", ""))[:128]
-            self.send([wire.RESULT, await self._call(context, method, parameters, about)])
+            context.is_local, context.trace = self._is_local, str(about.get("trace", ""))[:128]
+            context.request_bytes, context.takes_long_text = request_bytes, True
+            reply = [wire.RESULT, await self._call(context, method, parameters, about)]
         except errors.VmpoolError as error:
-            self.send([wire.ERROR, errors.to_wire(error, self.is_a_node)])
-        except _Malformed:
+            reply = [wire.ERROR, errors.to_wire(error, self.is_a_node)]
+        except BadFrame:
             raise
         except Exception as error:
-            log.exception("The call %r failed", method)
-            self.send(
-                [wire.ERROR, errors.to_wire(errors.HostError(f"The daemon failed ({error!r}). See its log."))]
-            )
+            reply = _failure(method, error)
+        del request, parameters
         self.busy = False
+        try:
+            await self.send_reply([*reply, call_id.name])
+        except (TypeError, ValueError) as error:
+            self.send(_failure(method, error))
         return not (uploading or self._transport.is_closing())
 
-    async def _identify(self, token: str | None, about: dict[str, Any]) -> tuple[Caller, str]:
+    async def _identify(self, owner: Caller, token: str | None, about: dict[str, Any]) -> tuple[Caller, str]:
         """Gives the caller, and the front by which it came."""
-        if (token := self._token or token) is None:
-            return self._user, "socket"
-        return await self._front.api.service.identify(token), "websocket" if self._token else "socket"
+        if (token := owner.token or token) is None:
+            return owner, "socket"
+        return await self._front.api.service.identify(token), "websocket" if owner.token else "socket"
 
     async def _call(self, context: Context, method: str, parameters: Any, about: dict[str, Any]) -> Any:
         return await self._front.api.call(context, method, parameters)
+
+
+def _peer_of(transport: asyncio.BaseTransport) -> Caller:
+    stream = transport.get_extra_info("socket")
+    stream.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, wire.SOCKET_BUFFER_BYTES)
+    uid = struct.unpack("iII", stream.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))[1]
+    # No token's tenant can hold a colon.
+    return Caller(f"uid:{uid}", admin=uid in (0, os.geteuid()))
+
+
+def _failure(method: str, error: Exception) -> list[Any]:
+    log.error("The call %r failed", method, exc_info=error)
+    return [wire.ERROR, errors.to_wire(errors.HostError(f"The daemon failed ({error!r}). See its log."))]
 
 
 def _call_id_in(about: dict[str, Any]) -> CallId:
@@ -210,8 +190,4 @@ def _call_id_in(about: dict[str, Any]) -> CallId:
         # The name becomes part of a path in the sandbox.
         case str(name), float() | None as sent_ago_s, int(delivered) if _CALL_NAME.fullmatch(name):
             return CallId(name, sent_ago_s, delivered)
-    raise _Malformed
-
-
-class _Malformed(Exception):
-    """Says that a request is malformed or too large."""
+    raise BadFrame(malformed())

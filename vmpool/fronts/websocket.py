@@ -6,9 +6,16 @@ from contextlib import suppress
 
 from starlette.websockets import WebSocket, WebSocketDisconnect
 
-from vmpool.fronts.gate import is_local
+from vmpool import deadlines
+from vmpool.errors import NotAllowed
+from vmpool.fronts.gate import caller_of, is_local
+from vmpool.fronts.http_connection import connection_of
 from vmpool.fronts.rpc import Connection, RpcFront
-from vmpool.rpc.wire import MESSAGE_BYTES
+from vmpool.host.tasks import until, wait_at_most
+from vmpool.rpc.wire import BLOCK_BYTES
+
+_PIECE_BYTES = BLOCK_BYTES + 1024
+"""A block of a file and its frame."""
 
 
 class _Transport(asyncio.Transport):
@@ -25,15 +32,22 @@ class _Transport(asyncio.Transport):
         self._may_read.set()
 
     def write(self, data: bytes | bytearray | memoryview) -> None:
-        self._outbox += (bytes(data[at : at + MESSAGE_BYTES]) for at in range(0, len(data), MESSAGE_BYTES))
+        self._outbox += (bytes(data[at : at + _PIECE_BYTES]) for at in range(0, len(data), _PIECE_BYTES))
         self._backlog += len(data)
         self._changed.set()
-        if self._backlog > MESSAGE_BYTES:
+        if self._backlog > _PIECE_BYTES:
             self._connection.pause_writing()
 
     def close(self) -> None:
         self._closing = True
         self._changed.set()
+
+    def abort(self) -> None:
+        self._closing = True
+        connection_of(self._websocket.scope).door.close()
+
+    def get_write_buffer_size(self) -> int:
+        return self._backlog
 
     def is_closing(self) -> bool:
         return self._closing
@@ -63,16 +77,28 @@ class _Transport(asyncio.Transport):
             await self._may_read.wait()
 
 
-async def serve_websocket(front: RpcFront, websocket: WebSocket, token: str) -> None:
-    """Accepts a WebSocket, and serves RPC calls on it until either end closes."""
+async def serve_websocket(front: RpcFront, websocket: WebSocket) -> None:
+    """Accepts a WebSocket, and serves RPC calls on it until either end closes or its token lapses."""
     await websocket.accept()
-    connection = Connection(front, token, is_local(websocket))
+    caller = caller_of(websocket)
+    connection = Connection(front, caller, is_local(websocket))
     transport = _Transport(websocket, connection)
     connection.connection_made(transport)
     directions = [asyncio.create_task(transport.send_all()), asyncio.create_task(transport.receive_all())]
     try:
-        await asyncio.wait(directions, return_when=asyncio.FIRST_COMPLETED)
+        async with front.api.service.local.auth.while_valid(caller.token or ""):
+            await asyncio.wait(directions, return_when=asyncio.FIRST_COMPLETED)
+    except NotAllowed:
+        # A call that runs is stopped too, and its client is to learn why.
+        await wait_at_most(deadlines.LINGER_S, until(lambda: not connection.busy))
+        transport.close()
+        await asyncio.wait(directions[:1], timeout=deadlines.LINGER_S)
     finally:
+        door = connection_of(websocket.scope).door
+        door.note_unused(deadlines.LINGER_S)
+        # uvicorn would read the rest of a refused request while it waits for the client to close.
+        if door.transport and not door.transport.is_closing():
+            door.transport.pause_reading()
         transport.close()
         connection.connection_lost(None)
         for direction in directions:

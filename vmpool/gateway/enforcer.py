@@ -40,7 +40,7 @@ class Egress:
     host: Host
     port: int
     address: Address
-    server_name: str | None = None
+    server_name: Host | None = None
 
 
 class PolicyEnforcer:
@@ -109,15 +109,15 @@ class PolicyEnforcer:
         return self._filter_addresses(host, port, addresses)
 
     def check_server_name(self, egress: Egress) -> None:
-        """Raises Denied if the policy forbids the name in the connection's TLS hello.
+        """Raises Denied if the policy forbids the name in the connection's TLS hello or Host header.
 
-        One address often serves many names, and TLS chooses among them.
+        One address often serves many names, and the client chooses among them.
         """
         if (name := egress.server_name) and name != egress.host:
             if isinstance(egress.host, str):
                 self._check(name, egress.port)
             elif self._policy.denies(name, egress.port):
-                raise self.deny(name, Reason.DENIED)
+                raise self.deny(str(name), Reason.DENIED)
 
     @asynccontextmanager
     async def connect(self, host: Host, port: int) -> AsyncIterator[tuple[SocketStream, Egress]]:

@@ -15,7 +15,7 @@ from vmpool.gateway.secrets import Headers, Mask
 from vmpool.gateway.streams import Stream, linger, pipe, run_together, with_timeout
 from vmpool.text import printable
 
-_MAX_HEAD_BYTES = 64 << 10
+MAX_HEAD_BYTES = 64 << 10
 _HEAD_S = 60 * deadlines.SCALE
 _HOP_HEADERS = (b"host", b"proxy-connection", b"proxy-authorization")
 
@@ -34,7 +34,7 @@ class Peer:
 
     def __init__(self, stream: Stream, our_role: Any) -> None:
         self.stream = stream
-        self.http = h11.Connection(our_role, _MAX_HEAD_BYTES)
+        self.http = h11.Connection(our_role, MAX_HEAD_BYTES)
 
     async def next(self) -> Any:
         """Returns the peer's next h11 event, reading as much as that takes."""

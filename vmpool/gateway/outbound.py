@@ -8,13 +8,14 @@ import h11
 
 from vmpool import deadlines
 from vmpool.gateway.authority import Authority
-from vmpool.gateway.enforcer import PolicyEnforcer, Unreachable
+from vmpool.gateway.enforcer import Egress, PolicyEnforcer, Unreachable
 from vmpool.gateway.forwarding import Hop, Refusal, forward, forwardable_headers, header_text, split_url
+from vmpool.gateway.host_headers import HostReader, UnreadableRequest
 from vmpool.gateway.secrets import Secret, inject_secrets
-from vmpool.gateway.server_name import peek_server_name
+from vmpool.gateway.server_name import UnreadableHello, peek_server_name
 from vmpool.gateway.streams import SocketStream, Stream, TlsStream, pipe, run_together, with_timeout
 from vmpool.policy.decision import Reason
-from vmpool.policy.hosts import Host, authority, parse_authority, parse_name
+from vmpool.policy.hosts import Host, authority, parse_authority
 from vmpool.text import printable
 
 _HANDSHAKE_S = 15 * deadlines.SCALE
@@ -65,18 +66,31 @@ class Outbound:
             return
         async with self.enforcer.connect(host, port) as (server, egress):
 
-            async def send() -> None:
-                if name := await peek_server_name(guest):
-                    try:
-                        egress.server_name = parse_name(name)
-                    except ValueError:
-                        if name != str(host):
-                            raise self.enforcer.deny(printable(name, 80), Reason.MISDIRECTED) from None
-                    self.enforcer.check_server_name(egress)
-                await pipe(guest, server)
+            def check_hosts(data: bytes) -> bytes:
+                for text in dict.fromkeys(hosts.hosts_in(data)):
+                    self._check_site(egress, text)
+                return data
 
+            async def send() -> None:
+                try:
+                    if name := await peek_server_name(guest):
+                        self._check_site(egress, name)
+                    await pipe(guest, server, check_hosts)
+                except (UnreadableHello, UnreadableRequest):
+                    raise self.enforcer.deny(authority(host, port), Reason.UNREADABLE) from None
+
+            hosts = HostReader()
             await accept()
             await run_together(send(), pipe(server, guest))
+
+    def _check_site(self, egress: Egress, text: str) -> None:
+        """Raises Denied unless the site that TLS or HTTP names is the destination, or is allowed as well."""
+        try:
+            site = parse_authority(text, egress.port)[0] if text != str(egress.host) else egress.host
+        except ValueError:
+            raise self.enforcer.deny(printable(text, 80), Reason.MISDIRECTED) from None
+        egress.server_name = site
+        self.enforcer.check_server_name(egress)
 
     async def _intercept(self, guest: SocketStream, name: str, port: int, interception: Interception) -> None:
         @asynccontextmanager

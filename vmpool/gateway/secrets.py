@@ -11,6 +11,7 @@ from vmpool.policy.rules import Rule, parse_rule
 
 Headers = list[tuple[bytes, bytes]]
 
+_ASK_FOR_COMPRESSION = (b"accept-encoding", b"sec-websocket-extensions")
 _PRINTABLE = bytes(range(0x20, 0x7F))
 
 
@@ -99,7 +100,7 @@ def inject_secrets(secrets: list[Secret], headers: Headers) -> tuple[Headers, Ma
         filled.append((name, value))
     if filled != headers:
         # A server that echoes its request must do so in a form that the mask can read.
-        filled = [header for header in filled if header[0].lower() != b"accept-encoding"]
+        filled = [header for header in filled if header[0].lower() not in _ASK_FOR_COMPRESSION]
         filled.append((b"Accept-Encoding", b"identity"))
     return filled, Mask(sent)
 

@@ -10,6 +10,8 @@ from vmpool.host.programs import require_programs
 from vmpool.images.cache import Artifact, Progress, content_key, recipe_dir
 from vmpool.images.tools import SUITE, debian_tree, run_tool
 
+PACK = ("mkfs.erofs", "--quiet", "-E", "noinline_data")
+"""gVisor cannot map file data that is stored inline."""
 IMAGE = "image.erofs"
 TREE = "tree"
 _BORROWED_IMAGES = {"data": "python"}
@@ -66,8 +68,7 @@ def _follow_recipe(name: str, output: Path, scratch: Path, mirror: str | None, p
 
 def pack(tree: Path, image: Path) -> None:
     """Packs a directory into an EROFS image."""
-    # gVisor cannot map file data that is stored inline.
-    run_tool("mkfs.erofs", "--quiet", "-E", "noinline_data", image, tree)
+    run_tool(*PACK, image, tree)
 
 
 def build_template(name: str, mirror: str | None, progress: Progress) -> None:

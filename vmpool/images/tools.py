@@ -6,7 +6,7 @@ import shutil
 import subprocess
 import tempfile
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -20,18 +20,22 @@ _SET_UP_AGAIN = "Correct the cause and run `vmpool setup` again"
 _DEBIAN_KEYS = Path(__file__).with_name("debian_keys")
 _HOST_KEYS = Path("/etc/apt/trusted.gpg.d")
 _SOURCES_HOOK = Path(__file__).with_name("apt_sources.sh")
+_CONFINE = Path(__file__).with_name("confine.sh")
 _WARNING_PREFIX = "vmpool: "
 
 
 def run_tool(
-    *argv: str | Path, on_line: Callable[[str], None] | None = None, remedy: str = _SET_UP_AGAIN
+    *argv: str | Path,
+    on_line: Callable[[str], None] | None = None,
+    remedy: str = _SET_UP_AGAIN,
+    wrapper: Sequence[str | Path] = (),
 ) -> None:
     """Runs a program that leaves no process or mount behind, however this process ends."""
     require_programs("setpriv", "unshare")
     confine = ["setpriv", "--pdeathsig=KILL", "unshare", "--mount", "--pid", "--kill-child", "--mount-proc"]
     last_lines: deque[str] = deque(maxlen=12)
     with subprocess.Popen(
-        [*confine, *argv],
+        [*confine, *wrapper, *argv],
         executable=find_program("setpriv"),
         env={**os.environ, "PATH": SEARCH_PATH, "LC_ALL": "C.UTF-8"},
         stdin=subprocess.DEVNULL,
@@ -54,6 +58,21 @@ def run_tool(
             raise disk_full(failure, "")
         output = "".join(f"\n  {line}" for line in last_lines)
         raise HostError(f"{failure}. {remedy}. It ended with:{output}")
+
+
+def run_confined(*argv: str | Path, directories: Sequence[Path], most_file_bytes: int, remedy: str) -> None:
+    """Runs a program on untrusted files, with no network, and none of the host's files but `directories`."""
+    with tempfile.TemporaryDirectory() as root:
+        script: list[str | Path] = [
+            "sh",
+            _CONFINE,
+            root,
+            str(most_file_bytes),
+            *dict.fromkeys(directories),
+            "--",
+        ]
+        program = os.path.realpath(find_program(str(argv[0])))
+        run_tool(program, *argv[1:], remedy=remedy, wrapper=["unshare", "--net", "--ipc", *script])
 
 
 def debian_tree(

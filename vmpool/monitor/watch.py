@@ -10,6 +10,7 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 
+from vmpool import deadlines
 from vmpool.host.token_bucket import TokenBucket
 from vmpool.monitor.events import Event
 from vmpool.monitor.linux_audit import AuditReader
@@ -23,6 +24,8 @@ _BURST_S = 2
 _MAX_PROGRAMS = 500
 _REPORT_LOSSES_EVERY_S = 10
 _LAST_READS = 64
+_HIDDEN_AFTER_S = 1 * deadlines.SCALE
+"""A guest that is throttled may pause between a call's two points."""
 _MALFORMED = (ValueError, LookupError, TypeError, AttributeError, struct.error)
 
 
@@ -40,7 +43,8 @@ class SandboxWatcher:
         self._timer: asyncio.TimerHandle | None = None
         self._rate_limit = TokenBucket(events_per_s, _BURST_S * events_per_s)
         self._programs: set[int] = set()
-        self._read_count = self._malformed = 0
+        self._read_count = self._malformed = self._hidden = 0
+        self._hidden_timer: asyncio.TimerHandle | None = None
         self._flood_noted = False
         self._last_loss_report: tuple[float, int] = (-_REPORT_LOSSES_EVERY_S, 0)
 
@@ -71,9 +75,15 @@ class SandboxWatcher:
             for _ in range(_LAST_READS):
                 if not self._read_once(reader):
                     break
+        if isinstance(reader, SentryReader):
+            # No more points can come, so the first look begins a count that the second ends.
+            for _ in range(2):
+                self._count_hidden(reader)
         self._report_losses(reader, at_once=True)
-        if self._timer:
-            self._timer.cancel()
+        for timer in (self._timer, self._hidden_timer):
+            if timer:
+                timer.cancel()
+        self._hidden_timer = None
         self._loop.remove_reader(reader.stream.fileno())
         reader.stream.close()
         self._reader = None
@@ -108,7 +118,28 @@ class SandboxWatcher:
                 continue
             if event:
                 self.handle(event)
-        return len(records)
+        if not isinstance(reader, SentryReader):
+            return len(records)
+        if not self._hidden_timer and any(reader.awaited.values()):
+            self._look_for_hidden(reader)
+        return reader.count_events(records)
+
+    def _look_for_hidden(self, reader: SentryReader) -> None:
+        self._count_hidden(reader)
+        self._report_losses(reader)
+        self._hidden_timer = None
+        if any(reader.awaited.values()) or self._lost(reader) > self._last_loss_report[1]:
+            self._hidden_timer = self._loop.call_later(_HIDDEN_AFTER_S, self._look_for_hidden, reader)
+
+    def _count_hidden(self, reader: SentryReader) -> None:
+        for kind, count in reader.take_hidden().items():
+            # In a flood, gVisor drops either point of a call for lack of room.
+            if not self._flood_noted:
+                self.handle(Event("hidden", kind, "monitor"))
+            self._hidden += count
+
+    def _lost(self, reader: SentryReader | AuditReader) -> int:
+        return reader.dropped + self._malformed + self._hidden
 
     def _note_flood(self) -> None:
         """Raises the `flood` event, once.
@@ -121,7 +152,7 @@ class SandboxWatcher:
 
     def _report_losses(self, reader: SentryReader | AuditReader, at_once: bool = False) -> None:
         reported_at, reported = self._last_loss_report
-        lost = reader.dropped + self._malformed
+        lost = self._lost(reader)
         if lost > reported and (at_once or time.monotonic() > reported_at + _REPORT_LOSSES_EVERY_S):
             self._last_loss_report = time.monotonic(), lost
             self._report(EventsLost(self._key, reader.source, lost - reported, self._read_count))

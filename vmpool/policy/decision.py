@@ -16,6 +16,7 @@ class Reason(StrEnum):
     CLOSED = "a private, local or reserved address"
     LIMIT = "too many connections at once"
     MISDIRECTED = "asked for over a connection to another host"
+    UNREADABLE = "its TLS or HTTP does not show which site it is for"
 
 
 @dataclass(frozen=True)
@@ -116,3 +117,5 @@ class Policy:
         named = isinstance(host, str) and any(rule.hosts != "*" for rule in self.own.allowing(host, port))
         opened = self.pool.opens(closed, final, port) and (named or self.own.opens(closed, final, port))
         return None if opened else Reason.CLOSED
+
+    UNREADABLE = "its TLS or HTTP does not show which site it is for"

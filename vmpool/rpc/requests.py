@@ -50,6 +50,12 @@ def _check_metadata(metadata: dict[str, str]) -> dict[str, str]:
     return metadata
 
 
+def _check_token_labels(labels: dict[str, str]) -> dict[str, str]:
+    count = sum(len((name + value).encode()) for name, value in labels.items())
+    _check_size(count, limits.MAX_TOKEN_LABEL_BYTES)
+    return labels
+
+
 def _language(name: object) -> object:
     aliases = {"py": "python", "python3": "python", "js": "javascript", "node": "javascript", "sh": "bash"}
     return aliases.get(name.lower(), name.lower()) if isinstance(name, str) else name
@@ -86,7 +92,8 @@ Count = Annotated[int, Field(ge=0, lt=1 << 62)]
 Cells = Annotated[int, Field(ge=1, le=10_000)]
 TerminalSize = Annotated[list[Cells], Field(min_length=2, max_length=2)]
 Metadata = Annotated[dict[Word, str], Field(max_length=MAX_ITEMS), AfterValidator(_check_metadata)]
-RuleList = Annotated[list[str], Field(max_length=limits.MAX_RULES)]
+Rule = Annotated[str, Field(max_length=limits.MAX_RULE_CHARACTERS)]
+RuleList = Annotated[list[Rule], Field(max_length=limits.MAX_RULES)]
 Language = Annotated[Literal["python", "javascript", "bash"], BeforeValidator(_language)]
 
 
@@ -162,7 +169,7 @@ class Grant(Request):
     """Says what a new token may do."""
 
     sandbox: Logged[ShortId | None] = None
-    labels: Logged[Labels | None] = None
+    labels: Logged[Annotated[Labels, AfterValidator(_check_token_labels)] | None] = None
     pools: Logged[Annotated[list[Name], Field(min_length=1, max_length=1000)] | None] = None
     ttl_s: Logged[Seconds | None] = None
 

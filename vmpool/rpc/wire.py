@@ -4,10 +4,12 @@ Each frame is a 4-byte length and msgpack. A connection carries one call at a ti
 back-pressure is the flow control, and closing it cancels the call.
 
     client: [VERSION, method, parameters, token, whether an upload follows, about], then bytes..., nil
-    daemon: [EVENT, stream, data, position]... and [ALIVE]..., then [RESULT, value] or [ERROR, error]
+    daemon: [EVENT, stream, data, position]... and [ALIVE]...,
+            then [RESULT, value, call] or [ERROR, error, call]
 
 `about` is a map, in which unknown keys are ignored. `call` is the client's name for the call, and `trace` a
 W3C traceparent. A repeat also has `sent_ago_s`, and as `delivered` the position of the last event it got.
+A reply names its call, unless the request could not be read.
 """
 
 from typing import Any
@@ -31,17 +33,20 @@ def frame(message: object) -> bytes:
     return len(body).to_bytes(4, "big") + body
 
 
-def take_frame(buffer: bytearray) -> bytes | None:
-    """Removes the first frame from `buffer`, if it is all there, and gives its body."""
+def has_frame(buffer: bytearray) -> bool:
+    """Tells whether the first frame in `buffer` is all there."""
+    return len(buffer) >= 4 + int.from_bytes(buffer[:4], "big")
+
+
+def take_message(buffer: bytearray) -> Any:
+    """Removes the first frame from `buffer`, and decodes it."""
     end = 4 + int.from_bytes(buffer[:4], "big")
-    if len(buffer) < end:
-        return None
-    with memoryview(buffer) as view:
-        body = bytes(view[4:end])
+    with memoryview(buffer) as view, view[4:end] as body:
+        message = unpack(body)
     del buffer[:end]
-    return body
+    return message
 
 
-def unpack(body: bytes, **limits: int) -> Any:
-    """Decodes a frame's body, within msgpack's `limits`."""
-    return msgpack.unpackb(body, max_ext_len=0, **limits)
+def unpack(body: bytes | memoryview) -> Any:
+    """Decodes a frame's body."""
+    return msgpack.unpackb(body, max_ext_len=0)

@@ -18,6 +18,14 @@ class Holder(TypedDict):
     expires_at: float | None
 
 
+class Reach(TypedDict):
+    """Records what a sandbox's pool let it reach at the time of a snapshot."""
+
+    allow: list[str]
+    deny: list[str]
+    secrets: list[str]
+
+
 @dataclass(frozen=True)
 class Lease:
     """Holds all that a later daemon needs to serve a sandbox. Only `SandboxManager` replaces it."""
@@ -38,6 +46,10 @@ class Lease:
     allow: list[str] | None = None
     """None stands for all that the pool allows."""
     deny: list[str] = field(default_factory=list)
+    secrets: list[str] | None = None
+    """The most of its pool's secrets that it gets. None stands for all."""
+    saved_reach: Reach | None = None
+    """Only a snapshot has it, and none of version 1."""
     urls: dict[str, int] = field(default_factory=dict)
     """The port of each key."""
     url_address: str | None = None

@@ -73,7 +73,7 @@ class Admission:
     @property
     def promised_mib(self) -> int:
         """Gives the memory that sandboxes may use, with what they have written to disks in memory."""
-        return self.total.memory_mib + self._all_disks_in_memory_mib
+        return self.total.memory_mib - self._queued.memory_mib + self._all_disks_in_memory_mib
 
     def note_disk_in_memory(self, sandbox_id: str, mib: int) -> None:
         """Counts what a sandbox has written to a disk that is in the host's memory."""
@@ -103,12 +103,12 @@ class Admission:
     ) -> Iterator[None]:
         """Holds room for sandboxes that are on their way.
 
-        One that is `queued` for a clone has no memory or disk yet, and must pass `check_host` when it does.
+        One that is `queued` for a clone takes nothing of the host yet, and must pass `check_host` later.
         One that is `resuming` frees its save, so a full disk stops it only if it has a disk of its own there.
         """
         self.check_caller(tenant, wanted)
         self.check_host(tenant, wanted, on_disk=bool(wanted.disk_mib) or not resuming)
-        not_yet = Resources(0, wanted.memory_mib, wanted.disk_mib) if queued else _NONE
+        not_yet = wanted if queued else _NONE
         self.count(tenant, wanted)
         self._queued = self._queued.plus(not_yet)
         self.arriving += wanted.sandboxes

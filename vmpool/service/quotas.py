@@ -11,6 +11,7 @@ from vmpool.errors import AtCapacity, StorageQuotaFull
 from vmpool.service.caller import Caller
 from vmpool.text import size
 
+_HANDSHAKE_REQUESTS = 20
 EVERY_TENANT = ""
 QuotaTable = Mapping[str, Mapping[str, float]]
 """The keys that one node's configuration sets, by tenant."""
@@ -84,14 +85,25 @@ class RateLimiter:
         """Counts a call, or refuses it. A second's worth may come at once, and an admin is never refused."""
         if caller.admin or not (per_s := self._quotas.of(caller.tenant).requests_per_s):
             return
-        now = time.monotonic()
-        paid_at = max(self._paid_at.get(caller.tenant, now), now) + 1 / per_s
-        if (wait_s := paid_at - now - max(1, 1 / per_s)) > 1e-6:
-            wait_s = round(wait_s + 0.005, 2)
-            problem = f"You are past your quota of {per_s:g} requests a second. Try again in {wait_s:g} s."
-            raise AtCapacity(problem, wait_s, "rate")
-        self._paid_at[caller.tenant] = paid_at
+        self._take(caller.tenant, per_s, max(1, 1 / per_s), per_s)
         self.counted[caller.tenant] += 1
+
+    def check_protocol(self, caller: Caller) -> None:
+        """Counts a request that need make no call, such as one that opens an MCP session.
+
+        These get twice the rate, and room for a few handshakes.
+        """
+        if not caller.admin and (per_s := self._quotas.of(caller.tenant).requests_per_s):
+            self._take(f"{caller.tenant}\0protocol", 2 * per_s, 1 + _HANDSHAKE_REQUESTS / (2 * per_s), per_s)
+
+    def _take(self, key: str, per_s: float, burst_s: float, quota: float) -> None:
+        now = time.monotonic()
+        paid_at = max(self._paid_at.get(key, now), now) + 1 / per_s
+        if (wait_s := paid_at - now - burst_s) > 1e-6:
+            wait_s = round(wait_s + 0.005, 2)
+            problem = f"You are past your quota of {quota:g} requests a second. Try again in {wait_s:g} s."
+            raise AtCapacity(problem, wait_s, "rate")
+        self._paid_at[key] = paid_at
 
     def charge(self, tenant: str, calls: int) -> None:
         """Counts the calls that another node took."""

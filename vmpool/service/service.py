@@ -61,7 +61,7 @@ class Service:
         self.urls = Urls(config.now.ports, gateway.process, local.store.tag)
         starter = GuestStarter(config, local.state_dir, local.reaper)
         queue = SaveQueue(config, local.admission, self._free_storage)
-        self.saver = Saver(local, peers.catalog, queue, self._free_storage)
+        self.saver = Saver(local, peers.catalog, gateway, queue, self._free_storage)
         manager = SandboxManager(
             local, gateway, monitor, starter, self.saver, self._on_timer, self._on_shortage
         )
@@ -235,6 +235,7 @@ class Service:
         local = self.local
         self._timekeeper.end_long_paused()
         local.rates.tidy()
+        local.audit.shares.tidy()
         local.tokens.drop_expired()
         local.store.drop_old_tombstones()
         self.monitor.baselines.save()

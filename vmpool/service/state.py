@@ -12,6 +12,7 @@ from vmpool.service.auth.authenticator import Authenticator
 from vmpool.service.auth.keys import SandboxKeys
 from vmpool.service.auth.pool_access import PoolAccess
 from vmpool.service.auth.tokens import Tokens
+from vmpool.service.buffers import Buffers
 from vmpool.service.phase import DaemonPhase
 from vmpool.service.quotas import Quotas, RateLimiter
 from vmpool.service.sandboxes.table import SandboxTable
@@ -33,6 +34,7 @@ class LocalState:
         self.burst_gate = BurstGate()
         self.reaper = Reaper(self.burst_gate)
         self.rates = RateLimiter(self.quotas)
+        self.buffers = Buffers(self.quotas)
         self.sandboxes = SandboxTable(store, self.saved)
         self.tokens = Tokens(store)
         self.pool_access = PoolAccess(self.config, store)

@@ -174,5 +174,8 @@ class Store:
             is_full = shutil.disk_usage(self._path.parent).free < 1 << 20
             if is_full or getattr(error, "sqlite_errorname", "") == "SQLITE_FULL":
                 raise disk_full("Cannot write the state", f" ({self._path})") from None
-            remedy = "Restore it, or move it away to start afresh."
+            remedy = (
+                "Restore it from a backup. If you move it away instead, all tokens and running sandboxes are "
+                "lost, while paused sandboxes, snapshots and templates stay."
+            )
             raise HostError(f"Cannot use {self._path}: {error}. {remedy}") from None

@@ -14,6 +14,7 @@ from vmpool.errors import HostError, going_away, host_error
 from vmpool.host.process import start_in_session, watch_child
 from vmpool.sidecar.codec import ValidatingDecoder, encode
 from vmpool.sidecar.control import ControlChannel, channel_pair, close_all
+from vmpool.sidecar.limits import SidecarLimits
 
 _INHERITED = ("SSL_CERT_FILE", "SSL_CERT_DIR", "VMPOOL_TIME_SCALE", "LD_LIBRARY_PATH", "JOURNAL_STREAM")
 
@@ -50,6 +51,7 @@ class Supervisor(Generic[Order, Report]):
         self._numbers = itertools.count(1)
         self._replies: dict[int, asyncio.Future[Report | None]] = {}
         self._stopping = False
+        self._limits = SidecarLimits(name)
 
     def start(self) -> ControlChannel:
         """Starts the sidecar unless it is running, and returns its channel. Raises HostError if it cannot."""
@@ -69,6 +71,7 @@ class Supervisor(Generic[Order, Report]):
         except OSError as error:
             raise host_error(error, f"start the {self.name}") from None
         self.pid = child.pid
+        self._limits.apply_to(child.pid)
         self._exited = watch_child(child)
         self._control = ControlChannel(ours, self._receive, self._on_channel_closed)
         self._control.send([0, encode(self.settings)])
@@ -112,6 +115,7 @@ class Supervisor(Generic[Order, Report]):
             self._control.close()
         if self._exited:
             await asyncio.wait([self._exited], timeout=deadlines.TEARDOWN_S)
+        await self._limits.remove()
 
     def _receive(self, packet: Any, fds: list[int]) -> None:
         close_all(fds)

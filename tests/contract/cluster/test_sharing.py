@@ -112,7 +112,7 @@ def test_a_sandbox_starts_from_a_snapshot_that_another_node_saved(small_cluster)
     assert not cluster.nats.holds(b"plain-sight")
     a.stop()
     warm = cluster.add("warm", {"default": {"template": "small"}, "base": {"snapshot": "shop/base"}}).start()
-    token = b.token("--tenant", "shop", "--pool", "default", "--pool", "base")
+    token = b.token("--tenant", "shop", "--pool", "default", "--pool", "base", "--allow-list")
     with warm.client(token) as client, b.client(token) as on_b:
         copy = client.create("base")
         assert has_its_state(copy)

@@ -33,6 +33,21 @@ def test_names_and_connections_follow_one_policy(client, world):
     assert len(world.connections) == 1
 
 
+@pytest.mark.lab
+def test_plain_http_to_an_allowed_name_cannot_ask_for_another_site(box):
+    teach_to_connect(box)
+    ask = """
+def ask(*sites):
+    way = connect("allowed.test", 80)
+    way.sendall(b"".join(b"GET / HTTP/1.1\\r\\nHost: %s\\r\\n\\r\\n" % site for site in sites))
+    return way.recv(12)
+"""
+    assert value_of(box, f"{ask}ask(b'allowed.test:80')").endswith(" 200'")
+    for sites in ("b'other.test'", "b'allowed.test', b'other.test'"):
+        cell = box.run_code(f"ask({sites})")
+        assert (cell.denied, "200" in (cell.value or "")) == (["other.test"], False)
+
+
 def test_wildcards_ports_and_denials(box, world):
     for url in ("a.wild.test", "a.b.wild.test", "ports.test:8080", "ALLOWED.test.", "six.test"):
         assert fetched(box, f"http://{url}/").startswith("this is ")
@@ -134,7 +149,7 @@ def test_tls_cannot_ask_an_allowed_address_for_another_name(box, world):
 
 
 @pytest.mark.slow
-def test_a_server_name_that_is_no_text_leaves_no_mark_in_the_log(online, box):
+def test_a_server_name_that_is_no_text_is_denied_and_leaves_no_traceback(online, box):
     teach_to_connect(box)
     code = """
 import contextlib, ssl
@@ -145,7 +160,8 @@ way = greeted("allowed.test")
 way.sendall(hello.read().replace(b"a.test", b"\\xff.test"))
 way.recv(1)
 """
-    value_of(box, code)
+    cell = box.run_code(code)
+    assert (cell.error.name, cell.denied) == ("ConnectionResetError", ["allowed.test:7"])
     assert "UnicodeDecodeError" not in online.log()
 
 

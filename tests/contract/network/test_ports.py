@@ -66,6 +66,13 @@ def get(daemon, url, body=None, port=None, **headers):
     return way.getresponse()
 
 
+def has_lapsed(daemon, url):
+    try:
+        return get(daemon, url).status == 404
+    except ConnectionResetError:  # A request that is under way when its URL lapses is cut.
+        return False
+
+
 def own_origin(daemon, url):
     response = get(daemon, url, Sec_Fetch_Dest="document")
     assert response.status == 307
@@ -93,7 +100,7 @@ def test_a_url_leads_to_a_server_on_the_guests_loopback_until_it_is_revoked(onli
         assert get(online, url).status == 404
         url = box.url(8000)
         assert get(online, url).status == 200
-    wait_until(lambda: get(online, url).status == 404)
+    wait_until(lambda: has_lapsed(online, url))
     with pytest.raises(SandboxGone):
         box.url(8000)
 
@@ -104,7 +111,7 @@ def test_an_end_users_url_lapses_with_their_token(online, client, box):
         theirs = end_user.get(box.id).url(8000)
     assert get(online, theirs).status == 200
     client.revoke_token(token)
-    wait_until(lambda: get(online, theirs).status == 404)
+    wait_until(lambda: has_lapsed(online, theirs))
     assert get(online, owners).status == 200
 
 

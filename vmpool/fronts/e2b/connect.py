@@ -1,5 +1,6 @@
 """Speaks the Connect protocol in JSON, in which the SDKs call processes and the file system."""
 
+import asyncio
 import base64
 import binascii
 from collections.abc import AsyncIterator, Awaitable, Callable
@@ -8,7 +9,8 @@ from typing import Any, NamedTuple
 
 from pydantic import BaseModel, ConfigDict
 
-from vmpool.fronts.e2b.exchange import Exchange, as_json, check_size, parse
+from vmpool.fronts.bodies import read_json
+from vmpool.fronts.e2b.exchange import Exchange, as_json, parse
 from vmpool.fronts.e2b.failures import Failure
 
 _STREAM = "application/connect+json"
@@ -59,7 +61,9 @@ async def answer(exchange: Exchange, procedure: Procedure) -> None:
     request = None
     if procedure.takes:
         async for text in messages(exchange):
-            request = request or parse(procedure.takes, text)
+            if request is not None:
+                raise Failure(400, "This procedure takes one message.")
+            request = parse(procedure.takes, text)
         if request is None:
             raise Failure(400, "The request holds no message.")
     await procedure.handler(exchange, request)
@@ -85,20 +89,25 @@ def frame(message: object, flags: int = 0) -> bytes:
 
 async def messages(exchange: Exchange) -> AsyncIterator[bytes]:
     """Yields the messages of a request's stream as they arrive."""
-    buffer = bytearray()
-    async for block in exchange.blocks():
-        buffer += block
-        while len(buffer) >= 5:
-            if buffer[0]:
-                raise Failure(400, "Messages must not be compressed.")
-            check_size(end := 5 + int.from_bytes(buffer[1:5], "big"))
-            if len(buffer) < end:
-                break
-            message = bytes(buffer[5:end])
-            del buffer[:end]
-            yield message
-    if buffer:
-        raise Failure(400, "The request ends inside a message.")
+    blocks, rest = exchange.blocks(), b""
+
+    async def next_bytes(count: int) -> AsyncIterator[bytes]:
+        nonlocal rest
+        while count:
+            if not (rest := rest or await anext(blocks, b"")):
+                raise Failure(400, "The request ends inside a message.")
+            block, rest = rest[:count], rest[count:]
+            count -= len(block)
+            yield block
+
+    while rest := rest or await anext(blocks, b""):
+        head = b"".join([block async for block in next_bytes(5)])
+        if head[0]:
+            raise Failure(400, "Messages must not be compressed.")
+        length, buffers = int.from_bytes(head[1:], "big"), exchange.service.local.buffers
+        yield await read_json(next_bytes(length), length, buffers, exchange.caller.tenant)
+        # A body may hold very many small messages.
+        await asyncio.sleep(0)
 
 
 def kept_alive(exchange: Exchange, keep_alive: object) -> AbstractContextManager[None]:

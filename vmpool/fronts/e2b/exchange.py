@@ -3,7 +3,7 @@
 import asyncio
 import json
 from collections.abc import AsyncIterable, AsyncIterator, Coroutine, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import cached_property
 from typing import Any, TypeVar
 from urllib.parse import parse_qsl
@@ -11,18 +11,16 @@ from urllib.parse import parse_qsl
 from pydantic import BaseModel, ValidationError
 from starlette.types import Receive, Scope, Send
 
-from vmpool import limits
 from vmpool.agent.call_id import CallId
+from vmpool.fronts.bodies import read_json
 from vmpool.fronts.e2b.failures import Failure
+from vmpool.fronts.http_connection import connection_of
 from vmpool.rpc import requests
 from vmpool.service.api.context import Context, Emit
 from vmpool.service.api.dispatch import Api
 from vmpool.service.caller import Caller
-from vmpool.text import size
 
 M = TypeVar("M", bound=BaseModel)
-
-MAX_BODY_BYTES = 2 * limits.MAX_CODE_BYTES
 
 
 class ClientLeft(Exception):
@@ -62,7 +60,8 @@ class Exchange:
         self.has_begun = False
         self._receive = receive
         self._send = send
-        self._calls = 0
+        self._calls = self._request_bytes = 0
+        self._counted = ExitStack()
         self._cancel_scope = asyncio.timeout(None)
         self._watcher: asyncio.Task[None] | None = None
 
@@ -74,6 +73,11 @@ class Exchange:
             found[name] = f"{found[name]},{value}" if name in found else value
         return found
 
+    def admit(self, caller: Caller) -> None:
+        """Takes note of who is calling, and counts the request for their tenant, or raises AtCapacity."""
+        self._counted.enter_context(connection_of(self.scope).serving(caller))
+        self.caller = caller
+
     async def while_client_stays(self, work: Coroutine[Any, Any, None]) -> None:
         """Cancels the work if the client hangs up, which shows once the body has been read."""
         try:
@@ -84,6 +88,7 @@ class Exchange:
                 raise
             raise ClientLeft from None
         finally:
+            self._counted.close()
             self._stop_watching()
 
     async def blocks(self) -> AsyncIterator[bytes]:
@@ -99,13 +104,11 @@ class Exchange:
         raise ClientLeft
 
     async def body(self) -> bytes:
-        """Reads the whole body, up to its limit."""
-        whole = bytearray()
-        check_size(self.number("content-length") or 0)
-        async for block in self.blocks():
-            whole += block
-            check_size(len(whole))
-        return bytes(whole)
+        """Reads the whole body, within the limits for JSON."""
+        length, buffers = self.number("content-length"), self.service.local.buffers
+        body = await read_json(self.blocks(), length, buffers, self.caller.tenant)
+        self._request_bytes = len(body)
+        return body
 
     def number(self, header: str) -> int | None:
         """Returns a header as a whole number, or None if it is absent."""
@@ -126,6 +129,7 @@ class Exchange:
         """Calls a method of the service. Parameters that are None are left out."""
         context = Context(self.caller, emit, call_id or CallId.new(), "e2b", upload)
         context.is_counted = self._calls > 0
+        context.request_bytes = self._request_bytes
         self._calls += 1
         given = {name: value for name, value in parameters.items() if value is not None}
         context.trace = self.headers.get("traceparent", "")[:128]
@@ -191,9 +195,3 @@ class Exchange:
     def _stop_watching(self) -> None:
         if self._watcher:
             self._watcher.cancel()
-
-
-def check_size(count: int) -> None:
-    """Raises 413 for a size above the limit for a body."""
-    if count > MAX_BODY_BYTES:
-        raise Failure(413, f"The request is larger than the limit of {size(MAX_BODY_BYTES)}.")

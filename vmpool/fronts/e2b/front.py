@@ -10,6 +10,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from vmpool import metrics
 from vmpool.errors import NotAllowed, VmpoolError
+from vmpool.fronts.bodies import TooLarge
 from vmpool.fronts.e2b import connect, failures, filesystem, interpreter, ports, processes, routes, transfer
 from vmpool.fronts.e2b.addresses import INTERPRETER_PORT, Address, address_of
 from vmpool.fronts.e2b.exchange import ClientLeft, Exchange
@@ -68,7 +69,7 @@ class E2bFront:
         if token.startswith("e2b_"):
             token = tokens.PREFIX + token.removeprefix("e2b_")
         try:
-            exchange.caller = await self._service.identify(token)
+            exchange.admit(await self._service.identify(token))
         except NotAllowed as error:
             raise Refusal(401, str(error)) from None
         await routes.answer(exchange)
@@ -126,7 +127,7 @@ class E2bFront:
 
     async def _authenticate(self, exchange: Exchange, sandbox_id: str | None, credential: Credential) -> bool:
         if caller := await self._service.identify_by_key(sandbox_id, credential):
-            exchange.caller = caller
+            exchange.admit(caller)
         return caller is not None
 
 
@@ -142,6 +143,8 @@ async def _run(
     except Refusal as refusal:
         metrics.CALL_FAILURES.labels("NotAllowed", f"http_{refusal.status}").inc()
         failure = Failure(refusal.status, refusal.message)
+    except TooLarge as error:
+        failure = Failure(413, str(error))
     except VmpoolError as error:
         failure = explain(error)
     except asyncio.CancelledError:

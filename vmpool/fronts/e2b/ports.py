@@ -10,6 +10,7 @@ from vmpool.errors import NotAllowed
 from vmpool.fronts.e2b.addresses import Address
 from vmpool.fronts.e2b.exchange import ClientLeft, Exchange
 from vmpool.fronts.e2b.failures import Failure
+from vmpool.fronts.http_connection import connection_of
 from vmpool.host.streams import READ_BYTES, Streams
 from vmpool.service.ports import connect_to_port
 from vmpool.service.service import Service
@@ -40,6 +41,8 @@ async def gateway_for(
 async def pass_on(exchange: Exchange, address: Address) -> None:
     """Proxies one HTTP request to a guest's port, and its answer back."""
     async with gateway_for(exchange.service, address, exchange.headers) as (reader, writer):
+        # The gateway bounds each sandbox's visitors.
+        connection_of(exchange.scope).door.note_in_use()
         http = h11.Connection(h11.CLIENT, _MAX_HEAD_BYTES)
         scope, query = exchange.scope, exchange.scope["query_string"]
         headers = [(name, value) for name, value in scope["headers"] if name not in _OF_ONE_HOP]

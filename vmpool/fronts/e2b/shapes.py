@@ -3,13 +3,20 @@
 from datetime import datetime
 from typing import Annotated, Any, Literal, NotRequired, Self
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 from typing_extensions import TypedDict
 
 from vmpool.limits import MAX_FORKS, MAX_RULES
 from vmpool.text import printable
 
 DEFAULT_TIMEOUT_S = 300
+
+
+def _check_keeps_memory(keeps: bool | None) -> bool | None:
+    if keeps is False:
+        raise ValueError("a pause always saves the memory here; leave `keep_memory` out")
+    return keeps
+
 
 _INSTEAD = {
     "mcp": "MCP clients can use vmpool's own /mcp",
@@ -70,7 +77,7 @@ class NewSandbox(Body):
     allow_internet_access: bool | None = Field(None, description="If false, only allowOut can be reached")
     network: NewNetwork | None = None
     autoPause: bool = Field(False, description="Pauses it at its time-out, and does not kill it")
-    autoPauseMemory: Literal[True] | None = None
+    autoPauseMemory: Annotated[bool | None, AfterValidator(_check_keeps_memory)] = None
     autoResume: AutoResume | None = Field(None, description="Whether a call or a visit resumes it")
     cpuCount: int | None = Field(None, ge=1, description="Refused if the pool gives fewer")
     memoryMB: int | None = Field(None, ge=1, description="Refused if the pool gives less")

@@ -1,5 +1,6 @@
 """Takes the files out of a request's body as it arrives."""
 
+import asyncio
 import re
 import zlib
 from collections import deque
@@ -14,6 +15,7 @@ from vmpool.fronts.e2b.failures import Failure
 Blocks = AsyncIterator[bytes]
 
 _PIECE_BYTES = 256 << 10
+_STEP_BYTES = 64 << 10
 _MAX_HEAD_BYTES = 32 << 10
 _FILE_NAME = re.compile(rb'; *filename=(?:"(.*)"|([^;" ]+))', re.IGNORECASE)
 _ESCAPE = re.compile(rb'%(22|[01][0-9A-F])|\\([\\"])')
@@ -29,6 +31,8 @@ async def unzipped(blocks: Blocks) -> Blocks:
                     unzip = zlib.decompressobj(16 + zlib.MAX_WBITS)
                 yield unzip.decompress(block, _PIECE_BYTES)
                 block = unzip.unused_data if unzip.eof else unzip.unconsumed_tail
+                # A small block may hold very much, or very many empty members.
+                await asyncio.sleep(0)
         yield unzip.flush()
     except zlib.error as error:
         raise Failure(400, f"The body is not gzip ({error}).") from None
@@ -43,6 +47,7 @@ class Form:
         if not (boundary := parse_options_header(content_type)[1].get(b"boundary")):
             raise Failure(400, "The Content-Type names no boundary.")
         self._blocks = blocks
+        self._unparsed = b""
         self._events: deque[tuple[str, bytes]] = deque()
         callbacks: Any = {
             "on_header_value": lambda data, start, end: self._events.append(("head", data[start:end])),
@@ -73,10 +78,15 @@ class Form:
 
     async def _next(self) -> tuple[str, bytes]:
         while not self._events:
-            if (block := await anext(self._blocks, None)) is None:
-                raise Failure(400, "The form is cut short.")
+            if not self._unparsed:
+                if (block := await anext(self._blocks, None)) is None:
+                    raise Failure(400, "The form is cut short.")
+                self._unparsed = block
+            # The parser is slow on all but a file's content, so others get a turn between its steps.
+            step, self._unparsed = self._unparsed[:_STEP_BYTES], self._unparsed[_STEP_BYTES:]
+            await asyncio.sleep(0)
             try:
-                self._parser.write(block)
+                self._parser.write(step)
             except FormParserError as error:
                 raise Failure(400, f"The form is malformed ({error}).") from None
         return self._events.popleft()

@@ -20,6 +20,7 @@ from vmpool.agent.call_id import CallId
 from vmpool.client.awaitable import deliver
 from vmpool.client.call import Call, raw
 from vmpool.fronts.gate import caller_of, is_local
+from vmpool.fronts.mcp.intake import Intake
 from vmpool.fronts.mcp.server import ToolServer
 from vmpool.service.api.context import Context
 from vmpool.service.api.dispatch import Api
@@ -56,12 +57,18 @@ class _HttpBackend:
     def __init__(self, api: Api) -> None:
         self._api = api
         self.after_reply = _AfterReply()
+        self.calls: set[asyncio.Task[Any]] = set()
 
     async def verify_token(self, token: str) -> AccessToken | None:
         caller = caller_of(_request.get()).as_a_model()
         # A session belongs to this name. A JWT is renewed while its session lasts.
         owner = caller.tenant if "." in token else hashlib.sha256(token.encode()).hexdigest()
-        claims = {"caller": caller, "is_local": is_local(_request.get())}
+        request = _request.get()
+        claims = {
+            "caller": caller,
+            "is_local": is_local(request),
+            "bytes": request.scope["vmpool.request_bytes"],
+        }
         return AccessToken(token=token, client_id=owner, scopes=[], claims=claims)
 
     @property
@@ -86,9 +93,22 @@ class _HttpBackend:
             "mcp-http",
             upload(),
             is_local=claims["is_local"],
+            request_bytes=claims["bytes"],
             after_reply=self.after_reply.add,
         )
-        return call.parse(await self._api.call(context, call.method, call.parameters))
+        # The SDK cancels again at every turn of the loop, which would spin a call that cannot end at once.
+        task = asyncio.create_task(self._api.call(context, call.method, call.parameters))
+        self.calls.add(task)
+        task.add_done_callback(self._forget)
+        try:
+            return call.parse(await asyncio.shield(task))
+        finally:
+            task.cancel()
+
+    def _forget(self, task: asyncio.Task[Any]) -> None:
+        self.calls.discard(task)
+        if not task.cancelled():
+            task.exception()
 
     @asynccontextmanager
     async def sandbox(self, sandbox_id: str | None) -> AsyncIterator[str | None]:
@@ -113,7 +133,9 @@ async def mcp_app(api: Api) -> AsyncIterator[ASGIApp]:
     tools = ToolServer(backend, token_verifier=backend, auth=auth)
     app = tools.streamable_http_app(
         transport_security=TransportSecuritySettings(enable_dns_rebinding_protection=False),
-        max_request_body_size=2 * limits.MAX_CODE_BYTES,
+        max_request_body_size=limits.MAX_BODY_BYTES,
+        # `Intake` bounds each tenant's. One bound for all would let a tenant lock the others out.
+        max_sessions=None,
     )
 
     async def serve(scope: Scope, receive: Receive, send: Send) -> None:
@@ -127,6 +149,7 @@ async def mcp_app(api: Api) -> AsyncIterator[ASGIApp]:
 
     try:
         async with tools.session_manager.run():
-            yield serve
+            yield Intake(serve, tools.session_manager, api.service.local)
     finally:
+        await asyncio.gather(*backend.calls, return_exceptions=True)
         backend.after_reply.run()

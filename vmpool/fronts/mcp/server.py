@@ -48,7 +48,8 @@ class ToolServer(MCPServer[Any]):
             (run.run_code, _RUNS),
             (run.run_command, _RUNS),
             (run.job, _CHANGES),
-            (files.read_file, _READS),
+            # It runs the guest's Python to scale an image.
+            (files.read_file, _ADDS),
             (files.write_file, _CHANGES),
             (files.list_files, _READS),
             (run.port_url, _ADDS),

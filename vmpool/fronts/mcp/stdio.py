@@ -1,6 +1,7 @@
 """Serves MCP over stdio, as a client of the daemon with one sandbox of its own."""
 
 import asyncio
+import os
 import sys
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
@@ -101,7 +102,11 @@ def serve_stdio(transport: AsyncTransport, pool: str | None) -> None:
 
     async def serve() -> None:
         backend = _StdioBackend(transport, pool)
-        await ToolServer(backend).run_stdio_async()
+        try:
+            await ToolServer(backend).run_stdio_async()
+        except* BrokenPipeError:
+            # The client left before an answer. Python would try once more to flush that at its exit.
+            os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
         await backend.leave()
 
     run(serve())

@@ -15,28 +15,31 @@ from guest_agent.system_calls import OPENS, STARTS, WATCHED
 from vmpool.runtimes.machine import Machine
 
 _VERSION_1 = b"\x08\x01"
-# gVisor has neither of these calls, nor a point for them.
-_UNTRACED = ("openat2", "fsopen")
 
 
 def _points() -> list[dict[str, Any]]:
     """Lists the trace points.
 
+    gVisor drops a point without counting it if any of its strings is not UTF-8, and a program chooses its own
+    name, directory and arguments. So a point has no string where it can do without, and each one that has
+    comes after a bare point for the same call, by which the monitor misses it.
+
     `sentry/execve` would send each program's whole environment, so the system call is traced instead.
     """
-    points = []
+    points: list[dict[str, Any]] = []
     for number, name in WATCHED[platform.machine()].items():
-        point: dict[str, Any] = {"context_fields": ["group_id", "process_name"]}
-        if name in _UNTRACED:
-            continue
-        if name in (*OPENS, *STARTS):
-            point["context_fields"].append("cwd")
-            if name in ("openat", "execveat"):
-                point["optional_fields"] = ["fd_path"]
-        is_named = name in (*OPENS, *STARTS, "connect")
-        points.append(
-            {"name": f"syscall/{name}/exit" if is_named else f"syscall/sysno/{number}/enter", **point}
-        )
+        if name == "openat2":
+            # gVisor lacks this call. Should it gain it, each use counts as hidden.
+            points.append({"name": f"syscall/sysno/{number}/exit"})
+        elif name in (*OPENS, *STARTS, "connect"):
+            context = ["group_id", "process_name", *(["cwd"] if name != "connect" else [])]
+            optional = ["fd_path"] if name in ("openat", "execveat") else []
+            points.append({"name": f"syscall/sysno/{number}/exit"})
+            points.append(
+                {"name": f"syscall/{name}/exit", "context_fields": context, "optional_fields": optional}
+            )
+        else:
+            points.append({"name": f"syscall/sysno/{number}/enter", "context_fields": ["group_id"]})
     return points
 
 
@@ -50,7 +53,9 @@ async def session(machine: Machine, at_creation: bool) -> AsyncIterator[Path]:
     name = f"vmpool-events-{os.urandom(16).hex()}"
     # A guest that outruns the monitor waits a little before an event is dropped.
     sink = {"endpoint": f"@{name}", "retries": 5, "backoff": "200us", "backoff_max": "4ms"}
-    settings = {"name": "Default", "points": _POINTS, "sinks": [{"name": "remote", "config": sink}]}
+    sinks = [{"name": "remote", "config": sink}]
+    # An older runsc has no point for a call that is newer than all it has.
+    settings = {"name": "Default", "points": _POINTS, "ignore_missing": True, "sinks": sinks}
     path = machine.directory / "trace.json"
     path.write_text(json.dumps({"trace_session": settings} if at_creation else settings))
     with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET | socket.SOCK_NONBLOCK) as listener:

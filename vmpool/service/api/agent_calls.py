@@ -64,9 +64,9 @@ class WorkHandlers(AgentHandlers):
     monitor: MonitorClient
 
     async def _add_notes(
-        self, context: Context, sandbox: Sandbox, result: WorkResult, message: str = ""
+        self, context: Context, sandbox: Sandbox, result: WorkResult, complaints: str
     ) -> None:
-        """Adds what the daemon knows and the agent does not. `message` is that of the work's error."""
+        """Adds what the daemon knows and the agent does not."""
         if context.call_id.start:
             result["truncated"] = True
             result["notes"].append("The daemon restarted, so the start of the output was only streamed.")
@@ -74,7 +74,7 @@ class WorkHandlers(AgentHandlers):
             allowed = self.gateway.policies.allowed(sandbox.lease)
             result["denied"] = list(denials)
             result["notes"].insert(0, results.denial_note(denials, allowed, sandbox.lease.cut))
-        elif not sandbox.origin.capabilities.guest_address and results.found_no_route(result, message):
+        elif not sandbox.origin.capabilities.guest_address and results.found_no_route(complaints):
             result["notes"].insert(0, results.proxy_note(self.gateway.policies.allowed(sandbox.lease)))
         result["notes"] += sandbox.pending_notes
         sandbox.pending_notes = []

@@ -11,13 +11,25 @@ from vmpool.rpc.requests import Log, Request
 from vmpool.service.api.context import Context
 from vmpool.text import decoded
 
-_MAX_TEXT, _MAX_CODE_BYTES = 4096, 1 << 20
+_MAX_CODE_BYTES = 1 << 20
+_MAX_FIELD_CHARACTERS = 4096
+_MAX_ITEM_CHARACTERS = 256
 
 
-def _bounded(value: Any) -> Any:
-    if isinstance(value, list):
-        return [_bounded(item) for item in value]
-    return value[:_MAX_TEXT] if isinstance(value, str) else value
+def _bounded(name: str, value: Any) -> dict[str, Any]:
+    """Returns a field, cut to its limit. A list or a map that lost items comes with their number."""
+    if isinstance(value, str):
+        return {name: value[:_MAX_FIELD_CHARACTERS]}
+    if not isinstance(value, list | dict):
+        return {name: value}
+    kept, room = [], _MAX_FIELD_CHARACTERS
+    for texts in value.items() if isinstance(value, dict) else zip(value):
+        cut = [text[:_MAX_ITEM_CHARACTERS] for text in texts]
+        if (room := room - sum(map(len, cut)) - 4) < 0:
+            break
+        kept.append(cut)
+    shown = dict(kept) if isinstance(value, dict) else [text for (text,) in kept]
+    return {name: shown, f"{name}_left_out": len(value) - len(kept) or None}
 
 
 def who(context: Context) -> dict[str, Any]:
@@ -47,7 +59,7 @@ def of_request(request: Request, with_code: bool) -> dict[str, Any]:
             continue
         match how:
             case Log.VALUE:
-                fields["for_tenant" if name == "tenant" else name] = _bounded(value)
+                fields |= _bounded("for_tenant" if name == "tenant" else name, value)
             case Log.PATH:
                 fields[name] = value.decode(errors="backslashreplace")
             case Log.CODE:
@@ -58,7 +70,7 @@ def of_request(request: Request, with_code: bool) -> dict[str, Any]:
             case Log.SIZE:
                 fields[f"{name}_bytes"] = len(value)
             case Log.NAMES:
-                fields[f"{name}_names"] = sorted(value)
+                fields |= _bounded(f"{name}_names", sorted(value))
     return fields
 
 

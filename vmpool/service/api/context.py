@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from vmpool.agent.call_id import CallId
+from vmpool.service.buffers import Charge
 from vmpool.service.caller import Caller
 
 Emit = Callable[[str, Any], Awaitable[None] | None]
@@ -35,6 +36,11 @@ class Context:
     """The node that passed the call on, which watches over the caller's token and rate."""
     is_local: bool = True
     """Whether the caller is on this host, and so can reach its loopback."""
+    request_bytes: int = 0
+    charge: Charge = field(default_factory=Charge)
+    """Counts what the call holds. `Api.call` fills it in."""
+    takes_long_text: bool = False
+    """Whether the front can send a result that has a `LongText` in it."""
     trace: str | None = None
     """The caller's W3C traceparent."""
     after_reply: Callable[[Callable[[], object]], None] = field(default=_next_turn)

@@ -74,11 +74,17 @@ class Api:
         if not context.via:
             asyncio.get_running_loop().call_soon(_count_call, context.caller.tenant)
         try:
-            with traces.span(name, context.trace, tenant=context.caller.tenant):
+            caller = context.caller
+            with (
+                traces.span(name, context.trace, tenant=caller.tenant),
+                self._local.buffers.call(caller.tenant, context.request_bytes) as context.charge,
+            ):
                 self._local.phase.check_is_serving()
-                # Before anything is recorded, so that the rate also bounds a tenant's share of the log.
+                # Before anything is recorded, since a refusal for either must cost the log nothing.
                 if not (context.is_counted or context.via):
-                    self._local.rates.check(context.caller)
+                    self._local.rates.check(caller)
+                if not caller.admin:
+                    self._local.audit.shares.check(caller.tenant, caller.name if caller.is_end_user else None)
                 request = self._validate(context, method, parameters)
                 here = partial(self._run, context, method)
                 if self._router and not context.via:

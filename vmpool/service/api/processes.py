@@ -34,7 +34,7 @@ class ProcessHandlers(WorkHandlers):
         # Longer than any sandbox runs at a stretch.
         most_s = 2 * self.config.now.limits.max_lifetime_s
         wait_s = most_s if request.wait_s is None else min(request.wait_s, most_s)
-        output = Collector(request, context.emit)
+        output = Collector(context, request)
         arguments = {
             **request.model_dump(include={"job", "pid", "tag", "offset", "until_output", "stream"}),
             "keep_bytes": output.limit,
@@ -46,7 +46,7 @@ class ProcessHandlers(WorkHandlers):
         describe = results.cell_result if reply.job.kind == "cell" else results.command_result
         result = describe(reply, output, sandbox.lease, None)
         if reply.job.kind != "watch":
-            await self._add_notes(context, sandbox, result, reply.error.message if reply.error else "")
+            await self._add_notes(context, sandbox, result, results.complaints_in(reply, output))
         if missed := reply.job.missed:
             result["truncated"] = True
             result["notes"].append(f"{missed} bytes of older output are gone: a job keeps its last 2 MiB.")
@@ -154,8 +154,8 @@ class ProcessHandlers(WorkHandlers):
         arguments |= {"follow": True, "stream": True, "source_bytes": len(source)}
         arguments |= {"wait_s": wait_s, "timeout_s": wait_s + deadlines.RUNTIME_CALL_S}
         reply = await sandbox.call(context.call_id, JobRead, kind, arguments, source, on_output=forward)
-        no_output = Collector(requests.Collecting(), context.emit)
+        no_output = Collector(context, requests.Collecting())
         result = results.command_result(reply, no_output, sandbox.lease, None)
         if reply.job.kind != "watch":
-            await self._add_notes(context, sandbox, result)
+            await self._add_notes(context, sandbox, result, "")
         return {**result, "signal": reply.signal, "running": not reply.job.ended}

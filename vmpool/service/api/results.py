@@ -81,9 +81,14 @@ def _reach(allowed: list[str]) -> str:
     return f"this sandbox may reach only {in_words(allowed)}" if allowed else "this sandbox has no network"
 
 
-def found_no_route(result: WorkResult, message: str) -> bool:
+def complaints_in(reply: WorkReply, output: Collector) -> str:
+    """Returns the text in which the work would say why it failed."""
+    return output.complaints() + (reply.error.message if reply.error else "")
+
+
+def found_no_route(complaints: str) -> bool:
     """Tells whether the work's errors read like those of a program that ignored the proxy."""
-    return any(sign in result["stderr"][-4000:] + message for sign in _NO_ROUTE)
+    return any(sign in complaints for sign in _NO_ROUTE)
 
 
 def proxy_note(allowed: list[str]) -> str:
@@ -93,14 +98,15 @@ def proxy_note(allowed: list[str]) -> str:
 
 
 def _common(reply: WorkReply, output: Collector, lease: Lease) -> WorkResult:
-    stderr = output.text("stderr")
-    complaints = stderr[-4000:] + (reply.error.message if reply.error else "")
+    notes = _notes(reply, lease, complaints_in(reply, output))
+    if output.is_over_quota and output.truncated:
+        notes.append("Less output was kept, because your calls hold their quota of it (max_buffered_mib).")
     return {
         "stdout": output.text("stdout"),
-        "stderr": stderr,
+        "stderr": output.text("stderr"),
         "truncated": output.truncated or reply.output_cut,
         "denied": [],
-        "notes": _notes(reply, lease, complaints),
+        "notes": notes,
     }
 
 

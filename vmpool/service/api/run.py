@@ -91,7 +91,7 @@ class RunHandlers(WorkHandlers):
             return await self._start(context, request, work, source)
         sandbox: Sandbox
         kind = work.pop("kind")
-        output = Collector(request, emit)
+        output = Collector(context, request, emit)
         is_one_shot = request.sandbox is None
         data = source + (getattr(request, "stdin", None) or b"")
         work["timeout_s"] = self._timeout_s(request.timeout_s)
@@ -106,7 +106,7 @@ class RunHandlers(WorkHandlers):
             reply = await sandbox.call(context.call_id, WorkReply, kind, work, data, on_output=output.add)
             self.burst_gate.note_demand()
             result = describe(reply, output, sandbox.lease, work["timeout_s"])
-            await self._add_notes(context, sandbox, result, reply.error.message if reply.error else "")
+            await self._add_notes(context, sandbox, result, results.complaints_in(reply, output))
             if is_one_shot and request.keep_if_cut_s and result["truncated"] and sandbox.resident:
                 await self.manager.update(sandbox, partial(_made_lasting, request.keep_if_cut_s))
                 # It is kept for a while, and for good only if the caller comes back to it.

@@ -87,7 +87,7 @@ class SandboxHandlers:
             await self.manager.update_locked(sandbox, change)
             return self._describe_with_key(context, sandbox) | {"resumed": was_paused}
 
-    @Method("tie", audit=Audit.IF_FAILED, endless=True)
+    @Method("tie", audit=Audit.BEST_EFFORT, endless=True)
     async def tie(self, context: Context, request: requests.OnSandbox) -> None:
         """Keeps a sandbox from being idle for as long as the connection lasts, and then lets it go.
 

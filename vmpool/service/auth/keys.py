@@ -8,10 +8,12 @@ import dataclasses
 import hashlib
 import secrets
 import time
+from collections.abc import Callable
 from hmac import compare_digest
 from typing import Literal, NamedTuple
 
 from vmpool.errors import AtCapacity, NotAllowed
+from vmpool.host.token_bucket import TokenBucket
 from vmpool.limits import MAX_KEYS
 from vmpool.saved.lease import Holder
 from vmpool.service.auth.tokens import Tokens, stored_hash
@@ -19,6 +21,8 @@ from vmpool.service.caller import Caller
 from vmpool.service.sandboxes.table import SandboxTable
 
 PREFIX = "vmk_"
+_KEYS_PER_S = 10_000
+"""About a fiftieth of a core."""
 
 
 def traffic_key(key: str) -> str:
@@ -35,14 +39,19 @@ class Credential(NamedTuple):
     after: str = ""
     """A signature covers these two, with the key between them."""
 
-    def matches(self, key: str) -> bool:
-        """Tells, in constant time, whether it was made from this key."""
-        if self.kind == "signature":
-            digest = hashlib.sha256(f"{self.before}{key}{self.after}".encode()).digest()
-            expected = "v1_" + base64.b64encode(digest).decode().rstrip("=")
-        else:
-            expected = traffic_key(key) if self.kind == "traffic" else key
-        return compare_digest(expected.encode(), self.shown.encode(errors="replace"))
+    def matcher(self) -> Callable[[str], bool]:
+        """Returns a test, in constant time, of whether it was made from a key."""
+        begun, shown = hashlib.sha256(self.before.encode()), self.shown.encode(errors="replace")
+
+        def matches(key: str) -> bool:
+            if self.kind == "signature":
+                (digest := begun.copy()).update(f"{key}{self.after}".encode())
+                expected = "v1_" + base64.b64encode(digest.digest()).decode().rstrip("=")
+            else:
+                expected = traffic_key(key) if self.kind == "traffic" else key
+            return compare_digest(expected.encode(), shown)
+
+        return matches
 
 
 def key_of(keys: dict[str, Holder], caller: Caller) -> str | None:
@@ -70,6 +79,7 @@ class SandboxKeys:
     def __init__(self, tokens: Tokens, sandboxes: SandboxTable) -> None:
         self._tokens = tokens
         self._sandboxes = sandboxes
+        self._wasted_keys = TokenBucket(_KEYS_PER_S, _KEYS_PER_S)
 
     def add(self, keys: dict[str, Holder], caller: Caller, sandbox_id: str) -> dict[str, Holder]:
         """Does as `with_key` does, within the limit. Keys whose tokens have lapsed make room."""
@@ -85,12 +95,20 @@ class SandboxKeys:
 
         It raises NotAllowed for a key whose token has lapsed.
         """
-        if sandbox_id is None:
-            candidates = [sandbox.lease.keys for sandbox in self._sandboxes]
-        else:
-            candidates = [self._sandboxes.keys_of(sandbox_id)]
+        if sandbox_id is not None:
+            return self._find_among([self._sandboxes.keys_of(sandbox_id)], credential)
+        # Anybody can ask for this search, so the time that it spends in vain is bounded.
+        if not self._wasted_keys.take(0):
+            raise AtCapacity("Too many signatures were wrong just now. Try again shortly.", 1, "rate")
+        candidates = [box.lease.keys for box in self._sandboxes.by_id.values() if box.lease.keys]
+        if not (caller := self._find_among(candidates, credential)):
+            self._wasted_keys.take(sum(map(len, candidates)) + len(self._sandboxes.by_id) // 16)
+        return caller
+
+    def _find_among(self, candidates: list[dict[str, Holder]], credential: Credential) -> Caller | None:
+        matches = credential.matcher()
         for keys in candidates:
-            for key in filter(credential.matches, keys):
+            for key in filter(matches, keys):
                 if not (holder := self.holder_of(key, keys[key])):
                     raise NotAllowed("The token that opened this sandbox has expired or was revoked.")
                 sandbox = key.rpartition("_")[2]

@@ -101,14 +101,19 @@ class JwtVerifier:
         config = self.config
         granted = claims.get("scope", claims.get("scp", ""))
         scopes = granted.split() if isinstance(granted, str) else granted if isinstance(granted, list) else []
-        if config.scope and config.scope not in scopes:
+        if config.scope and not _is_granted(config.scope, scopes):
             raise LacksScope(f"The JWT lacks the scope `{config.scope}`.")
         name = claims.get(config.tenant_claim)
         if not (isinstance(name, str) and 0 < len(name) <= 255 and name.isprintable()):
             raise NotAllowed(f"The JWT has no claim `{config.tenant_claim}` that could name a tenant.")
         pools = None if config.pools is None else frozenset(config.pools)
-        tenant, may_list = OAUTH_PREFIX + name, _LIST_SCOPE in scopes
+        tenant, may_list = OAUTH_PREFIX + name, _is_granted(config.list_scope or _LIST_SCOPE, scopes)
         return Caller(tenant, pools, may_list=may_list, expires_at=float(claims["exp"]), token=token)
+
+
+def _is_granted(scope: str, granted: list[Any]) -> bool:
+    """Tells whether a token has a scope. Entra ID is asked for `api://APP/NAME`, and grants `NAME`."""
+    return scope in granted or (scope.startswith("api://") and scope.rpartition("/")[2] in granted)
 
 
 def _fetch(url: str) -> dict[str, Any]:

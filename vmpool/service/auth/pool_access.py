@@ -32,5 +32,10 @@ class PoolAccess:
             return False
         return bool(self._store.execute("SELECT 1 FROM pools_of_old_tokens WHERE pool = ?", name))
 
+    def may_have_secrets(self, caller: Caller, name: str) -> bool:
+        """Tells whether a caller's new sandbox gets the secrets that its pool has, or is given later."""
+        is_named = caller.pools is not None or caller.admin or caller.token is None
+        return is_named or not ((pool := self._config.now.pools.get(name)) and pool.is_open)
+
     def _open_pools(self) -> set[str]:
         return {name for name, pool in self._config.now.pools.items() if pool.is_open}

@@ -13,7 +13,7 @@ from vmpool.guests.restore import GuestStarter, RestoreOptions
 from vmpool.pool.manager import PoolManager
 from vmpool.rpc.requests import Create
 from vmpool.saved.catalog import SnapshotCatalog
-from vmpool.saved.lease import Lease
+from vmpool.saved.lease import Lease, Reach
 from vmpool.saved.origin import Sizes
 from vmpool.service.admission import Resources
 from vmpool.service.auth.keys import with_key
@@ -91,6 +91,7 @@ class SandboxFactory:
             max_processes=sizes.max_processes,
             allow=allow,
             deny=deny,
+            secrets=None if self.local.pool_access.may_have_secrets(caller, pool) else [],
             named_lifetime=request.max_lifetime_s is not None,
             port_secret=ids.new_port_secret() if request.key else "",
             call=call_id.name,
@@ -153,10 +154,21 @@ def _within(most: float, key: str, wanted: float | None) -> float:
 
 
 def _inherit_network(lease: Lease, original: Lease, request: Create) -> Lease:
-    """Gives a sandbox from a snapshot each list of rules that the request leaves out."""
+    """Gives a sandbox from a snapshot the network and secrets that it had, unless the request names more.
+
+    Its pool may have been widened since, or be gone, or be another on this node.
+    """
     allow = original.allow if request.allow is None else lease.allow
     deny = original.deny if request.deny is None else lease.deny
-    return replace(lease, allow=allow, deny=deny, cut=original.cut)
+    lease = replace(lease, allow=allow, deny=deny, cut=original.cut)
+    reach = original.saved_reach
+    if not reach and lease.pool != original.pool:
+        reach = Reach(allow=original.allow or [], deny=[], secrets=[])
+    if not reach or request.pool not in (None, original.pool):
+        return lease
+    if request.allow is None:
+        lease = replace(lease, allow=reach["allow"], deny=list(dict.fromkeys([*deny, *reach["deny"]])))
+    return replace(lease, secrets=reach["secrets"] if lease.secrets is None else lease.secrets)
 
 
 def _check_size(request: Create, pool: str, sizes: Sizes) -> None:

@@ -72,9 +72,9 @@ def resumed(lease: Lease, paused_at: float, caller: Caller, config: Config) -> L
     stopped_clocks = lease.paused_by_user or bool(lease.quarantine)
     is_owner = _is_owner(caller, lease)
     if (deadline := lease.deadline) is not None and (stopped_clocks or deadline <= now):
-        if is_owner or lease.pauses_at_deadline:
+        if is_owner or (lease.pauses_at_deadline and deadline <= paused_at):
             lease = lease.with_deadline_in(max(lease.term_s, _SHORTEST_RENEWAL_S))
-        elif stopped_clocks:
+        else:
             lease = replace(lease, deadline=deadline + paused_s)
     if _has_named_lifetime(lease, config):
         return _with_later_lifetime(lease, paused_s) if stopped_clocks else lease
@@ -92,7 +92,7 @@ def postponed(lease: Lease, seconds: float) -> Lease:
 
 def _is_owner(caller: Caller, lease: Lease) -> bool:
     # With `keys_wake`, the owner has asked that traffic resume it.
-    return caller.sandbox is None or lease.keys_wake
+    return not caller.is_scoped or lease.keys_wake
 
 
 def _with_later_lifetime(lease: Lease, seconds: float) -> Lease:

@@ -12,6 +12,7 @@ from vmpool.saved.lease import Lease
 from vmpool.saved.store import Saved, paused_key, snapshot_key
 from vmpool.service.lifecycle.save_queue import FreeStorage, SaveQueue
 from vmpool.service.sandboxes.sandbox import Sandbox
+from vmpool.service.sidecars.gateway_client import GatewayClient
 from vmpool.service.state import LocalState
 
 EVIDENCE_TENANT = "vmpool:evidence"
@@ -24,6 +25,7 @@ class Saver:
 
     local: LocalState
     catalog: SnapshotCatalog
+    gateway: GatewayClient
     queue: SaveQueue
     free_storage: FreeStorage
 
@@ -77,7 +79,8 @@ class Saver:
             async with self.local.saved.staging_dir() as directory:
                 async with saved_into(sandbox.guest, directory, lasting=True):
                     pass
-                lease = replace(sandbox.lease.without_access(), call=call)
+                reach = self.gateway.policies.reach_of(sandbox.lease)
+                lease = replace(sandbox.lease.without_access(), call=call, saved_reach=reach)
                 saved = await self.local.saved.write_manifest(directory, name, lease, sandbox.origin)
                 if self.is_taken(key):
                     return None

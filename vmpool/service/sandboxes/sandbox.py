@@ -14,6 +14,7 @@ from vmpool.agent.link import OnOutput
 from vmpool.agent.replies import Failure, Reply, parse
 from vmpool.errors import (
     BadRequest,
+    CallInterrupted,
     FileError,
     HostError,
     NoSuchUser,
@@ -221,6 +222,11 @@ class Sandbox:
             arguments = {**arguments, "wants_sudo": True}
         try:
             result = await guest.link.call(kind, arguments, data, more_data, on_output, call_id)
+        except CallInterrupted:
+            if kind != "file.write":
+                raise
+            remedy = "The file is as it was, or else whole. Write it again."
+            raise CallInterrupted(f"Sandbox {self.id} was paused during this upload. {remedy}") from None
         finally:
             self.release()
             self.suspend_when_idle()

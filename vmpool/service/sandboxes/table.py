@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Iterator
 
 from vmpool.errors import SandboxGone
+from vmpool.ids import without_secret
 from vmpool.saved.lease import Holder
 from vmpool.saved.store import SavedStore, paused_key
 from vmpool.service.caller import Caller
@@ -15,7 +16,9 @@ from vmpool.text import printable
 def no_such_sandbox(sandbox_id: str) -> SandboxGone:
     """Returns the error for an id that is unknown, or is another tenant's."""
     remedy = "Check the id, or create a new sandbox."
-    return SandboxGone(f"There is no sandbox {printable(sandbox_id, 40)}. {remedy}", "not_found")
+    return SandboxGone(
+        f"There is no sandbox {printable(without_secret(sandbox_id), 40)}. {remedy}", "not_found"
+    )
 
 
 class SandboxTable:

@@ -5,7 +5,7 @@ from vmpool.errors import BadRequest, NotAllowed
 from vmpool.gateway.messages import SandboxPolicy
 from vmpool.policy.decision import Rules
 from vmpool.policy.rules import Rule, expand, in_words
-from vmpool.saved.lease import Lease
+from vmpool.saved.lease import Lease, Reach
 
 
 class Policies:
@@ -48,10 +48,21 @@ class Policies:
             pool_deny=pool_deny,
             allow=self.allowed(lease),
             deny=lease.deny,
-            secrets=pool.secrets,
+            secrets=self._secrets_of(lease),
             max_connections=pool.max_connections,
             bytes_per_s=pool.bandwidth_mib_s and pool.bandwidth_mib_s * (1 << 20),
         )
+
+    def reach_of(self, lease: Lease) -> Reach:
+        """Returns what a sandbox has through its pool now, for a snapshot of it."""
+        allow = self._pool_texts(lease.pool)[0] if lease.allow is None else lease.allow
+        if lease.pool not in self._config.pools:
+            allow = []
+        return Reach(allow=allow, deny=self._pool_texts(lease.pool)[1], secrets=self._secrets_of(lease))
+
+    def _secrets_of(self, lease: Lease) -> list[str]:
+        pool = self._config.pools.get(lease.pool) or PoolConfig()
+        return [name for name in pool.secrets if lease.secrets is None or name in lease.secrets]
 
     def _pool_texts(self, pool: str) -> list[list[str]]:
         return self._texts.get(pool, [[], []])
