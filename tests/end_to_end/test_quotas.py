@@ -80,6 +80,26 @@ def test_on_a_full_host_a_freed_place_goes_to_the_tenant_that_holds_fewer(make_d
         assert refusal_of(greedy.create).reason == "host_full"
 
 
+def limit_cpu(record, share):
+    folder = Path(record["cgroups"][-1])
+    is_v2 = cgroups.version() == 2
+    with suppress(OSError):
+        (folder / ("cpu.max.burst" if is_v2 else "cpu.cfs_burst_us")).write_text("0")
+    (folder / ("cpu.max" if is_v2 else "cpu.cfs_quota_us")).write_text(str(int(share * 100_000)))
+
+
+def test_a_job_that_a_crowded_host_gives_little_cpu_is_still_busy(make_daemon):
+    daemon = make_daemon(limits={"max_sandboxes": 2}).start()
+    with daemon.client(daemon.token()) as greedy, daemon.client(daemon.token()) as modest:
+        boxes = [greedy.create() for _ in range(2)]
+        for box in boxes:
+            box.start("while :; do :; done")
+            limit_cpu(daemon.record_of(box), 0.03)
+        assert refusal_of(modest.create).reason == "host_full"
+        for box in boxes:
+            limit_cpu(daemon.record_of(box), 1)
+
+
 def test_a_disk_that_is_nearly_full_refuses_new_sandboxes(make_daemon, runtime):
     daemon = make_daemon().start()
     free_mib = shutil.disk_usage(daemon.home).free >> 20

@@ -68,6 +68,17 @@ def cpu_s(pid: int) -> float:
     return sum(map(int, fields[11:15])) / os.sysconf("SC_CLK_TCK") if (fields := _status(pid)) else 0
 
 
+def cpu_waits_s(pid: int) -> dict[int, float]:
+    """Returns how long each of a process's threads has waited for a CPU so far."""
+    waits = {}
+    with suppress(FileNotFoundError, ProcessLookupError):
+        for thread in os.listdir(f"/proc/{pid}/task"):
+            with suppress(FileNotFoundError, ProcessLookupError):
+                fields = Path(f"/proc/{pid}/task/{thread}/schedstat").read_bytes().split()
+                waits[int(thread)] = int(fields[1]) / 1e9
+    return waits
+
+
 def resident_bytes(pid: int) -> int:
     """Returns a process's resident memory, or 0 if it has ended."""
     return int(fields[21]) * os.sysconf("SC_PAGE_SIZE") if (fields := _status(pid)) else 0

@@ -4,10 +4,12 @@ import asyncio
 import time
 from collections.abc import Iterable
 from functools import partial
+from typing import NamedTuple
 
 from vmpool.deadlines import SCALE
 from vmpool.guests.guest import Guest
 from vmpool.host.tasks import in_thread
+from vmpool.runtimes.machine import Machine
 from vmpool.service.sandboxes.sandbox import Sandbox
 from vmpool.service.state import LocalState
 
@@ -18,27 +20,46 @@ _BUSY_SHARE = 0.05
 """Of one core."""
 _BUSY_SHARE_IF_IT_SPINS = 0.15
 """Such a runtime uses up to 7% with nothing to do."""
+_STARVED_SHARE = 0.3
+"""A thread that waits for a CPU this much of the time has work, however little a crowded host gives it."""
+
+
+class _Sample(NamedTuple):
+    """Holds a machine's use of the CPU up to one moment."""
+
+    at: float
+    used_s: float
+    waits_s: dict[int, float]
+
+    @classmethod
+    def of(cls, machine: Machine) -> "_Sample":
+        return cls(time.monotonic(), machine.usage()[1], machine.cpu_waits_s())
 
 
 async def busy_among(sandboxes: Iterable[Sandbox], window_s: float | None = None) -> list[Sandbox]:
-    """Returns the sandboxes that use CPU in the next moment or `window_s`, and counts that as their use."""
-    guests = {sandbox: guest for sandbox in sandboxes if (guest := _guest_that_may_work(sandbox))}
-    if not guests:
+    """Returns the sandboxes that want CPU in the next moment or `window_s`, and counts that as their use."""
+    machines = {sandbox: guest.machine for sandbox in sandboxes if (guest := _guest_that_may_work(sandbox))}
+    if not machines:
         return []
 
-    def cpu_seconds() -> tuple[float, list[float]]:
-        return time.monotonic(), [guest.machine.usage()[1] for guest in guests.values()]
+    def sample_all() -> dict[Sandbox, _Sample]:
+        return {sandbox: _Sample.of(machine) for sandbox, machine in machines.items()}
 
-    began, before = await in_thread(cpu_seconds)
+    before = await in_thread(sample_all)
     await asyncio.sleep(window_s or _GLANCE_S)
-    ended, after = await in_thread(cpu_seconds)
-    busy = []
-    for (sandbox, guest), cpu_before_s, cpu_after_s in zip(guests.items(), before, after, strict=True):
-        least = _BUSY_SHARE_IF_IT_SPINS if guest.machine.spins else _BUSY_SHARE
-        if cpu_after_s - cpu_before_s > least * (ended - began):
-            sandbox.restart_idle_time()
-            busy.append(sandbox)
+    after = await in_thread(sample_all)
+    busy = [box for box, machine in machines.items() if _was_busy(machine, before[box], after[box])]
+    for sandbox in busy:
+        sandbox.restart_idle_time()
     return busy
+
+
+def _was_busy(machine: Machine, before: _Sample, after: _Sample) -> bool:
+    elapsed_s = after.at - before.at
+    least = _BUSY_SHARE_IF_IT_SPINS if machine.spins else _BUSY_SHARE
+    waits_s = (total_s - before.waits_s.get(thread, 0) for thread, total_s in after.waits_s.items())
+    is_starved = max(waits_s, default=0) > _STARVED_SHARE * elapsed_s
+    return is_starved or after.used_s - before.used_s > least * elapsed_s
 
 
 async def watch_activity(local: LocalState) -> None:
