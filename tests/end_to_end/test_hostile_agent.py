@@ -8,16 +8,22 @@ import select
 import signal
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from pathlib import Path
 
 import pytest
 
 from guest_agent import protocol
 from guest_agent.protocol import CHUNK_BYTES, DONE, OUTPUT
+from tests.support.daemon import wait_until
 from tests.support.guest import value_of
 from vmpool import SandboxGone
 from vmpool.rpc.wire import unpack
 
 ENDLESS = range(1_000_000)
+
+
+def has_stopped(pid):
+    return all("State:\tT" in status.read_text() for status in Path(f"/proc/{pid}/task").glob("*/status"))
 
 
 class Impostor:
@@ -26,6 +32,8 @@ class Impostor:
         box.start("sleep 600")
         record = daemon.record_of(box)
         os.kill(record["pid"], signal.SIGSTOP)
+        # Until then a thread that waits on the FIFO could still take the request.
+        wait_until(lambda: has_stopped(record["pid"]))
         directory = daemon.home / "machines" / record["id"]
         self._requests = open(directory / "to-guest", "rb", buffering=0)  # noqa: SIM115
         self._replies = open(directory / "from-guest", "wb", buffering=0)  # noqa: SIM115

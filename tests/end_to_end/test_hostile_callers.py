@@ -8,6 +8,7 @@ import ssl
 import subprocess
 from contextlib import ExitStack, suppress
 from functools import partial
+from http.client import HTTPResponse
 
 import httpx2
 import pytest
@@ -20,6 +21,7 @@ from tests.support.guest import value_of
 from vmpool import AtCapacity, BadRequest, limits
 from vmpool.bench import hostile
 from vmpool.bench.neighbour import cost_of, hostile_tenant
+from vmpool.rpc import wire
 
 LAZY = {"default": {"min_ready": 0, "max_ready": 0}}
 LISTEN = {"listen": "127.0.0.1:0"}
@@ -106,6 +108,27 @@ def test_a_tenant_at_its_quota_of_buffers_keeps_less_output_and_is_told(make_dae
         assert not box.run_command(flood, max_output_bytes=limits.MAX_OUTPUT_BYTES).truncated
 
 
+def test_a_connection_serves_on_after_a_refusal_unless_the_refusal_says_otherwise(daemon):
+    host, port = daemon.http("/").split("/")[2].split(":")
+
+    def head(length):
+        return f"POST /mcp HTTP/1.1\r\nHost: {host}:{port}\r\nContent-Length: {length}\r\n\r\n".encode()
+
+    def read_answer(connection):
+        with HTTPResponse(connection) as answer:
+            answer.begin()
+            answer.read()
+            return answer.status, answer.will_close
+
+    longest = limits.MAX_BODY_BYTES + (1 << 20)
+    with socket.create_connection((host, int(port)), timeout=20) as connection:
+        connection.sendall(head(longest))
+        assert read_answer(connection) == (401, False)
+        # The body's end and the next request arrive together.
+        connection.sendall(bytes(longest) + head(longest + 1))
+        assert read_answer(connection) == (401, True)
+
+
 def test_a_tenant_has_only_so_many_connections(make_daemon):
     daemon = make_daemon(LAZY, server=LISTEN, quota={"max_connections": 3}).start()
     token = daemon.token()
@@ -122,11 +145,14 @@ def test_a_tenant_has_only_so_many_connections(make_daemon):
             assert other.status() and first.status()
 
 
-def test_a_revoked_token_loses_its_idle_websockets(daemon):
+def test_a_revoked_token_loses_its_idle_websockets_and_is_told_why(daemon):
     token = daemon.cli("token", "create", "short-lived").stdout.strip()
     url = daemon.http("/rpc").replace("http", "ws")
     with connect(url, additional_headers={"Authorization": f"Bearer {token}"}, proxy=None) as websocket:
         daemon.cli("token", "revoke", "short-lived")
+        # Without this, a request that crosses the close would seem to have been lost.
+        kind, error = wire.take_message(bytearray(websocket.recv(10)))
+        assert (kind, error[0]) == (wire.ERROR, "NotAllowed")
         with pytest.raises(ConnectionClosed):
             websocket.recv(10)
 

@@ -4,6 +4,7 @@ import asyncio
 import itertools
 import json
 
+import msgpack
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -12,7 +13,7 @@ from vmpool import BadRequest, limits
 from vmpool.fronts.bodies import JsonCheck
 from vmpool.gateway.host_headers import HostReader, UnreadableRequest
 from vmpool.rpc import wire
-from vmpool.rpc.bounds import FrameCheck
+from vmpool.rpc.bounds import FrameCheck, needs_no_check
 from vmpool.rpc.long_text import LongText, frame_in_pieces
 
 TEXT = st.text('[]{},:"\\a\n語', max_size=40)
@@ -55,6 +56,18 @@ def test_the_largest_real_request_passes(check):
     rules, env = ["a" * 300] * limits.MAX_RULES, {str(number): "" for number in range(1024)}
     code = 'print([1, "\\"], {2: 3})\n' * 300_000
     check([1, "run_code", {"code": code, "allow": rules, "deny": rules, "env": env}, None, False, {}])
+
+
+def test_the_check_is_left_out_only_for_frames_that_would_pass_it():
+    assert needs_no_check(wire.frame([1, "run_code", {"code": "6 * 7"}, None, False, {"call": "0" * 24}]))
+    deep = []
+    for _ in range(limits.MAX_DEPTH):
+        deep = [deep]
+    check_frame(deep[0])
+    for refused in (deep, [0] * (limits.MAX_VALUES + 1), [msgpack.ExtType(1, b"")]):
+        assert not needs_no_check(wire.frame(refused))
+        with pytest.raises(BadRequest):
+            check_frame(refused)
 
 
 def test_only_input_may_be_larger_than_code():

@@ -9,9 +9,9 @@ import msgpack
 
 from guest_agent.protocol import WINDOW_BYTES
 from vmpool import deadlines, limits
-from vmpool.errors import BadRequest
+from vmpool.errors import BadRequest, VmpoolError
 from vmpool.rpc import wire
-from vmpool.rpc.bounds import FrameCheck, malformed
+from vmpool.rpc.bounds import FrameCheck, malformed, needs_no_check
 from vmpool.rpc.long_text import frame_in_pieces, unsent_bytes
 from vmpool.service.buffers import Buffers
 
@@ -21,7 +21,7 @@ _UPLOAD_FRAME_BYTES = 2 * wire.BLOCK_BYTES
 class BadFrame(Exception):
     """Says that the connection cannot go on, and carries the reason for the client."""
 
-    def __init__(self, error: BadRequest) -> None:
+    def __init__(self, error: VmpoolError) -> None:
         self.error = error
 
 
@@ -35,6 +35,7 @@ class FramedConnection(asyncio.Protocol):
         self._buffers = buffers
         self._buffer = bytearray()
         self._wanted_bytes = limits.SMALL_REQUEST_BYTES
+        self._refusal: VmpoolError | None = None
         self._arrived = asyncio.Event()
         self._writable = asyncio.Event()
         self._writable.set()
@@ -64,6 +65,11 @@ class FramedConnection(asyncio.Protocol):
         if self._transport.get_write_buffer_size():
             asyncio.get_running_loop().call_later(deadlines.LINGER_S, self._transport.abort)
 
+    def refuse_more(self, error: VmpoolError) -> None:
+        """Makes `receive` fail where it would wait. A client whose request is on its way then learns why."""
+        self._refusal = error
+        self._arrived.set()
+
     def send(self, message: list[Any]) -> None:
         """Writes a frame, unless the connection is closing."""
         self._write(wire.frame(message))
@@ -92,13 +98,8 @@ class FramedConnection(asyncio.Protocol):
             await self._read_more()
         size = int.from_bytes(self._buffer[:4], "big")
         try:
-            check = FrameCheck(size)
-            check.advance(self._buffer)
-            if not wire.has_frame(self._buffer):
-                is_small = size <= (_UPLOAD_FRAME_BYTES if is_upload else limits.SMALL_REQUEST_BYTES)
-                tenant = None if is_small else self.tenant
-                async with self._buffers.receiving(tenant, size) if tenant else nullcontext():
-                    await self._read_rest(size, check)
+            if not (wire.has_frame(self._buffer) and needs_no_check(self._buffer)):
+                await self._read_and_check(size, is_upload)
             self._wanted_bytes = _UPLOAD_FRAME_BYTES if is_upload else limits.SMALL_REQUEST_BYTES
             message = wire.take_message(self._buffer)
         except BadRequest as error:
@@ -109,6 +110,15 @@ class FramedConnection(asyncio.Protocol):
         if len(self._buffer) <= self._wanted_bytes and not self._transport.is_closing():
             self._transport.resume_reading()
         return message, size
+
+    async def _read_and_check(self, size: int, is_upload: bool) -> None:
+        check = FrameCheck(size)
+        check.advance(self._buffer)
+        if not wire.has_frame(self._buffer):
+            is_small = size <= (_UPLOAD_FRAME_BYTES if is_upload else limits.SMALL_REQUEST_BYTES)
+            tenant = None if is_small else self.tenant
+            async with self._buffers.receiving(tenant, size) if tenant else nullcontext():
+                await self._read_rest(size, check)
 
     async def _read_rest(self, size: int, check: FrameCheck) -> None:
         self._wanted_bytes = max(self._wanted_bytes, 4 + size)
@@ -123,6 +133,8 @@ class FramedConnection(asyncio.Protocol):
             check.advance(self._buffer)
 
     async def _read_more(self) -> None:
+        if self._refusal:
+            raise BadFrame(self._refusal)
         self._arrived.clear()
         if not self._transport.is_closing():
             self._transport.resume_reading()

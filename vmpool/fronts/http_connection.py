@@ -6,7 +6,8 @@ from contextlib import contextmanager
 from typing import Any
 
 import h11
-from starlette.types import Scope
+from starlette.datastructures import Headers
+from starlette.types import Message, Receive, Scope, Send
 from uvicorn.protocols.http.h11_impl import H11Protocol
 
 from guest_agent.protocol import WINDOW_BYTES
@@ -17,6 +18,8 @@ from vmpool.service.caller import Caller
 
 KEEP_ALIVE_S = 330
 """Longer than E2B's SDKs keep a connection, or one could be closed as they send on it."""
+_MAX_DISCARDED_BYTES = limits.MAX_BODY_BYTES + (1 << 20)
+"""So much of a refused request is still read, since most clients write it all before they read."""
 _KEY = "vmpool.connection"
 
 
@@ -25,6 +28,7 @@ class HttpConnection(H11Protocol):
 
     def __init__(self, door: Door, buffers: Buffers, **for_uvicorn: Any) -> None:
         super().__init__(app_state={_KEY: self}, **for_uvicorn)
+        self.app = self._run_app
         self.door = door
         self._buffers = buffers
         self._tenant: str | None = None
@@ -56,14 +60,24 @@ class HttpConnection(H11Protocol):
         super().connection_lost(exc)
 
     def data_received(self, data: bytes) -> None:
-        # The rest of a refused request is read for a while, since most clients write it all before they read.
+        super().data_received(data)
+        # Only now is it known whether these bytes ended the body, and perhaps began the next request.
         if self.conn.our_state is h11.DONE and self.conn.their_state is h11.SEND_BODY:
             self._discarded_bytes += len(data)
-            if self._discarded_bytes > limits.MAX_BODY_BYTES + (1 << 20):
+            if self._discarded_bytes > _MAX_DISCARDED_BYTES:
                 self.transport.pause_reading()
                 self.door.note_unused(deadlines.LINGER_S)
-                return
-        super().data_received(data)
+
+    async def _run_app(self, scope: Scope, receive: Receive, send: Send) -> None:
+        """Runs the app. A refusal that leaves too long a body unread says that the connection will close."""
+
+        async def send_with_warning(message: Message) -> None:
+            if message.get("status", 0) >= 400 and self.conn.their_state is h11.SEND_BODY:
+                message = {**message, "headers": [*message.get("headers", []), (b"connection", b"close")]}
+            await send(message)
+
+        is_long = int(Headers(scope=scope).get("content-length", 0)) > _MAX_DISCARDED_BYTES
+        await self.config.loaded_app(scope, receive, send_with_warning if is_long else send)
 
     def on_response_complete(self) -> None:
         if not self.transport.is_closing() or self.transport.get_write_buffer_size():

@@ -11,7 +11,6 @@ from vmpool.errors import NotAllowed
 from vmpool.fronts.gate import caller_of, is_local
 from vmpool.fronts.http_connection import connection_of
 from vmpool.fronts.rpc import Connection, RpcFront
-from vmpool.host.tasks import until, wait_at_most
 from vmpool.rpc.wire import BLOCK_BYTES
 
 _PIECE_BYTES = BLOCK_BYTES + 1024
@@ -90,8 +89,7 @@ async def serve_websocket(front: RpcFront, websocket: WebSocket) -> None:
             await asyncio.wait(directions, return_when=asyncio.FIRST_COMPLETED)
     except NotAllowed:
         # A call that runs is stopped too, and its client is to learn why.
-        await wait_at_most(deadlines.LINGER_S, until(lambda: not connection.busy))
-        transport.close()
+        connection.refuse_more(NotAllowed("The token has expired or was revoked. Get a new one."))
         await asyncio.wait(directions[:1], timeout=deadlines.LINGER_S)
     finally:
         door = connection_of(websocket.scope).door

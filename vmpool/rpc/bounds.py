@@ -15,6 +15,8 @@ _TEXTS = {0xC4: 1, 0xC5: 2, 0xC6: 4, 0xD9: 1, 0xDA: 2, 0xDB: 4}
 _CONTAINERS = {0xDC: 2, 0xDD: 4, 0xDE: 2, 0xDF: 4}
 _NUMBERS = {0xCA: 4, 0xCB: 8, 0xCC: 1, 0xCD: 2, 0xCE: 4, 0xCF: 8, 0xD0: 1, 0xD1: 2, 0xD2: 4, 0xD3: 8}
 _WIDTHS = _TEXTS | _CONTAINERS | _NUMBERS
+_EXTENSIONS = bytes([*range(0xC7, 0xCA), *range(0xD4, 0xD9)])
+_OPENINGS = bytes([*range(0x80, 0xA0), *_CONTAINERS])
 
 
 def malformed() -> BadRequest:
@@ -27,6 +29,16 @@ def too_large() -> BadRequest:
     return BadRequest(
         f"The request is too large: the limits are {size(limits.MAX_CODE_BYTES)} of code and "
         f"{size(limits.MAX_STDIN_BYTES)} of input. Put large data in a file."
+    )
+
+
+def needs_no_check(frames: bytes | bytearray) -> bool:
+    """Says whether whole frames are too small and flat to be past a limit, as most requests are."""
+    count = len(frames)
+    return (
+        count <= limits.MAX_VALUES
+        and count - len(frames.translate(None, _OPENINGS)) <= limits.MAX_DEPTH
+        and count == len(frames.translate(None, _EXTENSIONS))
     )
 
 
@@ -62,7 +74,7 @@ class FrameCheck:
             elif first in _CONTAINERS or 0x80 <= first <= 0x9F:
                 is_map = first >= 0xDE or first < 0x90
                 self._open((length if first in _CONTAINERS else first & 0x0F) * (2 if is_map else 1))
-            elif 0xC7 <= first <= 0xC9 or 0xD4 <= first <= 0xD8:
+            elif first in _EXTENSIONS:
                 raise malformed()
             while self._left and not self._left[-1]:
                 self._left.pop()
