@@ -81,7 +81,9 @@ class Acceptor:
         if self._listener.fileno() >= 0:
             self._loop.remove_reader(self._listener.fileno())
         self._listener.close()
-        self._openings.cancel()
+        # Their tasks are not cancelled: uvloop would close the transport, and never tell its protocol.
+        for door in [door for door in self.strangers if not door.transport]:
+            door.close()
 
     def _watch(self) -> None:
         self._loop.add_reader(self._listener.fileno(), self._accept)
