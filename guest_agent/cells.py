@@ -2,6 +2,7 @@
 
 import os
 import signal
+import time
 from collections import deque
 from contextlib import suppress
 from typing import Any
@@ -16,7 +17,7 @@ from guest_agent.output import Output
 from guest_agent.pipes import attach
 from guest_agent.protocol import MAX_DISPLAY_BYTES, MAX_DISPLAYS
 from guest_agent.settings import settings
-from guest_agent.task import Missing, Refusal, Result, Task, describe_failure
+from guest_agent.task import Missing, Refusal, Result, Task, describe_failure, usage_since
 
 MAX_CONTEXTS = 16
 _MAX_NAMED = 20
@@ -33,6 +34,7 @@ class _Cell:
 
     def __init__(self, task: Task) -> None:
         self.task = task
+        self.began = time.monotonic()
         self.output = Output(task)
         self.tag = processes.new_tag()
         self.oom_check = memory.OomCheck(self.tag)
@@ -186,13 +188,27 @@ class _Context:
                 }
             self._may_have_timers = bool(header.get("timers", True))
             cell.result["has_value"] = bool(header["has_value"])
+            self._note_usage(cell, *(header.get("used") or self._measure()))
             self._end(cell, failed=bool(error))
             self._next()
 
-    def _died(self, status: int) -> None:
-        death: Result = {"status": status}
+    def _measure(self) -> tuple[float, int]:
+        """Returns the CPU time and the memory of an interpreter that cannot report its own, such as bash."""
+        assert self._interpreter
+        return processes.cpu_s(self._interpreter.pid), memory.resident_bytes(self._interpreter.pid)
+
+    def _note_usage(self, cell: _Cell, total_cpu_s: float, peak_bytes: int) -> None:
+        assert self._interpreter
+        # A cell can write these itself, and the host ends a sandbox whose reply is malformed.
+        if 0 <= total_cpu_s < 1e9 and type(peak_bytes) is int and 0 <= peak_bytes < 1 << 60:
+            cpu_s, self._interpreter.cpu_s = total_cpu_s - self._interpreter.cpu_s, total_cpu_s
+            cell.result["usage"] = usage_since(cell.began, max(0, cpu_s), peak_bytes)
+
+    def _died(self, ending: processes.Exit) -> None:
+        death: Result = {"status": ending.status}
         if cell := self._cell:
             cell.result["death"] = death
+            self._note_usage(cell, ending.cpu_s, ending.peak_bytes)
             self._end(cell, failed=True)
         else:
             self._unreported_death = death
@@ -231,6 +247,12 @@ def become_a_copy() -> None:
     _generation += 1
     for context in _contexts.values():
         context.become_a_copy()
+
+
+def close_all() -> None:
+    """Removes every context, and kills its interpreter."""
+    while _contexts:
+        _contexts.popitem()[1].close()
 
 
 def other_programs() -> str:

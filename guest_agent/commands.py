@@ -4,6 +4,7 @@ import fcntl
 import os
 import struct
 import termios
+import time
 from contextlib import ExitStack, suppress
 from typing import Any
 
@@ -13,7 +14,7 @@ from guest_agent.operation import Operation
 from guest_agent.output import LaterOutput, Output
 from guest_agent.pipes import InputPipe, OutputPipe, attach
 from guest_agent.plain_commands import plain_argv
-from guest_agent.task import Refusal, Task
+from guest_agent.task import Refusal, Task, usage_since
 
 _MAX_ARGUMENT_BYTES = 120 << 10
 _READ_LONG_SCRIPT = 'IFS= read -rd "" -u 3 BASH_EXECUTION_STRING; exec 3<&-; eval "$BASH_EXECUTION_STRING"'
@@ -29,6 +30,7 @@ class Command:
         self.stdin: InputPipe | None = None
         self.tag = processes.new_tag()
         self._task = task
+        self._began = time.monotonic()
         self._output = Output(task)
         self._pipes: list[OutputPipe] = []
         try:
@@ -100,8 +102,8 @@ class Command:
         if self.stdin:
             self.stdin.close()
 
-    def _exited(self, status: int) -> None:
-        later = LaterOutput(self._task.name)
+    def _exited(self, ending: processes.Exit) -> None:
+        status, later = ending.status, LaterOutput(self._task.name)
         for pipe in self._pipes:
             pipe.detach(later)
         self._close_stdin()
@@ -115,6 +117,7 @@ class Command:
                 "stopped": stopped,
                 "later_output": later.path if has_left_work else None,
                 "out_of_memory": self._oom_check.saw_kill(failed=status != 0 and not stopped),
+                "usage": usage_since(self._began, ending.cpu_s, ending.peak_bytes),
             }
         )
 

@@ -238,12 +238,12 @@ def _remove(operation: Operation, path: bytes) -> Steps:
         os.unlink(path)
         return {}
     if operation.arguments.get("recursive"):
-        yield from _empty(path)
+        yield from empty_directory(path)
     os.rmdir(path)
     return {}
 
 
-def _empty(path: bytes) -> Iterator[bool]:
+def empty_directory(path: bytes) -> Iterator[bool]:
     """Removes all that is in a directory. It holds one descriptor and no long path, however deep the tree."""
     flags = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
     fd = os.open(path, flags)

@@ -30,7 +30,7 @@ COMMANDS = {
     "javascript": ["node", "--expose-internals", f"{APP_DIR}/guest_agent/javascript_cell/runner.js"],
     "bash": ["bash", "-c", bash_cell.RUNNER, "bash"],
 }
-_READ_AT_START = ("PYTHON", "LD_", "LC_", "LANG", "TZ", "HOME", "OMP_", "OPENBLAS_", "MPL")
+READ_AT_START = ("PYTHON", "LD_", "LC_", "LANG", "TZ", "HOME", "OMP_", "OPENBLAS_", "MPL")
 
 
 def _encode(header: dict[str, Any], payload: bytes) -> bytes:
@@ -47,13 +47,15 @@ class Interpreter:
         sandbox_env: dict[str, str],
         cwd: str | None,
         on_message: Callable[[dict[str, Any], bytes], None],
-        on_exit: Callable[[int], None],
+        on_exit: Callable[[processes.Exit], None],
     ) -> None:
         self._encode = bash_cell.encode if language == "bash" else _encode
         self._on_message = on_message
         self._on_exit = on_exit
         self._buffer = bytearray()
         self.has_answered = False
+        self.cpu_s = 0.0
+        """What it had used by the end of its last cell."""
         account = find_account(None)
         with ExitStack() as childs_ends, ExitStack() as our_ends:
 
@@ -98,7 +100,7 @@ class Interpreter:
     def suits(self, sandbox_env: dict[str, str]) -> bool:
         """Returns False if one of these variables would have had to be set before the interpreter started."""
         return all(
-            self._env.get(name) == value or not name.startswith(_READ_AT_START)
+            self._env.get(name) == value or not name.startswith(READ_AT_START)
             for name, value in sandbox_env.items()
         )
 
@@ -141,7 +143,7 @@ class Interpreter:
             self.has_answered = True
             self._on_message(header, payload)
 
-    def _exited(self, status: int) -> None:
+    def _exited(self, ending: processes.Exit) -> None:
         self._readable()
         self._requests.stop()
         loop.remove_reader(self._reply_fd)
@@ -153,4 +155,4 @@ class Interpreter:
                 "stderr": unsent.read(self._unsent_fd, 1),
             }
             os.close(self._unsent_fd)
-        self._on_exit(status)
+        self._on_exit(ending)

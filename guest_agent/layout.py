@@ -25,6 +25,9 @@ SUDO_SOCKET = "\0vmpool-sudo"
 UPLOAD_PREFIX = b".vmpool-"
 """Begins the name under which a file is written before it is renamed."""
 
+PROGRAM_FILES = {"python": "main.py", "javascript": "main.js", "bash": "main.sh"}
+"""The name that a batch's program has in its working directory, by language."""
+
 # The parts that a display gains when a cell's caller asks for extracts.
 TABLE_PART = "application/vnd.vmpool.table+json"
 CHART_PART = "application/vnd.vmpool.chart+json"

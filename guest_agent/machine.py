@@ -12,10 +12,10 @@ from contextlib import suppress
 from guest_agent import cells, libc, memory
 from guest_agent.kernel_events import kernel_events
 from guest_agent.layout import AGENT_DIR
+from guest_agent.mounts import BIND, MOVE, NO_ACCESS_TIME, NO_DEVICES, NO_SETUID, READ_ONLY, mount
 from guest_agent.operation import Operation
 from guest_agent.settings import settings
 
-_READ_ONLY, _NO_SETUID, _NO_DEVICES, _NO_ACCESS_TIME, _BIND, _MOVE = 1, 2, 4, 1024, 4096, 8192
 _PIVOT_ROOT = {"x86_64": 155, "aarch64": 41}
 _ADD_ENTROPY, _RESEED = 0x40085203, 0x5207
 _DROP_FROM_BOUNDING_SET, _CAP_SYS_ADMIN, _CAP_SYS_RESOURCE = 24, 21, 24
@@ -26,45 +26,37 @@ _BOOT_ID = "/dev/.boot_id"
 _has_disk = False
 
 
-def _mount(source: str, target: str, kind: str = "", flags: int = 0, options: str = "") -> None:
-    if not os.path.exists(target):
-        os.makedirs(target)
-    libc.call(
-        "mount", source.encode(), target.encode(), kind.encode(), ctypes.c_ulong(flags), options.encode()
-    )
-
-
 def mount_file_systems(containers: bool) -> None:
     """Replaces the agent image, as a microVM's root, by the template under an overlay."""
     global _has_disk
     _has_disk = True
-    _mount("tmpfs", "/mnt", "tmpfs")
-    _mount("/dev/vdb", "/mnt/template", "erofs", _READ_ONLY)
-    _mount("/dev/vdc", "/mnt/disk", "ext4", _NO_ACCESS_TIME, "noinit_itable")
+    mount("tmpfs", "/mnt", "tmpfs")
+    mount("/dev/vdb", "/mnt/template", "erofs", READ_ONLY)
+    mount("/dev/vdc", "/mnt/disk", "ext4", NO_ACCESS_TIME, "noinit_itable")
     for name in ("upper", "work"):
         os.makedirs(f"/mnt/disk/{name}", exist_ok=True)
     layers = "lowerdir=/mnt/template,upperdir=/mnt/disk/upper,workdir=/mnt/disk/work,redirect_dir=on"
-    _mount("overlay", "/mnt/root", "overlay", _NO_ACCESS_TIME, layers)
+    mount("overlay", "/mnt/root", "overlay", NO_ACCESS_TIME, layers)
     if containers:
         # Docker's own overlays cannot lie on another.
         os.makedirs("/mnt/disk/docker", exist_ok=True)
-        _mount("/mnt/disk/docker", "/mnt/root/var/lib/docker", flags=_BIND)
-    _mount("/dev", "/mnt/root/dev", flags=_MOVE)
+        mount("/mnt/disk/docker", "/mnt/root/var/lib/docker", flags=BIND)
+    mount("/dev", "/mnt/root/dev", flags=MOVE)
     os.makedirs(f"/mnt/root{AGENT_DIR}", exist_ok=True)
     libc.call("syscall", _PIVOT_ROOT[os.uname().machine], b"/mnt/root", f"/mnt/root{AGENT_DIR}".encode())
     os.chdir("/")
     libc.call("umount2", f"{AGENT_DIR}/mnt".encode(), 2)
-    _mount("proc", "/proc", "proc", _NO_SETUID | _NO_DEVICES)
-    _mount("sysfs", "/sys", "sysfs", _NO_SETUID | _NO_DEVICES | _READ_ONLY)
+    mount("proc", "/proc", "proc", NO_SETUID | NO_DEVICES)
+    mount("sysfs", "/sys", "sysfs", NO_SETUID | NO_DEVICES | READ_ONLY)
     if containers:
-        _mount("cgroup2", "/sys/fs/cgroup", "cgroup2", _NO_SETUID | _NO_DEVICES)
-    _mount("devpts", "/dev/pts", "devpts", _NO_SETUID, "gid=5,mode=620,ptmxmode=666")
-    _mount("tmpfs", "/dev/shm", "tmpfs", _NO_SETUID | _NO_DEVICES, "size=25%")
+        mount("cgroup2", "/sys/fs/cgroup", "cgroup2", NO_SETUID | NO_DEVICES)
+    mount("devpts", "/dev/pts", "devpts", NO_SETUID, "gid=5,mode=620,ptmxmode=666")
+    mount("tmpfs", "/dev/shm", "tmpfs", NO_SETUID | NO_DEVICES, "size=25%")
     for name, target in (("fd", ""), ("stdin", "/0"), ("stdout", "/1"), ("stderr", "/2")):
         os.symlink(f"/proc/self/fd{target}", f"/dev/{name}")
     # The kernel's own boot id would be the same in every clone.
     _write(_BOOT_ID, "")
-    _mount(_BOOT_ID, "/proc/sys/kernel/random/boot_id", flags=_BIND)
+    mount(_BOOT_ID, "/proc/sys/kernel/random/boot_id", flags=BIND)
     _write("/proc/sys/net/ipv4/ping_group_range", "0 65535")
     _write("/proc/sys/net/ipv4/ip_unprivileged_port_start", "0")
     os.setsid()

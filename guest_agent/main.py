@@ -24,6 +24,7 @@ from guest_agent.layout import TUNNEL_VSOCK_PORT, VSOCK_PORT
 from guest_agent.libc import keep_freed_memory, system_info
 from guest_agent.loop import loop
 from guest_agent.operation import Operation
+from guest_agent.programs import running as programs
 from guest_agent.server import Handler, Server
 
 
@@ -60,6 +61,9 @@ HANDLERS: dict[str, Handler] = {
     "job.signal": jobs.send_signal,
     "job.write": jobs.write,
     "job.resize": jobs.resize,
+    "program.confine": programs.confine,
+    "program.run": programs.run,
+    "program.time_out": programs.time_out,
     **files.HANDLERS,
 }
 

@@ -60,10 +60,11 @@ def usage() -> dict[str, int]:
     return {"memory_bytes": max(0, total - available), "cache_bytes": cached}
 
 
-def _resident_pages(pid: int) -> int:
+def resident_bytes(pid: int) -> int:
+    """Returns a process's resident memory, or 0 if it is gone."""
     try:
         with open(f"/proc/{pid}/statm", "rb") as file:
-            return int(file.read().split()[1])
+            return int(file.read().split()[1]) * os.sysconf("SC_PAGE_SIZE")
     except (OSError, IndexError):
         return 0
 
@@ -74,13 +75,13 @@ def _choose_victims() -> list[int]:
     One at a time is too slow for a fork bomb.
     """
     living = dict(processes.living())
-    pages = {pid: _resident_pages(pid) for pid in living}
+    sizes = {pid: resident_bytes(pid) for pid in living}
     children: defaultdict[int | None, list[int]] = defaultdict(list)
     for pid, session in living.items():
         if pid != session:
             children[processes.tag_of(pid)].append(pid)
     choices = [[pid] for pid in living] + [pids for pids in children.values() if len(pids) > _MANY_CHILDREN]
-    return max(choices, key=lambda pids: sum(pages[pid] for pid in pids), default=[])
+    return max(choices, key=lambda pids: sum(sizes[pid] for pid in pids), default=[])
 
 
 def _check() -> None:
@@ -97,6 +98,11 @@ def _check() -> None:
                 processes.send_signal(pid, signal.SIGKILL)
     finally:
         _timer = loop.call_later(wait_s, _check)
+
+
+def has_killed() -> bool:
+    """Tells whether any process has ever been killed for lack of memory."""
+    return bool(_killed_tags or _kernel_kills())
 
 
 class OomCheck:

@@ -18,6 +18,8 @@ class Operation(Task):
         self.acknowledged = 0
         self.input = bytearray()
         self.input_ended = False
+        self.gathered = bytearray()
+        """As much of the source as has arrived."""
         self._send = send
         self._attached = False
         self._released = False
@@ -98,6 +100,7 @@ class Operation(Task):
     def _finished(self) -> None:
         self.source = b""
         self.input.clear()
+        self.gathered.clear()
         self._pump()
 
     def _pump(self) -> None:

@@ -12,7 +12,7 @@ import signal
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 from guest_agent.accounts import Account, acting_as
 from guest_agent.libc import system_info
@@ -25,8 +25,18 @@ _SPARE_PROCESSES = 32
 _THREADS_AT_BOOT = system_info().threads
 """The agent, and Linux's own, whose number depends on the kernel's options."""
 
+
+class Exit(NamedTuple):
+    """Says how a process ended, and what it used together with the children that it waited for."""
+
+    status: int
+    """The exit code, or the negated signal."""
+    cpu_s: float
+    peak_bytes: int
+
+
 _tags = itertools.count(1 << 60)
-_on_exit: dict[int, Callable[[int], None]] = {}
+_on_exit: dict[int, Callable[[Exit], None]] = {}
 
 
 def new_tag() -> int:
@@ -58,9 +68,12 @@ def start_reaping() -> None:
     def reap() -> None:
         with suppress(ChildProcessError, BlockingIOError):
             os.read(wake_read, 4096)
-            while (child := os.waitpid(-1, os.WNOHANG))[0]:
-                if callback := _on_exit.pop(child[0], None):
-                    loop.call_later(0, partial(callback, os.waitstatus_to_exitcode(child[1])))
+            while (child := os.wait4(-1, os.WNOHANG))[0]:
+                pid, status, used = child
+                if callback := _on_exit.pop(pid, None):
+                    cpu_s, peak_bytes = used.ru_utime + used.ru_stime, used.ru_maxrss << 10
+                    ending = Exit(os.waitstatus_to_exitcode(status), cpu_s, peak_bytes)
+                    loop.call_later(0, partial(callback, ending))
 
     loop.add_reader(wake_read, reap)
 
@@ -82,13 +95,13 @@ def spawn(
     cwd: str,
     descriptors: Sequence[int | str],
     tag: int,
-    on_exit: Callable[[int], None],
+    on_exit: Callable[[Exit], None],
     as_bash_would: bool = False,
 ) -> int:
     """Starts a session leader. `descriptors` become its 0, 1, 2 and so on; a string is a path to open.
 
-    `on_exit` gets the exit code, or the negated signal. posix_spawn cannot set a user, a directory or
-    a limit, so the agent takes them on for a moment: far cheaper than forking itself.
+    posix_spawn cannot set a user, a directory or a limit, so the agent takes them on for a moment: far
+    cheaper than forking itself.
     """
     actions: list[tuple[Any, ...]] = [
         (os.POSIX_SPAWN_OPEN, target, source, os.O_RDWR, 0)
@@ -140,6 +153,13 @@ def living() -> Iterator[tuple[int, int]]:
                 continue
             if state not in b"ZX" and int(session):
                 yield int(entry), int(session)
+
+
+def cpu_s(pid: int) -> float:
+    """Returns a process's seconds of CPU with those of its reaped children, or 0 if it is gone."""
+    with suppress(OSError), open(f"/proc/{pid}/stat", "rb", buffering=0) as file:
+        return sum(map(int, file.read(1024).rpartition(b")")[2].split()[11:15])) / os.sysconf("SC_CLK_TCK")
+    return 0
 
 
 def name_of(pid: int) -> str:

@@ -119,11 +119,12 @@ class Server:
         """Starts the work once its source, which leads the input, has arrived whole."""
         size = operation.arguments.get("source_bytes", 0)
         if size:
-            operation.source += operation.take_input()
-            if len(operation.source) < size:
+            operation.gathered += operation.take_input()
+            if len(operation.gathered) < size:
                 return
-            operation.input += operation.source[size:]
-            operation.source = operation.source[:size]
+            operation.input += operation.gathered[size:]
+            del operation.gathered[size:]
+            operation.source, operation.gathered = bytes(operation.gathered), bytearray()
         operation.on_input = lambda: None
         if "wants_sudo" in operation.arguments:
             settings.owner_wants_sudo = True

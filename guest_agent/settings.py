@@ -16,6 +16,8 @@ class Settings:
     """As an image names it: a name or a number, perhaps with a group after a colon."""
     workdir: str | None = None
     connected = False
+    confined = False
+    """Whether it runs a batch's programs one after another, none of which may become root."""
     authority: str | None = None
 
     def __init__(self) -> None:
@@ -24,7 +26,7 @@ class Settings:
 
     @property
     def allows_sudo(self) -> bool:
-        return self.owner_wants_sudo if self.sudo is None else self.sudo
+        return not self.confined and (self.owner_wants_sudo if self.sudo is None else self.sudo)
 
 
 settings = Settings()

@@ -66,6 +66,8 @@ class _Request:
 
     def _start(self) -> None:
         request = json.loads(self._received)
+        if settings.confined:
+            raise Refusal('a program cannot use it with `isolation="process"`. Use `"sandbox"`.')
         if not settings.allows_sudo:
             raise Refusal(
                 "this sandbox's pool does not allow it. Work as the ordinary user, for whom "
@@ -82,8 +84,8 @@ class _Request:
             raise Refusal(f"{request['argv'][0]}: {error.strerror}") from None
         self._close_descriptors()
 
-    def _exited(self, status: int) -> None:
-        self._answer(status if status >= 0 else 128 - status, "")
+    def _exited(self, ending: processes.Exit) -> None:
+        self._answer(ending.status if ending.status >= 0 else 128 - ending.status, "")
 
     def _answer(self, exit_code: int, problem: str) -> None:
         with suppress(OSError):

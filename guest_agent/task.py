@@ -2,6 +2,7 @@
 
 import errno
 import os
+import time
 from collections.abc import Callable
 from typing import Any
 
@@ -41,6 +42,11 @@ def describe_failure(error: Exception) -> Result:
         return {"failure": "os", "errno": number, "message": error.strerror or os.strerror(number)}
     report_bug()
     return {"failure": "bug", "message": repr(error)[:2000]}
+
+
+def usage_since(began: float, cpu_s: float, peak_bytes: int) -> Result:
+    """Returns the `usage` of work that ends now."""
+    return {"wall_s": time.monotonic() - began, "cpu_s": float(cpu_s), "peak_bytes": peak_bytes}
 
 
 class Task:

@@ -6,6 +6,7 @@ The names in `__all__` are the whole public interface; every submodule is intern
 from typing import TYPE_CHECKING
 
 from vmpool.client.blocking import Client, Job, Sandbox, Watch
+from vmpool.client.programs import Program
 from vmpool.client.results import (
     CellError,
     CellResult,
@@ -13,7 +14,9 @@ from vmpool.client.results import (
     FileEvent,
     FileInfo,
     JobOutput,
+    ProgramResult,
     SnapshotInfo,
+    Usage,
 )
 from vmpool.errors import (
     AtCapacity,
@@ -54,9 +57,12 @@ __all__ = [
     "Job",
     "JobOutput",
     "NotAllowed",
+    "Program",
+    "ProgramResult",
     "Sandbox",
     "SandboxGone",
     "SnapshotInfo",
+    "Usage",
     "VmpoolError",
     "Watch",
 ]

@@ -2,6 +2,10 @@
 
 MAX_CODE_BYTES = 8 << 20
 MAX_STDIN_BYTES = 32 << 20
+"""In a program, together with its files."""
+MAX_PROGRAM_FILES = 1000
+MAX_FOUND = 100_000
+"""Of the sandboxes that one search of a node's audit log returns."""
 MAX_ENV_BYTES = 100 << 10
 MAX_LABELS = 64
 MAX_PATH_BYTES = 4095

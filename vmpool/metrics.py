@@ -18,8 +18,8 @@ def _counter(name: str, meaning: str, *labels: str) -> Counter:
     return Counter(f"vmpool_{name}", meaning, labels, registry=REGISTRY)
 
 
-def _histogram(name: str, meaning: str) -> Histogram:
-    return Histogram(f"vmpool_{name}", meaning, ["pool"], registry=REGISTRY, buckets=_SECONDS)
+def _histogram(name: str, meaning: str, label: str = "pool") -> Histogram:
+    return Histogram(f"vmpool_{name}", meaning, [label], registry=REGISTRY, buckets=_SECONDS)
 
 
 CLAIMS = _counter("claims", "Claims that found a clone ready (hit) or had to wait (miss)", "pool", "outcome")
@@ -29,6 +29,11 @@ POOL_FAILURES = _counter("pool_failures", "Clones that did not start, or died wh
 SANDBOX_ENDS = _counter("sandbox_ends", "Sandboxes that ended", "reason")
 SANDBOX_PAUSES = _counter("sandbox_pauses", "Sandboxes that the daemon paused by itself", "reason")
 CALL_FAILURES = _counter("call_failures", "Calls that raised an error", "error", "reason")
+CALL_SECONDS = _histogram("call_seconds", "From a call's arrival until its result", "method")
+WORK_FAILURES = _counter("work_failures", "Cells, commands and programs that were stopped or died", "kind")
+COUNTED_OUTCOMES = ("timeout", "out_of_memory", "interpreter_died")
+for _kind in COUNTED_OUTCOMES:
+    WORK_FAILURES.labels(_kind)
 RELOADS = _counter("reloads", "Reloads of the configuration", "outcome")
 ALERTS = _counter("alerts", "Rules that were broken", "rule")
 MONITOR_GAPS = _counter("monitor_gaps", "Times that something went unobserved")

@@ -7,6 +7,7 @@ import builtins
 import ctypes
 import linecache
 import os
+import resource
 import signal
 import sys
 import types
@@ -90,7 +91,8 @@ class Runner:
         self._channel.queue_text("value", text or "")
         self._channel.queue_text("traceback", traceback)
         timers = callable(signal.getsignal(signal.SIGALRM))
-        self._channel.queue({"type": "done", "error": error, "has_value": text is not None, "timers": timers})
+        done = {"type": "done", "error": error, "has_value": text is not None}
+        self._channel.queue({**done, "timers": timers, "used": _used()})
         self._channel.flush()
 
     def _execute(
@@ -136,6 +138,13 @@ class Runner:
             with suppress(Exception):
                 stream.flush()
         _flush_c_streams(None)
+
+
+def _used() -> tuple[float, int]:
+    """Returns the seconds of CPU and the peak of memory so far, with the children that have ended."""
+    own, children = resource.getrusage(resource.RUSAGE_SELF), resource.getrusage(resource.RUSAGE_CHILDREN)
+    cpu_s = own.ru_utime + own.ru_stime + children.ru_utime + children.ru_stime
+    return cpu_s, max(own.ru_maxrss, children.ru_maxrss) << 10
 
 
 def _is_closed(stream: Any) -> bool:

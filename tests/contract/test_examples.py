@@ -1,3 +1,5 @@
+import gzip
+import json
 import subprocess
 import sys
 
@@ -35,3 +37,25 @@ def test_a_hundred_programs_get_their_grades(watched):
         "correct": 90,
         **dict.fromkeys(("wrong", "exception", "timeout", "interpreter_died", "out_of_memory"), 2),
     }
+
+
+def test_samples_in_humanevals_format_get_their_pass_at_k(watched, tmp_path):
+    problems = [
+        {
+            "task_id": f"T/{number}",
+            "prompt": "def add(x):\n",
+            "entry_point": "add",
+            "test": f"def check(candidate):\n    assert candidate(1) == {number + 1}\n",
+        }
+        for number in (1, 2)
+    ]
+    bodies = {
+        "T/1": ["return x + 1", "return x", "exit(0)", "return 2"],
+        "T/2": ["return x + 2", "(", "0", "1"],
+    }
+    samples = [{"task_id": task, "completion": f"    {body}"} for task in bodies for body in bodies[task]]
+    (tmp_path / "p.jsonl.gz").write_bytes(gzip.compress("\n".join(map(json.dumps, problems)).encode()))
+    (tmp_path / "s.jsonl").write_text("\n".join(map(json.dumps, samples)))
+    options = ("--isolation", "process", "--timeout", str(10 * SCALE), "-k", "1", "2", "5")
+    printed = words_from(watched, "pass_at_k.py", tmp_path / "p.jsonl.gz", tmp_path / "s.jsonl", *options)
+    assert " ".join(printed) == "3 of 8 samples pass pass@1 0.3750 pass@2 0.6667"

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.support.daemon import settings_for, wait_until
+from tests.support.daemon import limit_cpu, settings_for, wait_until
 from tests.support.guest import value_of
 from vmpool import AtCapacity, CallInterrupted, NotAllowed
 from vmpool.host import cgroups
@@ -78,14 +78,6 @@ def test_on_a_full_host_a_freed_place_goes_to_the_tenant_that_holds_fewer(make_d
             modest.create()
         refusal_of(modest.create)
         assert refusal_of(greedy.create).reason == "host_full"
-
-
-def limit_cpu(record, share):
-    folder = Path(record["cgroups"][-1])
-    is_v2 = cgroups.version() == 2
-    with suppress(OSError):
-        (folder / ("cpu.max.burst" if is_v2 else "cpu.cfs_burst_us")).write_text("0")
-    (folder / ("cpu.max" if is_v2 else "cpu.cfs_quota_us")).write_text(str(int(share * 100_000)))
 
 
 def test_a_job_that_a_crowded_host_gives_little_cpu_is_still_busy(make_daemon):

@@ -89,6 +89,14 @@ def leftovers(home, machine_ids):
     return found
 
 
+def limit_cpu(record, share):
+    folder = Path(record["cgroups"][-1])
+    is_v2 = cgroups.version() == 2
+    with suppress(OSError):
+        (folder / ("cpu.max.burst" if is_v2 else "cpu.cfs_burst_us")).write_text("0")
+    (folder / ("cpu.max" if is_v2 else "cpu.cfs_quota_us")).write_text(str(int(share * 100_000)))
+
+
 def share_snapshots(source_home, home):
     """Saves a boot and a copy of the images, which are slow in the lab."""
     for name in ("snapshots", "kept"):

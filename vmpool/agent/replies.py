@@ -50,6 +50,14 @@ class JobState(Reply):
     ended: bool
 
 
+class WorkUsage(Reply):
+    """Says what a piece of work took."""
+
+    wall_s: Annotated[float, Field(ge=0, le=1e10)]
+    cpu_s: Annotated[float, Field(ge=0, le=1e10)]
+    peak_bytes: Count
+
+
 class WorkReply(Reply):
     """Says how a cell or a command ended."""
 
@@ -70,6 +78,13 @@ class WorkReply(Reply):
     data_dropped: bool = False
     output_cut: bool = False
     later_output: str | None = None
+    usage: WorkUsage | None = None
+
+
+class ProgramReply(WorkReply):
+    """Says how a program ended, and whether it left its sandbox fit for another."""
+
+    reusable: bool = False
 
 
 class JobRead(WorkReply):

@@ -39,7 +39,7 @@ class AuditLog:
         self.problem: str | None = None
         self.shares = Shares(config)
         self._config = config
-        self._directory = state_dir / "audit"
+        self.directory = state_dir / "audit"
         self._writer: Writer | None = None
         self._pending: list[chain.Record] = []
         self._lost = 0
@@ -57,7 +57,7 @@ class AuditLog:
         """Opens the log, if it is enabled. An OSError is kept in `problem`, and not raised."""
         if self.enabled:
             try:
-                self._writer = await in_thread(lambda: Writer(self._directory))
+                self._writer = await in_thread(lambda: Writer(self.directory))
                 await in_thread(self._writer.keep_room)
             except OSError as error:
                 self._failed(error)
@@ -98,7 +98,7 @@ class AuditLog:
         if self._lost:
             lost.append(_record("gap", {"source": "audit log", "why": self.problem, "lost": self._lost}))
         try:
-            self._writer = self._writer or Writer(self._directory)
+            self._writer = self._writer or Writer(self.directory)
             if self.problem and self._pending:
                 # The oldest goes alone first, so that a log which stays full costs each call little.
                 for count in (1, _MAX_PENDING):
@@ -152,7 +152,7 @@ class AuditLog:
         is_full = writer.size > settings.file_mib * (1 << 20) or not status.st_nlink
         is_due = is_full or (writer.unsigned and time.time() // _DAY_S > writer.file_day)
         # On a full disk, only the present file has room of its own.
-        if is_due and (not status.st_nlink or shutil.disk_usage(self._directory).free > ROOM_BYTES):
+        if is_due and (not status.st_nlink or shutil.disk_usage(self.directory).free > ROOM_BYTES):
             await self._sign(writer, then_new_file=True)
         elif writer.unsigned and now - self._signed_at >= settings.checkpoint_every_s:
             await self._sign(writer)
@@ -168,7 +168,7 @@ class AuditLog:
     async def _sign(self, writer: Writer, first: int | None = None, then_new_file: bool = False) -> None:
         def sync() -> None:
             os.fdatasync(own_fd)
-            flush_directory(self._directory)
+            flush_directory(self.directory)
 
         line = writer.sign(first)
         self._signed_at = time.monotonic()
@@ -195,7 +195,7 @@ class AuditLog:
         A signed checkpoint says where the log now starts, before any file goes.
         """
         settings = self._config.now.audit
-        files = await in_thread(lambda: [(path, path.stat()) for path in chain.files_in(self._directory)])
+        files = await in_thread(lambda: [(path, path.stat()) for path in chain.files_in(self.directory)])
         total = sum(status.st_size for _, status in files)
         old = []
         for path, status in files[:-1]:
@@ -216,7 +216,7 @@ class AuditLog:
         if time.monotonic() - self._error_logged_at > _LOG_ERROR_EVERY_S:
             self._error_logged_at = time.monotonic()
             consequence = "New work is refused" if self.refuses else "WORK GOES ON UNRECORDED"
-            log.error("Cannot write the audit log in %s: %s. %s", self._directory, self.problem, consequence)
+            log.error("Cannot write the audit log in %s: %s. %s", self.directory, self.problem, consequence)
 
 
 def _record(kind: str, fields: dict[str, Any]) -> chain.Record:

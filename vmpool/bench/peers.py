@@ -51,11 +51,15 @@ def output_of(*argv: str, env: dict[str, str] | None = None) -> str:
     return subprocess.run(argv, env=env, stdin=subprocess.DEVNULL, capture_output=True, text=True).stdout
 
 
+def host_python() -> str:
+    """Returns the path of the system's own Python."""
+    return "/usr/bin/python3" if os.path.exists("/usr/bin/python3") else os.path.realpath(sys.executable)
+
+
 def host_python_ms(daemon: Daemon) -> float:
     """Times the system's own Python at its best: on a quiet host, and straight after other runs."""
-    python = "/usr/bin/python3" if os.path.exists("/usr/bin/python3") else os.path.realpath(sys.executable)
     daemon.settle()
-    return [timed_ms(lambda: output_of(python, "-c", "print(1)"), "1\n") for _ in range(3)][-1]
+    return [timed_ms(lambda: output_of(host_python(), "-c", "print(1)"), "1\n") for _ in range(3)][-1]
 
 
 def gvisor_package_ms(harness: Harness) -> float:

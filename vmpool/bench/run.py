@@ -11,6 +11,7 @@ from pathlib import Path
 
 from vmpool import __version__, deadlines, paths
 from vmpool.bench import (
+    batch,
     cluster,
     e2b,
     footprint,
@@ -42,6 +43,7 @@ MEASURES: dict[str, Callable[[Harness], None]] = {
     "burst": latency.burst,
     "cli": latency.command_line,
     "sustained": load.sustained,
+    "batch": batch.batch,
     "files": transfer.files,
     "network": network.network,
     "saving": saving.saving,

@@ -1,5 +1,6 @@
-"""Defines the `vmpool` command. Each subcommand imports what it needs, so that the quick ones start fast."""
+"""Defines the `vmpool` command. It imports only the subcommand that runs, and so starts fast."""
 
+import importlib
 import io
 import os
 import signal
@@ -8,57 +9,56 @@ import sys
 import click
 
 from vmpool import __version__
-from vmpool.cli import (
-    audit,
-    backup,
-    bench,
-    common,
-    copy,
-    drill,
-    operate,
-    run,
-    sandboxes,
-    service,
-    shell,
-    snapshot,
-    template,
-    token,
-    top,
-)
+from vmpool.cli import common
 from vmpool.errors import VmpoolError, host_error
 
+_COMMANDS_BY_MODULE = {
+    "audit": "audit baseline quarantine",
+    "backup": "backup restore",
+    "batch": "batch",
+    "bench": "bench",
+    "copy": "cp",
+    "drill": "drill",
+    "operate": "doctor drain mcp reload restart serve setup status stop",
+    "run": "exec run",
+    "sandboxes": "create fork kill ls network pause resume url",
+    "service": "service",
+    "shell": "shell",
+    "snapshot": "snapshot",
+    "template": "template",
+    "token": "token",
+    "top": "top",
+}
+_MODULE_OF = {name: module for module, names in _COMMANDS_BY_MODULE.items() for name in names.split()}
 _PASS_ON_STATUS = ("run", "exec", "shell")
 _LINUX_ONLY = ("backup", "bench", "doctor", "drill", "restore", "service", "setup", "template")
 _BROKEN_PIPE_STATUS = 141
 """What a shell reports for SIGPIPE, a signal that Windows lacks."""
 
 
-@click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})
+class _LazyGroup(click.Group):
+    """Imports a subcommand's module when the subcommand is asked for."""
+
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return sorted(_MODULE_OF)
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        # click suggests a name from those that are loaded, so a typing error loads them all.
+        for name in [cmd_name] if cmd_name in _MODULE_OF else _MODULE_OF:
+            members = vars(importlib.import_module(f"{__name__}.{_MODULE_OF[name]}")).values()
+            self.add_command(next(m for m in members if isinstance(m, click.Command) and m.name == name))
+        return super().get_command(ctx, cmd_name)
+
+
+@click.group(
+    cls=_LazyGroup, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100}
+)
 @click.version_option(__version__, prog_name="vmpool")
 @click.pass_context
 def vmpool(context: click.Context) -> None:
     """Runs untrusted code in warm Firecracker microVMs or gVisor sandboxes."""
     if sys.platform != "linux" and context.invoked_subcommand in _LINUX_ONLY:
         raise common.needs_linux(context.invoked_subcommand)
-
-
-for _command in (
-    *operate.COMMANDS,
-    *audit.COMMANDS,
-    *backup.COMMANDS,
-    *run.COMMANDS,
-    *sandboxes.COMMANDS,
-    shell.shell,
-    copy.cp,
-    snapshot.snapshot,
-    template.template,
-    token.token,
-    top.top,
-    service.service,
-    bench.bench,
-    drill.drill,
-):
-    vmpool.add_command(_command)
 
 
 def main() -> None:

@@ -10,6 +10,7 @@ import click
 from vmpool import paths
 from vmpool.cli import common
 from vmpool.client import admin_calls
+from vmpool.client.locate import is_remote
 from vmpool.errors import BadRequest, HostError
 from vmpool.text import printable
 
@@ -45,7 +46,7 @@ def _print(records: Iterable[dict[str, Any]], as_json: bool, *leave_out: str) ->
 
 @click.group()
 def audit() -> None:
-    """Read and check this host's audit log."""
+    """Read and check the audit log."""
 
 
 @audit.command()
@@ -61,16 +62,59 @@ def tail(lines: int, follow: bool, as_json: bool, directory: str | None) -> None
 
 
 @audit.command()
-@click.argument("sandbox", metavar="ID")
+@click.argument("sandbox", metavar="[ID]", required=False)
+@common.filter_options
+@click.option("-n", "most", default=1000, type=click.IntRange(1), help="List this many of the latest.")
 @common.json_option
 @_directory_option
-def show(sandbox: str, as_json: bool, directory: str | None) -> None:
-    """Print all that happened to a sandbox, in order."""
+def show(sandbox: str | None, as_json: bool, directory: str | None, **wanted: Any) -> None:
+    """Print all that happened to a sandbox, in order. With --label or --tenant, list those that match."""
+    if bool(sandbox) == bool(wanted["labels"] or wanted["tenant"]):
+        raise click.UsageError("Give either an ID, or --label or --tenant.")
+    # Reading the files needs no daemon, but finds only this host's records.
+    asks_daemon = not directory and is_remote(os.environ.get("VMPOOL_URL"))
+    if not sandbox:
+        from vmpool.audit.search import with_labels
+
+        call = admin_calls.find_in_audit(**wanted)
+        _list(common.send(call) if asks_daemon else [with_labels(_log(directory), **wanted)], as_json)
+        return
     from vmpool import ids
     from vmpool.audit import reading
 
-    if not _print(reading.of_sandbox(_log(directory), ids.without_secret(sandbox)), as_json, "sandbox"):
+    sandbox = ids.without_secret(sandbox)
+    records = _from_daemon(sandbox) if asks_daemon else reading.of_sandbox(_log(directory), sandbox)
+    if not _print(records, as_json, "sandbox"):
         raise BadRequest(f"The audit log has nothing on {printable(sandbox, 40)}. Check the id.")
+
+
+def _from_daemon(sandbox: str) -> list[dict[str, Any]]:
+    import json
+
+    parts = common.send(admin_calls.read_audit(sandbox))
+    if left_out := sum(part["left_out"] for part in parts):
+        common.complain(f"vmpool: {left_out:,} earlier records are left out. Read them on the daemon's host.")
+    records = [json.loads(line) for part in parts for line in part["lines"].splitlines()]
+    return sorted(records, key=lambda record: record["time"])
+
+
+def _list(parts: list[dict[str, Any]], as_json: bool) -> None:
+    found = sorted((box for part in parts for box in part["sandboxes"]), key=lambda box: box["started_at"])
+    if left_out := sum(part["left_out"] for part in parts):
+        common.complain(f"vmpool: {left_out:,} earlier sandboxes are left out. Raise -n to see them.")
+    if as_json:
+        _print(found, as_json=True)
+        return
+    header = ("ID", "TENANT", "POOL", "STARTED", "ENDED", "RUNS", "WALL_S", "CPU_S", "PEAK_MIB")
+    rows = (
+        (
+            *(box[name] or "-" for name in ("id", "tenant", "pool", "started_at", "ended")),
+            box["runs"],
+            *(f"{box['usage'][name]:.2f}" for name in ("wall_s", "cpu_s", "peak_memory_mib")),
+        )
+        for box in found
+    )
+    common.print_table(header, rows)
 
 
 @audit.command()
@@ -129,6 +173,3 @@ def quarantine(sandboxes: tuple[str, ...], **options: Any) -> None:
         if problem:
             common.complain(f"vmpool: {sandbox} is frozen in memory, and could not be saved. {problem}")
     sys.exit(any(outcomes.values()))
-
-
-COMMANDS = (audit, baseline, quarantine)

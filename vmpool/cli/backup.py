@@ -43,6 +43,3 @@ def restore(file: str, without_images: bool) -> None:
 
     common.stop_on_signals()
     restoring.restore(Path(file).absolute(), without_images)
-
-
-COMMANDS = (backup, restore)

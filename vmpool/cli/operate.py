@@ -199,6 +199,3 @@ def mcp(pool: str | None, verbose: bool) -> None:
     from vmpool.fronts.mcp.stdio import serve_stdio
 
     serve_stdio(AsyncTransport(may_start=True), pool)
-
-
-COMMANDS = (setup, doctor, serve, reload, restart, drain, stop, status, mcp)

@@ -117,6 +117,3 @@ def execute(command: tuple[str, ...], with_stdin: bool, **options: Any) -> None:
     words = command[1:] if command[0] == "--" else command
     with closing(Transport(may_start=True)) as transport:
         _run_command(transport, with_stdin, words[0] if len(words) == 1 else shlex.join(words), **options)
-
-
-COMMANDS = (run, execute)

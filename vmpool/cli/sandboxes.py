@@ -149,6 +149,3 @@ def fork(**options: Any) -> None:
     """Copy a sandbox with its variables, files and processes, and print the copies' ids."""
     for child in common.send(admin_calls.fork(**options), may_start=True):
         click.echo(child["id"])
-
-
-COMMANDS = (create, ls, kill, network, url, pause, resume, fork)

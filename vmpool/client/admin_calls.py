@@ -283,3 +283,16 @@ def stream_job(
         "stream": True,
     }
     return Call("job.read", parameters, lambda result: result, on_output)
+
+
+# The audit log
+
+
+def find_in_audit(labels: Variables | None, tenant: str | None, most: int) -> Call[list[dict[str, Any]]]:
+    """Returns each node's summaries of the sandboxes that a filter selects."""
+    return raw("audit.find", labels=labels, tenant=tenant, most=most)
+
+
+def read_audit(sandbox: str) -> Call[list[dict[str, Any]]]:
+    """Returns each node's records of a sandbox."""
+    return raw("audit.read", sandbox=sandbox)

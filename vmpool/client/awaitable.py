@@ -4,16 +4,21 @@ import asyncio
 import builtins
 import inspect
 import socket
-from collections.abc import Callable, Coroutine
+from collections.abc import AsyncIterable, AsyncIterator, Callable, Coroutine, Iterable
 from contextlib import suppress
+from functools import partial
 from typing import Any, Concatenate, ParamSpec, Protocol, Self, TypeVar
 from weakref import WeakKeyDictionary
 
 from vmpool.client import calls, file_calls, job_calls
+from vmpool.client.batch import Batch, results_of
+from vmpool.client.batch_runner import BatchOptions
 from vmpool.client.call import Call, outcome
 from vmpool.client.connections import SILENCE_S, Connections, Stream, UnixStream, fell_silent
 from vmpool.client.locate import connect, locate
 from vmpool.client.methods import document, name_methods
+from vmpool.client.programs import Program
+from vmpool.client.results import ProgramResult
 from vmpool.client.retry import Interrupted, RetryState
 from vmpool.errors import DaemonUnavailable, NotAllowed, SandboxGone
 from vmpool.rpc import wire
@@ -66,6 +71,8 @@ class AsyncTransport:
     ) -> None:
         self._connections = Connections[_Stream](url, token, reconnect_s)
         self.close = self._connections.close
+        self.has_lost_a_tie = self._connections.has_lost_a_tie
+        self.settings = self._connections.url, self._connections.token, may_start, reconnect_s
         self._may_start = may_start
         self._openings: WeakKeyDictionary[asyncio.AbstractEventLoop, asyncio.Lock] = WeakKeyDictionary()
 
@@ -292,6 +299,20 @@ class AsyncClient:
         """Lists the caller's sandboxes, or only those that have this tenant and all of these labels."""
         found = await self._transport.send(calls.list_sandboxes(tenant, labels))
         return [AsyncSandbox(self, info) for info in found]
+
+    def run_batch(
+        self,
+        programs: Iterable[Program | str] | AsyncIterable[Program | str],
+        pool: str | None = None,
+        isolation: str = "sandbox",
+        concurrency: int | None = None,
+        *,
+        labels: dict[str, str] | None = None,
+        max_output_bytes: int | None = None,
+    ) -> AsyncIterator[ProgramResult]:
+        """Does as `Client.run_batch` does, for `async for`. `programs` may be asynchronous too."""
+        options = BatchOptions(pool, isolation, concurrency, labels, max_output_bytes)
+        return results_of(Batch(partial(AsyncTransport, *self._transport.settings), programs, options))
 
     async def close(self) -> None:
         """Closes the client's connections. Its sandboxes stay until they are killed."""

@@ -3,8 +3,9 @@
 import builtins
 import socket
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
+from functools import partial
 from typing import Any, Concatenate, ParamSpec, Protocol, Self, TypeVar
 
 from vmpool.client import calls, file_calls, job_calls
@@ -12,6 +13,8 @@ from vmpool.client.call import Call, outcome
 from vmpool.client.connections import SILENCE_S, Connections, Stream, UnixStream, fell_silent
 from vmpool.client.locate import connect, locate
 from vmpool.client.methods import document, name_methods
+from vmpool.client.programs import Program
+from vmpool.client.results import ProgramResult
 from vmpool.client.retry import Interrupted, RetryState
 from vmpool.errors import DaemonUnavailable, NotAllowed, SandboxGone
 from vmpool.rpc import wire
@@ -68,6 +71,7 @@ class Transport:
         self.close = connections.close
         self.has_lost_a_tie = connections.has_lost_a_tie
         self.is_remote = connections.is_remote
+        self.settings = connections.url, connections.token, may_start, reconnect_s
         if self.is_remote:
             connections.add_first(self._open())
         else:
@@ -286,6 +290,40 @@ class Client:
         """Lists the caller's sandboxes, or only those that have this tenant and all of these labels."""
         found = self._transport.send(calls.list_sandboxes(tenant, labels))
         return [Sandbox(self, info) for info in found]
+
+    def run_batch(
+        self,
+        programs: Iterable[Program | str],
+        pool: str | None = None,
+        isolation: str = "sandbox",
+        concurrency: int | None = None,
+        *,
+        labels: dict[str, str] | None = None,
+        max_output_bytes: int | None = None,
+    ) -> Iterator[ProgramResult]:
+        """Runs many programs side by side, and yields their results in the same order.
+
+        A program that fails, or that cannot be run, does not raise an exception: see its result. Leaving the
+        loop stops the programs that still run.
+
+        Args:
+            programs: A string stands for `Program(code)`. A thread reads them only as far as needed.
+            pool: The pool to take the sandboxes from. Leave it out for the default pool.
+            isolation: With `"sandbox"`, each program gets a fresh sandbox. With `"process"`, it gets a fresh
+                process in a sandbox that serves only this batch, which is much cheaper and protects less.
+            concurrency: How many to run at once. The default keeps the daemon's or the cluster's CPUs busy.
+            labels: Labels for the batch's sandboxes, by which the audit log finds them.
+            max_output_bytes: How much of each stream a result keeps. The default is 8 MiB.
+        """
+        # These need asyncio, which is slow to import.
+        from vmpool.client.awaitable import AsyncTransport
+        from vmpool.client.batch import Batch, blocking_results_of
+        from vmpool.client.batch_runner import BatchOptions
+
+        options = BatchOptions(pool, isolation, concurrency, labels, max_output_bytes)
+        return blocking_results_of(
+            Batch(partial(AsyncTransport, *self._transport.settings), programs, options)
+        )
 
     def close(self) -> None:
         """Closes the client's connections. Its sandboxes stay until they are killed."""

@@ -192,6 +192,10 @@ def _cell(fields: Info) -> CellResult:
     return CellResult(results.with_error(fields))
 
 
+def _command(fields: Info) -> CommandResult:
+    return CommandResult(results.with_usage(fields))
+
+
 def run_once(
     _: object,
     code: str,
@@ -306,7 +310,7 @@ def run_command(
         "timeout_s": timeout_s,
         "max_output_bytes": max_output_bytes,
     }
-    return streamed("run_command", parameters, CommandResult, on_output)
+    return streamed("run_command", parameters, _command, on_output)
 
 
 def start(

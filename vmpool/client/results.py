@@ -2,6 +2,8 @@
 
 from typing import Any
 
+from vmpool.errors import VmpoolError
+
 
 class _Record:
     """Takes its fields from the daemon's reply. It is quicker to import than a dataclass."""
@@ -34,6 +36,17 @@ class CellError(_Record):
     """A script that failed in this way would have ended with this status."""
 
 
+class Usage(_Record):
+    """This says what a cell, a command or a program took, as its sandbox counted it."""
+
+    wall_s: float
+    """This many seconds passed from its start to its end, without time in a queue."""
+    cpu_s: float
+    """It used this many seconds of CPU, with the child processes that it waited for."""
+    peak_memory_mib: float
+    """Its largest process had this much resident memory. For a cell it is the interpreter's peak so far."""
+
+
 class CellResult(_Record):
     """This holds a cell's output, its last value, and its error if it failed."""
 
@@ -53,6 +66,8 @@ class CellResult(_Record):
     """The network policy blocked these destinations since the sandbox's last result."""
     notes: list[str]
     """These are vmpool's own remarks, such as which limit was reached or where cut output is saved."""
+    usage: Usage | None
+    """This says what the work took. It is `None` from a sandbox that an older vmpool saved."""
 
 
 class CommandResult(_Record):
@@ -74,12 +89,39 @@ class CommandResult(_Record):
     """The network policy blocked these destinations since the sandbox's last result."""
     notes: list[str]
     """These are vmpool's own remarks, such as which limit was reached or where cut output is saved."""
+    usage: Usage | None
+    """This says what the work took. It is `None` from a sandbox that an older vmpool saved."""
+
+
+class ProgramResult(_Record):
+    """This holds the verdict on one program of a batch."""
+
+    exit_code: int | None
+    """This is its exit status, or 128 plus the number of the signal that ended it. See also `failure`."""
+    stdout: str
+    """This is the text that was written to standard output."""
+    stderr: str
+    """This is the text that was written to standard error."""
+    truncated: bool
+    """This is true if some of the output was left out."""
+    timed_out: bool
+    """This is true if the time-out stopped it."""
+    out_of_memory: bool
+    """This is true if it passed its `memory_mib`, or a process was killed for lack of memory."""
+    usage: Usage | None
+    """This says what it took. It is `None` if it never began, or its sandbox ended under it."""
+    failure: VmpoolError | None
+    """This error kept it from being judged, and `exit_code` is then `None`. It is `None` otherwise."""
+    denied: list[str]
+    """The network policy blocked these destinations."""
+    notes: list[str]
+    """These are vmpool's own remarks, such as which limit was reached."""
 
 
 class JobOutput(_Record):
     """This holds a job's output from an offset on.
 
-    `exit_code`, `timed_out`, `out_of_memory`, `value`, `displays` and `error` are set once the job has ended.
+    `exit_code` and the fields after it are set once the job has ended.
     """
 
     stdout: str
@@ -108,6 +150,8 @@ class JobOutput(_Record):
     """These are the cell's rich outputs, each as `{MIME type: data}`. Images are bytes."""
     error: CellError | None
     """This says why the cell failed, and is `None` otherwise."""
+    usage: Usage | None
+    """This says what the work took. It is `None` from a sandbox that an older vmpool saved."""
 
 
 class FileInfo(_Record):
@@ -175,9 +219,14 @@ class SnapshotInfo(_Record):
     """The original had this much disk."""
 
 
+def with_usage(fields: dict[str, Any]) -> dict[str, Any]:
+    """Returns a reply's fields with its usage as a `Usage`."""
+    return {**fields, "usage": Usage(fields["usage"]) if fields.get("usage") else None}
+
+
 def with_error(fields: dict[str, Any]) -> dict[str, Any]:
-    """Returns a reply's fields with its error as a `CellError`."""
-    return {**fields, "error": CellError(fields["error"]) if fields.get("error") else None}
+    """Returns a reply's fields with its usage, and its error as a `CellError`."""
+    return {**with_usage(fields), "error": CellError(fields["error"]) if fields.get("error") else None}
 
 
 def job_output(fields: dict[str, Any]) -> JobOutput:

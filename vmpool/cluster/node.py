@@ -92,7 +92,7 @@ class Node:
                 ask = fan_out.ask_all if method.route is Route.ALL else fan_out.ask_reachable
                 for part in (await ask(context, method.name, request.given)).values():
                     found += part
-                return sorted(found, key=lambda shown: shown["created_at"])
+                return sorted(found, key=lambda shown: shown.get("created_at", 0))
             case Route.SUMMED:
                 own = await here(request)
                 await self.cluster.members.table.catch_up()

@@ -12,7 +12,7 @@ from vmpool.cluster.forwarder import Unreachable, own_context
 from vmpool.cluster.members import Member
 from vmpool.cluster.snapshots import could_restore
 from vmpool.errors import AtCapacity, DaemonUnavailable, HostError, SandboxGone, VmpoolError
-from vmpool.rpc.requests import Create, Run
+from vmpool.rpc.requests import Create, Run, RunProgram
 from vmpool.service.api.context import Context
 from vmpool.service.api.dispatch import RunHere
 from vmpool.service.lifecycle.snapshots import find_snapshot, key_of_snapshot
@@ -21,6 +21,7 @@ from vmpool.service.service import Service
 _TRIES = 3
 _FINAL = ("quota", "rate", "claim_timeout")
 
+Claim = Create | Run | RunProgram
 _Choice = tuple[Member | None, bool]
 """A node, where None is this one, and whether it is wanted only if it has a clone ready."""
 
@@ -41,20 +42,20 @@ class Placement:
         pools = self._service.pools
         return pool in pools.sources and pools[pool].ready_count > 0
 
-    async def place(self, context: Context, name: str, request: Create | Run, here: RunHere) -> Any:
+    async def place(self, context: Context, name: str, request: Claim, here: RunHere) -> Any:
         """Makes a call that needs a new sandbox, on the best node for it."""
         if context.call_id.is_repeat:
             if self._service.local.sandboxes.made_by(context.caller, context.call_id.name):
                 return await here(request)
             if maker := await self._fan_out.find_maker(context):
                 return await self._pass(maker, context, name, request, False)
-            if isinstance(request, Run):
+            if not isinstance(request, Create):
                 return await here(request)
         pool = self._pool_for(context, request.pool)
         refusal: VmpoolError | None = None
         if isinstance(request, Create) and request.snapshot is not None:
             choices = self._for_snapshot(context, request.snapshot, request.from_disk)
-            passed_on: Create | Run = request
+            passed_on: Claim = request
         else:
             # This is the usual case, and costs a claim no more than these checks.
             if self.has_ready(pool) and not self._service.unready:
@@ -150,9 +151,7 @@ class Placement:
         for member in order[: _TRIES + 1]:
             yield member, False
 
-    async def _pass(
-        self, member: Member, context: Context, name: str, request: Create | Run, if_ready: bool
-    ) -> Any:
+    async def _pass(self, member: Member, context: Context, name: str, request: Claim, if_ready: bool) -> Any:
         call = (member, context, name, request.given, False)
         if isinstance(request, Create) and request.tied:
             link, result = await self._forwarder.forward_and_hold(*call, if_ready=if_ready)
@@ -175,7 +174,7 @@ class Placement:
             await self._forwarder.forward(member, own, "kill", {"sandbox": sandbox_id})
 
 
-def _another_may_do(error: VmpoolError, request: Create | Run) -> bool:
+def _another_may_do(error: VmpoolError, request: Claim) -> bool:
     """Tells whether another node may be tried.
 
     A sandbox that nobody got the id of does no harm, but code must never run twice.

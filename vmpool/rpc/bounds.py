@@ -82,7 +82,9 @@ class FrameCheck:
             raise malformed()
 
     def _skip_text(self, length: int) -> None:
-        is_input = len(self._left) == _PARAMETERS_DEPTH and self._parameter in _INPUTS
+        depth = len(self._left)
+        is_a_file = depth > _PARAMETERS_DEPTH and self._parameter == b"files"
+        is_input = is_a_file or (depth == _PARAMETERS_DEPTH and self._parameter in _INPUTS)
         if length > (most := limits.MAX_STDIN_BYTES if is_input else limits.MAX_CODE_BYTES):
             raise self._bad(f"it is larger than the limit of {size(most)}; put large data in a file")
         self._at += length

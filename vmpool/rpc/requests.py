@@ -1,10 +1,20 @@
 """Defines what callers may ask for. Every front's input passes one of these models."""
 
 import enum
-from typing import Annotated, Any, Literal, TypeVar
+import posixpath
+from typing import Annotated, Any, Literal, Self, TypeVar
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    ValidationError,
+    model_validator,
+)
 
+from guest_agent.layout import PROGRAM_FILES
 from guest_agent.protocol import MAX_ITEMS, MAX_METADATA_BYTES
 from vmpool import limits
 from vmpool.errors import BadRequest
@@ -56,6 +66,13 @@ def _check_token_labels(labels: dict[str, str]) -> dict[str, str]:
     return labels
 
 
+def _check_relative(path: bytes) -> bytes:
+    plain = posixpath.normpath(path)
+    if plain.split(b"/")[0] in (b"", b".", b".."):
+        raise ValueError(f"{printable(path, 60)} must be a path within the program's directory")
+    return plain
+
+
 def _language(name: object) -> object:
     aliases = {"py": "python", "python3": "python", "js": "javascript", "node": "javascript", "sh": "bash"}
     return aliases.get(name.lower(), name.lower()) if isinstance(name, str) else name
@@ -94,6 +111,10 @@ TerminalSize = Annotated[list[Cells], Field(min_length=2, max_length=2)]
 Metadata = Annotated[dict[Word, str], Field(max_length=MAX_ITEMS), AfterValidator(_check_metadata)]
 Rule = Annotated[str, Field(max_length=limits.MAX_RULE_CHARACTERS)]
 RuleList = Annotated[list[Rule], Field(max_length=limits.MAX_RULES)]
+OutputBytes = Annotated[int, Field(ge=0, le=limits.MAX_OUTPUT_BYTES)]
+ProgramFile = Annotated[
+    tuple[Annotated[GuestPath, AfterValidator(_check_relative)], Input], Field(strict=False)
+]
 Language = Annotated[Literal["python", "javascript", "bash"], BeforeValidator(_language)]
 
 
@@ -128,6 +149,8 @@ class Create(Restoring):
     deny: Logged[RuleList | None] = None
     tied: bool = False
     """Ends the sandbox with the caller's connection, and not for being idle. It serves a single run."""
+    once: Logged[bool] = False
+    """Makes one for a batch's programs, which holds nothing to keep and so is never paused."""
     term_s: Logged[Timeout | None] = None
     key: Logged[bool] = False
     min_vcpus: Count = 0
@@ -149,6 +172,12 @@ class Filter(Request):
     def matches(self, tenant: str, labels: dict[str, str]) -> bool:
         """Tells whether a sandbox of this tenant, with these labels, is selected."""
         return self.tenant in (None, tenant) and (self.labels or {}).items() <= labels.items()
+
+
+class FindInAudit(Filter):
+    """Asks for the latest sandboxes in the audit log that a filter selects."""
+
+    most: Annotated[int, Field(ge=1, le=limits.MAX_FOUND)] = 1000
 
 
 class Quarantine(Filter):
@@ -278,7 +307,7 @@ class OnPort(OnSandbox):
 class Collecting(Request):
     """Says how a call's output is kept."""
 
-    max_output_bytes: Annotated[int, Field(ge=0, le=limits.MAX_OUTPUT_BYTES)] | None = None
+    max_output_bytes: OutputBytes | None = None
     stream: bool = False
     image_bytes: Count | None = None
 
@@ -317,6 +346,42 @@ class RunCommand(Run):
     stdin: Annotated[Input | None, Log.SIZE] = None
     open_stdin: bool = False
     terminal: TerminalSize | None = None
+
+
+class Batch(Request):
+    """Holds what a batch's programs share."""
+
+    pool: Logged[str | None] = None
+    labels: Logged[Labels | None] = None
+    max_output_bytes: OutputBytes | None = None
+
+
+class PlanBatch(Batch):
+    """Asks whether a batch can run, and how many of its programs at once."""
+
+    isolation: Literal["sandbox", "process"]
+
+
+class RunProgram(Batch):
+    """Asks for a verdict on a program."""
+
+    sandbox: Logged[SandboxId | None] = None
+    """None stands for a fresh sandbox of `pool`."""
+    code: Annotated[Source, Log.CODE]
+    language: Logged[Language] = "python"
+    files: Annotated[list[ProgramFile], Field(max_length=limits.MAX_PROGRAM_FILES)] = []
+    stdin: Annotated[Input, Log.SIZE] = b""
+    env: Annotated[Env | None, Log.NAMES] = None
+    timeout_s: Seconds = 10
+    memory_mib: Annotated[int, Field(ge=1, le=1 << 30)] | None = None
+
+    @model_validator(mode="after")
+    def _check_files(self) -> Self:
+        _check_size(len(self.stdin) + sum(len(data) for _, data in self.files), limits.MAX_STDIN_BYTES)
+        script = PROGRAM_FILES[self.language]
+        if any(path.split(b"/")[0] == script.encode() for path, _ in self.files):
+            raise ValueError(f"{script} is the name of the program itself; give the file another")
+        return self
 
 
 class StartProcess(OnSandbox):

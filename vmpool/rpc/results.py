@@ -1,6 +1,14 @@
 """Types what the daemon returns for cells, commands and jobs. On the wire these are plain maps."""
 
-from typing import NotRequired, TypedDict
+from typing import Any, NotRequired, TypedDict
+
+
+class Usage(TypedDict):
+    """Says what a piece of work took, as the guest counted it."""
+
+    wall_s: float
+    cpu_s: float
+    peak_memory_mib: float
 
 
 class WorkResult(TypedDict):
@@ -11,6 +19,7 @@ class WorkResult(TypedDict):
     truncated: bool
     denied: list[str]
     notes: list[str]
+    usage: Usage | None
     sandbox_id: NotRequired[str]
     """Of a fresh sandbox that was kept, because its output was cut."""
 
@@ -21,6 +30,15 @@ class CommandResult(WorkResult):
     exit_code: int | None
     timed_out: bool
     out_of_memory: bool
+
+
+class ProgramResult(CommandResult):
+    """Says how a program ended."""
+
+    failure: list[Any] | None
+    """The error that left it without a verdict, as `errors.to_wire` gives it."""
+    reusable: bool
+    """Whether its sandbox can take another program."""
 
 
 class CellFailure(TypedDict):

@@ -125,14 +125,6 @@ class Machine:
             return self.cgroup.memory_bytes(), sum(map(process.cpu_s, self.cgroup.members()))
         return 0, 0
 
-    def cpu_waits_s(self) -> dict[int, float]:
-        """Returns how long each of its threads has waited for a CPU so far. It blocks."""
-        waits: dict[int, float] = {}
-        with suppress(OSError):
-            for pid in self.cgroup.members():
-                waits |= process.cpu_waits_s(pid)
-        return waits
-
     def create(self, runtime: str, limits: Limits, strays: Sequence[str] = (), **details: Any) -> None:
         """Makes the directory, the record and the cgroup. It blocks.
 

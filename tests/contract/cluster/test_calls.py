@@ -17,6 +17,7 @@ import httpx2
 import pytest
 
 from tests.contract.e2b.test_ports import SERVER, websocket_to
+from tests.support.batches import in_turn, printed
 from tests.support.cluster import SECRET, create_on, view_from
 from tests.support.daemon import VMPOOL, wait_until
 from tests.support.e2b import http_to, settings_of
@@ -142,6 +143,18 @@ def test_a_claim_goes_to_a_node_that_has_the_pool_and_a_tied_sandbox_ends_with_i
             assert (shown["node"], [box.id for box in client.list()][-1]) == ("c", shown["id"])
         wait_until(lambda: client.list() == [])
     assert c.audit("end", sandbox=shown["id"])[0]["why"] == "the client that it belonged to left"
+
+
+@pytest.mark.parametrize("isolation", ["sandbox", "process"])
+def test_a_batch_runs_where_its_pool_is_and_any_node_finds_its_sandboxes_afterwards(trio, isolation):
+    first, labels = trio.nodes[0], {"batch": isolation}
+    with first.client() as client:
+        results = in_turn(client, "print(1)", "print(2)", isolation=isolation, pool="extra", labels=labels)
+        assert printed(results) == ["1", "2"]
+        wait_until(lambda: not client.list(labels=labels))
+        parts = client._transport.send(raw("audit.find", labels=labels))
+    assert sum(box["runs"] for part in parts for box in part["sandboxes"]) == 2
+    assert first.audit("start", labels=labels) == []
 
 
 def test_a_repeated_create_finds_its_sandbox_on_another_node(trio):

@@ -85,8 +85,22 @@ def of_result(result: Any) -> dict[str, Any]:
     """Returns a result's outcome, with no text of the guest's, which could hold anything."""
     if not isinstance(result, dict):
         return {"outcome": "ok"}
-    failure = (result.get("error") or {}).get("kind") or ("timeout" if result.get("timed_out") else None)
-    return {"outcome": failure or "ok", "exit_code": result.get("exit_code"), "job": result.get("number")}
+    details = {
+        "exit_code": result.get("exit_code"),
+        "job": result.get("number"),
+        "usage": result.get("usage"),
+    }
+    return {"outcome": _outcome(result), **details}
+
+
+def _outcome(result: dict[str, Any]) -> str:
+    if error := result.get("error"):
+        return str(error["kind"])
+    if failure := result.get("failure"):
+        return str(failure[0])
+    if result.get("timed_out"):
+        return "timeout"
+    return "out_of_memory" if result.get("out_of_memory") else "ok"
 
 
 def of_error(error: BaseException) -> dict[str, Any]:

@@ -12,11 +12,13 @@ from vmpool.errors import AtCapacity, BadRequest, HostError, NotAllowed, Sandbox
 from vmpool.rpc import requests
 from vmpool.service.api import call_records
 from vmpool.service.api.admin import AdminHandlers
+from vmpool.service.api.audit import AuditHandlers
 from vmpool.service.api.backup import BackupHandlers
 from vmpool.service.api.context import Context
 from vmpool.service.api.files import FileHandlers
 from vmpool.service.api.method import METHODS, Audit, Method
 from vmpool.service.api.processes import ProcessHandlers
+from vmpool.service.api.programs import ProgramHandlers
 from vmpool.service.api.run import RunHandlers
 from vmpool.service.api.sandboxes import SandboxHandlers
 from vmpool.service.api.snapshots import SnapshotHandlers
@@ -50,9 +52,13 @@ class Api:
         views = Views(config, gateway, peers.own_name)
         groups = (
             AdminHandlers(local, manager, pools, service.reloader, monitor.baselines),
+            AuditHandlers(local.audit),
             BackupHandlers(local, manager),
             FileHandlers(config, manager),
             ProcessHandlers(config, manager, gateway, monitor),
+            ProgramHandlers(
+                config, manager, gateway, monitor, service.factory, pools, local.phase, local.burst_gate
+            ),
             RunHandlers(config, manager, gateway, monitor, service.factory, local.burst_gate),
             SandboxHandlers(local, manager, service.factory, service.forker, gateway, urls, views),
             SnapshotHandlers(local, manager, service.saver, peers.catalog),
@@ -109,7 +115,7 @@ class Api:
     async def _run(self, context: Context, method: Method, request: requests.Request) -> Any:
         caller, handler = context.caller, self._handlers[method.name]
         sandbox_id: str | None = getattr(request, "sandbox", None)
-        record_result = partial(self._record_result, context, sandbox_id, time.monotonic())
+        began = time.monotonic()
         try:
             if context.call_id.is_repeat and not method.idempotent:
                 raise call_lost("The connection broke")
@@ -126,11 +132,21 @@ class Api:
                 async with self._local.auth.while_valid(caller.token):
                     result = await handler(context, request)
         except BaseException as error:
-            record_result(call_records.of_error(error))
+            self._record_result(context, sandbox_id, began, call_records.of_error(error))
             raise
-        if method.audit is not Audit.IF_FAILED:
-            context.after_reply(lambda: record_result(call_records.of_result(result)))
+        context.after_reply(partial(self._note_success, context, method, sandbox_id, began, result))
         return result
+
+    def _note_success(
+        self, context: Context, method: Method, sandbox_id: str | None, began: float, result: Any
+    ) -> None:
+        outcome = call_records.of_result(result)
+        metrics.CALL_SECONDS.labels(method.name).observe(time.monotonic() - began)
+        # A job's result may be read any number of times.
+        if outcome["outcome"] in metrics.COUNTED_OUTCOMES and method.name != "job.read":
+            metrics.WORK_FAILURES.labels(outcome["outcome"]).inc()
+        if method.audit is not Audit.IF_FAILED:
+            self._record_result(context, sandbox_id, began, outcome)
 
     def _check_account(self, caller: Caller, request: Any, user: str) -> None:
         """Lets an end user act as another account than the template's only where they could use sudo."""

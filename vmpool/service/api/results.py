@@ -1,12 +1,22 @@
-"""Words how a cell or a command ended: what happened, what was lost, and what to do next."""
+"""Words how a cell, a command or a program ended: what happened, what was lost, and what to do next."""
 
 import signal
 
 from guest_agent.layout import MAX_VALUES
-from vmpool.agent.replies import Death, JobInfo, WorkReply
+from vmpool import errors
+from vmpool.agent.replies import Death, JobInfo, ProgramReply, WorkReply, WorkUsage
+from vmpool.errors import SandboxGone
 from vmpool.policy.decision import Reason
 from vmpool.policy.rules import in_words
-from vmpool.rpc.results import CellFailure, CellResult, CommandResult, JobSummary, WorkResult
+from vmpool.rpc.results import (
+    CellFailure,
+    CellResult,
+    CommandResult,
+    JobSummary,
+    ProgramResult,
+    Usage,
+    WorkResult,
+)
 from vmpool.saved.lease import Lease
 from vmpool.service.api.collector import Collector
 from vmpool.text import decoded, printable, size
@@ -107,7 +117,13 @@ def _common(reply: WorkReply, output: Collector, lease: Lease) -> WorkResult:
         "truncated": output.truncated or reply.output_cut,
         "denied": [],
         "notes": notes,
+        "usage": _usage(reply.usage) if reply.usage else None,
     }
+
+
+def _usage(used: WorkUsage) -> Usage:
+    peak_mib = round(used.peak_bytes / (1 << 20), 1)
+    return {"wall_s": round(used.wall_s, 6), "cpu_s": round(used.cpu_s, 6), "peak_memory_mib": peak_mib}
 
 
 def _command_notes(reply: WorkReply, lease: Lease, timeout_s: float | None) -> list[str]:
@@ -126,6 +142,36 @@ def command_result(
         "exit_code": reply.exit_code,
         "timed_out": reply.stopped == "timeout",
         "out_of_memory": reply.out_of_memory,
+    }
+
+
+def program_result(
+    reply: ProgramReply, output: Collector, lease: Lease, timeout_s: float, memory_mib: int | None
+) -> ProgramResult:
+    """Builds a program's result from the agent's reply and its output."""
+    result = command_result(reply, output, lease, timeout_s)
+    result["notes"] = _notes(reply, lease, output.complaints())
+    if reply.stopped:
+        result["notes"].append(f"The program {_stop_text(reply, timeout_s)}.")
+    if reply.out_of_memory:
+        result["notes"].append(f"The program ran out of its {memory_mib or lease.memory_mib} MiB of memory.")
+    return {**result, "failure": None, "reusable": reply.reusable}
+
+
+def of_a_lost_sandbox(error: SandboxGone, output: Collector, lease: Lease, is_late: bool) -> ProgramResult:
+    """Builds the result of a program whose sandbox ended under it. Some ends are a verdict."""
+    out_of_memory = error.reason == "out_of_memory"
+    timed_out = is_late and error.reason == "unresponsive"
+    has_verdict = out_of_memory or timed_out
+    return {
+        **_common(WorkReply(), output, lease),
+        "truncated": True,
+        "notes": [f"{error} What the program printed is lost."],
+        "exit_code": 128 + signal.SIGKILL if has_verdict else None,
+        "timed_out": timed_out,
+        "out_of_memory": out_of_memory,
+        "failure": None if has_verdict else errors.to_wire(error),
+        "reusable": False,
     }
 
 

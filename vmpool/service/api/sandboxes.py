@@ -39,7 +39,7 @@ class SandboxHandlers:
     @Method("create", route=Route.PLACED)
     async def create(self, context: Context, request: requests.Create) -> dict[str, Any]:
         """Makes a sandbox that lasts."""
-        sandbox = await self.factory.create(context.caller, request, context.call_id)
+        sandbox = await self.factory.create(context.caller, request, context.call_id, request.once)
         if request.tied:
             sandbox.hold()
             cause = Cause("killed", "the client that it belonged to left")

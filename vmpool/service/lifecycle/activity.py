@@ -1,14 +1,13 @@
 """Measures on the host what sandboxes do between calls: their use of the CPU, and of disks in memory."""
 
 import asyncio
-import time
 from collections.abc import Iterable
 from functools import partial
-from typing import NamedTuple
 
 from vmpool.deadlines import SCALE
 from vmpool.guests.guest import Guest
 from vmpool.host.tasks import in_thread
+from vmpool.runtimes.cpu_sample import CpuSample
 from vmpool.runtimes.machine import Machine
 from vmpool.service.sandboxes.sandbox import Sandbox
 from vmpool.service.state import LocalState
@@ -24,26 +23,14 @@ _STARVED_SHARE = 0.3
 """A thread that waits for a CPU this much of the time has work, however little a crowded host gives it."""
 
 
-class _Sample(NamedTuple):
-    """Holds a machine's use of the CPU up to one moment."""
-
-    at: float
-    used_s: float
-    waits_s: dict[int, float]
-
-    @classmethod
-    def of(cls, machine: Machine) -> "_Sample":
-        return cls(time.monotonic(), machine.usage()[1], machine.cpu_waits_s())
-
-
 async def busy_among(sandboxes: Iterable[Sandbox], window_s: float | None = None) -> list[Sandbox]:
     """Returns the sandboxes that want CPU in the next moment or `window_s`, and counts that as their use."""
     machines = {sandbox: guest.machine for sandbox in sandboxes if (guest := _guest_that_may_work(sandbox))}
     if not machines:
         return []
 
-    def sample_all() -> dict[Sandbox, _Sample]:
-        return {sandbox: _Sample.of(machine) for sandbox, machine in machines.items()}
+    def sample_all() -> dict[Sandbox, CpuSample]:
+        return {sandbox: CpuSample.of(machine) for sandbox, machine in machines.items()}
 
     before = await in_thread(sample_all)
     await asyncio.sleep(window_s or _GLANCE_S)
@@ -54,11 +41,10 @@ async def busy_among(sandboxes: Iterable[Sandbox], window_s: float | None = None
     return busy
 
 
-def _was_busy(machine: Machine, before: _Sample, after: _Sample) -> bool:
+def _was_busy(machine: Machine, before: CpuSample, after: CpuSample) -> bool:
     elapsed_s = after.at - before.at
     least = _BUSY_SHARE_IF_IT_SPINS if machine.spins else _BUSY_SHARE
-    waits_s = (total_s - before.waits_s.get(thread, 0) for thread, total_s in after.waits_s.items())
-    is_starved = max(waits_s, default=0) > _STARVED_SHARE * elapsed_s
+    is_starved = max(after.waits_since(before), default=0) > _STARVED_SHARE * elapsed_s
     return is_starved or after.used_s - before.used_s > least * elapsed_s
 
 

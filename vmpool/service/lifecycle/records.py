@@ -18,7 +18,9 @@ def record_start(local: LocalState, sandbox: Sandbox) -> None:
     """Records a claim, a fork or a resume."""
     lease, origin = sandbox.lease, sandbox.origin
     metrics.TENANT_CLAIMS.labels(metrics.tenant_label(lease.tenant)).inc()
-    made_by = {"resumed": True} if sandbox.has_resumed else {"call": lease.call}
+    made_by = (
+        {"resumed": True} if sandbox.has_resumed else {"call": lease.call, "labels": lease.labels or None}
+    )
     made_from = {"template": origin.template.name, "machine": lease.machine, "versions": origin.all_versions}
     local.audit.add("start", sandbox=lease.id, tenant=lease.tenant, pool=lease.pool, **made_from, **made_by)
 

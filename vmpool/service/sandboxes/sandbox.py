@@ -98,6 +98,8 @@ class Sandbox:
         self.was_used = False
         """Whether it has had a call or a visitor. After a user's pause, only a new call counts."""
         self.has_resumed = False
+        self.is_confined = False
+        """Whether it is known to be prepared for a batch's programs."""
         self.pending_notes: list[str] = []
         """For its next result."""
         self.samples: list[dict[str, Any]] = []
