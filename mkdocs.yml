@@ -49,6 +49,7 @@ nav:
       - tutorial.md
   - Use:
       - running-code.md
+      - batches.md
       - saving.md
       - templates.md
       - network.md
