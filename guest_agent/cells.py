@@ -7,7 +7,7 @@ from collections import deque
 from contextlib import suppress
 from typing import Any
 
-from guest_agent import memory, processes
+from guest_agent import memory, preload, processes
 from guest_agent.accounts import find_account
 from guest_agent.interpreter import Interpreter
 from guest_agent.layout import RESEED_SIGNAL
@@ -24,8 +24,13 @@ _MAX_NAMED = 20
 _ANNOUNCE_S = 0.05
 _INTERRUPT_TRIES = 3
 _INTERRUPT_WAIT_S = 0.6
+_DEFAULT = ("python", "default")
+_DISCARD_AFTER_S = 0.1
+_FOR_THE_INTERPRETER = ("env", "warm_up", "preloaded", "image_bytes", "extracts")
 
 _contexts: dict[tuple[str, str], "_Context"] = {}
+_preloaded: "_Context | None" = None
+"""Has imported pandas. At the first cell it takes the default context's place, or is discarded."""
 _generation = 0
 
 
@@ -80,6 +85,11 @@ class _Context:
         self._count = 0
         self._unreported_death: Result | None = None
         self._may_have_timers = True
+        self.imports: preload.Imports | None = None
+
+    @property
+    def is_unused(self) -> bool:
+        return not self._count
 
     @property
     def has_interpreter(self) -> bool:
@@ -121,6 +131,12 @@ class _Context:
         if self._interpreter:
             processes.kill_tree(processes.new_tag(), session=self._interpreter.pid)
 
+    def discard(self) -> None:
+        """Kills an interpreter that has run no user's cell, and so has started nothing."""
+        if self._interpreter:
+            self._interpreter.discard()
+            self._interpreter = None
+
     def _next(self) -> None:
         while self._waiting and not self._cell:
             task = self._waiting.popleft()
@@ -134,8 +150,7 @@ class _Context:
         sandbox_env = {**settings.network_env, **arguments.get("sandbox_env", {})}
         # The warm interpreter started before the sandbox had variables. One that was used is never dropped.
         if self._interpreter and not self._count and not self._interpreter.suits(sandbox_env):
-            self._interpreter.discard()
-            self._interpreter = None
+            self.discard()
         if not self._interpreter:
             self._interpreter = Interpreter(self._language, sandbox_env, self.cwd, self._message, self._died)
         cell = self._cell = _Cell(task)
@@ -153,9 +168,7 @@ class _Context:
                 cell.result["later_output"] = self._interpreter.later_output.path
         if arguments.get("extracts"):
             cell.announce_soon(self._count)
-        request: Result = {
-            key: arguments[key] for key in ("env", "warm_up", "image_bytes", "extracts") if key in arguments
-        }
+        request: Result = {key: arguments[key] for key in _FOR_THE_INTERPRETER if key in arguments}
         request |= {"number": self._count, "sandbox_env": sandbox_env, "generation": _generation}
         self._interpreter.send(request, task.source)
 
@@ -186,6 +199,8 @@ class _Context:
                     **{key: str(error[key])[:10_000] for key in ("kind", "name", "message")},
                     "exit_code": int(error.get("exit_code", 1)) & 0xFF,
                 }
+            if cell.task.arguments.get("preloaded") and not self.imports:
+                self.imports = preload.Imports(**header["imports"])
             self._may_have_timers = bool(header.get("timers", True))
             cell.result["has_value"] = bool(header["has_value"])
             self._note_usage(cell, *(header.get("used") or self._measure()))
@@ -236,28 +251,58 @@ class _Context:
         cell.output.finish(cell.result)
 
 
+def _every_context() -> list[_Context]:
+    return [*_contexts.values(), _preloaded] if _preloaded else list(_contexts.values())
+
+
+def discard_preloaded() -> None:
+    """Frees the memory of the preloaded interpreter, if no cell has taken it."""
+    global _preloaded
+    if _preloaded:
+        _preloaded.discard()
+        _preloaded = None
+
+
+def _take_or_discard_preloaded(preloaded: _Context, task: Task) -> None:
+    global _preloaded
+    _preloaded, unwanted, plain = None, preloaded, _open(_DEFAULT)
+    variables = [*task.arguments.get("sandbox_env", ()), *task.arguments.get("env", ())]
+    if (
+        plain.is_unused
+        and not plain.cwd
+        and preloaded.has_interpreter
+        and preloaded.imports
+        and preload.begins_by_importing_pandas(task.source)
+        and preloaded.imports.would_be_the_same(find_account(None).workdir, variables)
+    ):
+        _contexts[_DEFAULT], unwanted = preloaded, plain
+    # Later, since the end of a process would hold the cell up.
+    loop.call_later(_DISCARD_AFTER_S, unwanted.discard)
+
+
 def dormant_interpreters() -> int:
     """Counts the interpreters that run no cell and have no timer."""
-    return sum(context.dormant for context in _contexts.values())
+    return sum(context.dormant for context in _every_context())
 
 
 def become_a_copy() -> None:
     """Tells every context that this machine is now a clone or a fork."""
     global _generation
     _generation += 1
-    for context in _contexts.values():
+    for context in _every_context():
         context.become_a_copy()
 
 
 def close_all() -> None:
     """Removes every context, and kills its interpreter."""
+    discard_preloaded()
     while _contexts:
         _contexts.popitem()[1].close()
 
 
 def other_programs() -> str:
     """Names the programs that run besides the interpreters which a copy reseeds."""
-    reseeded = {context.reseeded_pid for context in _contexts.values()}
+    reseeded = {context.reseeded_pid for context in _every_context()}
     names = {processes.name_of(pid) for pid, _ in processes.living() if pid not in reseeded}
     return ", ".join(sorted(filter(None, names))[:_MAX_NAMED])
 
@@ -287,7 +332,15 @@ def _describe(key: tuple[str, str]) -> Result:
 
 def run_cell(task: Task) -> None:
     """Queues a cell in its context, which it opens if need be."""
+    global _preloaded
     key = _key(task)
+    if task.arguments.get("preloaded"):
+        _preloaded = _preloaded or _Context("python")
+        memory.when_half_is_used(discard_preloaded)
+        _preloaded.submit(task)
+        return
+    if _preloaded and key == _DEFAULT and not task.arguments.get("warm_up"):
+        _take_or_discard_preloaded(_preloaded, task)
     if task.arguments.get("if_running") and not (key in _contexts and _contexts[key].has_interpreter):
         task.finish({})
         return
@@ -306,7 +359,7 @@ def open_context(operation: Operation) -> None:
 
 def list_contexts(operation: Operation) -> None:
     """Describes the default contexts and those that were opened."""
-    keys = dict.fromkeys([("python", "default"), ("javascript", "default"), *_contexts])
+    keys = dict.fromkeys([_DEFAULT, ("javascript", "default"), *_contexts])
     operation.finish({"contexts": [_describe(key) for key in keys]})
 
 

@@ -52,6 +52,7 @@ _VERSION_1 = {
 # A new operation or argument goes here.
 _SINCE_VERSION_1 = {
     "renew": "slew",
+    "cell": "preloaded",
     "program.confine": "sandbox_env",
     "program.run": "language env sandbox_env memory_bytes keep_bytes",
     "program.time_out": "after_s",

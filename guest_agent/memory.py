@@ -6,6 +6,7 @@ gVisor has no such killer of its own, and Linux's lets the machine thrash first.
 import os
 import signal
 from collections import defaultdict
+from collections.abc import Callable
 from contextlib import suppress
 from functools import cache
 
@@ -22,12 +23,18 @@ _MANY_CHILDREN = 32
 _timer: Timer | None = None
 _killed_tags: set[int | None] = set()
 _open_checks: "set[OomCheck]" = set()
+_releases: set[Callable[[], None]] = set()
 
 
 def start_watching() -> None:
     """Starts checking free memory. Only user code starts this, so a clone in the pool never wakes."""
     global _timer
     _timer = _timer or loop.call_later(0.02, _check)
+
+
+def when_half_is_used(release: Callable[[], None]) -> None:
+    """Has something that the agent keeps only for speed released, well before a user's work runs short."""
+    _releases.add(release)
 
 
 def user_code_has_run() -> bool:
@@ -90,6 +97,8 @@ def _check() -> None:
     wait_s = _AFTER_KILL_S * settings.time_scale
     try:
         spare = _available_bytes() - _RESERVE_BYTES
+        while _releases and spare < settings.memory_bytes // 2:
+            _releases.pop()()
         if spare > 0:
             wait_s = min(max(spare / _FASTEST_BYTES_PER_S, 0.01) * settings.time_scale, 1)
         else:

@@ -61,6 +61,12 @@ class ImportHooks:
         return PathFinder.find_spec(name, path)
 
 
+def describe_imports() -> dict[str, list[str]]:
+    """Names the top-level modules that are loaded, and the directories that packages are installed in."""
+    directories = {*filter(None, sys.path), *site.getsitepackages(), site.getusersitepackages()}
+    return {"modules": [name for name in sys.modules if "." not in name], "directories": list(directories)}
+
+
 def _site_state() -> dict[str, int]:
     directories = (site.getusersitepackages(), site.getsitepackages()[0])
     return {path: os.stat(path).st_mtime_ns for path in directories if os.path.isdir(path)}

@@ -19,7 +19,7 @@ from guest_agent.python_cell import failures, magics
 from guest_agent.python_cell.channel import Channel
 from guest_agent.python_cell.displays import Displays
 from guest_agent.python_cell.forks import pace_forks_of_forks, reap_after_a_bomb
-from guest_agent.python_cell.imports import ImportHooks
+from guest_agent.python_cell.imports import ImportHooks, describe_imports
 from guest_agent.python_cell.seeds import Seeds
 from guest_agent.python_cell.streams import Streams
 
@@ -91,7 +91,9 @@ class Runner:
         self._channel.queue_text("value", text or "")
         self._channel.queue_text("traceback", traceback)
         timers = callable(signal.getsignal(signal.SIGALRM))
-        done = {"type": "done", "error": error, "has_value": text is not None}
+        done: dict[str, Any] = {"type": "done", "error": error, "has_value": text is not None}
+        if request.get("preloaded"):
+            done["imports"] = describe_imports()
         self._channel.queue({**done, "timers": timers, "used": _used()})
         self._channel.flush()
 

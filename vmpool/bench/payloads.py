@@ -4,8 +4,9 @@ import sys
 from functools import partial
 
 from vmpool.bench import peers
-from vmpool.bench.figures import timed_ms
+from vmpool.bench.figures import Figure, Goal, timed_ms
 from vmpool.bench.harness import Harness
+from vmpool.daemon.private import VMPOOL
 
 _PANDAS = """
 import pandas as pd
@@ -57,3 +58,36 @@ def payloads(harness: Harness) -> None:
                 measures["host"] = partial(host_ms, *payload)
             harness.progress.say(f"{name}:")
             harness.results.payloads[name] = harness.sample_in_turn(count, measures)
+
+
+def first_pandas_cell(harness: Harness) -> None:
+    """Times the pandas job as a model's first call through `vmpool mcp`, with a default pool."""
+    from anyio.from_thread import start_blocking_portal
+    from mcp import Client, StdioServerParameters
+
+    code, printed = PANDAS_JOB
+
+    def model_ms() -> float:
+        server = StdioServerParameters(command=VMPOOL[0], args=[*VMPOOL[1:], "mcp"], env=daemon.env)
+        with portal.wrap_async_context_manager(Client(server)) as client:
+
+            def first_call() -> str:
+                result = portal.call(client.call_tool, "run_code", {"code": code})
+                return str(getattr(result.content[0], "text", "")).strip()
+
+            portal.call(client.list_tools)
+            # A model takes longer than this to write its cell.
+            daemon.settle(harness.size(1, 0))
+            return timed_ms(first_call, printed.strip())
+
+    def host_ms() -> float:
+        daemon.settle()
+        return timed_ms(lambda: peers.output_of(sys.executable, "-c", code), printed)
+
+    measures = {"The pandas job, as a first call through `vmpool mcp`": model_ms}
+    if peers.has(harness, "pandas"):
+        measures["the same in a fresh Python on the host"] = host_ms
+    with harness.daemon(ready=2) as daemon, start_blocking_portal() as portal:
+        ours, *host = harness.sample_in_turn(harness.size(15, 1), measures)
+    figure = Figure(ours, host[0], [Goal("at most", 0.25)]) if host else Figure(ours, None)
+    harness.results.figures.append(figure)

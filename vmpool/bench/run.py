@@ -37,6 +37,7 @@ from vmpool.text import printable, size
 MEASURES: dict[str, Callable[[Harness], None]] = {
     "fresh": latency.fresh,
     "mcp": latency.mcp,
+    "pandas": payloads.first_pandas_cell,
     "e2b": e2b.e2b,
     "live": latency.live,
     "empty": latency.empty,

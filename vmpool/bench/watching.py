@@ -25,9 +25,11 @@ def watching(harness: Harness) -> None:
         return timed_ms(lambda: daemon.client.run_code(PANDAS_JOB[0]).stdout, PANDAS_JOB[1])
 
     with ExitStack() as opened:
-        on = opened.enter_context(harness.daemon(ready=2))
+        # Importing pandas opens a thousand files, which is what costs the monitor most.
+        pools = {"python": {"preload": False}}
+        on = opened.enter_context(harness.daemon(2, pools))
         off = opened.enter_context(
-            harness.daemon(ready=2, beside="unwatched", monitor={"enabled": False}, audit={"enabled": False})
+            harness.daemon(2, pools, beside="unwatched", monitor={"enabled": False}, audit={"enabled": False})
         )
         for name, measure, count, bound in (
             ("Create + first cell, watched", cell_ms, 50, 1.15),

@@ -145,6 +145,7 @@ class Forwarder:
             "trace": context.trace or "",
             "caller": caller_to_wire(context.caller),
             "front": context.front,
+            "for_a_model": context.for_a_model,
             "via": self._own_name,
             "local": context.is_local and member.is_on_this_host,
             **more,

@@ -9,7 +9,7 @@ from vmpool.cluster.reports import Report
 Status = dict[str, Any]
 
 _OF_A_NODE = ("version", "sandboxes", "paused", "pools", "host")
-_SUMMED = ("ready", "starting", "waiting", "target", "sandboxes")
+_SUMMED = ("ready", "starting", "waiting", "target", "preloaded", "sandboxes")
 
 
 def cluster_status(
@@ -32,7 +32,7 @@ def cluster_status(
     for status in statuses:
         for name, pool in status["pools"].items():
             total = pools.setdefault(name, pool | dict.fromkeys(_SUMMED, 0))
-            total |= {key: total[key] + pool[key] for key in _SUMMED}
+            total |= {key: total[key] + pool.get(key, 0) for key in _SUMMED}
             total["settled"] &= pool["settled"]
     return {
         **own,

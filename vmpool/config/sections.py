@@ -23,6 +23,7 @@ class PoolConfig(Section):
     runtime: Name = "auto"
     min_ready: int = Field(default=2, ge=0, le=10_000)
     max_ready: int = Field(default=16, ge=0, le=10_000)
+    preload: bool = True
     vcpus: int = Field(default=1, ge=1, le=32)
     memory_mib: int = Field(default=512, ge=128, le=1 << 20)
     disk_mib: int = Field(default=1024, ge=16, le=1 << 22)

@@ -146,6 +146,7 @@ class Connection(FramedConnection):
                 caller, partial(self._emit, call_id), call_id, front, upload(), self._on_leaving
             )
             context.is_local, context.trace = self._is_local, str(about.get("trace", ""))[:128]
+            context.for_a_model = bool(about.get("for_a_model"))
             context.request_bytes, context.takes_long_text = request_bytes, True
             reply = [wire.RESULT, await self._call(context, method, parameters, about)]
         except errors.VmpoolError as error:

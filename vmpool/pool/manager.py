@@ -16,8 +16,9 @@ from vmpool.guests.guest import Guest
 from vmpool.guests.reaper import Reaper
 from vmpool.host.tasks import in_thread, uncancellable
 from vmpool.pool.pool import Pool
+from vmpool.pool.preloaded import PreloadedClones, may_preload
 from vmpool.pool.source import PoolSource, open_source
-from vmpool.pool.template import TemplateRestorer
+from vmpool.pool.template import PRELOADED_SUFFIX, TemplateRestorer
 from vmpool.saved.catalog import SnapshotCatalog
 
 log = logging.getLogger(__name__)
@@ -38,6 +39,7 @@ class PoolManager:
     may_grow: Callable[[], bool]
     sources: dict[str, PoolSource] = field(default_factory=dict)
     _pools: dict[str, Pool] = field(default_factory=dict)
+    _preloaded: dict[str, PreloadedClones] = field(default_factory=dict)
     _changing: asyncio.Lock = field(default_factory=asyncio.Lock)
     _closed: VmpoolError | None = None
 
@@ -46,6 +48,18 @@ class PoolManager:
 
     def __getitem__(self, name: str) -> Pool:
         return self._pools[name]
+
+    def preload(self, name: str) -> None:
+        """Has a pool keep preloaded clones from now on, if it is one that can."""
+        restorer, pool = self.sources[name].restorer, self._pools[name]
+        is_due = name not in self._preloaded and may_preload(pool.config) and not self._closed
+        if is_due and isinstance(restorer, TemplateRestorer) and self.may_grow():
+            self._preloaded[name] = PreloadedClones(pool, restorer.preloading())
+
+    def preferring_preloaded(self, name: str) -> Pool:
+        """Returns a pool's preloaded clones if one is ready, and else the pool itself."""
+        self.preload(name)
+        return (name in self._preloaded and self._preloaded[name].if_ready()) or self._pools[name]
 
     async def apply(self, config: Config, commit: Callable[[], None]) -> list[str]:
         """Changes the pools to a configuration, all or nothing, and returns those that have a new source.
@@ -67,6 +81,8 @@ class PoolManager:
     async def follow_files(self) -> None:
         """Rolls each pool whose programs, images or snapshot changed, once they are the same at two looks."""
         async with self._changing:
+            damaged = [name for name, clones in self._preloaded.items() if clones.is_damaged]
+            await uncancellable(asyncio.gather(*self._renew_preloaded(damaged)))
             for name, source in list(self.sources.items()):
                 if not isinstance(source.restorer, TemplateRestorer):
                     continue
@@ -83,12 +99,12 @@ class PoolManager:
 
     def drop_ready_clones(self) -> list[asyncio.Task[None]]:
         """Removes every pool's ready clones, and returns the removals."""
-        return [removal for pool in self._pools.values() for removal in pool.drop_ready()]
+        return [removal for pool in self._all() for removal in pool.drop_ready()]
 
     def close(self, refusal: VmpoolError) -> asyncio.Future[Any]:
         """Refuses claims from now on. The future ends when the ready clones are gone."""
         self._closed = self._closed or refusal
-        return asyncio.gather(*(pool.close(refusal) for pool in self._pools.values()))
+        return asyncio.gather(*(pool.close(refusal) for pool in self._all()))
 
     def status(self) -> dict[str, dict[str, Any]]:
         """Returns each pool's runtime, template and counts."""
@@ -100,7 +116,7 @@ class PoolManager:
                 "versions": source.restorer.origin.all_versions,
                 "template": source.restorer.origin.template.name,
                 "roll_error": source.roll_error,
-                **self._pools[name].status(),
+                **self._counts(name),
             }
             for name, source in self.sources.items()
         }
@@ -111,6 +127,26 @@ class PoolManager:
             return None
         origins = (source.restorer.origin for source in self.sources.values())
         return {part.key for origin in origins for part in origin.parts.values()}
+
+    def _all(self) -> list[Pool | PreloadedClones]:
+        return [*self._pools.values(), *self._preloaded.values()]
+
+    def _counts(self, name: str) -> dict[str, Any]:
+        counts = self._pools[name].status() | {"preloaded": 0}
+        if clones := self._preloaded.get(name):
+            counts |= {"preloaded": clones.ready_count, "settled": counts["settled"] and clones.is_settled}
+        return counts
+
+    def _renew_preloaded(self, names: Iterable[str]) -> list[asyncio.Future[Any]]:
+        """Replaces those pools' preloaded clones, and returns the ends of the old ones."""
+        endings = []
+        for name in self._preloaded.keys() & names:
+            endings.append(
+                self._preloaded.pop(name).close(HostError(f"The pool `{name}` changed. Try again."))
+            )
+            if name in self._pools:
+                self.preload(name)
+        return endings
 
     async def _apply(
         self, config: Config, names: Iterable[str], commit: Callable[[], None] = lambda: None
@@ -159,15 +195,17 @@ class PoolManager:
                 log.warning("%s", runtime.warning)
         self._pools = {name: self._pools[name] for name in config.pools}
         self.sources = {name: self.sources[name] for name in config.pools}
+        changed = {*opened, *(self._preloaded.keys() - config.pools.keys())}
         for name, pool in self._pools.items():
             if (pool.config, pool.limits) != (config.pools[name], config.limits):
                 pool.reconfigure(config.pools[name], config.limits)
-        return endings
+                changed.add(name)
+        return endings + self._renew_preloaded(changed)
 
     def _drop_unused_snapshots(self) -> None:
         """Deletes the cached snapshots of no pool. A machine that came from one keeps what it needs open."""
-        used = {source.restorer.snapshot for source in self.sources.values()}
+        used = {source.restorer.snapshot.name for source in self.sources.values()}
         for snapshot in self.state_dir.glob("snapshots/*"):
             # One that is being built again has its name with a suffix.
-            if snapshot.with_suffix("") not in used:
+            if snapshot.stem.removesuffix(PRELOADED_SUFFIX) not in used:
                 shutil.rmtree(snapshot, ignore_errors=True)

@@ -1,5 +1,6 @@
 """Makes a pool's clones from a template, which is booted once, warmed and snapshotted."""
 
+import copy
 import logging
 import os
 from contextlib import suppress
@@ -32,6 +33,7 @@ from vmpool.saved.origin import Origin
 
 log = logging.getLogger(__name__)
 
+PRELOADED_SUFFIX = "-preloaded"
 _BUILD_LOCKS = KeyedLock()
 
 
@@ -39,6 +41,7 @@ class TemplateRestorer(Restorer):
     """Restores clones from a template's snapshot, which it builds whenever that is missing or damaged."""
 
     _channel_is_clean = True
+    _preloads = False
 
     def __init__(self, config: Config, pool: PoolConfig, state_dir: Path) -> None:
         """Finds the runtime and the images, and raises if the host lacks any. Blocks."""
@@ -67,6 +70,17 @@ class TemplateRestorer(Restorer):
         super().__init__(origin, state_dir / "snapshots" / f"{runtime.name}-{key}", grants, state_dir)
         # A copy of an image that a save has kept may be deleted while the pool still needs it.
         self.spec = replace(spec, disk_mib_s=grants.disk_mib_s)
+        self._use(self.snapshot)
+
+    def preloading(self) -> "TemplateRestorer":
+        """Returns one like it, whose clones also hold an interpreter that has imported pandas."""
+        other = copy.copy(self)
+        other._preloads = True
+        other._use(self.snapshot.with_name(self.snapshot.name + PRELOADED_SUFFIX))
+        return other
+
+    def _use(self, snapshot: Path) -> None:
+        self.snapshot = snapshot
         self._files = CachedSnapshot(self.snapshot)
         # Pools of one template and size share a snapshot, and only one may build it.
         self._building = _BUILD_LOCKS[self.snapshot]
@@ -142,6 +156,8 @@ class TemplateRestorer(Restorer):
         if self.template.start and not self.template.start_once:
             await warm_up.start(guest, self.origin.template.name, self.template)
         await warm_up.touch_interpreter(guest)
+        if self._preloads:
+            await warm_up.touch_interpreter(guest, preloaded=True)
 
     async def _build_snapshot(self) -> None:
         name = self.origin.template.name
@@ -154,6 +170,8 @@ class TemplateRestorer(Restorer):
             # So that the files which each clone rewrites are in the overlay already.
             await guest.link.call("renew", {"timeout_s": deadlines.RUNTIME_CALL_S, "hostname": "sandbox"})
             await warm_up.warm_template(guest, name, self.template)
+            if self._preloads:
+                await warm_up.preload(guest)
             await guest.link.quiesce()
             guest.end()
             await self.runtime.save(start.machine, self.spec, self._files.partial)

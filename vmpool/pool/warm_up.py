@@ -5,6 +5,7 @@ import time
 from collections.abc import Mapping
 from typing import Any
 
+from guest_agent.preload import WARM_UP
 from vmpool import deadlines
 from vmpool.errors import HostError
 from vmpool.guests.guest import Guest
@@ -33,11 +34,18 @@ def _failed(result: Mapping[str, Any]) -> bool:
     return any(result.get(key) for key in ("failure", "error", "death", "stopped", "exit_code"))
 
 
-async def touch_interpreter(guest: Guest) -> None:
+async def touch_interpreter(guest: Guest, preloaded: bool = False) -> None:
     """Reseeds the interpreter, if there is one, and pages in what the first real cell needs."""
-    result, said = await _run(guest, "cell", "print(end=''); 1", if_running=True)
+    result, said = await _run(guest, "cell", "print(end=''); 1", if_running=True, preloaded=preloaded)
     if _failed(result):
         raise guest.machine.failure(f"its first cell failed ({said})")
+
+
+async def preload(guest: Guest) -> None:
+    """Starts a second interpreter, and has it import and use pandas."""
+    result, said = await _run(guest, "cell", WARM_UP, preloaded=True)
+    if _failed(result):
+        raise HostError(f"Importing pandas failed. It ended with: {said}")
 
 
 async def warm_template(guest: Guest, name: str, template: Template) -> None:

@@ -163,6 +163,12 @@ class Create(Restoring):
     alias: Logged[Word | None] = None
 
 
+class OnPool(Request):
+    """Names a pool, or leaves the choice to the daemon."""
+
+    pool: Logged[str | None] = None
+
+
 class Filter(Request):
     """Selects sandboxes by tenant and labels."""
 

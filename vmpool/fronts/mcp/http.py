@@ -92,6 +92,7 @@ class _HttpBackend:
             CallId.new(),
             "mcp-http",
             upload(),
+            for_a_model=True,
             is_local=claims["is_local"],
             request_bytes=claims["bytes"],
             after_reply=self.after_reply.add,

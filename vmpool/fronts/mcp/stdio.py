@@ -52,6 +52,11 @@ class _StdioBackend:
                 found.append(await self.send(raw("get", sandbox=sandbox_id)))
         return found
 
+    async def announce(self) -> None:
+        """Tells the daemon that a model is coming. Whatever is wrong, the model's first call will say."""
+        with suppress(VmpoolError):
+            await self.send(raw("preload", pool=self._pool))
+
     async def leave(self) -> None:
         """Ends the default sandbox. If this process ends without a word, the daemon pauses that instead."""
         if self._own:
@@ -102,11 +107,13 @@ def serve_stdio(transport: AsyncTransport, pool: str | None) -> None:
 
     async def serve() -> None:
         backend = _StdioBackend(transport, pool)
+        announcing = asyncio.create_task(backend.announce())
         try:
             await ToolServer(backend).run_stdio_async()
         except* BrokenPipeError:
             # The client left before an answer. Python would try once more to flush that at its exit.
             os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
+        announcing.cancel()
         await backend.leave()
 
     run(serve())

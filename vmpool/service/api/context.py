@@ -30,6 +30,8 @@ class Context:
     """What to do when the caller's connection ends."""
     method: str = ""
     """Its name, which `Api.call` fills in."""
+    for_a_model: bool = False
+    """Whether a model made the call, through MCP."""
     is_counted: bool = False
     """Whether an earlier call for the same request has counted towards the tenant's rate."""
     via: str | None = None

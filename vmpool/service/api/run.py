@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, TypeVar
 
+from guest_agent.preload import begins_by_importing_pandas
 from vmpool.agent.arguments import Work
 from vmpool.agent.replies import ContextInfo, ContextList, Reply, WorkReply
 from vmpool.errors import BadRequest
@@ -122,7 +123,9 @@ class RunHandlers(WorkHandlers):
     async def _sandbox_for(self, context: Context, request: requests.Run) -> Sandbox:
         if request.sandbox is None:
             fresh = requests.Create(**request.model_dump(include={"pool", "env", "allow", "deny"}))
-            return await self.factory.create(context.caller, fresh, context.call_id, once=True)
+            return await self.factory.create(
+                context.caller, fresh, context.call_id, once=True, preloaded=_needs_pandas(request)
+            )
         if request.allow is not None or request.deny is not None:
             raise BadRequest("allow and deny are for a fresh sandbox. Set this one's network instead.")
         return await self.manager.use(context.caller, request.sandbox)
@@ -133,6 +136,12 @@ class RunHandlers(WorkHandlers):
         work["sandbox_env"] = sandbox.lease.env
         if request.env and request.sandbox is not None:
             work["env"] = request.env
+
+
+def _needs_pandas(request: requests.Run) -> bool:
+    if not isinstance(request, requests.RunCode) or request.language != "python" or request.context:
+        return False
+    return begins_by_importing_pandas(request.code)
 
 
 def _made_lasting(idle_timeout_s: float, lease: Lease) -> Lease:

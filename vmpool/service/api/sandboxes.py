@@ -39,7 +39,9 @@ class SandboxHandlers:
     @Method("create", route=Route.PLACED)
     async def create(self, context: Context, request: requests.Create) -> dict[str, Any]:
         """Makes a sandbox that lasts."""
-        sandbox = await self.factory.create(context.caller, request, context.call_id, request.once)
+        sandbox = await self.factory.create(
+            context.caller, request, context.call_id, request.once, preloaded=context.for_a_model
+        )
         if request.tied:
             sandbox.hold()
             cause = Cause("killed", "the client that it belonged to left")
@@ -48,6 +50,11 @@ class SandboxHandlers:
             # After the reply. Such a caller comes over HTTP, and takes milliseconds to make its next call.
             asyncio.get_running_loop().call_soon(sandbox.expect_a_call)
         return self._describe_with_key(context, sandbox)
+
+    @Method("preload", route=Route.HERE, audit=Audit.IF_FAILED)
+    async def preload(self, context: Context, request: requests.OnPool) -> None:
+        """Takes notice that a model will want a sandbox, so that one with pandas is ready by then."""
+        self.factory.pools.preload(self.factory.pool_name(context.caller, request.pool))
 
     @Method("fork")
     async def fork(self, context: Context, request: requests.Fork) -> list[dict[str, Any]]:

@@ -42,10 +42,12 @@ class SandboxFactory:
     gateway: GatewayClient
     monitor: MonitorClient
 
-    async def create(self, caller: Caller, request: Create, call_id: CallId, once: bool = False) -> Sandbox:
+    async def create(
+        self, caller: Caller, request: Create, call_id: CallId, once: bool = False, preloaded: bool = False
+    ) -> Sandbox:
         """Makes a sandbox. One that is used `once` is never paused, and its caller ends it.
 
-        With a clone ready, this never suspends.
+        `preloaded` says that its first cell may well import pandas. With a clone ready, this never suspends.
         """
         _check_scope(caller, request)
         if call_id.is_repeat and (earlier := self.local.sandboxes.made_by(caller, call_id.name)):
@@ -74,7 +76,7 @@ class SandboxFactory:
             with self.local.admission.reserve(caller.tenant, wanted):
                 guest = await self.starter.start_saved(saved, pool, options)
         else:
-            guest = await self._claim(caller, pool)
+            guest = await self._claim(caller, pool, preloaded)
         now, sizes, sandbox_id = time.time(), guest.origin.sizes, ids.new_id(self.local.store.tag)
         lease = Lease(
             id=sandbox_id,
@@ -124,9 +126,11 @@ class SandboxFactory:
             raise NotAllowed(f"This token may not use the pool `{printable(name, 64)}`. {choices}")
         raise BadRequest(f"There is no pool `{printable(name, 64)}`. {choices}")
 
-    async def _claim(self, caller: Caller, name: str) -> Guest:
+    async def _claim(self, caller: Caller, name: str, preloaded: bool) -> Guest:
         pool, wanted = self.pools[name], Resources.of(self.pools.sources[name].restorer.origin)
         await self.manager.make_room(caller.tenant, wanted)
+        if preloaded and name in self.pools.sources:
+            pool = self.pools.preferring_preloaded(name)
         has_waited = not pool.ready_count
         with self.local.admission.reserve(caller.tenant, wanted, queued=True):
             while (guest := await pool.claim(caller.tenant)).ended:
