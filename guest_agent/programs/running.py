@@ -65,7 +65,8 @@ class _Program:
             env = _environment(self._account, arguments)
             needs_a_new_start = any(name.startswith(READ_AT_START) for name in arguments["env"])
             if language == "python" and _forks and _forks.is_ready and not needs_a_new_start:
-                request = {"uid": self._account.uid, "tag": self._tag, "cwd": self._directory}
+                self._tag = _forks.tag
+                request = {"uid": self._account.uid, "cwd": self._directory}
                 _forks.start({**request, "env": arguments["env"], "script": script}, standard, self._exited)
                 return
             argv = [_INTERPRETERS[language], script]

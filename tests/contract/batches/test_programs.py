@@ -50,6 +50,12 @@ def test_a_forked_program_behaves_as_one_that_python_started(client):
         "raise KeyboardInterrupt",
         "import ctypes; ctypes.string_at(0)",
         "out = open(1, 'w'); out.write('never flushed')",
+        "import builtins; builtins.out = open(1, 'wb'); out.write(b'held by another module')",
+        "import gc; out = open(1, 'w'); out.write('frozen'); gc.freeze()",
+        "import sys; sys.stdout.reconfigure(write_through=False); print('pending'); sys.exit = print",
+        "class Last:\n    def __del__(self): print('finalized')\nlast = Last()",
+        "def f():\n    try: yield\n    finally: print('closed')\nnext(suspended := f())",
+        "import ctypes; ctypes.CDLL(None).printf(b'from C')",
         "import multiprocessing as m\ndef f(x): return x * x\nwith m.Pool(2) as p: print(p.map(f, [2, 3]))",
         "\ufeffimport os\r\nprint(os.listdir('/proc/self/fd')[:5], 'é')\r\n",
         program("import random; print(random.mine)", files={"random.py": "mine = 1"}),
@@ -69,7 +75,7 @@ def test_a_forked_program_behaves_as_one_that_python_started(client):
         for how in ("sandbox", "process")
     )
     assert forked == started
-    assert [status for status, _, _ in forked] == [0, 0, 0, 1, 1, 130, 139, 0, 0, 0, 0, 0, 0, 0]
+    assert [status for status, _, _ in forked] == [0, 0, 0, 1, 1, 130, 139] + [0] * 13
 
 
 def test_forked_programs_draw_different_numbers(client):
