@@ -44,8 +44,9 @@ def fresh(harness: Harness) -> None:
         if peers.has(harness, "gvisor") and peers.has_runsc(harness):
             measures["create + exec with the `gvisor` package"] = lambda: peers.gvisor_package_ms(harness)
         one_call, two_calls, python, *package = harness.sample_in_turn(harness.size(50, 1), measures)
-    goals = [Goal("at most", 0.3), Goal("at most", 1, rank=95)]
-    harness.results.figures += [Figure(series, python, goals) for series in (one_call, two_calls)]
+    for series, bound in ((one_call, 0.18), (two_calls, 0.25)):
+        goals = [Goal("at most", bound), Goal("at most", 1, rank=95)]
+        harness.results.figures.append(Figure(series, python, goals))
     harness.results.figures += [Figure(one_call, series, [Goal("faster", 80)]) for series in package]
 
 

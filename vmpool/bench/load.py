@@ -68,7 +68,7 @@ def sustained(harness: Harness) -> None:
             f"a bare restore, run and delete loop, {best} at once": lambda: bare_rate(best, seconds),
         }
         ours, baseline = harness.sample_in_turn(harness.size(7, 1), measures, "/s")
-    harness.results.figures.append(Figure(ours, baseline, [Goal("at least", 0.85)]))
+    harness.results.figures.append(Figure(ours, baseline, [Goal("at least", 1.2)]))
 
 
 async def _offer(daemon: Daemon, per_s: float, seconds: float) -> LoadStep:
