@@ -2,6 +2,7 @@
 
 import fcntl
 import os
+import signal
 import struct
 import termios
 import time
@@ -33,6 +34,7 @@ class Command:
         self._began = time.monotonic()
         self._output = Output(task)
         self._pipes: list[OutputPipe] = []
+        self._was_killed = False
         try:
             self.pid = self._spawn()
         except BaseException:
@@ -40,9 +42,18 @@ class Command:
             raise
         self._oom_check = memory.OomCheck(self.tag)
         attach(self._pipes, self._output)
-        task.on_stop = lambda: processes.kill_tree(self.tag, self.pid)
+        task.on_stop = lambda: self.send_signal(signal.SIGKILL)
         if not task.arguments.get("warm_up"):
             memory.start_watching()
+
+    def send_signal(self, number: int) -> None:
+        """Signals all its processes. None escapes SIGKILL by forking at that moment."""
+        if number == signal.SIGKILL:
+            self._was_killed = True
+            processes.kill_tree(self.tag, self.pid)
+            return
+        for pid in processes.members(self.tag, self.pid):
+            processes.send_signal(pid, number)
 
     def resize(self, columns: int, rows: int) -> None:
         """Sets the size of the command's terminal."""
@@ -108,7 +119,8 @@ class Command:
             pipe.detach(later)
         self._close_stdin()
         stopped = self._task.stop_reason
-        if has_left_work := not stopped and any(pipe.fd is not None for pipe in self._pipes):
+        # A child that was killed with it may not have closed its pipes yet.
+        if has_left_work := not self._was_killed and any(pipe.fd is not None for pipe in self._pipes):
             later.write(b"")
         self._output.finish(
             {

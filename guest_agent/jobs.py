@@ -258,9 +258,7 @@ def stop(operation: Operation) -> None:
 
 def send_signal(operation: Operation) -> None:
     """Signals every process of a running command."""
-    command = _running_command(operation)
-    for pid in processes.members(command.tag, command.pid):
-        processes.send_signal(pid, operation.arguments.get("signal", signal.SIGTERM))
+    _running_command(operation).send_signal(operation.arguments.get("signal", signal.SIGTERM))
     operation.finish({})
 
 

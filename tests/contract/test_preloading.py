@@ -8,7 +8,7 @@ from vmpool.client.call import raw
 
 pytestmark = pytest.mark.slow
 
-POOL = {"memory_mib": 512}
+POOL = {"memory_mib": 512, "preload": True}
 # Only the warm-up has read a table and shown it as HTML.
 WAS_PRELOADED = "import sys, pandas\n'pandas.io.formats.html' in sys.modules"
 INTERPRETERS = "pgrep -fc 'python_cell[.]runner'"

@@ -118,8 +118,10 @@ def test_to_a_stranger_every_method_acts_as_if_nothing_existed(daemon, owned, st
         False,
     )
     attempt("token.revoke_minted", token=minted)
+    assert attempt("preload") is None
+    assert all(plan.keys() <= {"busy", "refusal"} for plan in attempt("batch.plan", isolation="process"))
     for method in (name for name, entry in METHODS.items() if entry.who == "admin"):
-        assert "Only root or an admin" in str(attempt(method, name="any"))
+        assert "Only root or an admin" in str(attempt(method, name="any", sandbox=box.id))
     transport.close()
     assert tried == set(METHODS)
 

@@ -130,6 +130,8 @@ def test_overload_is_refused_or_relieved_and_never_reaches_the_oom_killer(small_
             boxes[0].run_command("head -c 1000M /dev/zero >large")
         wait_until(lambda: any(box.paused for box in client.list()))
         boxes[0].kill()
-        wait_until(lambda: client.status()["host"]["free_memory_mib"] > 600)
+        # Linux frees that one's disk a little later, and there must be room to resume the others.
+        running = sum(not box.paused for box in client.list())
+        wait_until(lambda: client.status()["host"]["free_memory_mib"] > 1600 - 400 * running)
         assert [value_of(box, "len(held) >> 20") for box in boxes[1:]] == ["300", "300"]
     assert oom_kills() == kills

@@ -53,6 +53,8 @@ def settings_for(runtime, pools=None, **sections):
         "runtime": runtime,
         "min_ready": 1,
         "max_ready": 2,
+        # It would boot a machine in the background of whichever test follows one that used MCP.
+        "preload": False,
         "memory_mib": MEMORY_MIB,
         "disk_mib": DISK_MIB,
         "max_processes": MAX_PROCESSES,

@@ -112,6 +112,8 @@ async def _run(
             await _until_ended(asyncio.create_task(node.join()), phase)
         await _until_ended(asyncio.create_task(service.start()), phase)
         if not phase.ending.done():
+            # Once a probe over HTTP passes, local clients must not be refused. They wait in the backlog.
+            listener.socket.listen(socket.SOMAXCONN)
             if tcp:
                 from vmpool.fronts.http import serving_http
 

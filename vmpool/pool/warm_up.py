@@ -36,7 +36,8 @@ def _failed(result: Mapping[str, Any]) -> bool:
 
 async def touch_interpreter(guest: Guest, preloaded: bool = False) -> None:
     """Reseeds the interpreter, if there is one, and pages in what the first real cell needs."""
-    result, said = await _run(guest, "cell", "print(end=''); 1", if_running=True, preloaded=preloaded)
+    which = {"preloaded": True} if preloaded else {"if_running": True}
+    result, said = await _run(guest, "cell", "print(end=''); 1", **which)
     if _failed(result):
         raise guest.machine.failure(f"its first cell failed ({said})")
 

@@ -99,6 +99,18 @@ def test_a_command_ends_when_it_is_killed_or_out_of_time(box):
     assert box.commands.run("pgrep -c sleep || true").stdout == "0\n"
 
 
+def test_a_command_that_is_killed_while_it_forks_leaves_nothing_behind(box):
+    forker = box.commands.run(
+        "for n in 1 2 3 4 5 6 7 8; do sleep 1000 & done; while :; do sleep 0.02 & sleep 0.001; done",
+        background=True,
+    )
+    assert box.commands.kill(forker.pid)
+    with pytest.raises(CommandExitException) as killed:
+        forker.wait()
+    assert killed.value.error == "signal: killed"
+    wait_until(lambda: box.commands.run("pgrep -c sleep || true").stdout == "0\n")
+
+
 def test_streams_leave_room_for_the_call_that_ends_one(box):
     sleeper = box.commands.run("sleep 1000", background=True, timeout=0)
     followers = [box.commands.connect(sleeper.pid, timeout=0) for _ in range(55)]

@@ -70,6 +70,8 @@ def test_full_saves_that_the_last_release_made_come_back(make_daemon, runtime):
     # And it would look for a guest kernel from its own recipe.
     programs = {"gvisor": {"binary": str(debian_runsc())}, "firecracker": {"kernel": str(KERNEL_FILE)}}
     daemon = make_daemon(DEFAULT_SIZE, **programs)
+    with daemon.editing_config() as settings:
+        del settings["pools"]["default"]["preload"]
     daemon.program = [sys.executable, release.__file__, RELEASE.require()]
     with daemon.start().client() as client:
         box = client.create()
