@@ -33,11 +33,11 @@ def test_both_clients_have_the_same_documented_methods(blocking, awaitable):
         assert method.__doc__, name
         if name == "run_batch":
             # It is for `async for`, and its programs may be asynchronous too.
-            defaults = [
-                [(key, found.default) for key, found in inspect.signature(each).parameters.items()]
-                for each in (method, theirs[name])
-            ]
-            assert defaults[0] == defaults[1] and "`Client.run_batch`" in theirs[name].__doc__
+            expected = dict(inspect.signature(method).parameters)
+            found = dict(inspect.signature(theirs[name]).parameters)
+            found["programs"] = found["programs"].replace(annotation=expected["programs"].annotation)
+            assert list(found.items()) == list(expected.items())
+            assert "`Client.run_batch`" in theirs[name].__doc__
             continue
         assert method.__doc__ == theirs[name].__doc__
         assert inspect.signature(method).parameters == inspect.signature(theirs[name]).parameters

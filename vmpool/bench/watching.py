@@ -25,7 +25,7 @@ def watching(harness: Harness) -> None:
         return timed_ms(lambda: daemon.client.run_code(PANDAS_JOB[0]).stdout, PANDAS_JOB[1])
 
     with ExitStack() as opened:
-        # Importing pandas opens a thousand files, which is what costs the monitor most.
+        # Importing pandas opens many files, which is what costs the monitor most.
         pools = {"python": {"preload": False}}
         on = opened.enter_context(harness.daemon(2, pools))
         off = opened.enter_context(

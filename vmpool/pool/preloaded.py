@@ -36,7 +36,7 @@ class PreloadedClones:
     def __post_init__(self) -> None:
         self._pool: Pool | None = None
         self._opening = Tasks()
-        self._first_clone = self._opening.start(self._open())
+        self._opening.start(self._open())
 
     def if_ready(self) -> Pool | None:
         """Returns the pool if it has a clone to give. Nobody waits for one, since a plain one will do."""
@@ -51,7 +51,7 @@ class PreloadedClones:
 
     @property
     def is_settled(self) -> bool:
-        return self._pool.status()["settled"] if self._pool else self._first_clone.done()
+        return self._pool.status()["settled"] if self._pool else not self._opening
 
     @property
     def is_damaged(self) -> bool:
