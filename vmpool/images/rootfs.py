@@ -1,11 +1,14 @@
 """Builds the agent image and the templates from the recipes in `rootfs/`."""
 
+import platform
 import shutil
+import sys
 from functools import cache
 from pathlib import Path
 
 import guest_agent
 from guest_agent.layout import AGENT_PYTHON, APP_DIR, TUNNEL_FIFOS
+from vmpool.errors import HostError
 from vmpool.host.programs import require_programs
 from vmpool.images.cache import Artifact, Progress, content_key, recipe_dir
 from vmpool.images.tools import SUITE, debian_tree, run_tool
@@ -16,6 +19,8 @@ IMAGE = "image.erofs"
 TREE = "tree"
 _BORROWED_IMAGES = {"data": "python"}
 """These templates differ from another only in their warm-up."""
+_TEMPLATE_PYTHON = "3.13"
+"""That of Debian's `SUITE`."""
 _AGENT_SOURCE = Path(guest_agent.__file__).parent
 
 
@@ -24,7 +29,8 @@ def _recipe(name: str) -> Path:
 
 
 def _recipe_key(name: str) -> str:
-    return content_key([SUITE, *((_recipe(name) / file).read_bytes() for file in ("packages", "build"))])
+    files = (_recipe(name) / file for file in ("packages", "build", "wheels"))
+    return content_key([SUITE, *(file.read_bytes() for file in files if file.exists())])
 
 
 def _agent_files() -> list[Path]:
@@ -47,7 +53,7 @@ def agent_image() -> Artifact:
 def template_image(name: str) -> Artifact:
     """Returns the cache's entry for a built-in template."""
     name = _BORROWED_IMAGES.get(name, name)
-    return Artifact(f"template-{name}", _recipe_key(name), f"template `{name}`", needs_mib=3000)
+    return Artifact(f"template-{name}", _recipe_key(name), f"template `{name}`", needs_mib=4000)
 
 
 def agent_parts() -> list[Artifact]:
@@ -63,7 +69,25 @@ def _follow_recipe(name: str, output: Path, scratch: Path, mirror: str | None, p
     )
     for package, suite in (name.split("/") for name in packages if "/" in name):
         debian_tree(scratch / suite, [package], "extract", mirror, progress, suite)
+    if (wheels := _recipe(name) / "wheels").exists():
+        _download_wheels(wheels, scratch / "wheels", progress)
     run_tool("sh", _recipe(name) / "build", scratch / "debian", output, on_line=progress.tick)
+
+
+def _download_wheels(requirements: Path, directory: Path, progress: Progress) -> None:
+    """Downloads with the host's pip, which knows the operator's index and proxy."""
+    directory.mkdir()
+    target = (f"--python-version={_TEMPLATE_PYTHON}", f"--platform=manylinux_2_28_{platform.machine()}")
+    options = ("--require-hashes", "--no-deps", "--only-binary=:all:", "--retries=1", *target)
+    try:
+        run_tool(
+            *(sys.executable, "-m", "pip", "download", *options, "-r", requirements, "-d", directory),
+            on_line=progress.tick,
+            remedy="Give pip an index, and run `vmpool setup --refresh`",
+        )
+    except HostError as error:
+        # A host may reach a Debian mirror and nothing else.
+        progress.say(f"warning: this build lacks the libraries in {requirements}. {error}")
 
 
 def pack(tree: Path, image: Path) -> None:
