@@ -22,19 +22,6 @@ class Account(NamedTuple):
     groups: list[int]
     home: str
 
-    @property
-    def workdir(self) -> str:
-        return settings.workdir or self.home
-
-    def resolve(self, path: bytes) -> bytes:
-        """Returns a path as an absolute one.
-
-        Relative paths start in the template's directory, and those that begin with `~/` at home.
-        """
-        if path == b"~" or path.startswith(b"~/"):
-            return os.path.join(os.fsencode(self.home), path[1:].lstrip(b"/"))
-        return os.path.join(os.fsencode(self.workdir), path)
-
 
 def _table(path: str) -> list[list[str]]:
     # Read by hand: the C library's look-up would load the template's plug-ins into the agent.
@@ -73,6 +60,24 @@ def find_account(name: str | None) -> Account:
     if name in (None, settings.user, "root"):
         return _look_up_once(name or settings.user)
     return _look_up(name or settings.user)
+
+
+def workdir() -> str:
+    """Returns the sandbox's working directory, which is the same for every user."""
+    return settings.chosen_workdir or settings.workdir or find_account(None).home
+
+
+def resolve(arguments: dict[str, Any], path: bytes) -> bytes:
+    """Returns a call's path as an absolute one.
+
+    A relative path starts in the working directory, and `~` is the home of the call's user.
+    """
+    home = find_account(arguments.get("user")).home
+    if path == b"~" or path.startswith(b"~/"):
+        return os.path.join(os.fsencode(home), path[1:].lstrip(b"/"))
+    # Only E2B's calls have these arguments, and on E2B each user starts at home.
+    is_for_e2b = arguments.get("privileged") or arguments.get("argv")
+    return os.path.join(os.fsencode((settings.workdir or home) if is_for_e2b else workdir()), path)
 
 
 def find_actor(arguments: dict[str, Any]) -> Account:

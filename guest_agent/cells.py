@@ -8,7 +8,7 @@ from contextlib import suppress
 from typing import Any
 
 from guest_agent import memory, preload, processes
-from guest_agent.accounts import find_account
+from guest_agent.accounts import resolve, workdir
 from guest_agent.interpreter import Interpreter
 from guest_agent.layout import RESEED_SIGNAL
 from guest_agent.loop import Timer, loop
@@ -26,7 +26,7 @@ _INTERRUPT_TRIES = 3
 _INTERRUPT_WAIT_S = 0.6
 _DEFAULT = ("python", "default")
 _DISCARD_AFTER_S = 0.1
-_FOR_THE_INTERPRETER = ("env", "warm_up", "preloaded", "image_bytes", "extracts")
+_FOR_THE_INTERPRETER = ("env", "warm_up", "preloaded", "image_bytes", "extracts", "json")
 
 _contexts: dict[tuple[str, str], "_Context"] = {}
 _preloaded: "_Context | None" = None
@@ -48,6 +48,7 @@ class _Cell:
         self.timer: Timer | None = None
         self._display_parts = 0
         self._display_bytes = 0
+        self._displays: set[int] = set()
         self._announcement: tuple[Timer, int] | None = None
 
     def announce_soon(self, count: int) -> None:
@@ -68,6 +69,9 @@ class _Cell:
         if fits and len(mime_type) <= 100:
             self._display_parts += 1
             self._display_bytes += len(data)
+            if data and index not in self._displays:
+                self._displays.add(index)
+                self.output.note_display()
             self.task.emit(f"display:{index:d}:{mime_type}", data)
         else:
             self.result["displays_dropped"] = True
@@ -98,11 +102,14 @@ class _Context:
     @property
     def reseeded_pid(self) -> int | None:
         """Gives its interpreter's pid, unless that is Node.js, whose keys stay the same in a copy."""
-        return self._interpreter.pid if self._interpreter and self._language != "javascript" else None
+        return self._interpreter.pid if self._interpreter and self._language in ("python", "bash") else None
 
     @property
     def dormant(self) -> bool:
         return bool(self._interpreter and not self._cell and not self._may_have_timers)
+
+    def has_in_queue(self, task: Task) -> bool:
+        return task in self._waiting
 
     def submit(self, task: Task) -> None:
         def leave_queue() -> None:
@@ -161,14 +168,17 @@ class _Context:
         # What the cell starts inherits this tag, so a time-out can end that and spare older children.
         with suppress(ProcessLookupError):
             processes.set_tag(self._interpreter.pid, cell.tag)
+        request: Result = {key: arguments[key] for key in _FOR_THE_INTERPRETER if key in arguments}
+        if self.is_unused and settings.chosen_workdir and not self.cwd:
+            # The warm interpreter started before that was chosen.
+            request["cwd"] = settings.chosen_workdir
         if not arguments.get("warm_up"):
             self._count += 1
             memory.start_watching()
-            if self._interpreter.later_output.take_news():
-                cell.result["later_output"] = self._interpreter.later_output.path
+            if news := self._interpreter.later_output.take_news():
+                cell.result |= {"later_output": self._interpreter.later_output.path, "earlier_output": news}
         if arguments.get("extracts"):
             cell.announce_soon(self._count)
-        request: Result = {key: arguments[key] for key in _FOR_THE_INTERPRETER if key in arguments}
         request |= {"number": self._count, "sandbox_env": sandbox_env, "generation": _generation}
         self._interpreter.send(request, task.source)
 
@@ -201,6 +211,8 @@ class _Context:
                 }
             if cell.task.arguments.get("preloaded") and not self.imports:
                 self.imports = preload.Imports(**header["imports"])
+            if stale := header.get("stale_modules"):
+                cell.result["stale_modules"] = ", ".join(stale).encode(errors="replace")[:500]
             self._may_have_timers = bool(header.get("timers", True))
             cell.result["has_value"] = bool(header["has_value"])
             self._note_usage(cell, *(header.get("used") or self._measure()))
@@ -273,11 +285,16 @@ def _take_or_discard_preloaded(preloaded: _Context, task: Task) -> None:
         and preloaded.has_interpreter
         and preloaded.imports
         and preload.begins_by_importing_pandas(task.source)
-        and preloaded.imports.would_be_the_same(find_account(None).workdir, variables)
+        and preloaded.imports.would_be_the_same(workdir(), variables)
     ):
         _contexts[_DEFAULT], unwanted = preloaded, plain
     # Later, since the end of a process would hold the cell up.
     loop.call_later(_DISCARD_AFTER_S, unwanted.discard)
+
+
+def is_queued(task: Task) -> bool:
+    """Tells whether a cell waits for an earlier one."""
+    return any(context.has_in_queue(task) for context in _contexts.values())
 
 
 def dormant_interpreters() -> int:
@@ -327,7 +344,7 @@ def _open(key: tuple[str, str], cwd: str | None = None) -> _Context:
 
 def _describe(key: tuple[str, str]) -> Result:
     cwd = _contexts[key].cwd if key in _contexts else None
-    return {"language": key[0], "context": key[1], "cwd": cwd or find_account(None).workdir}
+    return {"language": key[0], "context": key[1], "cwd": cwd or workdir()}
 
 
 def run_cell(task: Task) -> None:
@@ -350,7 +367,7 @@ def run_cell(task: Task) -> None:
 
 def open_context(operation: Operation) -> None:
     """Opens a context with a working directory, unless it is open."""
-    cwd = os.fsdecode(os.path.normpath(find_account(None).resolve(operation.arguments.get("cwd") or b"")))
+    cwd = os.fsdecode(os.path.normpath(resolve({}, operation.arguments.get("cwd") or b"")))
     if not os.path.isdir(cwd):
         raise Refusal(f"Cannot use {cwd} as the working directory: it is no directory.")
     _open(_key(operation), cwd)

@@ -9,16 +9,13 @@ import time
 from contextlib import ExitStack, suppress
 from typing import Any
 
-from guest_agent import memory, processes
-from guest_agent.accounts import acting_as, environment, find_account, shell
+from guest_agent import memory, processes, shell_scripts
+from guest_agent.accounts import acting_as, environment, find_account, resolve, shell
 from guest_agent.operation import Operation
 from guest_agent.output import LaterOutput, Output
 from guest_agent.pipes import InputPipe, OutputPipe, attach
 from guest_agent.plain_commands import plain_argv
 from guest_agent.task import Refusal, Task, usage_since
-
-_MAX_ARGUMENT_BYTES = 120 << 10
-_READ_LONG_SCRIPT = 'IFS= read -rd "" -u 3 BASH_EXECUTION_STRING; exec 3<&-; eval "$BASH_EXECUTION_STRING"'
 
 
 class Command:
@@ -60,7 +57,9 @@ class Command:
         if not self._task.arguments.get("terminal"):
             raise Refusal("This job has no terminal to resize.")
         if (terminal := self._pipes[0].fd) is not None:
-            fcntl.ioctl(terminal, termios.TIOCSWINSZ, struct.pack("4H", rows, columns, 0, 0))
+            _set_size(terminal, columns, rows)
+            # An older gVisor does not, and a second signal does no harm.
+            self.send_signal(signal.SIGWINCH)
 
     def _spawn(self) -> int:
         arguments, script = self._task.arguments, self._task.source
@@ -70,21 +69,18 @@ class Command:
             with acting_as(account):
                 connect = self._open_terminal if arguments.get("terminal") else self._open_pipes
                 descriptors = connect(childs_ends)
-            cwd = os.fsdecode(account.resolve(arguments.get("cwd") or b""))
+            cwd = os.fsdecode(resolve(arguments, arguments.get("cwd") or b""))
             env = environment(account, arguments)
             launch = (cwd, descriptors, self.tag, self._exited)
             if arguments.get("argv"):
                 return _start_program([*map(os.fsdecode, script.split(b"\0"))], account, env, *launch)
-            if len(script) > _MAX_ARGUMENT_BYTES:
-                file = childs_ends.enter_context(open(os.memfd_create("script"), "w+b"))
-                file.write(script)
-                file.seek(0)
-                descriptors.append(file.fileno())
-                script = _READ_LONG_SCRIPT.encode() if shell().endswith("bash") else b'eval "$(cat <&3)"'
             if argv := plain_argv(script, env):
                 # If it cannot be run as it is, bash says why in its usual words, or runs it as a script.
                 with suppress(OSError):
                     return processes.spawn(argv, account, env, *launch, as_bash_would=True)
+            if not shell_scripts.may_be_an_argument(script, shell()):
+                descriptors.append(childs_ends.enter_context(shell_scripts.as_a_file(script)).fileno())
+                script = shell_scripts.reading_from(3, shell())
             return _start_shell(script, account, env, *launch)
 
     def _open_pipes(self, childs_ends: ExitStack) -> list[int | str]:
@@ -105,7 +101,7 @@ class Command:
         childs_ends.callback(os.close, theirs)
         self._pipes.append(OutputPipe(ours, "stdout"))
         self.stdin = InputPipe(os.dup(ours))
-        self.resize(*self._task.arguments["terminal"])
+        _set_size(ours, *self._task.arguments["terminal"])
         # A session leader gets its controlling terminal by opening it.
         return [os.readlink(f"/proc/self/fd/{theirs}"), 0, 0]
 
@@ -132,6 +128,10 @@ class Command:
                 "usage": usage_since(self._began, ending.cpu_s, ending.peak_bytes),
             }
         )
+
+
+def _set_size(terminal: int, columns: int, rows: int) -> None:
+    fcntl.ioctl(terminal, termios.TIOCSWINSZ, struct.pack("4H", rows, columns, 0, 0))
 
 
 def _start_program(argv: list[str], *details: Any) -> int:

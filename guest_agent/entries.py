@@ -19,7 +19,11 @@ def _type(mode: int) -> str:
 
 
 def set_metadata(fd: int, metadata: dict[str, str]) -> None:
-    """Stores metadata in a file's extended attributes."""
+    """Replaces the metadata in a file's extended attributes."""
+    with suppress(OSError):
+        for attribute in os.listxattr(fd):
+            if attribute.startswith(_METADATA):
+                os.removexattr(fd, attribute)
     for name, value in metadata.items():
         os.setxattr(fd, _METADATA + name, value.encode())
 

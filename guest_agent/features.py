@@ -49,10 +49,14 @@ _VERSION_1 = {
     "file.move": f"{_PATH} destination",
     "file.remove": f"{_PATH} recursive",
 }
-# A new operation or argument goes here.
+# A new operation, argument or language goes here.
 _SINCE_VERSION_1 = {
     "renew": "slew",
-    "cell": "preloaded",
+    "cell": "preloaded json language=typescript",
+    **dict.fromkeys(("context.open", "context.restart", "context.close"), "language=typescript"),
+    "job.start": "foreground readable",
+    "job.read": "readable",
+    "file.set_workdir": _PATH,
     "program.confine": "sandbox_env",
     "program.run": "language env sandbox_env memory_bytes keep_bytes",
     "program.time_out": "after_s",
@@ -77,6 +81,8 @@ def first_unknown(features: Features, kind: str, arguments: Mapping[str, Any]) -
         return f"the operation {kind!r}"
     if unknown := arguments.keys() - features[kind]:
         return f"the argument {min(unknown)!r} of {kind!r}"
+    if arguments.get("language") == "typescript" and "language=typescript" not in features[kind]:
+        return "TypeScript"
     if kind == "job.start":
         work = dict(arguments["work"])
         return first_unknown(features, work.pop("kind"), work)

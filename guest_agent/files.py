@@ -6,20 +6,22 @@ import stat
 import time
 from collections.abc import Callable, Generator, Iterator
 from contextlib import suppress
-from typing import Any
+from typing import Any, BinaryIO
 
-from guest_agent.accounts import Account, acting_as, find_account, find_actor
+from guest_agent.accounts import Account, acting_as, find_account, find_actor, resolve
 from guest_agent.entries import describer, set_metadata
 from guest_agent.layout import UPLOAD_PREFIX
 from guest_agent.loop import Timer, loop
 from guest_agent.operation import Operation
 from guest_agent.protocol import CHUNK_BYTES, pack
+from guest_agent.settings import settings
 from guest_agent.task import Result, describe_failure
 
 # A step yields whether it needs more input before the next.
 Steps = Generator[bool, None, Result]
 _ENTRIES_PER_STEP = 16
 _STEP_S = 0.02
+_MAX_COPIED_BYTES = 16 << 20
 
 
 class _Stepper:
@@ -28,7 +30,7 @@ class _Stepper:
     def __init__(self, operation: Operation, call: Callable[[Operation, bytes], Steps]) -> None:
         self._operation = operation
         self._account = find_actor(operation.arguments)
-        self._steps = call(operation, _user(operation).resolve(operation.arguments["path"]))
+        self._steps = call(operation, resolve(operation.arguments, operation.arguments["path"]))
         self._needs_input = False
         self._next: Timer | None = None
         operation.on_input = operation.on_drain = self._schedule
@@ -121,7 +123,7 @@ def _read(operation: Operation, path: bytes) -> Steps:
 
 
 def _write(operation: Operation, path: bytes) -> Steps:
-    """Writes beside the target and renames, so that a failure leaves the old file."""
+    """Receives the whole upload in a temporary file, so that a failure leaves the old content."""
     if path.endswith(b"/"):
         _require_regular(stat.S_IFDIR)
     named, path = os.path.normpath(path), os.path.realpath(path)
@@ -132,29 +134,61 @@ def _write(operation: Operation, path: bytes) -> Steps:
         os.close(os.open(path, os.O_WRONLY | os.O_NONBLOCK))
     directory = os.path.dirname(path)
     _make_directories(operation, directory)
-    temporary = os.path.join(directory, UPLOAD_PREFIX + operation.name.encode())
+    may_rename = not old or (
+        old.st_nlink == 1
+        and os.geteuid() in (0, old.st_uid)
+        and os.access(directory, os.W_OK, effective_ids=True)
+    )
+    temporary = os.path.join(directory if may_rename else b"/tmp", UPLOAD_PREFIX + operation.name.encode())
     try:
-        with open(temporary, "xb") as file:
+        with open(temporary, "x+b") as upload:
             while True:
-                file.write(operation.take_input())
+                upload.write(operation.take_input())
                 if operation.input_ended:
                     break
                 yield True
-            set_metadata(file.fileno(), operation.arguments.get("metadata") or {})
-            if operation.arguments.get("privileged"):
-                os.fchown(file.fileno(), _user(operation).uid, _user(operation).gid)
-            elif old and os.geteuid() == 0:
-                os.fchown(file.fileno(), old.st_uid, old.st_gid)
-            if (mode := operation.arguments.get("mode")) is not None:
-                os.fchmod(file.fileno(), mode)
-            elif old:
-                os.fchmod(file.fileno(), stat.S_IMODE(old.st_mode))
-        os.rename(temporary, path)
-    except BaseException:
+            # Links and watchers follow the inode, so only a large file is replaced to save the copy.
+            if old and (upload.tell() <= _MAX_COPIED_BYTES or not may_rename):
+                _overwrite(operation, path, upload)
+            else:
+                if old:
+                    _inherit(upload.fileno(), old)
+                _set_attributes(operation, upload.fileno())
+                upload.flush()
+                os.rename(temporary, path)
+    finally:
         with suppress(OSError):
             os.unlink(temporary)
-        raise
     return {"path": named}
+
+
+def _overwrite(operation: Operation, path: bytes, upload: BinaryIO) -> None:
+    """Moves an upload's content into an existing file. It works backwards, and so needs no more disk."""
+    size = upload.tell()
+    with open(os.open(path, os.O_WRONLY | os.O_NONBLOCK), "wb") as file:
+        _set_attributes(operation, file.fileno())
+        for start in reversed(range(0, size, CHUNK_BYTES)):
+            upload.seek(start)
+            chunk = upload.read()
+            upload.truncate(start)
+            file.seek(start)
+            file.write(chunk)
+        file.truncate(size)
+
+
+def _inherit(fd: int, old: os.stat_result) -> None:
+    with suppress(PermissionError):
+        os.fchown(fd, old.st_uid, old.st_gid)
+    os.fchmod(fd, stat.S_IMODE(old.st_mode))
+
+
+def _set_attributes(operation: Operation, fd: int) -> None:
+    if (metadata := operation.arguments.get("metadata")) is not None:
+        set_metadata(fd, metadata)
+    if operation.arguments.get("privileged") and os.geteuid() == 0:
+        os.fchown(fd, _user(operation).uid, _user(operation).gid)
+    if (mode := operation.arguments.get("mode")) is not None:
+        os.fchmod(fd, mode)
 
 
 def _stat(operation: Operation, path: bytes) -> Steps:
@@ -210,6 +244,15 @@ def _make_directory(operation: Operation, path: bytes) -> Steps:
     return {}
 
 
+def _set_workdir(operation: Operation, path: bytes) -> Steps:
+    yield from ()
+    _make_directories(operation, path)
+    if not os.access(path, os.W_OK | os.X_OK, effective_ids=True):
+        raise OSError(errno.EACCES, os.strerror(errno.EACCES))
+    settings.chosen_workdir = os.fsdecode(os.path.normpath(path))
+    return {}
+
+
 def _make_symlink(operation: Operation, path: bytes) -> Steps:
     yield from ()
     if os.path.islink(path):
@@ -219,7 +262,7 @@ def _make_symlink(operation: Operation, path: bytes) -> Steps:
 
 
 def _move(operation: Operation, path: bytes) -> Steps:
-    destination = _user(operation).resolve(operation.arguments["destination"])
+    destination = resolve(operation.arguments, operation.arguments["destination"])
     os.lstat(path)
     _make_directories(operation, os.path.dirname(destination.rstrip(b"/")))
     yield from ()
@@ -283,6 +326,7 @@ HANDLERS = {
     "file.stat": _handler(_stat),
     "file.list": _handler(_list),
     "file.make_directory": _handler(_make_directory),
+    "file.set_workdir": _handler(_set_workdir),
     "file.make_symlink": _handler(_make_symlink),
     "file.move": _handler(_move),
     "file.remove": _handler(_remove),

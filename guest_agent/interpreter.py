@@ -12,8 +12,8 @@ from contextlib import ExitStack
 from typing import Any
 
 from guest_agent import bash_cell, processes, unsent
-from guest_agent.accounts import acting_as, environment, find_account
-from guest_agent.layout import APP_DIR
+from guest_agent.accounts import acting_as, environment, find_account, workdir
+from guest_agent.layout import APP_DIR, READ_AT_START
 from guest_agent.loop import loop
 from guest_agent.output import LaterOutput
 from guest_agent.pipes import OutputPipe
@@ -25,12 +25,13 @@ _LENGTHS = struct.Struct(">II")
 _MAX_MESSAGE_BYTES = 33 << 20
 # The working directory joins the path only after the imports, which a user's json.py would break.
 _START_PYTHON = f"import sys; sys.path[0] = {APP_DIR!r}; import guest_agent.python_cell.runner as r; r.main()"
+_START_NODE = ["node", "--expose-internals", f"{APP_DIR}/guest_agent/javascript_cell/runner.js"]
 COMMANDS = {
     "python": ["python3", "-c", _START_PYTHON],
-    "javascript": ["node", "--expose-internals", f"{APP_DIR}/guest_agent/javascript_cell/runner.js"],
+    "javascript": _START_NODE,
+    "typescript": [*_START_NODE, "typescript"],
     "bash": ["bash", "-c", bash_cell.RUNNER, "bash"],
 }
-READ_AT_START = ("PYTHON", "LD_", "LC_", "LANG", "TZ", "HOME", "OMP_", "OPENBLAS_", "MPL")
 
 
 def _encode(header: dict[str, Any], payload: bytes) -> bytes:
@@ -80,7 +81,7 @@ class Interpreter:
                 descriptors.append(self._unsent_fd)
             try:
                 self.pid = processes.spawn(
-                    argv, account, env, cwd or account.workdir, descriptors, processes.new_tag(), self._exited
+                    argv, account, env, cwd or workdir(), descriptors, processes.new_tag(), self._exited
                 )
             except FileNotFoundError:
                 raise Refusal(f"This sandbox has no {argv[0]} on its PATH. Run a command instead.") from None

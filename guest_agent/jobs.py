@@ -9,15 +9,18 @@ from guest_agent import cells, processes, watch
 from guest_agent.accounts import shell
 from guest_agent.commands import Command
 from guest_agent.excerpt import whole_characters
-from guest_agent.loop import loop
+from guest_agent.loop import Timer, loop
 from guest_agent.operation import Operation
 from guest_agent.output import Output
 from guest_agent.protocol import MAX_JOBS, RECORD_OVERHEAD, pack
+from guest_agent.screen import as_seen
 from guest_agent.task import Missing, Refusal, Result, Task
 
 MAX_FINISHED = 32
 LOG_BYTES = 2 << 20
 _LISTED_SOURCE_BYTES = 128 << 10
+_LINGER_S = 0.3
+_PROGRESS_EVERY_S = 1
 _LOGGED = ("stdout", "stderr", "events")
 
 _jobs: dict[int, "Job"] = {}
@@ -39,13 +42,15 @@ class Job(Task):
         self.log: deque[tuple[int, str, bytes]] = deque()
         self.end = 0
         self.taken = 0
-        """The offset that the latest reader reached."""
+        """The offset that the latest reader reached, unless that was cancelled."""
         self.ending = 0
         """Its place in the order in which jobs have ended."""
         self.was_read = arguments["kind"] == "watch"
         """Whether somebody has its result. A watch has none."""
         self.closing_output: list[tuple[str, bytes]] = []
         """A cell's value, traceback and displays, which every reader gets with the result."""
+        self.display_offsets: dict[str, int] = {}
+        """By a display's index, the offset that the log had reached when it was shown."""
         self._incomplete: dict[str, bytes] = {}
 
     @property
@@ -56,6 +61,8 @@ class Job(Task):
         assert isinstance(data, bytes)
         if stream not in _LOGGED:
             self.closing_output.append((stream, data))
+            if data and stream.startswith("display:"):
+                self.display_offsets.setdefault(stream.split(":")[1], self.end)
             return
         if stream != "events":
             # Offsets that readers are given must never fall inside a character.
@@ -87,8 +94,13 @@ class Job(Task):
             reader.pump()
         self.ending = next(_endings)
         others = [job for job in _jobs.values() if job.result is not None and job is not self]
-        if len(others) >= MAX_FINISHED:
+        if len(others) >= MAX_FINISHED and self.number in _jobs:
             del _jobs[min(others, key=lambda job: (not job.was_read, job.ending)).number]
+
+    def last_line(self) -> bytes:
+        """Returns the start of the last line that it printed."""
+        latest = as_seen(self.log[-1][2][-2048:]) if self.log else b""
+        return latest.rstrip().rpartition(b"\n")[2][:200]
 
     def describe(self) -> Result:
         """Returns the job's number, kind, summary and pid, and whether it runs."""
@@ -102,7 +114,11 @@ class Job(Task):
 
 
 class _Reader:
-    """Copies a job's output to an operation until the job ends, or output comes, or the wait is over."""
+    """Copies a job's output to an operation until the job ends, or output comes, or the wait is over.
+
+    In the `foreground`, it stands for a plain call that becomes a job only if it takes long. A `readable` one
+    is a model's: it reports progress, and does not return in the middle of a burst of output.
+    """
 
     def __init__(self, job: Job, operation: Operation) -> None:
         offset = operation.arguments["offset"]
@@ -114,12 +130,31 @@ class _Reader:
         self._start = self.offset
         self._missed = 0
         self._timer = loop.call_later(operation.arguments["wait_s"], self._finish)
-        operation.on_stop = self._finish
+        self._displays_passed = 0
+        self._progress: Timer | None = None
+        if operation.arguments.get("readable"):
+            self._progress = loop.call_later(_PROGRESS_EVERY_S, self._report_progress)
+        operation.on_stop = self._stop_work if operation.arguments.get("foreground") else self._finish
         operation.on_drain = self._catch_up
         if operation.arguments.get("follow"):
             operation.emit("job", pack([job.describe()["pid"] or 0, bool(job.arguments.get("terminal"))]))
         job.readers.append(self)
         self.pump()
+
+    def _stop_work(self) -> None:
+        self._job.stop("cancelled")
+
+    def _report_progress(self) -> None:
+        if not self._operation.full:
+            self._operation.emit("progress", self._job.last_line())
+        self._progress = loop.call_later(_PROGRESS_EVERY_S, self._report_progress)
+
+    def _pass_displays_up_to(self, offset: int) -> None:
+        for shown_at in itertools.islice(self._job.display_offsets.values(), self._displays_passed, None):
+            if shown_at > offset:
+                break
+            self._displays_passed += 1
+            self._output.note_display()
 
     def _catch_up(self) -> None:
         self.pump()
@@ -135,25 +170,43 @@ class _Reader:
             if self._operation.full:
                 return
             self._missed += max(0, start - self.offset)
+            self._pass_displays_up_to(start)
             self._output.write(stream, data[max(0, self.offset - start) :])
             self.offset = start + len(data)
-        if job.result is not None or (self._until_output and self.offset > self._start):
+        if job.result is not None:
             self._finish()
+        elif self._until_output and self.offset > self._start:
+            self._return_output()
+
+    def _return_output(self) -> None:
+        if not self._operation.arguments.get("readable"):
+            self._finish()
+            return
+        self._until_output = False
+        self._timer.cancel()
+        self._timer = loop.call_later(min(_LINGER_S, self._operation.arguments["wait_s"]), self._finish)
 
     def _finish(self) -> None:
         job = self._job
         self._timer.cancel()
+        if self._progress:
+            self._progress.cancel()
         job.readers.remove(self)
-        job.taken = self.offset
+        if not self._operation.stop_reason:
+            job.taken = self.offset
         ended = job.result is not None and self.offset == job.end
         if ended:
             job.was_read = True
+            self._pass_displays_up_to(job.end)
+            if self._operation.arguments.get("foreground"):
+                del _jobs[job.number]
             for stream, data in job.closing_output:
                 if stream.startswith("display:"):
                     self._operation.emit(stream, data)
                 else:
                     self._output.write(stream, data)
         state = {"kind": job.arguments["kind"], "offset": self.offset, "missed": self._missed, "ended": ended}
+        state |= {"number": job.number, "is_queued": cells.is_queued(job)}
         result = job.result if ended else None
         self._output.finish({**(result or {}), "job": state})
         if job.arguments.get("ends_with_reader"):
@@ -205,7 +258,7 @@ def running() -> int:
 
 
 def start(operation: Operation) -> None:
-    """Starts a job. With `follow`, the same operation also reads its output."""
+    """Starts a job. With `follow` or `foreground`, the same operation also reads its output."""
     if running() >= MAX_JOBS:
         raise Refusal(f"The sandbox is at its limit of {MAX_JOBS} running jobs. Stop one first.")
     job = Job(next(_numbers), operation.arguments["work"], operation.source)
@@ -218,7 +271,7 @@ def start(operation: Operation) -> None:
         job.finish({})
         raise
     _jobs[job.number] = job
-    if operation.arguments.get("follow"):
+    if operation.arguments.get("follow") or operation.arguments.get("foreground"):
         # In one operation, so that no output can leave the log before it is read.
         _Reader(job, operation)
     else:

@@ -19,11 +19,16 @@ EVENTS_VSOCK_PORT = 54
 TUNNEL_DIR = f"{AGENT_DIR}/tunnel"
 TUNNEL_FIFOS = ("to-guest", "from-guest")
 PROXY_PORT = 61080
+GUEST_ADDRESS = "192.168.241.2"
+"""Of a microVM's network device."""
 RESEED_SIGNAL = 30
 """SIGPWR, which Node.js can catch too, and which programs leave alone."""
 SUDO_SOCKET = "\0vmpool-sudo"
 UPLOAD_PREFIX = b".vmpool-"
 """Begins the name under which a file is written before it is renamed."""
+
+READ_AT_START = ("PYTHON", "LD_", "LC_", "LANG", "TZ", "HOME", "OMP_", "OPENBLAS_", "MPL")
+"""The beginnings of the variables that Python and its libraries read only once."""
 
 PROGRAM_FILES = {"python": "main.py", "javascript": "main.js", "bash": "main.sh"}
 """The name that a batch's program has in its working directory, by language."""
@@ -33,6 +38,9 @@ TABLE_PART = "application/vnd.vmpool.table+json"
 CHART_PART = "application/vnd.vmpool.chart+json"
 MAX_VALUES = 200_000
 """Behind a table or a chart."""
+JSON_PART = "application/vnd.vmpool.value+json"
+"""The only part of the display that carries a cell's value to a caller who asked for it as data."""
+PLOTLY_PART = "application/vnd.plotly.v1+json"
 LAST_PART = "application/vnd.vmpool.role"
 """`value` for the display of the cell's last expression, else `display`."""
 

@@ -110,12 +110,13 @@ def _name_in_hosts_file(hostname: str) -> None:
     try:
         with open("/etc/hosts", "rb", buffering=0) as file:
             text = os.fsdecode(file.read())
-        lines = [line for line in text.splitlines() if not line.startswith("127.0.1.1 sandbox")]
+        lines = [line for line in text.splitlines() if not line.startswith("127.0.0.1 sandbox")]
     except FileNotFoundError:
         lines = []
     if not any("localhost" in line.split() for line in lines):
         lines += ["127.0.0.1 localhost", "::1 localhost"]
-    _write("/etc/hosts", "\n".join([*lines, f"127.0.1.1 {hostname}\n"]))
+    # The same address as localhost, so that a server on either name is reached by both, and by its URL.
+    _write("/etc/hosts", "\n".join([*lines, f"127.0.0.1 {hostname}\n"]))
 
 
 def _set_clock(now_ns: int, slew: bool) -> None:

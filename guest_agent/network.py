@@ -19,7 +19,7 @@ _BUNDLE_VARIABLES = ("SSL_CERT_FILE", "REQUESTS_CA_BUNDLE")
 def _proxy_variables() -> dict[str, str]:
     # Not `socks5h://` even for ALL_PROXY: some libraries fail on that unless an extra is installed.
     variables = dict.fromkeys(("http_proxy", "https_proxy", "all_proxy"), f"http://127.0.0.1:{PROXY_PORT}")
-    variables["no_proxy"] = "localhost,127.0.0.1,::1,0.0.0.0"
+    variables["no_proxy"] = f"localhost,127.0.0.1,::1,0.0.0.0,{os.uname().nodename}"
     return {
         **variables,
         **{name.upper(): value for name, value in variables.items()},

@@ -1,7 +1,7 @@
 // Node.js ignores the proxy variables. This is loaded first, and sends fetch, http and https through the proxy.
 "use strict";
 
-const LOCAL = /^(localhost|.*\.localhost|127\.[\d.]+|0\.0\.0\.0|\[?::1?\]?)$/i;
+const LOCAL = /^(sandbox-[0-9a-f]{8}|localhost|.*\.localhost|127\.[\d.]+|0\.0\.0\.0|\[?::1?\]?)$/i;
 const DISPATCHER = Symbol.for("undici.globalDispatcher.1");
 const proxy = /^http:\/\/([\d.]+):(\d+)$/.exec(process.env.HTTPS_PROXY || "");
 

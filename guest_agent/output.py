@@ -1,15 +1,18 @@
 """Passes a piece of work's text on to its task: as it comes, or as an excerpt at the end."""
 
 import os
+from collections import defaultdict
 from contextlib import suppress
 
 from guest_agent.excerpt import Excerpt
+from guest_agent.screen import Screen
 from guest_agent.settings import settings
 from guest_agent.task import Result, Task
 
 # Only root can write here, so no link planted by user code can redirect the agent.
 _SAVE_DIR = "/var/log/vmpool"
 _BLOCK_BYTES = 4096
+_NEWS_BYTES = 2000
 
 _saved_sizes: dict[str, int] = {}
 
@@ -54,11 +57,11 @@ class LaterOutput:
 
     def __init__(self, name: str) -> None:
         self.path = f"{_SAVE_DIR}/{name}.later"
-        self._has_news = False
+        self._news = Excerpt(_NEWS_BYTES)
 
     def write(self, data: bytes) -> None:
         """Appends to the file, which it makes if need be."""
-        self._has_news = True
+        self._news.add(data)
         with suppress(OSError):
             if self.path not in _saved_sizes:
                 _make_room()
@@ -70,14 +73,16 @@ class LaterOutput:
                 # Each file counts, so that their number is bounded too.
                 _saved_sizes[self.path] = _saved_sizes.pop(self.path, _BLOCK_BYTES) + file.write(data)
 
-    def take_news(self) -> bool:
-        """Tells whether anything was written since the last time."""
-        has_news, self._has_news = self._has_news, False
-        return has_news
+    def take_news(self) -> str:
+        """Returns an excerpt of what was written since the last time."""
+        if not self._news:
+            return ""
+        news, self._news = self._news, Excerpt(_NEWS_BYTES)
+        return news.text()
 
 
 class Output:
-    """Handles a task's text as its arguments `keep_bytes`, `stream` and `save` say."""
+    """Handles a task's text as its arguments `keep_bytes`, `stream`, `save` and `readable` say."""
 
     def __init__(self, task: Task) -> None:
         self.task = task
@@ -85,9 +90,28 @@ class Output:
         self._saving = task.arguments.get("save", False)
         self._excerpts: dict[str, Excerpt] = {}
         self._saved: dict[str, _SavedStream] = {}
+        self._is_readable = task.arguments.get("readable", False)
+        self._screens: dict[str, Screen] = defaultdict(Screen)
+        self._sizes: dict[str, int] = defaultdict(int)
+        self._display_offsets: list[tuple[int, int]] = []
 
     def write(self, stream: str, data: bytes) -> None:
         """Takes the next bytes of a stream."""
+        if self._is_readable and stream in ("stdout", "stderr"):
+            data = self._screens[stream].feed(data)
+        self._pass_on(stream, data)
+
+    def note_display(self) -> None:
+        """Records how much of stdout and of stderr came before the next display."""
+        self._flush_screens()
+        self._display_offsets.append((self._sizes["stdout"], self._sizes["stderr"]))
+
+    def _flush_screens(self) -> None:
+        for stream, screen in self._screens.items():
+            self._pass_on(stream, screen.flush())
+
+    def _pass_on(self, stream: str, data: bytes) -> None:
+        self._sizes[stream] += len(data)
         if self._streaming:
             self.task.emit(stream, data)
             if not self._saving:
@@ -103,6 +127,9 @@ class Output:
 
     def finish(self, result: Result) -> None:
         """Sends the excerpts unless it was streaming, and finishes the task."""
+        self._flush_screens()
+        if self._display_offsets:
+            result["display_offsets"] = self._display_offsets
         if not self._streaming:
             for stream, excerpt in self._excerpts.items():
                 for part in (bytes(excerpt.head), excerpt.dropped, bytes(excerpt.tail)):

@@ -7,14 +7,15 @@ import os
 from collections.abc import Iterable
 from contextlib import suppress
 
+from guest_agent.layout import READ_AT_START
+
 WARM_UP = """
 import io, pandas
 table = pandas.read_csv(io.StringIO("name,amount\\na,1\\nb,2\\n"))
 repr(table.groupby("name").amount.sum()), repr(table.describe()), table.to_html()
-del io, pandas, table
 """
 _LOOKED_AT_BYTES = 2048
-_READ_ON_IMPORT = ("PYTHON", "PANDAS_", "NUMPY_", "NPY_", "NUMEXPR_", "OMP_", "OPENBLAS_", "MKL_", "TZ")
+_READ_ON_IMPORT = (*READ_AT_START, "ARROW_", "PANDAS_", "NUMPY_", "NPY_", "NUMEXPR_", "MKL_")
 
 
 def begins_by_importing_pandas(source: bytes) -> bool:

@@ -15,6 +15,9 @@ class Settings:
     user = "user"
     """As an image names it: a name or a number, perhaps with a group after a colon."""
     workdir: str | None = None
+    """The template's."""
+    chosen_workdir: str | None = None
+    """What the sandbox's owner has put in its place."""
     connected = False
     confined = False
     """Whether it runs a batch's programs one after another, none of which may become root."""

@@ -13,7 +13,7 @@ from typing import Any
 
 from guest_agent import protocol, streams
 from guest_agent.channel import Channel
-from guest_agent.layout import PROXY_PORT, TUNNEL_DIR, TUNNEL_FIFOS
+from guest_agent.layout import GUEST_ADDRESS, PROXY_PORT, TUNNEL_DIR, TUNNEL_FIFOS
 from guest_agent.loop import loop
 from guest_agent.settings import settings
 
@@ -21,7 +21,7 @@ _WINDOW_BYTES = 2 << 20
 _MAX_STREAMS = 6000
 """Leaves the agent descriptors for its other work."""
 _GATEWAY_WAIT_S = 15
-_LOOPBACK = ((socket.AF_INET, "127.0.0.1"), (socket.AF_INET6, "::1"))
+_OWN_ADDRESSES = ((socket.AF_INET, "127.0.0.1"), (socket.AF_INET6, "::1"), (socket.AF_INET, GUEST_ADDRESS))
 
 
 class _Tunnel:
@@ -119,7 +119,7 @@ class _Tunnel:
     def _dial(self, number: int, port: int, attempt: int = 0) -> None:
         """Connects a stream to a port of the guest.
 
-        A server that is bound to `localhost` may have either address.
+        A server may be bound to any one of its addresses.
         """
         dialling = self._dialling
         dialling.setdefault(number, [])
@@ -140,7 +140,7 @@ class _Tunnel:
                 self._streams.receive(message)
 
         try:
-            family, address = _LOOPBACK[attempt]
+            family, address = _OWN_ADDRESSES[attempt]
             connection = socket.socket(family, socket.SOCK_STREAM | socket.SOCK_NONBLOCK)
         except (IndexError, OSError):
             del dialling[number]

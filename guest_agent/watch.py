@@ -5,7 +5,7 @@ import struct
 from contextlib import suppress
 
 from guest_agent import libc
-from guest_agent.accounts import acting_as, find_account, find_actor
+from guest_agent.accounts import acting_as, find_actor, resolve
 from guest_agent.entries import describer
 from guest_agent.layout import UPLOAD_PREFIX
 from guest_agent.loop import loop
@@ -34,7 +34,7 @@ class _Watch:
     def __init__(self, task: Task) -> None:
         self._task = task
         self._account = find_actor(task.arguments)
-        self._root = find_account(task.arguments.get("user")).resolve(task.arguments["path"])
+        self._root = resolve(task.arguments, task.arguments["path"])
         self._describe = describer(details=True) if task.arguments.get("with_entries") else None
         self._upload: int | None = None
         """What links the two halves of the rename that ends an upload."""

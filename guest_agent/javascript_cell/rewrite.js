@@ -1,5 +1,5 @@
 // Rewrites what V8's console mode lacks: `import`, `export`, and an `await` that can be interrupted.
-// Line numbers never change.
+// It also hands each top-level call's result to the runner, which waits for a promise. Line numbers never change.
 "use strict";
 
 const acorn = require("internal/deps/acorn/acorn/dist/acorn");
@@ -22,6 +22,8 @@ function importAsAssignment(node, source) {
   return `var { ${fields.join(", ")} } = ${load};`;
 }
 
+const isACall = (node) => ["CallExpression", "ChainExpression"].includes(node.type);
+
 function collectEdits(node, source, inFunction, edits) {
   const replace = (start, end, text) => edits.push({ start, end, text });
   if (node.type === "ImportDeclaration") {
@@ -32,11 +34,17 @@ function collectEdits(node, source, inFunction, edits) {
   if (node.type === "ImportExpression") replace(node.start, node.start + "import".length, `${HELPERS}.import`);
   if (node.type.startsWith("Export") && node.declaration) replace(node.start, node.declaration.start, "");
   const guarded = node.type === "AwaitExpression" && !inFunction;
+  const tracked = !inFunction && node.type === "ExpressionStatement" && isACall(node.expression);
+  if (tracked) replace(node.start, node.start, `${HELPERS}.track(`);
   if (guarded) replace(node.start, node.start + "await".length, `await ${HELPERS}.guard(`);
   for (const child of Object.values(node).flat()) {
     if (child?.type) collectEdits(child, source, inFunction || node.type.includes("Function"), edits);
   }
   if (guarded) replace(node.end, node.end, ")");
+  if (tracked) {
+    const end = source[node.end - 1] === ";" ? node.end - 1 : node.end;
+    replace(end, end, ")");
+  }
 }
 
 /** Throws a SyntaxError that gives the line and column. */

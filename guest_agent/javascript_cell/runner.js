@@ -4,22 +4,28 @@
 const asyncHooks = require("node:async_hooks");
 const fs = require("node:fs");
 const inspector = require("node:inspector");
-const { createRequire } = require("node:module");
 const net = require("node:net");
 const path = require("node:path");
 const util = require("node:util");
 const vm = require("node:vm");
+const { currentFile, importFromHere, requireFromHere } = require("./modules.js");
 const { HELPERS, rewrite } = require("./rewrite.js");
 const { renewSeeds } = require("./seeds.js");
+const { asJson, asText } = require("./values.js");
 
 const REQUEST_FD = 3;
 const REPLY_FD = 4;
 const TEXT_PIECE_BYTES = 1 << 18;
+const JSON_PART = "application/vnd.vmpool.value+json";
+const MAX_JSON_BYTES = 32 << 20;
+const REQUESTS_WAIT_MS = 2000;
+const isTypeScript = process.argv[2] === "typescript";
 
 class Exit extends Error {}
 
 const session = new inspector.Session();
 session.connect();
+const spareStreams = ["r", "w", "w"].map((mode, fd) => fs.openSync(`/proc/self/fd/${fd}`, mode));
 let cell = null;
 let sandboxEnv = "{}";
 let generation;
@@ -53,9 +59,40 @@ function localValue(remote) {
   return handedOver;
 }
 
+function withoutTypes(source) {
+  const settings = JSON.stringify({ compilerOptions: { preserveValueImports: true } });
+  const options = ["--loader=ts", "--sourcefile=cell", "--color=false", "--log-level=error", `--tsconfig-raw=${settings}`];
+  const done = require("node:child_process").spawnSync("esbuild", options, { input: source, encoding: "utf8", cwd: "/", maxBuffer: Infinity });
+  if (done.error) throw new Error("TypeScript needs the program esbuild, which this sandbox lacks");
+  if (done.status) throw new SyntaxError(done.stderr.trim());
+  return done.stdout;
+}
+
+/** Waits for what a script would not have ended without: its promises, and its calls that take a callback. */
+async function settle(value, promises) {
+  const outcome = util.types.isPromise(value) ? await value : value;
+  await Promise.all(promises);
+  const giveUpAt = Date.now() + REQUESTS_WAIT_MS;
+  while (process.getActiveResourcesInfo().some((kind) => kind.includes("Req")) && Date.now() < giveUpAt) {
+    await new Promise((resolve) => setTimeout(resolve, 1));
+  }
+  return { value: outcome };
+}
+
+/** Opens again the standard streams that a cell closed. Each takes the lowest free descriptor: its own. */
+function repairStreams() {
+  spareStreams.forEach((spare, fd) => {
+    try {
+      fs.fstatSync(fd);
+    } catch {
+      fs.openSync(`/proc/self/fd/${spare}`, fd ? "w" : "r");
+    }
+  });
+}
+
 function evaluate(source, number) {
   return new Promise((resolve, reject) => {
-    const expression = `${rewrite(source)}\n//# sourceURL=cell-${number}`;
+    const expression = `${rewrite(isTypeScript ? withoutTypes(source) : source)}\n//# sourceURL=cell-${number}`;
     helpers.begin = () =>
       session.post("Runtime.evaluate", { expression, replMode: true, objectGroup: "cell" }, (error, answer) => {
         if (error) reject(error);
@@ -106,14 +143,20 @@ async function run(request, source) {
   }
   const shadowed = Object.keys(request.env ?? {}).map((name) => [name, process.env[name]]);
   Object.assign(process.env, request.env);
-  cell = { timers: new Map() };
+  repairStreams();
+  cell = { timers: new Map(), promises: [] };
+  const { promises } = cell;
   const aborted = new Promise((_, reject) => (cell.reject = reject));
   let error = null;
   let value;
   timerHook.enable();
   try {
-    ({ value } = await Promise.race([aborted, evaluate(source, request.number)]));
-    if (value !== undefined) sendText("value", util.inspect(value, { depth: 4, maxStringLength: null }));
+    const work = evaluate(source, request.number).then((last) => settle(last.value, promises));
+    ({ value } = await Promise.race([aborted, work]));
+    if (request.json) {
+      send({ type: "display", index: 0, mime_type: JSON_PART }, Buffer.from(asJson(value)).subarray(0, MAX_JSON_BYTES + 1));
+    }
+    if (value !== undefined) sendText("value", asText(value));
   } catch (thrown) {
     error = describe(thrown);
   }
@@ -126,23 +169,16 @@ async function run(request, source) {
     else process.env[name] = old;
   }
   session.post("Runtime.releaseObjectGroup", { objectGroup: "cell" });
-  send({ type: "done", error, has_value: value !== undefined });
-}
-
-const asIfIn = () => path.join(process.cwd(), "cell.js");
-
-function importFromHere(specifier, options) {
-  const loader = vm.constants.USE_MAIN_CONTEXT_DEFAULT_LOADER;
-  const load = vm.compileFunction("return import(specifier, options)", ["specifier", "options"], {
-    filename: asIfIn(),
-    importModuleDynamically: loader,
-  });
-  return load(specifier, options);
+  send({ type: "done", error, has_value: value !== undefined && !error });
 }
 
 const helpers = {
   handOver: (value) => (handedOver = value),
   import: importFromHere,
+  track(result) {
+    if (util.types.isPromise(result)) cell?.promises.push(result);
+    return result;
+  },
   async importNames(names, specifier, options) {
     const loaded = await importFromHere(specifier, options);
     const missing = names.find((name) => !(name in loaded));
@@ -162,7 +198,12 @@ const helpers = {
 Object.defineProperty(globalThis, HELPERS, { value: helpers });
 // Node gives this global no setter, so `import crypto from "crypto"` would silently keep the Web Crypto object.
 Object.defineProperty(globalThis, "crypto", { value: require("node:crypto").webcrypto, writable: true, configurable: true });
-globalThis.require = Object.assign((name) => createRequire(asIfIn())(name), createRequire(asIfIn()));
+globalThis.require = requireFromHere;
+globalThis.module = { exports: {} };
+globalThis.__filename = currentFile();
+globalThis.__dirname = path.dirname(currentFile());
+// So that a script's `if (require.main === module)` runs.
+requireFromHere.main = globalThis.module;
 process.execArgv = [];
 process.argv.length = 1;
 process.exit = (code) => {

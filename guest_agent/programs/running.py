@@ -8,9 +8,8 @@ from contextlib import ExitStack, suppress
 import msgpack
 
 from guest_agent import cells, memory, processes
-from guest_agent.accounts import Account, acting_as, environment, find_account
-from guest_agent.interpreter import READ_AT_START
-from guest_agent.layout import PROGRAM_FILES
+from guest_agent.accounts import Account, acting_as, environment, find_account, workdir
+from guest_agent.layout import PROGRAM_FILES, READ_AT_START
 from guest_agent.loop import Callback, Timer, loop
 from guest_agent.operation import Operation
 from guest_agent.output import Output
@@ -35,7 +34,7 @@ class _Program:
     def __init__(self, operation: Operation) -> None:
         self.operation = operation
         self._account = confinement.new_account() if settings.confined else find_account(None)
-        self._directory = confinement.DIRECTORY if settings.confined else self._account.workdir
+        self._directory = confinement.DIRECTORY if settings.confined else workdir()
         self._most_bytes: int | None = operation.arguments.get("memory_bytes")
         self._peak_bytes = 0
         self._output = Output(operation)

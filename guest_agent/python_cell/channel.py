@@ -7,15 +7,29 @@ import fcntl
 import os
 import struct
 from json import dumps, loads  # By name, since cells patch these in the module.
+from time import monotonic, sleep
 from typing import Any
 
 _LENGTHS = struct.Struct(">II")
 _TEXT_PIECE = 1 << 18
+_FIONREAD = 0x541B
+_READ_WITHIN_S = 1
+
+
+def copy_aside(fd: int) -> int:
+    """Copies a descriptor to where neither cells, which use the low ones by number, nor children see it."""
+    return fcntl.fcntl(fd, fcntl.F_DUPFD_CLOEXEC, 900)
+
+
+def wait_until_read(pipe: int) -> None:
+    """Waits until the agent has emptied a pipe. It gives up soon, since a child may keep on filling it."""
+    give_up = monotonic() + _READ_WITHIN_S
+    while any(fcntl.ioctl(pipe, _FIONREAD, bytes(4))) and monotonic() < give_up:
+        sleep(0.0002)
 
 
 def _move_aside(fd: int) -> int:
-    """Frees the low descriptors, which cells use by number, and hides the channel from children."""
-    moved = fcntl.fcntl(fd, fcntl.F_DUPFD_CLOEXEC, 900)
+    moved = copy_aside(fd)
     os.close(fd)
     return moved
 
@@ -53,6 +67,11 @@ class Channel:
                 self.flush()
             piece = text[start : start + _TEXT_PIECE].encode(errors="backslashreplace")
             self.queue({"type": "text", "stream": stream}, piece)
+
+    def deliver(self) -> None:
+        """Sends what is queued, and returns once the agent has read it."""
+        self.flush()
+        wait_until_read(self._reply_fd)
 
     def flush(self) -> None:
         """Sends what is queued. In a forked child it does nothing."""

@@ -1,4 +1,4 @@
-"""Makes rich results from the `_repr_*_` conventions, `display`, and matplotlib's figures."""
+"""Makes rich results from the `_repr_*_` conventions, `display`, and figures."""
 
 from __future__ import annotations
 
@@ -9,9 +9,10 @@ import sys
 from contextlib import suppress
 from typing import Any
 
-from guest_agent.layout import LAST_PART
+from guest_agent.layout import JSON_PART, LAST_PART
 from guest_agent.python_cell.channel import Channel
 from guest_agent.python_cell.imports import Adapters
+from guest_agent.python_cell.standard_streams import StandardStreams
 
 _METHODS = {
     "_repr_html_": "text/html",
@@ -33,8 +34,9 @@ _SMALLEST_IMAGE_BYTES = 20_000
 class Displays:
     """Renders a cell's displays, and sends them to the agent."""
 
-    def __init__(self, channel: Channel) -> None:
+    def __init__(self, channel: Channel, streams: StandardStreams) -> None:
         self._channel = channel
+        self._streams = streams
         self.begin_cell(None, False)
 
     def adapters(self) -> Adapters:
@@ -43,7 +45,8 @@ class Displays:
             "matplotlib.pyplot": self._adapt_pyplot,
             "pandas": _adapt_pandas,
             "PIL.Image": self._adapt_images,
-            "IPython.display": lambda module: setattr(module, "display", self.display),
+            "matplotlib.font_manager": _adapt_fonts,
+            "plotly.io._renderers": self._adapt_plotly,
         }
 
     def begin_cell(self, image_bytes: int | None, extracts: bool) -> None:
@@ -63,20 +66,40 @@ class Displays:
                 pyplot.close("all")
         self._drawn = []
 
-    def display(self, *values: object, raw: bool = False, **_: object) -> None:
-        """Adds each value to the cell's displays. With `raw`, each is already a map from MIME types."""
-        for value in values:
-            self._send(
-                value if raw and isinstance(value, dict) else {"text/plain": repr(value), **self._rich(value)}
-            )
+    def display(self, *values: object, **options: object) -> Any:
+        """Adds each value to the cell's displays. It takes the options of IPython's `display`."""
+        if options.keys() - {"raw"} or "IPython" in sys.modules:
+            from IPython.display import display
 
-    def show_value(self, value: object) -> str:
-        """Returns the `repr` of a cell's value, and sends its rich forms if it has any."""
-        text = repr(value)
-        may_be_rich = type(value) not in _PLAIN_TYPES or (self._extracts and type(value) in (list, dict))
-        if may_be_rich and not self._was_drawn(value) and (rich := self._rich(value)):
-            self._send({"text/plain": text, **rich}, b"value")
+            return display(*values, **options)
+        for value in values:
+            self.send(value if options.get("raw") and isinstance(value, dict) else self.bundle_of(value))
+        return None
+
+    def bundle_of(self, value: object) -> dict[str, Any]:
+        """Returns a value's forms by MIME type. One that displays itself has none."""
+        if _displays_itself(value):
+            return {}
+        bundle = self._rich(value)
+        return {"text/plain": bundle.get("text/plain") or repr(value), **bundle}
+
+    def show_value(self, value: object) -> str | None:
+        """Returns the text of a cell's value, and sends its rich forms if it has any."""
+        if type(value) in _PLAIN_TYPES and not (self._extracts and type(value) in (list, dict)):
+            return repr(value)
+        if _displays_itself(value):
+            return None
+        rich = {} if self._was_drawn(value) else self._rich(value)
+        text = str(rich["text/plain"]) if _is_plotly(value) and rich else repr(value)
+        if rich:
+            self.send({"text/plain": text, **rich}, b"value")
         return text
+
+    def send_json(self, value: object) -> None:
+        """Sends a cell's value as data, or raises TypeError."""
+        from guest_agent.python_cell.values import as_json
+
+        self.send({JSON_PART: as_json(value)})
 
     def _was_drawn(self, value: object) -> bool:
         return any(value is figure for figure in self._drawn)
@@ -98,6 +121,10 @@ class Displays:
             png = io.BytesIO()
             value.savefig(png, format="png", bbox_inches="tight")
             return {"image/png": png.getvalue()}
+        if _is_plotly(value):
+            from guest_agent.python_cell.plotly_figures import bundle_of
+
+            return bundle_of(value, with_picture=self._image_bytes is not None)
         bundle = _call(value, "_repr_mimebundle_", include=None, exclude=None)
         bundle = dict(bundle) if isinstance(bundle, dict) else {}
         for method, mime_type in _METHODS.items():
@@ -105,7 +132,11 @@ class Displays:
                 bundle[mime_type] = _call(value, method)
         return {mime_type: data for mime_type, data in bundle.items() if data is not None}
 
-    def _send(self, bundle: dict[str, Any], role: bytes = b"display") -> None:
+    def send(self, bundle: dict[str, Any], role: bytes = b"display") -> None:
+        """Sends a display, after the text that was printed before it and before any that follows."""
+        if not bundle:
+            return
+        self._streams.deliver()
         if self._extracts:
             from guest_agent.python_cell.extracts import with_strict_json
 
@@ -125,7 +156,7 @@ class Displays:
             header = {"type": "display", "index": self._count, "mime_type": mime_type}
             self._channel.queue(header, data[: _MAX_BYTES + 1])
         self._count += 1
-        self._channel.flush()
+        self._channel.deliver()
 
     def _show_figures(self) -> None:
         pyplot = sys.modules["matplotlib.pyplot"]
@@ -148,6 +179,14 @@ class Displays:
         module.Image.save = save
         module.Image.show = lambda image, *_: self.display(image)
 
+    def _adapt_plotly(self, renderers: Any) -> None:
+        def show(figure: Any, *_: object, **__: object) -> None:
+            from plotly.graph_objects import Figure
+
+            self.display(Figure(figure) if isinstance(figure, dict) else figure)
+
+        renderers.show = functools.wraps(renderers.show)(show)
+
     def _adapt_pyplot(self, pyplot: Any) -> None:
         from guest_agent.python_cell.charts import remember_boxes
 
@@ -164,6 +203,25 @@ class Displays:
         pyplot.show = functools.wraps(pyplot.show)(lambda *_, **__: self._show_figures())
         pyplot.Figure.show = lambda figure, *_, **__: self.display(figure)
         remember_boxes(pyplot.Axes)
+
+
+def _adapt_fonts(font_manager: Any) -> None:
+    from guest_agent.python_cell.fonts import add_cjk_fallback
+
+    add_cjk_fallback(font_manager)
+
+
+def _is_plotly(value: object) -> bool:
+    figures = sys.modules.get("plotly.basedatatypes")
+    return bool(figures and isinstance(value, figures.BaseFigure))
+
+
+def _displays_itself(value: Any) -> bool:
+    """Has a value with `_ipython_display_` display itself, and tells whether it did."""
+    if not hasattr(type(value), "_ipython_display_") or _is_plotly(value):
+        return False
+    value._ipython_display_()
+    return True
 
 
 def _adapt_pandas(pandas: Any) -> None:

@@ -4,9 +4,22 @@ from __future__ import annotations
 
 import os
 import traceback
+import warnings
 from typing import Any
 
 _OWN_DIR = os.path.dirname(__file__)
+
+
+def hide_own_frames_in_warnings() -> None:
+    """Leaves the place out of a warning that a library gives while the interpreter renders a display."""
+    plain = warnings.formatwarning
+
+    def format_warning(message: Any, category: Any, filename: str, *place: Any, **options: Any) -> str:
+        if filename.startswith(_OWN_DIR):
+            return f"{category.__name__}: {message}\n"
+        return plain(message, category, filename, *place, **options)
+
+    warnings.formatwarning = format_warning
 
 
 def exit_code(error: BaseException | None) -> int:
@@ -49,7 +62,11 @@ def _format(error: BaseException) -> str:
         if frames and frames[0].filename.startswith(_OWN_DIR):
             in_cell = [frame.filename.startswith("<cell ") for frame in frames]
             frames = frames[in_cell.index(True) :] if any(in_cell) else []
-        current.stack[:] = [frame for frame in frames if not frame.filename.startswith(_OWN_DIR)]
+        current.stack[:] = [frame for frame in frames if not _is_machinery(frame.filename)]
         linked = (current.__cause__, current.__context__, *(getattr(current, "exceptions", None) or ()))
         pending += [other for other in linked if other]
     return "".join(summary.format())
+
+
+def _is_machinery(filename: str) -> bool:
+    return filename.startswith(_OWN_DIR) or "/IPython/core/" in filename or filename == "<magic>"

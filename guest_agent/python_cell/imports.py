@@ -1,4 +1,4 @@
-"""Adapts libraries when a cell imports them, and finds packages that were just installed."""
+"""Adapts libraries when a cell imports them, finds new packages, and notices modules that have changed."""
 
 from __future__ import annotations
 
@@ -8,9 +8,13 @@ import sys
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from importlib.machinery import ModuleSpec, PathFinder
+from time import time_ns
 from typing import Any
 
 Adapters = dict[str, Callable[[Any], None]]
+
+_NOT_THE_USERS = (os.path.dirname(os.__file__), os.path.dirname(os.path.dirname(__file__)))
+_MAX_WATCHED = 200
 
 
 class _Adapting:
@@ -18,8 +22,11 @@ class _Adapting:
 
     def __init__(self, adapters: Adapters) -> None:
         self._adapters = adapters
+        self.imported_at: dict[str, int] = {}
+        """By name, when each module was last looked for, in nanoseconds."""
 
     def find_spec(self, name: str, path: Sequence[str] | None, target: object = None) -> ModuleSpec | None:
+        self.imported_at[name] = time_ns()
         spec = PathFinder.find_spec(name, path) if name in self._adapters else None
         if spec and spec.loader:
             load = spec.loader.exec_module
@@ -40,12 +47,32 @@ class ImportHooks:
     def __init__(self, adapters: Adapters) -> None:
         self._refreshed = False
         self._site_state = _site_state()
-        sys.meta_path.insert(0, _Adapting(adapters))
+        self._first_finder = _Adapting(adapters)
+        self._versions: dict[str, tuple[str, int]] = {}
+        """By name, the file of each of the user's own modules, and its time when it was imported."""
+        sys.meta_path.insert(0, self._first_finder)
         sys.meta_path.append(self)
 
     def begin_cell(self) -> None:
         """Allows one more refresh of the caches."""
         self._refreshed = False
+
+    def newly_stale_modules(self) -> list[str]:
+        """Ends a cell, and names the user's modules whose files have changed since they were imported."""
+        while self._first_finder.imported_at:
+            name, imported_at = self._first_finder.imported_at.popitem()
+            # A lazy module would load itself if it were asked in the usual way.
+            with suppress(Exception):
+                file = object.__getattribute__(sys.modules[name], "__file__")
+                if (
+                    not (file.startswith(_NOT_THE_USERS) or "-packages/" in file)
+                    and len(self._versions) < _MAX_WATCHED
+                ):
+                    self._versions[name] = file, min(imported_at, _changed_at(file))
+        stale = [name for name, (file, then) in self._versions.items() if _changed_at(file) > then]
+        for name in stale:
+            del self._versions[name]
+        return [name for name in stale if name in sys.modules]
 
     def find_spec(self, name: str, path: Sequence[str] | None, target: object = None) -> ModuleSpec | None:
         """Looks again for a module, once in each cell and whenever the site directories have changed."""
@@ -70,3 +97,10 @@ def describe_imports() -> dict[str, list[str]]:
 def _site_state() -> dict[str, int]:
     directories = (site.getusersitepackages(), site.getsitepackages()[0])
     return {path: os.stat(path).st_mtime_ns for path in directories if os.path.isdir(path)}
+
+
+def _changed_at(file: str) -> int:
+    try:
+        return os.stat(file).st_mtime_ns
+    except OSError:
+        return 0

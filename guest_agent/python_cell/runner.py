@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import ast
 import builtins
-import ctypes
 import linecache
 import os
 import resource
@@ -21,10 +20,10 @@ from guest_agent.python_cell.displays import Displays
 from guest_agent.python_cell.forks import pace_forks_of_forks, reap_after_a_bomb
 from guest_agent.python_cell.imports import ImportHooks, describe_imports
 from guest_agent.python_cell.seeds import Seeds
-from guest_agent.python_cell.streams import Streams
+from guest_agent.python_cell.signals import LeftHandlers
+from guest_agent.python_cell.standard_streams import StandardStreams
 
 _CO_COROUTINE = 0x80
-_flush_c_streams = ctypes.CDLL(None).fflush
 
 
 class Runner:
@@ -32,37 +31,60 @@ class Runner:
 
     def __init__(self) -> None:
         self._channel = Channel()
-        self._opener = Streams()
-        self._displays = Displays(self._channel)
+        self._streams = StandardStreams()
+        self._displays = Displays(self._channel, self._streams)
         self._seeds = Seeds()
         pace_forks_of_forks()
+        failures.hide_own_frames_in_warnings()
         self._generation = 0
-        self._hooks = ImportHooks(self._displays.adapters() | self._seeds.adapters())
+        adapters = {"IPython": self._start_shell, "multiprocessing.spawn": _adapt_spawning}
+        self._hooks = ImportHooks(adapters | self._displays.adapters() | self._seeds.adapters())
+        self._shell: Any = None
         self._sandbox_env: dict[str, str] = {}
-        self._interruptible = self._has_failed = False
-        self._streams: dict[str, Any] = {}
+        self._interruptible = self._has_failed = self._has_listed_imports = False
+        self._handlers = LeftHandlers(
+            {signal.SIGINT: self._on_interrupt, RESEED_SIGNAL: lambda *_: self._seeds.renew()}, self._on_alarm
+        )
         self._last_value: object = None
         module = types.ModuleType("__main__")
         self._namespace = module.__dict__
-        self._namespace["__builtins__"] = builtins
+        # `get_ipython` is no builtin, or libraries that look for it would load IPython.
+        self._namespace.update(__builtins__=builtins, get_ipython=magics.shell)
+        self._enter(os.getcwd())
         # Kept, so that the frames which run this loop do not lose their globals.
         self._first_main, sys.modules["__main__"] = sys.modules["__main__"], module
         vars(builtins).update({"display": self._displays.display, magics.RUNNER_NAME: magics.run})
 
     def serve(self) -> None:
         """Runs cells until the agent leaves."""
-        signal.signal(signal.SIGINT, self._on_interrupt)
-        signal.signal(RESEED_SIGNAL, lambda *_: self._seeds.renew())
         while True:
             request, source = self._channel.receive()
             self._run(request, source.decode(errors="replace"))
+            # After the result, so that nobody waits for it.
+            self._streams.repair()
+
+    def _enter(self, directory: str) -> None:
+        os.chdir(directory)
+        self._namespace["__file__"] = os.path.join(directory, "cell.py")
+
+    def _start_shell(self, ipython: Any) -> None:
+        from guest_agent.python_cell import ipython_shell
+
+        ipython_shell.start(self._displays)
+        self._shell = ipython.get_ipython()
 
     def _on_interrupt(self, _number: int, _frame: object) -> None:
         if self._interruptible and not self._channel.sending:
             raise KeyboardInterrupt
 
+    def _on_alarm(self, _number: int, _frame: object) -> None:
+        if self._interruptible and not self._channel.sending:
+            raise TimeoutError("An alarm went off, and has no handler")
+
     def _run(self, request: dict[str, Any], source: str) -> None:
-        self._open_streams()
+        if "cwd" in request:
+            with suppress(OSError):
+                self._enter(request["cwd"])
         self._hooks.begin_cell()
         reap_after_a_bomb(self._has_failed)
         self._displays.begin_cell(request.get("image_bytes"), request.get("extracts", False))
@@ -78,8 +100,10 @@ class Runner:
         if request["generation"] != self._generation:
             self._generation = request["generation"]
             self._seeds.renew()
-        text, failure = self._execute(source, f"<cell {request['number']}>", namespace)
-        self._flush_streams()
+        text, failure = self._execute(
+            source, f"<cell {request['number']}>", namespace, request.get("json", False)
+        )
+        self._streams.flush()
         if self._channel.forked:
             os._exit(failures.exit_code(failure))
         for name, value in shadowed.items():
@@ -90,27 +114,25 @@ class Runner:
         error, traceback = failures.describe(failure)
         self._channel.queue_text("value", text or "")
         self._channel.queue_text("traceback", traceback)
-        timers = callable(signal.getsignal(signal.SIGALRM))
         done: dict[str, Any] = {"type": "done", "error": error, "has_value": text is not None}
-        if request.get("preloaded"):
-            done["imports"] = describe_imports()
-        self._channel.queue({**done, "timers": timers, "used": _used()})
+        if request.get("preloaded") and not self._has_listed_imports:
+            done["imports"], self._has_listed_imports = describe_imports(), True
+        if stale := self._hooks.newly_stale_modules():
+            done["stale_modules"] = stale
+        self._channel.queue({**done, "timers": self._handlers.awaits_an_alarm, "used": _used()})
         self._channel.flush()
 
     def _execute(
-        self, source: str, filename: str, namespace: dict[str, Any]
+        self, source: str, filename: str, namespace: dict[str, Any], wants_json: bool
     ) -> tuple[str | None, BaseException | None]:
         text = failure = None
         try:
             self._interruptible = True
             try:
-                value = None
-                for code in _compile(source, filename):
-                    value = eval(code, namespace)
-                    if code.co_flags & _CO_COROUTINE:
-                        from guest_agent.python_cell.awaiting import complete
-
-                        value = complete(value)
+                self._handlers.rearm()
+                value = self._evaluate(source, filename, namespace)
+                if wants_json:
+                    self._displays.send_json(value)
                 if value is not None:
                     text = self._displays.show_value(value)
                     if namespace.get("_") is None or namespace["_"] is self._last_value:
@@ -122,24 +144,34 @@ class Runner:
         except BaseException as error:
             self._interruptible = False
             failure = failure or error
-        # A handler or a mask that the cell left behind must not shield later cells.
-        if signal.getsignal(signal.SIGINT) != self._on_interrupt:
-            signal.signal(signal.SIGINT, self._on_interrupt)
-        return text, failure
+        while True:
+            # Until that has succeeded, a handler of the cell's can still raise.
+            try:
+                self._handlers.disarm()
+                return text, failure
+            except BaseException as error:
+                failure = failure or error
 
-    def _open_streams(self) -> None:
-        """Opens the standard streams, and again any that a cell has closed."""
-        for fd, name in enumerate(("stdin", "stdout", "stderr")):
-            if name not in self._streams or _is_closed(getattr(sys, name, None)):
-                with suppress(OSError):
-                    stream = self._streams[name] = self._opener.open(fd)
-                    vars(sys).update({name: stream, f"__{name}__": stream})
+    def _evaluate(self, source: str, filename: str, namespace: dict[str, Any]) -> object:
+        if self._shell:
+            # Extensions such as autoreload act on these events.
+            self._shell.events.trigger("pre_run_cell", None)
+        value = None
+        for code in _compile(source, filename):
+            value = eval(code, namespace)
+            if code.co_flags & _CO_COROUTINE:
+                from guest_agent.python_cell.awaiting import complete
 
-    def _flush_streams(self) -> None:
-        for stream in (sys.stdout, sys.stderr, *self._streams.values()):
-            with suppress(Exception):
-                stream.flush()
-        _flush_c_streams(None)
+                value = complete(value)
+        if self._shell:
+            self._shell.events.trigger("post_execute")
+        return value
+
+
+def _adapt_spawning(spawn: Any) -> None:
+    from guest_agent.python_cell import spawning
+
+    spawning.adapt(spawn, magics.parse)
 
 
 def _used() -> tuple[float, int]:
@@ -149,16 +181,9 @@ def _used() -> tuple[float, int]:
     return cpu_s, max(own.ru_maxrss, children.ru_maxrss) << 10
 
 
-def _is_closed(stream: Any) -> bool:
-    try:
-        return stream is None or bool(getattr(stream, "closed", False))
-    except Exception:
-        return True
-
-
 def _compile(source: str, filename: str) -> list[types.CodeType]:
     """Gives the statements' code, then that of a last expression whose value is wanted."""
-    source = source.removeprefix("\ufeff").replace("\r\n", "\n")
+    source = magics.dedented(source.removeprefix("\ufeff").replace("\r\n", "\n"))
     lines = [f"{line}\n" for line in source.split("\n")]
     linecache.cache[filename] = (len(source), None, lines, filename)
     tree = magics.parse(source, filename)
@@ -175,4 +200,6 @@ def main() -> None:
     runner = Runner()
     sys.path[0] = ""
     sys.argv = [""]
+    # Byte code is matched to its source by the second and the size, so a quick edit would not be seen.
+    sys.dont_write_bytecode = True
     runner.serve()

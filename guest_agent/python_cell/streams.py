@@ -25,6 +25,15 @@ _STARTS_A_PROCESS = frozenset(("os.exec", "os.posix_spawn", "os.system", "subpro
 _READ_AND_WRITE, _SHARED = 3, 1
 
 
+def _write(fd: int, data: memoryview) -> int:
+    try:
+        return os.write(fd, data)
+    except BlockingIOError:
+        # An earlier cell, or a child process, has changed the pipe's mode.
+        os.set_blocking(fd, True)
+        return 0
+
+
 class _Sender:
     """Holds what waits for one descriptor, and decides when it is sent."""
 
@@ -67,7 +76,7 @@ class _Sender:
             try:
                 marks[IS_SENDING] = marks[START] < marks[END]
                 while marks[START] < marks[END]:
-                    marks[START] += os.write(self._fd, self._waiting[marks[START] : marks[END]])
+                    marks[START] += _write(self._fd, self._waiting[marks[START] : marks[END]])
                 marks[END] = marks[START] = 0
             finally:
                 marks[IS_SENDING] = False
@@ -78,7 +87,7 @@ class _Sender:
             return self.write(data)
         rest = memoryview(data)
         while rest:
-            rest = rest[os.write(self._fd, rest) :]
+            rest = rest[_write(self._fd, rest) :]
         return len(data)
 
     def _count_line(self) -> None:

@@ -26,6 +26,7 @@ class Work(TypedDict, total=False):
     must_exist: bool
     image_bytes: int | None
     extracts: bool
+    json: bool
 
     # Of a command.
     cwd: bytes | None

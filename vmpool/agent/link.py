@@ -59,6 +59,14 @@ class AgentLink:
     def free_slots(self) -> int:
         return MAX_OPERATIONS - len(self._operations)
 
+    def knows(self, kind: str, argument: str) -> bool:
+        """Tells whether the agent's operation takes this argument."""
+        return argument in self._features.get(kind, ())
+
+    def has_begun(self, call_id: CallId) -> bool:
+        """Tells whether the agent had this call from an earlier daemon."""
+        return call_id.name in self._orphans
+
     async def connect(self, within_s: float, quiesced: bool = False) -> None:
         """Greets the agent, or raises TimeoutError.
 

@@ -48,6 +48,8 @@ class JobState(Reply):
     offset: Count
     missed: Count
     ended: bool
+    number: Count = 0
+    is_queued: bool = False
 
 
 class WorkUsage(Reply):
@@ -78,6 +80,9 @@ class WorkReply(Reply):
     data_dropped: bool = False
     output_cut: bool = False
     later_output: str | None = None
+    earlier_output: Annotated[str, Field(max_length=4096)] = ""
+    stale_modules: bytes = b""
+    display_offsets: list[Annotated[tuple[Count, Count], Field(strict=False)]] = []
     usage: WorkUsage | None = None
 
 
@@ -112,7 +117,7 @@ class JobList(Reply):
 class ContextInfo(Reply):
     """Describes a context."""
 
-    language: Literal["python", "javascript", "bash"]
+    language: Literal["python", "javascript", "typescript", "bash"]
     context: Annotated[str, Field(max_length=128)]
     cwd: Annotated[str, Field(max_length=8192)]
 

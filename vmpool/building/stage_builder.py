@@ -80,7 +80,7 @@ class StageBuilder:
         """Runs one step in a sandbox. `content` is the tar file of what a COPY copies."""
         match step:
             case Run():
-                self._run_tool(box, ["run", step.argv], user=step.user, cwd=step.workdir, env=step.env)
+                self._run_tool(box, ["run", step.argv], user=step.user, cwd=step.workdir or "~", env=step.env)
             case MakeDirectory():
                 self._run_tool(box, ["make_directory", step.path, step.owner])
             case Copy():

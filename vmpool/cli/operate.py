@@ -20,6 +20,7 @@ from vmpool.cli.common import (
 )
 from vmpool.client import admin_calls
 from vmpool.client.blocking import Transport
+from vmpool.client.call import raw
 from vmpool.errors import AtCapacity, DaemonUnavailable, HostError, VmpoolError
 from vmpool.text import printable
 
@@ -187,15 +188,50 @@ def status(as_json: bool) -> None:
 
 @click.command()
 @pool_option
+@click.option(
+    "--workspace",
+    metavar="DIR",
+    help="Start the sandbox in a copy of this folder, without what Git ignores.",
+)
+@click.option("--output", type=click.Path(file_okay=False), metavar="DIR", help="Where export_file writes.")
+@click.option("--sandbox", metavar="ID", help="Use this sandbox, and leave it running.")
+@click.option(
+    "--wait",
+    type=click.FloatRange(1, 86_400),
+    metavar="SECONDS",
+    help="How long a call may take before its work goes on as a job.",
+)
 @_verbose_option
-def mcp(pool: str | None, verbose: bool) -> None:
+def mcp(
+    pool: str | None,
+    workspace: str | None,
+    output: str | None,
+    sandbox: str | None,
+    wait: float | None,
+    verbose: bool,
+) -> None:
     """Serve MCP over stdio."""
+    import shutil
+    from pathlib import Path
+
     from vmpool.client.awaitable import AsyncTransport
     from vmpool.host.journal import start_logging
 
+    # No shell expands `~` in a client's configuration.
+    folder, exports = (Path(path).expanduser() if path else None for path in (workspace, output))
+    if sandbox and (folder or pool):
+        raise click.UsageError(
+            "--workspace and --pool are for a new sandbox. `vmpool cp` fills one that exists."
+        )
+    if folder and not folder.is_dir():
+        raise click.UsageError(f"--workspace: {printable(str(folder))} is not a directory.")
+    if folder and not shutil.which("git"):
+        raise click.UsageError("--workspace needs git on PATH, to tell what is ignored.")
     start_logging(verbose)
     # Before the slow import, so that a host that is not set up says so at once.
-    Transport(may_start=True).close()
-    from vmpool.fronts.mcp.stdio import serve_stdio
+    with closing(Transport(may_start=True)) as transport:
+        if sandbox:
+            transport.send(raw("get", sandbox=sandbox))
+    from vmpool.fronts.mcp.stdio import StdioOptions, serve_stdio
 
-    serve_stdio(AsyncTransport(may_start=True), pool)
+    serve_stdio(AsyncTransport(may_start=True), StdioOptions(pool, sandbox, folder, exports, wait))

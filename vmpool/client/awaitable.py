@@ -3,17 +3,18 @@
 import asyncio
 import builtins
 import inspect
+import os
 import socket
 from collections.abc import AsyncIterable, AsyncIterator, Callable, Coroutine, Iterable
-from contextlib import suppress
+from contextlib import closing, suppress
 from functools import partial
 from typing import Any, Concatenate, ParamSpec, Protocol, Self, TypeVar
 from weakref import WeakKeyDictionary
 
-from vmpool.client import calls, file_calls, job_calls
+from vmpool.client import calls, directories, file_calls, job_calls
 from vmpool.client.batch import Batch, results_of
 from vmpool.client.batch_runner import BatchOptions
-from vmpool.client.call import Call, outcome
+from vmpool.client.call import Call, Steps, outcome
 from vmpool.client.connections import SILENCE_S, Connections, Stream, UnixStream, fell_silent
 from vmpool.client.locate import connect, locate
 from vmpool.client.methods import document, name_methods
@@ -68,11 +69,12 @@ class AsyncTransport:
         token: str | None = None,
         may_start: bool = False,
         reconnect_s: float | None = None,
+        ca_file: str | os.PathLike[str] | None = None,
     ) -> None:
-        self._connections = Connections[_Stream](url, token, reconnect_s)
+        self._connections = Connections[_Stream](url, token, reconnect_s, ca_file)
         self.close = self._connections.close
         self.has_lost_a_tie = self._connections.has_lost_a_tie
-        self.settings = self._connections.url, self._connections.token, may_start, reconnect_s
+        self.settings = self._connections.url, self._connections.token, may_start, reconnect_s, ca_file
         self._may_start = may_start
         self._openings: WeakKeyDictionary[asyncio.AbstractEventLoop, asyncio.Lock] = WeakKeyDictionary()
 
@@ -111,6 +113,13 @@ class AsyncTransport:
             await deliver(call, *event)
         return call.parse(outcome(reply))
 
+    async def run(self, steps: Steps[None]) -> None:
+        """Sends each call of a piece of work."""
+        with closing(steps), suppress(StopIteration):
+            result = None
+            while True:
+                result = await self.send(steps.send(result))
+
     async def _try(self, stream: _Stream, call: Call[Any], retry: RetryState) -> list[Any]:
         try:
             if await _unless_silent(stream.write(retry.request())):
@@ -131,7 +140,7 @@ class AsyncTransport:
             return _Socket(connect(connections.path), 0)
         from vmpool.client.remote import AsyncWebSocketStream
 
-        return await AsyncWebSocketStream.open(connections.url or "", connections.token)
+        return await AsyncWebSocketStream.open(connections.url or "", connections.token, connections.ca_file)
 
 
 async def _unless_silent(step: Coroutine[Any, Any, T]) -> T:
@@ -165,6 +174,18 @@ def _method(
     async def method(self: Any, /, *arguments: P.args, **options: P.kwargs) -> T:
         result: T = await self._transport.send(describe(self, *arguments, **options))
         return result
+
+    document(method, describe)
+    return method
+
+
+def _steps_method(
+    describe: Callable[Concatenate[Any, P], Steps[None]],
+) -> Callable[Concatenate[Any, P], Coroutine[Any, Any, None]]:
+    """Makes a method that runs the steps which `describe` gives."""
+
+    async def method(self: Any, /, *arguments: P.args, **options: P.kwargs) -> None:
+        await self._transport.run(describe(self, *arguments, **options))
 
     document(method, describe)
     return method
@@ -232,6 +253,8 @@ class AsyncSandbox(calls.SandboxState):
     read_file = _method(file_calls.read_file)
     download = _method(file_calls.download)
     write_file = _method(file_calls.write_file)
+    upload_directory = _steps_method(directories.upload_directory)
+    download_directory = _steps_method(directories.download_directory)
     list_files = _method(file_calls.list_files)
     stat = _method(file_calls.stat)
     make_directory = _method(file_calls.make_directory)
@@ -279,9 +302,14 @@ class AsyncClient:
     """
 
     def __init__(
-        self, url: str | None = None, token: str | None = None, *, reconnect_s: float | None = None
+        self,
+        url: str | None = None,
+        token: str | None = None,
+        ca_file: str | os.PathLike[str] | None = None,
+        *,
+        reconnect_s: float | None = None,
     ) -> None:
-        self._transport = AsyncTransport(url, token, may_start=True, reconnect_s=reconnect_s)
+        self._transport = AsyncTransport(url, token, may_start=True, reconnect_s=reconnect_s, ca_file=ca_file)
 
     status = _method(calls.status)
     run_code = _method(calls.run_once)

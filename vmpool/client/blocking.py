@@ -1,15 +1,16 @@
 """The client for ordinary code. It is safe to share between threads."""
 
 import builtins
+import os
 import socket
 import time
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import suppress
+from contextlib import closing, suppress
 from functools import partial
 from typing import Any, Concatenate, ParamSpec, Protocol, Self, TypeVar
 
-from vmpool.client import calls, file_calls, job_calls
-from vmpool.client.call import Call, outcome
+from vmpool.client import calls, directories, file_calls, job_calls
+from vmpool.client.call import Call, Steps, outcome
 from vmpool.client.connections import SILENCE_S, Connections, Stream, UnixStream, fell_silent
 from vmpool.client.locate import connect, locate
 from vmpool.client.methods import document, name_methods
@@ -65,13 +66,14 @@ class Transport:
         token: str | None = None,
         may_start: bool = False,
         reconnect_s: float | None = None,
+        ca_file: str | os.PathLike[str] | None = None,
     ) -> None:
-        connections = Connections[_Stream](url, token, reconnect_s)
+        connections = Connections[_Stream](url, token, reconnect_s, ca_file)
         self._connections = connections
         self.close = connections.close
         self.has_lost_a_tie = connections.has_lost_a_tie
         self.is_remote = connections.is_remote
-        self.settings = connections.url, connections.token, may_start, reconnect_s
+        self.settings = connections.url, connections.token, may_start, reconnect_s, ca_file
         if self.is_remote:
             connections.add_first(self._open())
         else:
@@ -98,6 +100,13 @@ class Transport:
             call.on_event(*event)
         return call.parse(outcome(reply))
 
+    def run(self, steps: Steps[None]) -> None:
+        """Sends each call of a piece of work."""
+        with closing(steps), suppress(StopIteration):
+            result = None
+            while True:
+                result = self.send(steps.send(result))
+
     def _try(self, stream: _Stream, call: Call[Any], retry: RetryState) -> list[Any]:
         try:
             if stream.write(retry.request()):
@@ -118,7 +127,7 @@ class Transport:
             return _Socket(connect(connections.path), SILENCE_S)
         from vmpool.client.remote import WebSocketStream
 
-        return WebSocketStream(connections.url or "", connections.token)
+        return WebSocketStream(connections.url or "", connections.token, connections.ca_file)
 
 
 def _read_reply(stream: _Stream, call: Call[Any], retry: RetryState) -> list[Any]:
@@ -141,6 +150,18 @@ def _method(describe: Callable[Concatenate[Any, P], Call[T]]) -> Callable[Concat
     def method(self: Any, /, *arguments: P.args, **options: P.kwargs) -> T:
         result: T = self._transport.send(describe(self, *arguments, **options))
         return result
+
+    document(method, describe)
+    return method
+
+
+def _steps_method(
+    describe: Callable[Concatenate[Any, P], Steps[None]],
+) -> Callable[Concatenate[Any, P], None]:
+    """Makes a method that runs the steps which `describe` gives."""
+
+    def method(self: Any, /, *arguments: P.args, **options: P.kwargs) -> None:
+        self._transport.run(describe(self, *arguments, **options))
 
     document(method, describe)
     return method
@@ -219,6 +240,8 @@ class Sandbox(calls.SandboxState):
     read_file = _method(file_calls.read_file)
     download = _method(file_calls.download)
     write_file = _method(file_calls.write_file)
+    upload_directory = _steps_method(directories.upload_directory)
+    download_directory = _steps_method(directories.download_directory)
     list_files = _method(file_calls.list_files)
     stat = _method(file_calls.stat)
     make_directory = _method(file_calls.make_directory)
@@ -266,13 +289,20 @@ class Client:
         url: The daemon's address, as `unix:///path` or `https://HOST:PORT`. The default is `VMPOOL_URL`, or
             else the local daemon, which the client starts if none is running.
         token: The token to act as. The default is `VMPOOL_TOKEN`. A remote daemon requires one.
+        ca_file: A PEM file of the authorities to trust for `https`. The default is `VMPOOL_CA_FILE`, or else
+            the system's.
         reconnect_s: How long a call waits for a restarting daemon. The default is 30 seconds.
     """
 
     def __init__(
-        self, url: str | None = None, token: str | None = None, *, reconnect_s: float | None = None
+        self,
+        url: str | None = None,
+        token: str | None = None,
+        ca_file: str | os.PathLike[str] | None = None,
+        *,
+        reconnect_s: float | None = None,
     ) -> None:
-        self._transport = Transport(url, token, may_start=True, reconnect_s=reconnect_s)
+        self._transport = Transport(url, token, may_start=True, reconnect_s=reconnect_s, ca_file=ca_file)
 
     status = _method(calls.status)
     run_code = _method(calls.run_once)

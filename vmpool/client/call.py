@@ -1,6 +1,6 @@
 """One call to the daemon, described apart from how it is sent."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
 from typing import Any, Generic, TypeVar
 
 from vmpool import errors, limits
@@ -65,6 +65,10 @@ class Call(Generic[T]):
             except (TypeError, ValueError, OverflowError):
                 return name
         return "token"
+
+
+Steps = Generator[Call[Any], Any, T]
+"""Work of several calls. It yields each, and is sent its result. If one fails, it is closed."""
 
 
 def raw(method: str, **parameters: Any) -> Call[Any]:

@@ -6,7 +6,7 @@ Its first argument is the method's `self`.
 
 import codecs
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from vmpool.client import results
@@ -17,6 +17,7 @@ from vmpool.errors import BadRequest
 OnOutput = Callable[[str, str], object]
 """This callback gets the stream's name, `stdout` or `stderr`, and a piece of its text."""
 GuestPath = str | bytes | os.PathLike[str]
+Files = Mapping[GuestPath, str | bytes] | Mapping[str, str | bytes]
 Info = dict[str, Any]
 
 
@@ -188,8 +189,11 @@ def revoke_token(_: object, token: str) -> Call[None]:
     return void("token.revoke_minted", token=token)
 
 
-def _cell(fields: Info) -> CellResult:
-    return CellResult(results.with_error(fields))
+def as_file_list(files: Files | None) -> list[tuple[object, object]] | None:
+    """Converts files by their paths to what the daemon takes."""
+    if files is not None and not isinstance(files, Mapping):
+        raise BadRequest("Bad files: it must map paths to their content.")
+    return [(guest_path(path), data) for path, data in files.items()] if files else None
 
 
 def _command(fields: Info) -> CommandResult:
@@ -202,6 +206,9 @@ def run_once(
     language: str = "python",
     *,
     pool: str | None = None,
+    files: Files | None = None,
+    json: bool = False,
+    labels: dict[str, str] | None = None,
     env: dict[str, str] | None = None,
     timeout_s: float | None = None,
     on_output: OnOutput | None = None,
@@ -215,8 +222,11 @@ def run_once(
 
     Args:
         code: The source code to run.
-        language: `python`, `javascript` or `bash`.
+        language: `python`, `javascript`, `typescript` or `bash`.
         pool: The pool to take the sandbox from. Leave it out for the default pool.
+        files: Files to write first, by their paths.
+        json: Also gives the last expression as plain data, in the result's `json`.
+        labels: Labels for the sandbox, by which the audit log finds it.
         env: Environment variables for this call only.
         timeout_s: When to stop the work. The default is the daemon's `limits.timeout_s`.
         on_output: Called with the stream's name and each piece of text, as it arrives.
@@ -229,13 +239,16 @@ def run_once(
         "code": code,
         "language": language,
         "pool": pool,
+        "files": as_file_list(files),
+        "as_json": json or None,
+        "labels": labels,
         "env": env,
         "timeout_s": timeout_s,
         "max_output_bytes": max_output_bytes,
         "allow": allow,
         "deny": deny,
     }
-    return streamed("run_code", parameters, _cell, on_output)
+    return streamed("run_code", parameters, results.cell_parser(json), on_output)
 
 
 def run_code(
@@ -244,6 +257,7 @@ def run_code(
     language: str = "python",
     *,
     context: str | None = None,
+    json: bool = False,
     env: dict[str, str] | None = None,
     timeout_s: float | None = None,
     on_output: OnOutput | None = None,
@@ -255,8 +269,9 @@ def run_code(
 
     Args:
         code: The source code to run.
-        language: `python`, `javascript` or `bash`.
+        language: `python`, `javascript`, `typescript` or `bash`.
         context: The name of a separate interpreter, which has its own variables.
+        json: Also gives the last expression as plain data, in the result's `json`.
         env: Environment variables for this call only.
         timeout_s: When to stop the work. The default is the daemon's `limits.timeout_s`.
         on_output: Called with the stream's name and each piece of text, as it arrives.
@@ -267,11 +282,12 @@ def run_code(
         "code": code,
         "language": language,
         "context": context,
+        "as_json": json or None,
         "env": env,
         "timeout_s": timeout_s,
         "max_output_bytes": max_output_bytes,
     }
-    return streamed("run_code", parameters, _cell, on_output)
+    return streamed("run_code", parameters, results.cell_parser(json), on_output)
 
 
 def run_command(

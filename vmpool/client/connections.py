@@ -64,11 +64,18 @@ S = TypeVar("S", bound=Stream)
 class Connections(Generic[S]):
     """Holds a client's settings and its pool of idle connections."""
 
-    def __init__(self, url: str | None, token: str | None, reconnect_s: float | None) -> None:
+    def __init__(
+        self,
+        url: str | None,
+        token: str | None,
+        reconnect_s: float | None,
+        ca_file: str | os.PathLike[str] | None,
+    ) -> None:
         if not (reconnect_s is None or (isinstance(reconnect_s, int | float) and reconnect_s >= 0)):
             raise BadRequest("Bad reconnect_s: it must be a number of seconds, or 0 for no reconnect.")
         self.url = url or os.environ.get("VMPOOL_URL") or None
         self.token = (token or os.environ.get("VMPOOL_TOKEN") or "").strip() or None
+        self.ca_file = os.fspath(ca_file or os.environ.get("VMPOOL_CA_FILE") or "") or None
         self.reconnect_s = deadlines.PICK_UP_S if reconnect_s is None else reconnect_s
         self.is_remote = is_remote(self.url)
         self.path: str | None = None

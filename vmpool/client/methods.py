@@ -35,7 +35,7 @@ def document(method: Callable[..., Any], describe: Callable[..., Any], returns: 
     _owner, *arguments = describe.__annotations__.items()
     annotations = dict(arguments)
     if returns is None:
-        (result,) = get_args(annotations["return"])
+        result = get_args(annotations["return"])[-1]
         returns = None if result is type(None) else result
     method.__doc__ = describe.__doc__
     method.__annotations__ = {**annotations, "return": returns}

@@ -1,11 +1,10 @@
 """Defines a batch's programs and their results, and the call that runs one."""
 
-from collections.abc import Mapping
 from typing import Any
 
 from vmpool import errors
 from vmpool.client.call import Call
-from vmpool.client.calls import GuestPath, guest_path
+from vmpool.client.calls import Files, as_file_list
 from vmpool.client.results import ProgramResult, with_usage
 from vmpool.errors import BadRequest, VmpoolError
 
@@ -27,7 +26,7 @@ class Program:
         self,
         code: str | bytes,
         language: str = "python",
-        files: Mapping[GuestPath, str | bytes] | Mapping[str, str | bytes] | None = None,
+        files: Files | None = None,
         stdin: str | bytes | None = None,
         env: dict[str, str] | None = None,
         timeout_s: float | None = 10,
@@ -54,11 +53,7 @@ def run_program(entry: object, **where: Any) -> Call[tuple[ProgramResult, bool]]
         raise program
     if not isinstance(program, Program):
         raise BadRequest(f"Bad program: it must be a string or a Program, not {type(program).__name__}.")
-    parameters = {**vars(program), **where}
-    if isinstance(program.files, Mapping):
-        parameters["files"] = [[guest_path(path), data] for path, data in program.files.items()]
-    elif program.files is not None:
-        raise BadRequest("Bad files: it must map paths to their content.")
+    parameters = {**vars(program), "files": as_file_list(program.files), **where}
     return Call("run_program", parameters, _parse)
 
 

@@ -1,7 +1,6 @@
 """Connections to a daemon's listener. A WebSocket's binary messages carry the bytes that a socket would."""
 
 import asyncio
-import os
 import socket
 import ssl
 from collections.abc import Iterator
@@ -30,20 +29,22 @@ def _tls(ca_file: str | None) -> ssl.SSLContext:
     try:
         return ssl.create_default_context(cafile=ca_file)
     except OSError:
-        raise BadRequest(f"VMPOOL_CA_FILE is {ca_file}, which is no file of PEM certificates.") from None
+        raise BadRequest(
+            f"ca_file or VMPOOL_CA_FILE is {ca_file}, which is no file of PEM certificates."
+        ) from None
 
 
 class _Endpoint:
     """Holds the URI, headers and TLS settings for a WebSocket to the daemon."""
 
-    def __init__(self, url: str, token: str | None) -> None:
+    def __init__(self, url: str, token: str | None, ca_file: str | None) -> None:
         if not token:
             raise NotAllowed("A remote daemon needs a token. Set VMPOOL_TOKEN, or pass one to the client.")
         if not (token.isascii() and token.isprintable()):
             raise NotAllowed("The token holds a character that no token has. Copy it again.")
         parts = urlsplit(url)
         path = parts.path.rstrip("/").removesuffix("/mcp") + wire.WEBSOCKET_PATH
-        self.tls = _tls(os.environ.get("VMPOOL_CA_FILE") or None) if parts.scheme == "https" else None
+        self.tls = _tls(ca_file) if parts.scheme == "https" else None
         self.uri = f"{'wss' if self.tls else 'ws'}://{parts.netloc}{path}"
         self.headers = {"Authorization": f"Bearer {token}"}
 
@@ -64,7 +65,7 @@ def _explained(url: str) -> Iterator[None]:
     except ssl.SSLCertVerificationError as error:
         raise NotAllowed(
             f"The certificate of {url} is not trusted: {error.verify_message.rstrip('.')}. "
-            "For a private authority, set VMPOOL_CA_FILE."
+            "For a private authority, set VMPOOL_CA_FILE or pass ca_file."
         ) from None
     except (OSError, EOFError, WebSocketException) as error:
         problem = printable(str(error) or type(error).__name__, 200)
@@ -81,8 +82,8 @@ class WebSocketStream:
     The library's own blocking client reads on a second thread, which is not safe on a TLS socket.
     """
 
-    def __init__(self, url: str, token: str | None) -> None:
-        endpoint = _Endpoint(url, token)
+    def __init__(self, url: str, token: str | None, ca_file: str | None) -> None:
+        endpoint = _Endpoint(url, token, ca_file)
         with _explained(url), ExitStack() as opened:
             uri = parse_uri(endpoint.uri)
             protocol = ClientProtocol(uri, max_size=wire.MESSAGE_BYTES)
@@ -170,9 +171,9 @@ class AsyncWebSocketStream:
         self._connection = connection
 
     @classmethod
-    async def open(cls, url: str, token: str | None) -> "AsyncWebSocketStream":
+    async def open(cls, url: str, token: str | None, ca_file: str | None) -> "AsyncWebSocketStream":
         """Opens a WebSocket to the daemon at `url`."""
-        endpoint = _Endpoint(url, token)
+        endpoint = _Endpoint(url, token, ca_file)
         with _explained(url):
             connection = await awaitable.connect(
                 endpoint.uri,

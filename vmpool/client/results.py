@@ -1,5 +1,6 @@
 """Defines the results that the client's calls return."""
 
+from collections.abc import Callable
 from typing import Any
 
 from vmpool.errors import VmpoolError
@@ -12,7 +13,7 @@ class _Record:
         vars(self).update({name: fields[name] for name in type(self).__annotations__})
 
     def __repr__(self) -> str:
-        fields = ", ".join(f"{name}={value!r}" for name, value in vars(self).items())
+        fields = ", ".join(f"{name}={getattr(self, name)!r}" for name in type(self).__annotations__)
         return f"{type(self).__name__}({fields})"
 
 
@@ -47,8 +48,27 @@ class Usage(_Record):
     """Its largest process had this much resident memory. For a cell it is the interpreter's peak so far."""
 
 
+class Output(_Record):
+    """This is one of a cell's outputs: a stretch of text, or a display."""
+
+    kind: str
+    """This is `stdout`, `stderr` or `display`."""
+    data: str | dict[str, str | bytes]
+    """This is the text, or the display as `{MIME type: data}`."""
+
+
 class CellResult(_Record):
     """This holds a cell's output, its last value, and its error if it failed."""
+
+    def __init__(self, fields: dict[str, Any]) -> None:
+        super().__init__(fields)
+        self._display_offsets = fields["display_offsets"]
+
+    @property
+    def outputs(self) -> list[Output]:
+        """These are the text and the displays, in the order in which they were made."""
+        in_order = interleave(self.stdout, self.stderr, self.displays, self._display_offsets)
+        return [Output({"kind": kind, "data": data}) for kind, data in in_order]
 
     stdout: str
     """This is the text that was written to standard output."""
@@ -58,10 +78,16 @@ class CellResult(_Record):
     """This is true if some of the output was left out."""
     value: str | None
     """This is the text of the cell's last expression, or `None` if it has no value."""
+    json: Any
+    """With `json=True`, this is the last expression as plain data. Otherwise it is `None`."""
     displays: list[dict[str, str | bytes]]
     """These are the cell's rich outputs, each as `{MIME type: data}`. Images are bytes."""
+    earlier_output: str
+    """This is an excerpt of what threads, timers and child processes printed since the cell before."""
     error: CellError | None
     """This says why the cell failed, and is `None` otherwise."""
+    sandbox_id: str
+    """The cell ran in this sandbox. The audit log finds a one-shot by it."""
     denied: list[str]
     """The network policy blocked these destinations since the sandbox's last result."""
     notes: list[str]
@@ -227,6 +253,45 @@ def with_usage(fields: dict[str, Any]) -> dict[str, Any]:
 def with_error(fields: dict[str, Any]) -> dict[str, Any]:
     """Returns a reply's fields with its usage, and its error as a `CellError`."""
     return {**with_usage(fields), "error": CellError(fields["error"]) if fields.get("error") else None}
+
+
+def interleave(
+    stdout: str, stderr: str, displays: list[dict[str, Any]], offsets: list[list[int]]
+) -> list[tuple[str, Any]]:
+    """Puts a cell's text and displays in order. Without offsets, from an older agent, displays come last."""
+    found: list[tuple[str, Any]] = []
+    start, ends = [0, 0], [len(stdout), len(stderr)]
+    for index, display in enumerate([*displays, None]):
+        end = offsets[index] if display and index < len(offsets) else ends
+        found += [
+            ("stdout", stdout[start[0] : end[0]]),
+            ("stderr", stderr[start[1] : end[1]]),
+            ("display", display),
+        ]
+        start = end
+    return [(kind, data) for kind, data in found if data]
+
+
+def cell_parser(wants_json: bool) -> Callable[[dict[str, Any]], CellResult]:
+    """Returns what builds a `CellResult` from the daemon's reply."""
+
+    def parse(fields: dict[str, Any]) -> CellResult:
+        fields |= _parsed_json(fields["json"]) if wants_json and not fields["error"] else {"json": None}
+        return CellResult(with_error(fields))
+
+    return parse
+
+
+def _parsed_json(text: str | None) -> dict[str, Any]:
+    import json
+
+    try:
+        return {"json": json.loads(text or "")}
+    except (ValueError, RecursionError):
+        why = "it is larger than 32 MiB, or the cell exited early" if text is None else "it cannot be parsed"
+        message = f"The cell's value did not arrive as JSON: {why}. Write it to a file."
+        error = {"kind": "exception", "name": "ValueError", "message": message, "traceback": ""}
+        return {"json": None, "error": {**error, "state_lost": False, "exit_code": 1}}
 
 
 def job_output(fields: dict[str, Any]) -> JobOutput:

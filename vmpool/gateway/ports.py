@@ -26,6 +26,8 @@ from vmpool.host.tasks import Tasks
 _MAX_UNIDENTIFIED = 1024
 _API_TOKEN = re.compile(rb"(?:vm[pkt]|e2b)_[0-9a-f]{48}")
 _KEY_IN_PATH = re.compile(rb"/([a-z0-9]+)([/?].*)?")
+_INSIDE_NAME = rb"(?:localhost|127\.0\.0\.1|0\.0\.0\.0|\[::1\]|sandbox-[0-9a-f]{8})"
+_INSIDE_DOMAIN = re.compile(rb"; ?domain=\.?%s(?=;|$)" % _INSIDE_NAME, re.IGNORECASE)
 _PAGES = ("document", "iframe", "frame")
 
 
@@ -196,19 +198,27 @@ def _hop(
 
 
 def _request_headers(headers: Headers, outside: tuple[bytes, ...], inside: bytes) -> Headers:
+    def from_inside(url: bytes) -> bytes:
+        origin = b"/".join(url.split(b"/", 3)[:3])
+        return inside + url[len(origin) :] if origin.lower() in outside else url
+
     return [
-        (name, inside if name.lower() == b"origin" and value.lower() in outside else value)
+        (name, from_inside(value) if name.lower() in (b"origin", b"referer") else value)
         for name, value in headers
         if not _API_TOKEN.search(basic_credentials(value) or value)
     ]
 
 
 def _response_headers(headers: Headers, port: int, prefix: bytes) -> Headers:
-    own = re.compile(rb"^(?:http://(?:localhost|127\.0\.0\.1):%d(?:/|$)|/)(?![/\\])" % port)
-    edited = [
-        (name, own.sub(prefix + b"/", value) if name.lower() == b"location" else value)
-        for name, value in headers
-    ]
+    own = re.compile(rb"^(?:http://%s:%d(?:/|$)|/)(?![/\\])" % (_INSIDE_NAME, port))
+    edited = []
+    for name, value in headers:
+        if name.lower() == b"location":
+            value = own.sub(prefix + b"/", value)
+        elif name.lower() == b"set-cookie":
+            # Without it, the cookie belongs to the name that the client used.
+            value = _INSIDE_DOMAIN.sub(b"", value)
+        edited.append((name, value))
     # Keeps the URL's key from other sites.
     edited.append((b"Referrer-Policy", b"same-origin"))
     if prefix:

@@ -73,9 +73,24 @@ def _check_relative(path: bytes) -> bytes:
     return plain
 
 
+def _check_files(files: list[tuple[bytes, bytes]]) -> list[tuple[bytes, bytes]]:
+    _check_size(sum(len(data) for _, data in files), limits.MAX_STDIN_BYTES, "; write them to a sandbox")
+    return files
+
+
+_LANGUAGE_ALIASES = {
+    **dict.fromkeys(("py", "py3", "python3", "ipython"), "python"),
+    **dict.fromkeys(("js", "node", "nodejs", "node.js"), "javascript"),
+    **dict.fromkeys(("sh", "shell"), "bash"),
+    "ts": "typescript",
+}
+
+
 def _language(name: object) -> object:
-    aliases = {"py": "python", "python3": "python", "js": "javascript", "node": "javascript", "sh": "bash"}
-    return aliases.get(name.lower(), name.lower()) if isinstance(name, str) else name
+    if not isinstance(name, str):
+        return name
+    plain = name.strip().lower()
+    return _LANGUAGE_ALIASES.get(plain, plain)
 
 
 class Log(enum.Enum):
@@ -115,7 +130,13 @@ OutputBytes = Annotated[int, Field(ge=0, le=limits.MAX_OUTPUT_BYTES)]
 ProgramFile = Annotated[
     tuple[Annotated[GuestPath, AfterValidator(_check_relative)], Input], Field(strict=False)
 ]
-Language = Annotated[Literal["python", "javascript", "bash"], BeforeValidator(_language)]
+CellFiles = Annotated[
+    list[Annotated[tuple[GuestPath, Input], Field(strict=False)]],
+    Field(max_length=limits.MAX_PROGRAM_FILES),
+    AfterValidator(_check_files),
+]
+Language = Annotated[Literal["python", "javascript", "typescript", "bash"], BeforeValidator(_language)]
+ProgramLanguage = Annotated[Literal["python", "javascript", "bash"], BeforeValidator(_language)]
 
 
 class Request(BaseModel):
@@ -326,7 +347,13 @@ class Run(Collecting):
     pool: Logged[str | None] = None
     allow: Logged[RuleList | None] = None
     deny: Logged[RuleList | None] = None
+    labels: Logged[Labels | None] = None
+    files: CellFiles | None = None
+    """Are written before the work begins."""
     keep_if_cut_s: Seconds | None = None
+    """Keeps a fresh sandbox for so long, if its output was cut or its work goes on."""
+    wait_s: Timeout | None = None
+    """Work that takes longer goes on as a job, if the sandbox's agent can do that."""
     env: Annotated[Env | None, Log.NAMES] = None
     timeout_s: Seconds | None = None
     background: Logged[bool] = False
@@ -339,6 +366,7 @@ class RunCode(Run):
     language: Logged[Language] = "python"
     context: Logged[Word | None] = None
     must_exist: bool = False
+    as_json: bool = False
     extracts: bool = False
     """Also streams the cell's number as it begins, and each display with the data behind it."""
 
@@ -374,7 +402,7 @@ class RunProgram(Batch):
     sandbox: Logged[SandboxId | None] = None
     """None stands for a fresh sandbox of `pool`."""
     code: Annotated[Source, Log.CODE]
-    language: Logged[Language] = "python"
+    language: Logged[ProgramLanguage] = "python"
     files: Annotated[list[ProgramFile], Field(max_length=limits.MAX_PROGRAM_FILES)] = []
     stdin: Annotated[Input, Log.SIZE] = b""
     env: Annotated[Env | None, Log.NAMES] = None
@@ -428,7 +456,7 @@ class OnJob(OnSandbox):
 class ReadJob(OnJob, Collecting):
     """Asks for a job's output."""
 
-    offset: Count = 0
+    offset: Count | Literal["unread"] = 0
     wait_s: Annotated[float, Field(ge=0, le=1e9)] | None = None
     until_output: bool = False
 

@@ -21,7 +21,8 @@ class WorkResult(TypedDict):
     notes: list[str]
     usage: Usage | None
     sandbox_id: NotRequired[str]
-    """Of a fresh sandbox that was kept, because its output was cut."""
+    kept: NotRequired[bool]
+    """Whether a fresh sandbox outlasts its call."""
 
 
 class CommandResult(WorkResult):
@@ -57,7 +58,22 @@ class CellResult(WorkResult):
 
     value: str | None
     displays: list[dict[str, str | bytes]]
+    display_offsets: list[list[int]]
+    """For each display, how many characters of stdout and of stderr came before it."""
+    earlier_output: str
+    json: str | None
     error: CellFailure | None
+
+
+class JobProgress(TypedDict):
+    """Holds what a job's output has beside the fields of a cell's or a command's result."""
+
+    job: int
+    offset: int
+    running: bool
+    queued: bool
+    """Whether it is a cell that waits for an earlier one."""
+    events: list[tuple[str, bytes]]
 
 
 class JobSummary(TypedDict):

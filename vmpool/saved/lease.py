@@ -110,6 +110,14 @@ class Lease:
         )
 
     @property
+    def variables(self) -> dict[str, str]:
+        """Gives the variables for all that runs in it. One from E2B's API also has E2B's own."""
+        if not self.port_secret:
+            return self.env
+        identity = {"E2B_SANDBOX_ID": self.id + self.port_secret, "E2B_TEMPLATE_ID": self.alias or self.pool}
+        return {"E2B_SANDBOX": "true", **identity, **self.env}
+
+    @property
     def lifetime_s(self) -> float:
         return self.expires_at - self.created_at - self.paused_s
 

@@ -17,7 +17,11 @@ from vmpool.text import printable
 
 EXECUTE_PATH = "/execute"
 
-_LANGUAGES = {"python": "python", "javascript": "javascript", "js": "javascript", "bash": "bash"}
+_LANGUAGES = {
+    **{name: name for name in ("python", "javascript", "typescript", "bash")},
+    "js": "javascript",
+    "ts": "typescript",
+}
 _ON_CONTEXT = re.compile(r"/contexts/([^/]+)(/restart)?")
 _KEEP_ALIVE_S = 5
 _Decoder = codecs.getincrementaldecoder("utf-8")
@@ -61,7 +65,9 @@ async def answer(exchange: Exchange) -> None:
 def _language(name: str | None) -> str:
     if language := _LANGUAGES.get((name or "python").strip().lower()):
         return language
-    instead = "Use python, javascript or bash, or put its tools in a template and run them as commands."
+    instead = (
+        "Use python, javascript, typescript or bash, or put its tools in a template and run them as commands."
+    )
     raise unsupported(f"interpreter for `{printable(name or '', 40)}`", instead)
 
 

@@ -4,13 +4,13 @@ import mimetypes
 import posixpath
 import time
 from typing import Any
-from urllib.parse import quote
+from urllib.parse import quote, urlencode
 
 from vmpool.fronts.e2b.exchange import Exchange
 from vmpool.fronts.e2b.failures import Failure
 from vmpool.fronts.e2b.filesystem import on_path
 from vmpool.fronts.e2b.uploads import Blocks, Form, unzipped
-from vmpool.service.auth.keys import Credential
+from vmpool.service.auth.keys import Credential, signature
 from vmpool.text import decoded
 
 PATH = "/files"
@@ -19,6 +19,12 @@ _METADATA = "x-metadata-"
 _MAX_FILES = 10_000
 # The guest chose the content, and this origin is the daemon's.
 _INERT = {"content-security-policy": "sandbox", "x-content-type-options": "nosniff"}
+
+
+def signed_download(path: str, key: str, expires_at: int) -> str:
+    """Returns the path and the query of a URL that reads a file until it expires."""
+    proof = signature(f"{path}:read::{key}:{expires_at}")
+    return f"{PATH}?{urlencode({'path': path, 'signature': proof, 'signature_expiration': expires_at})}"
 
 
 def signed_by(exchange: Exchange) -> Credential:

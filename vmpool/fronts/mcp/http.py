@@ -2,10 +2,12 @@
 
 import asyncio
 import hashlib
+import time
 from collections import deque
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 from contextvars import ContextVar
+from dataclasses import replace
 from typing import Any, TypeVar
 
 from mcp.server.auth.middleware.auth_context import get_access_token
@@ -19,15 +21,22 @@ from vmpool import limits
 from vmpool.agent.call_id import CallId
 from vmpool.client.awaitable import deliver
 from vmpool.client.call import Call, raw
+from vmpool.client.calls import SandboxAddress
+from vmpool.fronts.e2b.transfer import signed_download
 from vmpool.fronts.gate import caller_of, is_local
+from vmpool.fronts.mcp.backend import OWN_SANDBOX
 from vmpool.fronts.mcp.intake import Intake
 from vmpool.fronts.mcp.server import ToolServer
+from vmpool.fronts.mcp.waiting import current_call
+from vmpool.host.keyed_lock import KeyedLock
 from vmpool.service.api.context import Context
 from vmpool.service.api.dispatch import Api
+from vmpool.service.caller import Caller
 
 T = TypeVar("T")
 
 _NO_REPLY_S = 0.01
+_LINK_S = 600
 _request = ContextVar[HTTPConnection]("request")
 
 
@@ -52,10 +61,9 @@ class _AfterReply:
 class _HttpBackend:
     """Calls the service in this process, as the holder of the request's token."""
 
-    default_sandbox = "Without sandbox_id, each call gets a fresh sandbox; use create_sandbox to keep state."
-
     def __init__(self, api: Api) -> None:
         self._api = api
+        self._creating = KeyedLock()
         self.after_reply = _AfterReply()
         self.calls: set[asyncio.Task[Any]] = set()
 
@@ -67,27 +75,46 @@ class _HttpBackend:
         claims = {
             "caller": caller,
             "is_local": is_local(request),
+            "owner": owner,
+            "origin": str(request.base_url).rstrip("/"),
             "bytes": request.scope["vmpool.request_bytes"],
         }
         return AccessToken(token=token, client_id=owner, scopes=[], claims=claims)
 
     @property
-    def may_list(self) -> bool:
-        return bool(_claims()["caller"].may_list)
+    def client(self) -> str:
+        return str(_claims()["owner"])
+
+    @property
+    def default_sandbox(self) -> str | None:
+        return OWN_SANDBOX if _caller().is_scoped else None
+
+    @property
+    def hidden_tools(self) -> set[str]:
+        hidden = set() if _caller().may_list else {"list_sandboxes"}
+        return hidden | {"create_sandbox", "fork_sandbox"} if _caller().sandbox else hidden
+
+    async def export(self, box: SandboxAddress, path: str) -> str:
+        """Returns a signed link, which also lapses with the token."""
+        sandbox = await self.send(raw("connect", sandbox=box.id, term_s=_LINK_S))
+        # The link cannot resume a sandbox that has gone idle.
+        lasts_s = int(min(_LINK_S, sandbox["idle_timeout_s"]))
+        link = _claims()["origin"] + signed_download(path, sandbox["key"], int(time.time()) + lasts_s)
+        return f"Give the user this link, which works for {lasts_s} s: {link}"
 
     async def list_sandboxes(self) -> list[dict[str, Any]]:
         # A request here need belong to no session, so it is the token that has been given this right.
         found: list[dict[str, Any]] = await self.send(raw("list"))
         return found
 
-    async def send(self, call: Call[T]) -> T:
+    async def send(self, call: Call[T], caller: Caller | None = None) -> T:
         async def upload() -> AsyncIterator[bytes]:
             for block in call.upload or ():
                 yield block
 
         claims = _claims()
         context = Context(
-            claims["caller"],
+            caller or claims["caller"],
             lambda stream, data: deliver(call, stream, data),
             CallId.new(),
             "mcp-http",
@@ -113,8 +140,26 @@ class _HttpBackend:
 
     @asynccontextmanager
     async def sandbox(self, sandbox_id: str | None) -> AsyncIterator[str | None]:
-        # One token may stand for many end users, so no sandbox is ever shared by default.
-        yield sandbox_id
+        # A tenant's own token may stand for many end users, so its calls share no sandbox by default.
+        caller = _caller()
+        yield (
+            sandbox_id or caller.sandbox or (await self._sandbox_of_label(caller) if caller.labels else None)
+        )
+
+    async def _sandbox_of_label(self, caller: Caller) -> str:
+        """Returns the oldest sandbox that has the token's labels, and makes one if there is none."""
+        async with self._creating[caller.tenant, frozenset(caller.labels.items())]:
+            found = await self.send(raw("list"), replace(caller, may_list=True))
+            if usable := [sandbox for sandbox in found if not sandbox["quarantine"]]:
+                return str(min(usable, key=lambda sandbox: sandbox["created_at"])["id"])
+            made = await self.send(raw("create"))
+        current_call.get().notes.append("This is a new sandbox. Your later calls share it.")
+        return str(made["id"])
+
+
+def _caller() -> Caller:
+    caller: Caller = _claims()["caller"]
+    return caller
 
 
 def _claims() -> dict[str, Any]:

@@ -8,14 +8,17 @@ from typing import Any
 from mcp.types import CallToolResult, ContentBlock, ImageContent, TextContent
 
 from guest_agent.excerpt import Excerpt
-from vmpool.client.results import FileInfo
-from vmpool.text import printable
+from guest_agent.layout import PLOTLY_PART
+from guest_agent.screen import as_seen
+from vmpool.client.results import FileInfo, interleave
+from vmpool.text import decoded, printable
 
 STREAM_BYTES = 8_000
 """Of each stream. Some clients cut a result at about 10,000 tokens."""
 IMAGE_BYTES = 700_000
 """Of all images in a result. Some clients reject a result above 1 MB, after base64."""
 _ASIDE_BYTES = 4_000
+_MAX_CUT_DISPLAYS = 20
 _MAX_IMAGES = 20
 _SIGNATURES = {
     "image/png": re.compile(rb"\x89PNG\r\n\x1a\n"),
@@ -30,6 +33,11 @@ def text_result(*texts: str, is_error: bool = False) -> CallToolResult:
     return CallToolResult(content=[TextContent(text=text) for text in texts], is_error=is_error)
 
 
+def remark(*notes: str) -> TextContent:
+    """Returns what vmpool itself has to say, as a block that cannot pass for a part of the guest's text."""
+    return TextContent(text=f"[{' '.join(notes)}]")
+
+
 def image_type(data: bytes) -> str | None:
     """Finds an image's MIME type by its content, since a model's API rejects a turn with a wrong one."""
     return next((mime_type for mime_type, signature in _SIGNATURES.items() if signature.match(data)), None)
@@ -40,8 +48,8 @@ def image_block(data: bytes) -> ImageContent:
     return ImageContent(data=base64.b64encode(data).decode(), mime_type=image_type(data) or "")
 
 
-def _shorten(text: str) -> str:
-    excerpt = Excerpt(_ASIDE_BYTES)
+def _shorten(text: str, limit: int = _ASIDE_BYTES) -> str:
+    excerpt = Excerpt(limit)
     excerpt.add(text.encode())
     return excerpt.text()
 
@@ -54,24 +62,51 @@ def _display_text(bundle: dict[str, Any]) -> str:
     return str(next((bundle[mime_type] for mime_type in preferred if mime_type in bundle), plain))
 
 
-def _displays(result: Mapping[str, Any], notes: list[str]) -> tuple[str, list[ContentBlock]]:
-    texts: list[str] = []
-    images: list[ContentBlock] = []
-    room, left_out = IMAGE_BYTES, 0
-    for bundle in result.get("displays", ()):
-        image = next((data for data in bundle.values() if isinstance(data, bytes) and image_type(data)), None)
-        if image is None:
-            texts.append(_display_text(bundle))
-        elif len(image) <= room and len(images) < _MAX_IMAGES:
-            room -= len(image)
-            images.append(image_block(image))
-        else:
-            left_out += 1
+def _image_in(bundle: dict[str, Any]) -> bytes | None:
+    return next((data for data in bundle.values() if isinstance(data, bytes) and image_type(data)), None)
+
+
+def _texts_of_displays(result: Mapping[str, Any]) -> list[str]:
+    """Returns each display's text. An image needs none, and neither does one that repeats the value."""
+    texts = [
+        "" if _image_in(bundle) and PLOTLY_PART not in bundle else _display_text(bundle)
+        for bundle in result.get("displays", ())
+    ]
+    if texts and texts[-1] == result["value"]:
+        texts[-1] = ""
+    return texts
+
+
+def displays_if_cut(result: Mapping[str, Any]) -> str | None:
+    """Returns the text of all displays, if that is too long for a result."""
+    whole = "\n".join(filter(None, _texts_of_displays(result)))
+    return whole if len(whole.encode()) > STREAM_BYTES else None
+
+
+def _fitted_displays(result: Mapping[str, Any], notes: list[str]) -> list[dict[str, Any]]:
+    """Reduces each display to a text and an image, as far as there is room."""
+    texts = _texts_of_displays(result)
+    if displays_if_cut(result):
+        with_text = [index for index, text in enumerate(texts) if text]
+        kept = {*with_text[: _MAX_CUT_DISPLAYS - 1], with_text[-1]}
+        texts = [
+            _shorten(text, STREAM_BYTES // len(kept)) if index in kept else ""
+            for index, text in enumerate(texts)
+        ]
+        if len(kept) < len(with_text):
+            notes.append(f"{len(with_text) - len(kept)} displays before the last were cut.")
+    fitted = []
+    room, shown, left_out = IMAGE_BYTES, 0, 0
+    for text, bundle in zip(texts, result.get("displays", ()), strict=True):
+        image = _image_in(bundle)
+        if image and (len(image) > room or shown == _MAX_IMAGES):
+            image, left_out = None, left_out + 1
+        elif image:
+            room, shown = room - len(image), shown + 1
+        fitted.append({"text": text, "image": image})
     if left_out:
         notes.append(f"{left_out} more images did not fit in the result. Save them, and use read_file.")
-    if texts and texts[-1] == result["value"]:
-        texts.pop()
-    return _shorten("\n".join(texts)), images
+    return fitted
 
 
 def _error_text(error: dict[str, Any] | None) -> str:
@@ -79,11 +114,44 @@ def _error_text(error: dict[str, Any] | None) -> str:
         return ""
     if error["kind"] == "exit":
         return f"Exited with code {error['exit_code']}" + (
-            "" if error["message"].isdigit() else f": {error['message']}"
+            "" if error["message"].isdigit() else f": {_shorten(error['message'])}"
         )
     if error["kind"] == "exception":
-        return _shorten(error["traceback"] or f"{error['name']}: {error['message']}")
-    return f"{_shorten(error['traceback'])}{_shorten(error['message'])}"
+        return str(error["traceback"] or _shorten(f"{error['name']}: {error['message']}"))
+    return f"{error['traceback']}{_shorten(error['message'])}"
+
+
+def _sections(result: Mapping[str, Any], notes: list[str]) -> list[tuple[str, str | bytes]]:
+    """Lists a result's texts, each with its heading, and its images, in the order in which they were made."""
+    found: list[tuple[str, Any]] = [("earlier output", result.get("earlier_output"))]
+    displays, offsets = _fitted_displays(result, notes), result.get("display_offsets", [])
+    for kind, data in interleave(result["stdout"], result["stderr"], displays, offsets):
+        found += [(kind, data["text"]), ("image", data["image"])] if kind == "display" else [(kind, data)]
+    found += [("value", result.get("value")), ("error", _error_text(result.get("error")))]
+    # The agent has done this for stdout and stderr, unless it is an older one.
+    seen = [
+        (name, decoded(as_seen(data.encode())) if isinstance(data, str) else data) for name, data in found
+    ]
+    return [(name, data) for name, data in seen if data]
+
+
+def _blocks(sections: list[tuple[str, str | bytes]]) -> list[ContentBlock]:
+    """Joins the texts between two images into one block. Only plain output needs no headings."""
+    headings = {name for name, data in sections if isinstance(data, str)}
+    blocks: list[ContentBlock] = []
+    previous = None
+    for name, data in sections:
+        if isinstance(data, bytes):
+            blocks.append(image_block(data))
+            previous = None
+            continue
+        text = data if name == previous or headings in ({"stdout"}, {"value"}) else f"[{name}]\n{data}"
+        if previous and isinstance(last := blocks[-1], TextContent):
+            last.text += text if last.text.endswith("\n") else f"\n{text}"
+        else:
+            blocks.append(TextContent(text=text))
+        previous = name
+    return blocks
 
 
 def work_result(result: Mapping[str, Any], *more_notes: str) -> CallToolResult:
@@ -92,26 +160,10 @@ def work_result(result: Mapping[str, Any], *more_notes: str) -> CallToolResult:
     The guest's own text comes first. What vmpool says about it is a block apart, never glued on.
     """
     notes = [*result["notes"], *more_notes]
-    shown, images = _displays(result, notes)
-    sections = {
-        "stdout": result["stdout"],
-        "stderr": result["stderr"],
-        "display": shown,
-        "value": result.get("value") or "",
-        "error": _error_text(result.get("error")),
-    }
-    present = {name: text for name, text in sections.items() if text}
-    if list(present) in (["stdout"], ["value"]):
-        (output,) = present.values()
-    else:
-        *leading, last = [f"[{name}]\n{text}" for name, text in present.items()] or [""]
-        output = "".join(text if text.endswith("\n") else f"{text}\n" for text in leading) + last
+    content = _blocks(_sections(result, notes)) or [TextContent(text="(no output)")]
     if result.get("exit_code") is not None:
         notes.insert(0, f"Exit code {result['exit_code']}.")
-    content = [TextContent(text=output or "(no output)"), *images] if output or not images else images
-    if notes:
-        content.append(TextContent(text=f"[{' '.join(notes)}]"))
-    return CallToolResult(content=content)
+    return CallToolResult(content=[*content, remark(*notes)] if notes else content)
 
 
 def listing_line(entry: FileInfo) -> str:

@@ -1,31 +1,33 @@
-"""Defines the tools that run code and manage sandboxes. Each tool's docstring is what the model reads."""
+"""Defines the tools that run code and follow jobs. Each tool's docstring is what the model reads."""
 
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
-from typing import Annotated, Literal
+import os
+import shlex
+from typing import Annotated, Any, Literal
 
 from mcp.types import CallToolResult
-from pydantic import Field, ValidationError
+from pydantic import Field
 
-from vmpool.client.call import raw
-from vmpool.errors import BadRequest
+from vmpool.client import file_calls
+from vmpool.client.call import Call, raw
+from vmpool.client.calls import SandboxAddress
+from vmpool.deadlines import SCALE
+from vmpool.errors import BadRequest, FileError
 from vmpool.fronts.mcp import render
-from vmpool.fronts.mcp.backend import Backend
-from vmpool.limits import MAX_FORKS
-from vmpool.policy.rules import in_words
-from vmpool.rpc.requests import Run, RunCode, RunCommand, explained
-from vmpool.rpc.results import CellResult, CommandResult, JobSummary
+from vmpool.fronts.mcp.backend import Backend, lasting_sandbox
+from vmpool.fronts.mcp.waiting import current_call
+from vmpool.rpc.requests import Language
+from vmpool.text import printable
 
 Timeout = Annotated[float, Field(gt=0)] | None
 
-_KEEP_IF_CUT_S = 300
-_JOB_WAIT_S = 45
-"""Below the minute after which some clients give up on a call."""
-_STOP_WAIT_S = 10
+_KEEP_S = 300
+"""How long a fresh sandbox stays if its output was cut, or its work goes on."""
+_LOOK_S = 10 * SCALE
+_STOPPING_S = 10 * SCALE
 
 
 class RunTools:
-    """Holds the tools for code, commands, jobs and sandboxes."""
+    """Holds the tools for code, commands and jobs."""
 
     def __init__(self, backend: Backend) -> None:
         self._backend = backend
@@ -33,141 +35,141 @@ class RunTools:
     async def run_code(
         self,
         code: str,
-        language: Literal["python", "javascript", "bash"] = "python",
+        language: Language = "python",
         sandbox_id: str | None = None,
+        context: str | None = None,
         timeout_s: Timeout = None,
         background: bool = False,
     ) -> CallToolResult:
         """Run code in an isolated Linux sandbox, as in a notebook: the last expression's value, plots and
-        images come back. Has numpy, pandas, matplotlib and Node.js. Network access is limited.
-        {default_sandbox} Set background for anything that may take a minute.
+        images come back. {default_sandbox} The default image has numpy, pandas, scipy, scikit-learn,
+        matplotlib, seaborn, plotly, Pillow, pyarrow, openpyxl, XlsxWriter, xlrd, python-docx, pypdf,
+        tabulate, Jinja2, requests, bs4, PyYAML, tqdm, pytest and CJK fonts. Network access is limited, so do
+        not count on installing more. context names a separate interpreter. Slow work goes on as a job.
         Example: {"code": "6 * 7"}"""
-        async with self._sandbox(sandbox_id, background) as sandbox:
-            request = RunCode(
-                sandbox=sandbox,
-                code=code.encode(errors="replace"),
-                language=language,
-                timeout_s=timeout_s,
-                background=background,
-                image_bytes=render.IMAGE_BYTES,
-                max_output_bytes=render.STREAM_BYTES,
-                keep_if_cut_s=_KEEP_IF_CUT_S,
-            )
-            return await self._run("run_code", request)
+        work = {"code": _encoded(code), "language": language, "context": context}
+        return await self._run("run_code", work, sandbox_id, timeout_s, background)
 
     async def run_command(
         self,
         command: str,
         sandbox_id: str | None = None,
         cwd: str | None = None,
+        context: str | None = None,
         timeout_s: Timeout = None,
         background: bool = False,
     ) -> CallToolResult:
-        """Run a script in a new bash, in the same sandbox as run_code. Set background for servers and
-        long work. Example: {"command": "ls -l"}"""
-        async with self._sandbox(sandbox_id, background) as sandbox:
-            request = RunCommand(
-                sandbox=sandbox,
-                command=command.encode(errors="replace"),
-                cwd=None if cwd is None else cwd.encode(errors="replace"),
-                timeout_s=timeout_s,
-                background=background,
-                max_output_bytes=render.STREAM_BYTES,
-                keep_if_cut_s=_KEEP_IF_CUT_S,
-            )
-            return await self._run("run_command", request)
+        """Run a script in a new bash, in the same sandbox as run_code. With context, a shell of that name
+        keeps its directory and variables between calls. The default image has git, gcc, make, patch, rg, jq,
+        curl, wget, ss, tree, sqlite3, zip, node and npm. Set background for a server.
+        Example: {"command": "ls -l"}"""
+        work: dict[str, Any]
+        if context is None:
+            work = {"command": _encoded(command), "cwd": cwd and _encoded(cwd), "open_stdin": background}
+            return await self._run("run_command", work, sandbox_id, timeout_s, background)
+        script = f"cd -- {shlex.quote(cwd)} || return; {command}" if cwd else command
+        work = {"code": _encoded(script), "language": "bash", "context": context}
+        return await self._run("run_code", work, sandbox_id, timeout_s, background)
 
-    @asynccontextmanager
-    async def _sandbox(self, sandbox_id: str | None, background: bool) -> AsyncIterator[str | None]:
-        """Gives the sandbox that work is for, and words a request that is past a limit."""
+    async def _run(
+        self, method: str, work: dict[str, Any], sandbox_id: str | None, timeout_s: Timeout, background: bool
+    ) -> CallToolResult:
+        work = {**work, "timeout_s": timeout_s, "image_bytes": render.IMAGE_BYTES}
+        if background:
+            async with lasting_sandbox(self._backend, sandbox_id) as box:
+                job = await self._backend.send(raw(method, **work, sandbox=box.id, background=True))
+            return render.text_result(f"Started job_id={box.id}.{job['number']}. Use job to see its output.")
         async with self._backend.sandbox(sandbox_id) as sandbox:
-            if background and sandbox is None:
-                raise BadRequest(
-                    "A job needs a sandbox that lasts. Call create_sandbox, and pass its sandbox_id."
-                )
-            try:
-                yield sandbox
-            except ValidationError as error:
-                raise explained(error) from None
-
-    async def _run(self, method: str, request: Run) -> CallToolResult:
-        call = raw(method, **request.model_dump(exclude_unset=True))
-        if request.background:
-            job: JobSummary = await self._backend.send(call)
-            return render.text_result(
-                f"Started job_id={request.sandbox}.{job['number']}. Use job to wait for its output."
+            wait_s = current_call.get().wait_s(timeout_s and timeout_s + _STOPPING_S)
+            result = await self._collect(
+                method, **work, sandbox=sandbox, wait_s=wait_s, keep_if_cut_s=_KEEP_S
             )
-        result: CellResult | CommandResult = await self._backend.send(call)
-        if request.sandbox is not None:
-            return render.work_result(result)
-        if kept := result.get("sandbox_id"):
-            return render.work_result(
-                result, f"This sandbox is kept for a few minutes, as sandbox_id={kept}."
-            )
-        return render.work_result(result, "This sandbox is gone. To keep state, use create_sandbox.")
+            if not (sandbox or result.get("kept")):
+                return render.work_result(result, "This sandbox is gone. To keep state, use create_sandbox.")
+            box = SandboxAddress(sandbox or result["sandbox_id"])
+            notes = [] if sandbox else [f"This sandbox is kept for a few minutes, as sandbox_id={box.id}."]
+            if result.get("running"):
+                notes.append(_going_on(f"{box.id}.{result['job']}", result["queued"]))
+            return await self._render(box, result, *notes)
 
     async def job(
-        self, job_id: str, action: Literal["wait", "stop"] = "wait", offset: Annotated[int, Field(ge=0)] = 0
+        self,
+        job_id: str | None = None,
+        action: Literal["wait", "stop", "end_input"] = "wait",
+        wait_s: Annotated[float, Field(ge=0)] | None = None,
+        input: str | None = None,
+        offset: Annotated[int, Field(ge=0)] | None = None,
+        sandbox_id: str | None = None,
     ) -> CallToolResult:
-        """Wait up to 45 s for a background job, or stop it. Gives its output from offset on.
-        Example: {"job_id": "<job_id>"}"""
-        sandbox_id, _, number = job_id.rpartition(".")
-        if not (sandbox_id and number.isascii() and number.isdigit() and len(number) < 12):
+        """Get a job's new output as soon as there is some, or with wait_s wait that long for its end. input
+        is a line for a background command's stdin. offset=0 reads from the start. With no job_id, list the
+        jobs. Example: {"job_id": "<job_id>"}"""
+        if job_id is None:
+            if action != "wait" or input is not None:
+                raise BadRequest("Bad job_id: it is missing. Call job with no arguments to list the jobs.")
+            return await self._list_jobs(sandbox_id)
+        named, _, number = job_id.strip().rpartition(".")
+        if not (number.isascii() and number.isdigit() and len(number) < 12):
             raise BadRequest("Bad job_id: pass the one that run_code or run_command gave, whole.")
-        async with self._backend.sandbox(sandbox_id):
-            job = {"sandbox": sandbox_id, "job": int(number)}
+        async with lasting_sandbox(self._backend, named or sandbox_id) as box:
+            job = {"sandbox": box.id, "job": int(number)}
+            if input is not None or action == "end_input":
+                line = b"" if input is None else _encoded(input.removesuffix("\n") + "\n")
+                await self._backend.send(raw("job.write", **job, data=line, close=action == "end_input"))
             if action == "stop":
                 await self._backend.send(raw("job.stop", **job))
-            wait_s = _STOP_WAIT_S if action == "stop" else _JOB_WAIT_S
-            read = raw("job.read", **job, offset=offset, wait_s=wait_s, max_output_bytes=render.STREAM_BYTES)
-            result = await self._backend.send(read)
-        state = (
-            f"Still running. Wait again with offset={result['offset']}."
-            if result["running"]
-            else "The job has ended."
-        )
-        return render.work_result(result, state)
+            result = await self._collect(
+                "job.read",
+                **job,
+                offset="unread" if offset is None else offset,
+                wait_s=current_call.get().wait_s(_LOOK_S if wait_s is None else wait_s),
+                until_output=wait_s is None and action == "wait",
+            )
+            state = (
+                f"Still running, at offset={result['offset']}." if result["running"] else "The job has ended."
+            )
+            return await self._render(box, result, state)
 
-    async def port_url(
-        self, port: Annotated[int, Field(ge=1, le=65535)], sandbox_id: str | None = None
-    ) -> CallToolResult:
-        """Get a private URL at which the user can open a web server that runs in the sandbox.
-        Example: {"port": 8000}"""
-        async with self._backend.sandbox(sandbox_id) as sandbox:
-            if sandbox is None:
-                raise BadRequest(
-                    "A URL needs a sandbox that lasts. Call create_sandbox, and pass its sandbox_id."
-                )
-            return render.text_result(await self._backend.send(raw("url", sandbox=sandbox, port=port)))
-
-    async def create_sandbox(self, pool: str | None = None) -> CallToolResult:
-        """Create a sandbox that keeps variables and files between calls, until it is killed.
-        Example: {}"""
-        info = await self._backend.send(raw("create", pool=pool))
-        return render.text_result(
-            f"sandbox_id={info['id']} (runtime {info['runtime']}). "
-            f"It {'is paused' if info['pauses'] else 'expires'} after {info['idle_timeout_s']:g} s "
-            f"without a call, and may reach {in_words(info['allow'])}."
-        )
-
-    async def fork_sandbox(
-        self, sandbox_id: str, count: Annotated[int, Field(ge=1, le=MAX_FORKS)] = 1
-    ) -> CallToolResult:
-        """Copy a sandbox with its variables, files and processes, to try several things from one state.
-        Example: {"sandbox_id": "<sandbox_id>"}"""
-        children = await self._backend.send(raw("fork", sandbox=sandbox_id, count=count))
-        listing = "\n".join(f"sandbox_id={child['id']}" for child in children)
-        return render.text_result(listing, *(f"[{note}]" for note in children[0].get("notes", ())))
-
-    async def list_sandboxes(self) -> CallToolResult:
-        """List your sandboxes.
-        Example: {}"""
-        found = await self._backend.list_sandboxes()
-        lines = [f"sandbox_id={info['id']} pool={info['pool']} runtime={info['runtime']}" for info in found]
+    async def _list_jobs(self, sandbox_id: str | None) -> CallToolResult:
+        async with lasting_sandbox(self._backend, sandbox_id) as box:
+            jobs = await self._backend.send(raw("job.list", sandbox=box.id))
+        lines = [
+            f"job_id={box.id}.{job['number']} {'running' if job['running'] else 'ended'}: "
+            f"{printable(job['summary'], 80)}"
+            for job in jobs
+            if job["kind"] != "watch"
+        ]
         return render.text_result("\n".join(lines) or "(none)")
 
-    async def kill_sandbox(self, sandbox_id: str) -> CallToolResult:
-        """Destroy a sandbox with its files.
-        Example: {"sandbox_id": "<sandbox_id>"}"""
-        await self._backend.send(raw("kill", sandbox=sandbox_id))
-        return render.text_result("Killed.")
+    async def _collect(self, method: str, **parameters: Any) -> dict[str, Any]:
+        """Makes a call that returns output, and notes its last line meanwhile."""
+        call = current_call.get()
+
+        def note_progress(_: str, line: bytes) -> None:
+            call.last_line = printable(line, 200)
+
+        parameters["max_output_bytes"] = render.STREAM_BYTES
+        return await self._backend.send(Call(method, parameters, dict, note_progress))
+
+    async def _render(self, box: SandboxAddress, result: dict[str, Any], *notes: str) -> CallToolResult:
+        """Renders a result. Displays that do not fit are saved in the sandbox, as streams are."""
+        if whole := render.displays_if_cut(result):
+            path = f"/tmp/displays-{os.urandom(4).hex()}.txt"
+            try:
+                await self._backend.send(file_calls.write_file(box, path, whole))
+                notes = (f"All of the displays' text is in the sandbox's file {path}.", *notes)
+            except FileError as error:
+                notes = (f"The displays' text could not be saved: {error}", *notes)
+        return render.work_result(result, *notes)
+
+
+def _encoded(text: str) -> bytes:
+    return text.encode(errors="replace")
+
+
+def _going_on(job_id: str, is_queued: bool) -> str:
+    state = "It waits for an earlier cell in this context" if is_queued else "It is still running"
+    return (
+        f"{state}, and goes on as job_id={job_id}. Do not run it again. To wait for its result, call job "
+        f'with that id and wait_s={current_call.get().usual_wait_s:.0f}; to stop it, with action="stop".'
+    )

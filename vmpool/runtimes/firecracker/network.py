@@ -12,6 +12,7 @@ from contextlib import ExitStack
 
 from pyroute2 import IPRoute
 
+from guest_agent.layout import GUEST_ADDRESS
 from vmpool import deadlines
 from vmpool.errors import HostError
 from vmpool.host.programs import find_program
@@ -19,7 +20,6 @@ from vmpool.text import printable
 
 TAP_NAME = "tap0"
 TAP_ADDRESS = "192.168.241.1"
-GUEST_ADDRESS = "192.168.241.2"
 GUEST_MAC = "06:00:c0:a8:f1:02"
 # Fixed, because every clone inherits the ARP cache of the machine that was saved.
 _TAP_MAC = "06:00:c0:a8:f1:01"

@@ -12,7 +12,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, ClassVar
 
-from guest_agent.layout import EVENTS_VSOCK_PORT, TUNNEL_VSOCK_PORT, VSOCK_PORT
+from guest_agent.layout import EVENTS_VSOCK_PORT, GUEST_ADDRESS, TUNNEL_VSOCK_PORT, VSOCK_PORT
 from vmpool import deadlines, paths
 from vmpool.agent.connection import Channel
 from vmpool.config import Config
@@ -70,7 +70,7 @@ class Firecracker:
         agent_file=IMAGE,
         has_disk=True,
         has_own_clock=True,
-        guest_address=network.GUEST_ADDRESS,
+        guest_address=GUEST_ADDRESS,
         resolver=network.TAP_ADDRESS,
     )
     tested_versions: ClassVar[Mapping[str, tuple[str, ...]]] = {"x86_64": ("1.12.1",)}

@@ -1,12 +1,12 @@
 """Gathers the output of a cell or a command, in bounded memory, whatever the guest sends."""
 
 from collections import defaultdict
-from collections.abc import Awaitable
+from collections.abc import Awaitable, Sequence
 from functools import partial
 from typing import cast
 
 from guest_agent.excerpt import Excerpt
-from guest_agent.layout import LAST_PART
+from guest_agent.layout import JSON_PART, LAST_PART
 from guest_agent.protocol import MAX_DISPLAY_BYTES, MAX_DISPLAYS, ProtocolError
 from vmpool import limits
 from vmpool.agent.replies import EVENT, parse_record
@@ -21,6 +21,7 @@ MAX_EVENT_BYTES = 8 << 20
 _LEAST_BYTES = 128 << 10
 """Up to this, a stream is never cut for a quota, and is decoded at one go."""
 _END_BYTES = 4000
+_CONTINUATION_BYTES = bytes(range(0x80, 0xC0))
 
 
 def _is_text(mime_type: str) -> bool:
@@ -36,6 +37,7 @@ class Collector:
         self.is_over_quota = False
         self._context = context
         self._emit = (emit or context.emit) if request.stream else None
+        self._emit_progress = emit or context.emit
         self._excerpts = defaultdict[str, Excerpt](partial(Excerpt, self.limit))
         self._displays: dict[str, bytearray] = {}
         self._display_bytes = 0
@@ -52,6 +54,8 @@ class Collector:
             raise ProtocolError("a gap in a stream that has none")
         elif stream == "count" and self._emit and len(data) <= 18 and data.isdigit():
             return self._emit(stream, int(data))
+        elif stream == "progress" and self._context.for_a_model and len(data) <= 200:
+            return self._emit_progress(stream, data)
         elif stream == "events":
             self._event_bytes += len(data) + 128
             self.events.append(parse_record(EVENT, data))
@@ -97,6 +101,28 @@ class Collector:
             # Nothing reads a result's texts before the front sends them.
             return cast(str, LongText(parts))
         return decoded(b"".join(parts))
+
+    def take_json(self) -> str | None:
+        """Takes out the display that carries the cell's value as data, and returns its text."""
+        stream = next((stream for stream in self._displays if stream.endswith(f":{JSON_PART}")), None)
+        return self._as_text([self._displays.pop(stream)]) if stream else None
+
+    def in_characters(self, stream: str, offsets: Sequence[int]) -> list[int]:
+        """Turns rising offsets into a whole stream's bytes into offsets into what `text` gives.
+
+        It does not decode, which is slow. So each stray continuation byte moves an offset back by one.
+        """
+        if not (excerpt := self._excerpts.get(stream)):
+            return [0] * len(offsets)
+        kept = b"".join(excerpt.parts())
+        tail_begins, counted, count, found = len(excerpt.head) + excerpt.dropped, 0, 0, []
+        for offset in offsets:
+            if offset > len(excerpt.head):
+                offset = len(kept) - len(excerpt.tail) + max(0, offset - tail_begins)
+            count += len(kept[counted:offset].translate(None, _CONTINUATION_BYTES))
+            counted = max(counted, offset)
+            found.append(count)
+        return found
 
     @property
     def truncated(self) -> bool:

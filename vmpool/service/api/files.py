@@ -93,8 +93,9 @@ class FileHandlers(AgentHandlers):
 
     @Method("file.make_directory", requests.MakeDirectory)
     @Method("file.make_symlink", requests.MakeSymlink)
+    @Method("file.set_workdir", requests.OnPath)
     @Method("file.move", requests.Move)
     @Method("file.remove", requests.Recursive)
     async def change(self, context: Context, request: requests.OnPath) -> None:
-        """Makes, moves or removes a path."""
+        """Makes, moves or removes a path, or makes it the sandbox's working directory."""
         await self._relay(context, request, Reply)

@@ -42,15 +42,15 @@ class ProcessHandlers(WorkHandlers):
             "wait_s": wait_s,
             "timeout_s": wait_s + deadlines.RUNTIME_CALL_S,
         }
+        if context.for_a_model and sandbox.guest.link.knows("job.read", "readable"):
+            arguments["readable"] = True
         reply = await sandbox.call(context.call_id, JobRead, "job.read", arguments, on_output=output.add)
         describe = results.cell_result if reply.job.kind == "cell" else results.command_result
         result = describe(reply, output, sandbox.lease, None)
         if reply.job.kind != "watch":
             await self._add_notes(context, sandbox, result, results.complaints_in(reply, output))
-        if missed := reply.job.missed:
-            result["truncated"] = True
-            result["notes"].append(f"{missed} bytes of older output are gone: a job keeps its last 2 MiB.")
-        return {**result, "offset": reply.job.offset, "running": not reply.job.ended, "events": output.events}
+        progress = results.job_progress(reply, output, result)
+        return {**result, **progress}
 
     @Method("job.stop", audit=Audit.BEST_EFFORT)
     @Method("job.signal", requests.SignalJob)
@@ -70,7 +70,7 @@ class ProcessHandlers(WorkHandlers):
             "kind": "command",
             "argv": True,
             "stdin": request.open_stdin,
-            "sandbox_env": sandbox.lease.env,
+            "sandbox_env": sandbox.lease.variables,
         }
         argv = b"\0".join(request.argv)
         return await self._follow(context, sandbox, "job.start", {"work": work, "offset": 0}, argv)

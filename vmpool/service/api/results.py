@@ -4,7 +4,7 @@ import signal
 
 from guest_agent.layout import MAX_VALUES
 from vmpool import errors
-from vmpool.agent.replies import Death, JobInfo, ProgramReply, WorkReply, WorkUsage
+from vmpool.agent.replies import Death, JobInfo, JobRead, ProgramReply, WorkReply, WorkUsage
 from vmpool.errors import SandboxGone
 from vmpool.policy.decision import Reason
 from vmpool.policy.rules import in_words
@@ -12,6 +12,7 @@ from vmpool.rpc.results import (
     CellFailure,
     CellResult,
     CommandResult,
+    JobProgress,
     JobSummary,
     ProgramResult,
     Usage,
@@ -59,6 +60,11 @@ def _notes(reply: WorkReply, lease: Lease, complaints: str) -> list[str]:
     for stream, (path, kept, complete) in reply.saved.items():
         part = "All" if complete else f"The first {size(kept)}"
         notes.append(f"{part} of {stream} is in the sandbox's file {printable(path, 200)}.")
+    if reply.stale_modules:
+        notes.append(
+            f"These modules have changed since they were imported: {printable(reply.stale_modules, 500)}. "
+            "They are stale, and their old code runs until importlib.reload loads each again."
+        )
     if reply.displays_dropped:
         notes.append(_DROPPED)
     if reply.data_dropped:
@@ -210,10 +216,16 @@ def cell_result(reply: WorkReply, output: Collector, lease: Lease, timeout_s: fl
     result = _common(reply, output, lease)
     if reply.out_of_memory and not reply.death:
         result["notes"].append(f"A process that the cell started was killed. {_memory_note(lease)}")
+    data = output.take_json()
+    in_bytes = zip(*reply.display_offsets, strict=True)
+    before = map(output.in_characters, ("stdout", "stderr"), in_bytes)
     return {
         **result,
         "value": output.text("value") if reply.has_value else None,
+        "json": data,
         "displays": output.displays(),
+        "display_offsets": list(map(list, zip(*before, strict=True))),
+        "earlier_output": reply.earlier_output,
         "error": _cell_error(reply, output.text("traceback"), lease, timeout_s),
     }
 
@@ -228,7 +240,26 @@ def bash_result(reply: WorkReply, output: Collector, lease: Lease, timeout_s: fl
     elif reply.exit_code:
         error = _error("exit", str(reply.exit_code), reply.exit_code) | {"name": "exit"}
     result["notes"] += notes
-    return {**result, "value": None, "displays": [], "error": error}
+    return {
+        **result,
+        "value": None,
+        "json": None,
+        "displays": [],
+        "display_offsets": [],
+        "earlier_output": "",
+        "error": error,
+    }
+
+
+def job_progress(reply: JobRead, output: Collector, result: WorkResult) -> JobProgress:
+    """Returns how far a job has come. If older output is gone, it says so in the result."""
+    job = reply.job
+    if job.missed:
+        result["truncated"] = True
+        result["notes"].append(f"{job.missed} bytes of older output are gone: a job keeps its last 2 MiB.")
+    return JobProgress(
+        job=job.number, offset=job.offset, running=not job.ended, queued=job.is_queued, events=output.events
+    )
 
 
 def job_summary(job: JobInfo) -> JobSummary:

@@ -30,6 +30,15 @@ def traffic_key(key: str) -> str:
     return "vmt_" + hashlib.sha256(f"traffic:{key}".encode()).hexdigest()[:48]
 
 
+def signature(text: str) -> str:
+    """Signs a text that holds a key, as E2B's SDKs do."""
+    return _spelt(hashlib.sha256(text.encode()).digest())
+
+
+def _spelt(digest: bytes) -> str:
+    return "v1_" + base64.b64encode(digest).decode().rstrip("=")
+
+
 class Credential(NamedTuple):
     """Holds what somebody showed of a key."""
 
@@ -46,7 +55,7 @@ class Credential(NamedTuple):
         def matches(key: str) -> bool:
             if self.kind == "signature":
                 (digest := begun.copy()).update(f"{key}{self.after}".encode())
-                expected = "v1_" + base64.b64encode(digest.digest()).decode().rstrip("=")
+                expected = _spelt(digest.digest())
             else:
                 expected = traffic_key(key) if self.kind == "traffic" else key
             return compare_digest(expected.encode(), shown)

@@ -1,0 +1,71 @@
+"""Sets up IPython's shell on the cells' namespace. It runs magics, and never a cell itself."""
+
+from __future__ import annotations
+
+import sys
+import tempfile
+from typing import Any
+
+from IPython.core.displaypub import DisplayPublisher
+from IPython.core.interactiveshell import InteractiveShell
+from traitlets.config import Config
+
+from guest_agent.python_cell import magics
+from guest_agent.python_cell.displays import Displays
+
+
+class CellShell(InteractiveShell):  # type: ignore[misc]
+    """Is IPython's shell, with no terminal and no event loop."""
+
+    def enable_gui(self, gui: str | None = None) -> None:
+        """Does nothing, since figures come back as displays."""
+
+    def enable_matplotlib(self, gui: str | None = None) -> tuple[str, str]:
+        """Does nothing either."""
+        return "inline", "agg"
+
+    def system(self, command: str) -> None:
+        """Runs a `!command` inside a magic."""
+        magics.run_script(self.var_expand(command, depth=1))
+
+    def init_virtualenv(self) -> None:
+        """Leaves the module path as it is."""
+
+    def _showtraceback(self, kind: object, error: BaseException, lines: list[str]) -> None:
+        """Lets the error of code in a magic, such as `%%capture` or `%run`, fail the cell."""
+        raise error
+
+
+def start(displays: Displays) -> None:
+    """Makes the shell, and sends what it displays to the cell's displays."""
+
+    class Publisher(DisplayPublisher):  # type: ignore[misc]
+        def publish(self, data: dict[str, Any], *_: object, **__: object) -> None:
+            displays.send(data)
+
+        def clear_output(self, wait: bool = False) -> None:
+            """Does nothing, since earlier output may have been sent already."""
+
+    def as_bundle(value: object, include: Any = None, exclude: Any = None) -> tuple[Any, Any]:
+        parts = displays.bundle_of(value).items()
+        return {
+            kind: data for kind, data in parts if kind in (include or [kind]) and kind not in (exclude or [])
+        }, {}
+
+    main = sys.modules["__main__"]
+    variables = dict(vars(main))
+    shell = CellShell.instance(
+        config=Config({"HistoryManager": {"enabled": False}}),
+        user_module=main,
+        ipython_dir=tempfile.mkdtemp(prefix="ipython-"),
+        display_pub_class=Publisher,
+        colors="NoColor",
+    )
+    shell.display_formatter.format = as_bundle
+    shell.set_hook(
+        "show_in_pager", lambda _, data, **__: print(data["text/plain"] if isinstance(data, dict) else data)
+    )
+    # The shell's own `exit` and `open` are for a terminal, and its other names may be the user's.
+    for name in ("exit", "quit", "open"):
+        vars(main).pop(name, None)
+    vars(main).update(variables)
