@@ -17,6 +17,8 @@ from guest_agent.python_cell.displays import Displays
 class CellShell(InteractiveShell):  # type: ignore[misc]
     """Is IPython's shell, with no terminal and no event loop."""
 
+    _failure: BaseException | None = None
+
     def enable_gui(self, gui: str | None = None) -> None:
         """Does nothing, since figures come back as displays."""
 
@@ -32,8 +34,16 @@ class CellShell(InteractiveShell):  # type: ignore[misc]
         """Leaves the module path as it is."""
 
     def _showtraceback(self, kind: object, error: BaseException, lines: list[str]) -> None:
-        """Lets the error of code in a magic, such as `%%capture` or `%run`, fail the cell."""
-        raise error
+        self._failure = error
+
+    def run_magic(self, magic: str, variables: dict[str, Any], local_variables: dict[str, Any]) -> Any:
+        """Runs a magic. An error that IPython would only print, as in `%%capture` or `%run`, is raised."""
+        self._failure = None
+        call = compile(self.transform_cell(magic), "<magic>", "eval")
+        value = eval(call, {**variables, "get_ipython": lambda: self}, local_variables)
+        if self._failure:
+            raise self._failure
+        return value
 
 
 def start(displays: Displays) -> None:

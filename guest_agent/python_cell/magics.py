@@ -86,8 +86,7 @@ def run(magic: str, capture: bool = False) -> Any:
     if name == "%matplotlib":
         return None
     if name.startswith("!!") or not (name.startswith("!") or name in ("%pip", "%cd")):
-        call = compile(shell(name).transform_cell(magic), "<magic>", "eval")
-        return eval(call, {**caller.f_globals, "get_ipython": shell}, caller.f_locals)
+        return shell(name).run_magic(magic, caller.f_globals, caller.f_locals)
     variables = {**caller.f_globals, **caller.f_locals}
     if name == "%cd":
         return _change_directory(" ".join(shlex.split(_fill(rest, variables))))

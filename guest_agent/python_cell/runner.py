@@ -41,7 +41,7 @@ class Runner:
         self._hooks = ImportHooks(adapters | self._displays.adapters() | self._seeds.adapters())
         self._shell: Any = None
         self._sandbox_env: dict[str, str] = {}
-        self._interruptible = self._has_failed = self._has_listed_imports = False
+        self._interruptible = self._has_failed = self._has_listed_imports = self._has_run_user_code = False
         self._handlers = LeftHandlers(
             {signal.SIGINT: self._on_interrupt, RESEED_SIGNAL: lambda *_: self._seeds.renew()}, self._on_alarm
         )
@@ -60,8 +60,6 @@ class Runner:
         while True:
             request, source = self._channel.receive()
             self._run(request, source.decode(errors="replace"))
-            # After the result, so that nobody waits for it.
-            self._streams.repair()
 
     def _enter(self, directory: str) -> None:
         os.chdir(directory)
@@ -82,6 +80,9 @@ class Runner:
             raise TimeoutError("An alarm went off, and has no handler")
 
     def _run(self, request: dict[str, Any], source: str) -> None:
+        if self._has_run_user_code:
+            self._streams.repair()
+        self._has_run_user_code = not request.get("warm_up")
         if "cwd" in request:
             with suppress(OSError):
                 self._enter(request["cwd"])
@@ -190,7 +191,7 @@ def _compile(source: str, filename: str) -> list[types.CodeType]:
     parts: list[tuple[Any, str]] = [(tree, "exec")]
     if tree.body and isinstance(last := tree.body[-1], ast.Expr) and not source.rstrip().endswith(";"):
         tree.body.pop()
-        parts.append((ast.Expression(last.value), "eval"))
+        parts = [*(parts if tree.body else ()), (ast.Expression(last.value), "eval")]
     flags = ast.PyCF_ALLOW_TOP_LEVEL_AWAIT
     return [compile(part, filename, mode, flags, dont_inherit=True) for part, mode in parts]
 

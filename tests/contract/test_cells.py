@@ -38,7 +38,7 @@ def test_odd_exceptions_are_reported_and_cost_no_variables(box):
     box.run_code("kept = 1")
     for code, name, shown in [
         ("x = (1,\n2 +* 3)", "SyntaxError", "line 2"),
-        ("  x = 1", "IndentationError", "unexpected indent"),
+        ("x = 1\n  y = 2", "IndentationError", "unexpected indent"),
         ("def f(): f()\nf()", "RecursionError", "maximum recursion depth"),
         ("raise KeyboardInterrupt", "KeyboardInterrupt", "line 1"),
         ("class Bad(Exception):\n    def __str__(self): 1 / 0\nraise Bad", "Bad", "line 3"),
@@ -153,17 +153,17 @@ def test_a_module_is_importable_right_after_it_is_written(box):
         ) == str(number)
 
 
-def test_notebook_lines_run_and_unsupported_ones_say_what_to_use(box):
+def test_the_commonest_notebook_lines_need_no_ipython(box):
     assert (
         box.run_code("name = 'a b'\nfor _ in range(2):\n    !echo {name} ${HOME}").stdout
         == "a b /home/user\n" * 2
     )
-    assert value_of(box, "lines = !printf 'a\\nb'\nlines") == "['a', 'b']"
     assert box.run_code("%%bash\necho $((6 * 7))").stdout == "42\n"
     assert value_of(box, "%matplotlib inline\n%cd /tmp\nimport os; os.getcwd()") == "'/tmp'"
     assert value_of(box, 'text = """\n!not a command\n%nor this"""\n(7\n% 4, text.count("!"))') == "(3, 1)"
-    assert "timeit module" in error_of(box, "%timeit 1 + 1").message
-    assert "!COMMAND" in error_of(box, "%%unknown\n1").message
+    box.run_code("import sys; sys.modules['IPython'] = None")
+    assert "needs IPython" in error_of(box, "%timeit 1 + 1").message
+    assert value_of(box, "lines = !printf 'a\\nb'\nlines") == "['a', 'b']"
 
 
 def test_rich_results_follow_the_repr_conventions(box):

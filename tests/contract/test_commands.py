@@ -146,3 +146,12 @@ def test_sudo_works_where_the_pool_allows_it(client):
         assert box.run_code("!sudo id -u").stdout == "0\n"
         assert box.run_command("sudo setsid -w sleep 600", timeout_s=SCALE).timed_out
         wait_until(lambda: not running(box, "sleep"))
+
+
+def test_a_script_does_not_show_among_the_processes(box):
+    assert box.run_command('pgrep -af ledger_sync.py; echo "status $?"').stdout == "status 1\n"
+    assert box.run_command("pgrep -f ledger_sync.py >found").exit_code == 1
+    box.write_file("stop.sh", "pkill -f server.py", mode=0o755)
+    box.write_file("server.py", "print('serving')")
+    assert box.run_command("./stop.sh\npython server.py").stdout == "serving\n"
+    assert box.run_code("!pkill -f server.py; python server.py").stdout == "serving\n"

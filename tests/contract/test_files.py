@@ -179,3 +179,39 @@ def test_a_recursive_listing_names_what_it_cannot_read(box):
     box.run_command("mkdir -p top/locked && touch top/locked/file && chmod 0 top/locked")
     with pytest.warns(UserWarning, match="lacks what is in locked"):
         assert [entry.name for entry in box.list_files("top", recursive=True)] == ["locked"]
+
+
+@pytest.mark.lab
+@pytest.mark.parametrize("size", [3, 17 << 20])
+def test_a_file_that_exists_is_written_as_the_shell_would(box, size):
+    new = os.urandom(size)
+    output_of(box, "echo 'the old text' >a; ln a b")
+    output_of(
+        box,
+        "mkdir /srv/app; install -o user /dev/null /srv/app/mine; install -m 666 /dev/null /srv/app/ours",
+        user="root",
+    )
+    for path, same in [("a", "b"), ("/srv/app/mine",) * 2, ("/srv/app/ours",) * 2]:
+        box.write_file(path, new)
+        assert box.read_file(same) == new
+    assert (
+        output_of(box, "stat -c %U /srv/app/*; ls -A /tmp /srv/app | grep -c vmpool || true")
+        == "user\nroot\n0\n"
+    )
+
+
+@pytest.mark.slow
+def test_a_watcher_of_a_file_sees_every_write(box):
+    box.write_file("app.js", "console.log('version 0')")
+    job = box.start("node --watch app.js")
+    for version in range(1, 4):
+        wait_until(lambda: f"version {version - 1}\nCompleted" in job.read().stdout)  # noqa: B023
+        box.write_file("app.js", f"console.log('version {version}')")
+    wait_until(lambda: "version 3" in job.read().stdout)
+
+
+def test_a_relative_path_has_one_base_for_every_user(box):
+    box.write_file("repo/test_hidden.py", "assert 0", user="root")
+    assert "assert 0" in output_of(box, "cat /home/user/repo/test_hidden.py")
+    assert output_of(box, "pwd; ls", cwd="repo", user="root") == "/home/user/repo\ntest_hidden.py\n"
+    assert [box.stat(path, user="root").path for path in (".", "~")] == ["/home/user", "/root"]

@@ -1,6 +1,8 @@
 """JavaScript cells."""
 
-from tests.support.guest import error_of, value_of
+import pytest
+
+from tests.support.guest import error_of, output_of, value_of
 from vmpool.deadlines import SCALE
 
 JS = "javascript"
@@ -58,3 +60,67 @@ def test_a_time_out_stops_loops_and_waits_and_keeps_variables(box):
         value_of(box, f"await new Promise((done) => setTimeout(done, {400 * SCALE})); [kept + 1, late]", JS)
         == "[ 42, false ]"
     )
+
+
+LATER = "const later = (ms) => new Promise((done) => setTimeout(done, ms));"
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        "main()",
+        "main().then(() => 7)",
+        "main();\nlet after = 1",
+        "if (require.main === module) { main().catch(console.error); }",
+        "require('fs').readFile('/etc/hostname', () => console.log('done'))",
+    ],
+)
+def test_a_cell_waits_for_the_work_that_its_calls_began(box, call):
+    cell = box.run_code(
+        f"{LATER} async function main() {{ await later(300); console.log('done') }}\n{call}", JS
+    )
+    assert (cell.stdout, cell.error, cell.value) == ("done\n", None, "7" if "7" in call else None)
+
+
+@pytest.mark.parametrize("wait", ["", "await later(50);"])
+def test_a_rejection_is_the_cells_error_and_costs_no_variables(box, wait):
+    box.run_code(f"const kept = 41; {LATER}", JS)
+    error = error_of(box, f'async function main() {{ {wait} throw new Error("no rows") }}\nmain()', JS)
+    assert (error.kind, error.message) == ("exception", "no rows")
+    assert value_of(box, "kept + 1", JS) == "42"
+
+
+def test_what_a_timer_prints_after_its_cell_comes_with_the_next_one(box):
+    assert box.run_code("setTimeout(() => console.log('tick'), 300); 1", JS).stdout == ""
+    output_of(box, "until grep -qs tick /var/log/vmpool/*.later; do sleep 0.05; done")
+    cell = box.run_code("console.log('now')", JS)
+    assert (cell.earlier_output, cell.stdout) == ("tick\n", "now\n")
+
+
+def test_a_cell_runs_after_its_directory_was_deleted_or_its_streams_closed(box):
+    box.run_code("const fs = require('fs'); fs.mkdirSync('/tmp/build'); process.chdir('/tmp/build')", JS)
+    output_of(box, "rmdir /tmp/build")
+    assert value_of(box, "require('os').EOL", JS) == "'\\n'"
+    assert value_of(box, "import { sep } from 'node:path'; sep", JS) == "'/'"
+    box.run_code("fs.closeSync(1)", JS)
+    assert box.run_code("console.log('ok')", JS).stdout == "ok\n"
+
+
+def test_a_module_that_was_rewritten_is_loaded_again(box):
+    for rate in "12":
+        box.write_file("a.cjs", f"exports.rate = {rate}")
+        box.write_file("b.mjs", f"export const rate = {rate}")
+        assert value_of(box, "import { rate } from './b.mjs'; rate + require('./a.cjs').rate", JS) == str(
+            2 * int(rate)
+        )
+
+
+def test_typescript_runs_without_its_types(box):
+    assert value_of(box, "const legs: number = 4; legs * 2", "typescript") == "8"
+    value_of(box, "import os from 'node:os'; interface P { x: number }; enum Size { S = 3 }", "ts")
+    assert (
+        value_of(box, "const p: P = { x: Size.S }; await Promise.resolve<number>(p.x + os.EOL.length)", "ts")
+        == "4"
+    )
+    error = error_of(box, "let a: = 1", "typescript")
+    assert (error.name, "cell:1" in error.message) == ("SyntaxError", True)

@@ -101,3 +101,19 @@ def test_a_wait_is_not_bound_by_the_longest_time_out(make_daemon):
     daemon = make_daemon(limits={"timeout_s": SCALE, "max_timeout_s": SCALE}).start()
     with daemon.client() as client, client.create() as box:
         assert box.start(f"sleep {2 * SCALE}; exit 3").wait().exit_code == 3
+
+
+def test_a_resize_signals_the_job_and_its_children(box):
+    loop = "trap 'stty size' WINCH; echo ready; while :; do sleep 0.05; done"
+    for command in (loop, f'bash -c "{loop}"; true'):
+        job = box.start(command, terminal=(80, 24))
+        read_until(job, "ready")
+        job.resize(120, 40)
+        read_until(job, "40 120")
+        job.stop()
+
+
+def test_the_controlling_terminal_opens_wherever_the_runtime_has_one(box):
+    done = box.start("echo hi >/dev/tty", terminal=(80, 24)).wait()
+    is_older_gvisor = box.runtime == "gvisor" and not box.versions["gvisor"].startswith("release-")
+    assert (done.stdout == "hi\r\n") == (not is_older_gvisor), done

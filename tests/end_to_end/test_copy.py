@@ -7,7 +7,9 @@ import pytest
 
 from tests.support.guest import output_of
 from vmpool import BadRequest
-from vmpool.cli.copy import Copier
+from vmpool.client.blocking import Transport
+from vmpool.client.calls import SandboxAddress
+from vmpool.client.directories import download_directory
 
 
 def contents(root):
@@ -57,11 +59,7 @@ def test_no_link_leads_a_copy_out_of_its_destination(daemon, box, tmp_path):
 
 @pytest.mark.parametrize("name", ["../escaped", "/tmp/escaped", "..", "", "a\0b"])
 def test_a_name_that_only_a_hostile_agent_could_offer_is_refused(tmp_path, name):
-    answers = {
-        "file.stat": SimpleNamespace(type="directory"),
-        "file.list": [SimpleNamespace(name=name, type="file", mode=0o644)],
-    }
-    transport = SimpleNamespace(send=lambda call: answers.get(call.method))
+    transport = SimpleNamespace(send=lambda _: [SimpleNamespace(name=name, type="file", mode=0o644)])
     with pytest.raises(BadRequest, match="impossible name"):
-        Copier(transport, "sb", None).copy_out("d", str(tmp_path / "copy"))
+        Transport.run(transport, download_directory(SandboxAddress("sb"), "d", tmp_path / "copy"))
     assert contents(tmp_path) == {"copy": True}

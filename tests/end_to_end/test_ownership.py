@@ -24,6 +24,8 @@ VALUES = {
     "target": "file",
     "content": "changed",
     "data": "changed",
+    "old": "mine",
+    "new": "changed",
     "port": 8000,
     "seconds": 60,
     "signal": 9,
@@ -144,7 +146,7 @@ async def test_to_a_stranger_every_tool_acts_as_if_nothing_existed(daemon, owned
                 said.append((await refusal(mcp, tool.name, **arguments)).replace(sandbox, "ID"))
             assert said[0] == said[1]
             assert "There is no sandbox" in said[0] or "may not" in said[0]
-        assert others == ["create_sandbox", "list_sandboxes"]
+        assert set(others) <= {"create_sandbox", "list_sandboxes"}
         assert texts(await mcp.call_tool("list_sandboxes", {})) == ["(none)"]
 
 

@@ -1,5 +1,6 @@
 """Real MCP clients. Open them inside the test: they must close in the task that opened them."""
 
+import re
 from contextlib import asynccontextmanager
 
 import httpx2
@@ -10,9 +11,9 @@ from tests.support.daemon import VMPOOL
 from vmpool.deadlines import SCALE
 
 
-def over_stdio(daemon, mode="auto", token=""):
+def over_stdio(daemon, mode="auto", token="", options=()):
     env = daemon.env | {"VMPOOL_TOKEN": token}
-    server = StdioServerParameters(command=VMPOOL[0], args=[*VMPOOL[1:], "mcp"], env=env)
+    server = StdioServerParameters(command=VMPOOL[0], args=[*VMPOOL[1:], "mcp", *map(str, options)], env=env)
     return Client(server, mode=mode)
 
 
@@ -30,6 +31,11 @@ async def over_http(daemon, token, mode="auto"):
         yield client
 
 
+def _news_left_out(result):
+    """Drops the remark with which a client's own sandbox begins."""
+    return [text for text in texts(result) if not text.startswith("[This is a new sandbox")]
+
+
 def texts(result):
     return [block.text for block in result.content if block.type == "text"]
 
@@ -38,7 +44,24 @@ async def ask(client, tool, **arguments):
     """Gives the text blocks of a call that must succeed."""
     result = await client.call_tool(tool, arguments)
     assert not result.is_error, texts(result)
-    return texts(result)
+    return _news_left_out(result)
+
+
+def found(name, blocks):
+    return re.search(rf"{name}=([\w.]*\w)", " ".join(blocks))[1]
+
+
+async def run_to_the_end(client, tool, **arguments):
+    """Gives all that a model sees of some work, which it follows if it becomes a job."""
+    seen = []
+    while True:
+        result = await client.call_tool(tool, arguments)
+        assert not result.is_error, texts(result)
+        blocks = _news_left_out(result)
+        seen += [*("<image>" for block in result.content if block.type == "image"), *blocks]
+        if "still running" not in " ".join(blocks).lower():
+            return "\n".join(seen)
+        tool, arguments = "job", {"job_id": found("job_id", seen), "wait_s": 45 * SCALE}
 
 
 async def refusal(client, tool, **arguments):

@@ -100,7 +100,7 @@ def write_file(
 ) -> Call[None]:
     """Writes a file in the sandbox, and creates its parent directories.
 
-    An existing file is replaced completely or not at all.
+    An upload that fails leaves an existing file as it was.
 
     Args:
         path: Where to write the file.

@@ -26,6 +26,9 @@ class Handler(http.server.BaseHTTPRequestHandler):
     def do_GET(self):
         self.send_response(302 if self.path == "/moved" else 200)
         self.send_header("Location", f"http://{self.headers['Host']}/there")
+        if self.path == "/own-name":
+            self.send_header("Location", f"http://{socket.gethostname()}:8000/next")
+            self.send_header("Set-Cookie", "a=b; Domain=localhost; Path=/")
         self.end_headers()
         if self.path == "/stream":
             self.wfile.write(b"first\\n")
@@ -77,6 +80,24 @@ def own_origin(daemon, url):
     response = get(daemon, url, Sec_Fetch_Dest="document")
     assert response.status == 307
     return response.headers["Location"].rstrip("/")
+
+
+@pytest.mark.lab
+@pytest.mark.parametrize("name", ["$(hostname)", "$(hostname -I | grep -o '^[0-9.]*' || echo 0.0.0.0)"])
+def test_a_server_on_the_guests_own_name_or_address_is_reached_from_outside_and_inside(online, client, name):
+    with client.create("closed") as box:
+        address = output_of(box, f"echo {name}").strip()
+        assert get(online, serve(box, address)).status == 200
+        assert json.loads(output_of(box, f"curl -sSf http://{address}:8000/a"))["path"] == "/a"
+
+
+def test_a_sites_redirects_cookies_and_referrers_work_at_its_url(online, client):
+    with client.create("closed") as box:
+        origin = own_origin(online, serve(box))
+        response = get(online, f"{origin}/own-name", Referer=f"{origin}/form?a=b")
+        assert response.headers.get_all("Location") == ["/there", "/next"]
+        assert response.headers["Set-Cookie"] == "a=b; Path=/"
+        assert json.load(response)["Referer"] == "http://localhost:8000/form?a=b"
 
 
 @pytest.mark.parametrize("address", ["127.0.0.1", "::1"])

@@ -2,6 +2,7 @@
 
 import itertools
 import os
+import posixpath
 import re
 import shutil
 from collections.abc import Awaitable, Callable
@@ -39,7 +40,7 @@ class OutputDirectory:
             parameters = {"sandbox": box.id, "path": path, "max_bytes": min(room, limits.MAX_FILE_BYTES)}
             with temporary.open("xb") as file:
                 reply = await send(Call("file.read", parameters, dict, lambda _, data: file.write(data)))
-            source = box.id, reply["path"]
+            source = box.id, posixpath.normpath(reply["path"])
             target = self._earlier_copy(source) or self._reserve(_safe_name(path))
             temporary.replace(target)
             self._written[source] = target, _stamp(target)

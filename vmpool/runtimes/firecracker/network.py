@@ -6,11 +6,15 @@ Each tap is alone, so all can have the addresses in the snapshot.
 """
 
 import errno
+import fcntl
+import os
 import socket
+import struct
 import subprocess
 from contextlib import ExitStack
+from functools import cache
 
-from pyroute2 import IPRoute
+from pyroute2 import IPBatch
 
 from guest_agent.layout import GUEST_ADDRESS
 from vmpool import deadlines
@@ -25,6 +29,7 @@ GUEST_MAC = "06:00:c0:a8:f1:02"
 _TAP_MAC = "06:00:c0:a8:f1:01"
 _GATEWAY_PORT, _DNS_PORT = 15001, 53
 _HOST_SCOPE = 254
+_TUNSETIFF, _TUNSETPERSIST, _TUNSETOWNER, _IFF_TAP = 0x400454CA, 0x400454CB, 0x400454CC, 0x2
 
 KERNEL_ARGUMENT = f"ip={GUEST_ADDRESS}::{TAP_ADDRESS}:255.255.255.252::eth0:off"
 
@@ -56,14 +61,34 @@ table inet vmpool {{
 
 def create_tap(owner_uid: int) -> None:
     """Makes the tap and its route, in the calling thread's network namespace."""
-    with IPRoute() as links:
-        links.link("add", ifname=TAP_NAME, kind="tuntap", mode="tap", uid=owner_uid)
-        index, loopback = socket.if_nametoindex(TAP_NAME), socket.if_nametoindex("lo")
-        links.addr("add", index=index, address=TAP_ADDRESS, prefixlen=30)
-        links.link("set", index=index, address=_TAP_MAC, state="up")
-        links.link("set", index=loopback, state="up")
+    with open("/dev/net/tun", "r+b", buffering=0) as tun:
+        fcntl.ioctl(tun, _TUNSETIFF, struct.pack("16sH22x", TAP_NAME.encode(), _IFF_TAP))
+        fcntl.ioctl(tun, _TUNSETOWNER, owner_uid)
+        fcntl.ioctl(tun, _TUNSETPERSIST, 1)
+    with socket.socket(socket.AF_NETLINK, socket.SOCK_RAW, socket.NETLINK_ROUTE) as kernel:
+        for request in _netlink_requests(socket.if_nametoindex(TAP_NAME), socket.if_nametoindex("lo")):
+            kernel.send(request)
+            # The acknowledgement has a header, and then a negated errno.
+            if error := -struct.unpack_from("16xi", kernel.recv(4096))[0]:
+                raise OSError(error, os.strerror(error))
+
+
+@cache
+def _netlink_requests(tap: int, loopback: int) -> list[bytes]:
+    """Encodes the requests that configure a tap. That is slow, and they are the same for each clone."""
+    return [
+        _encode("addr", "add", index=tap, address=TAP_ADDRESS, prefixlen=30),
+        _encode("link", "set", index=tap, address=_TAP_MAC, state="up"),
+        _encode("link", "set", index=loopback, state="up"),
         # Every destination ends here.
-        links.route("add", dst="0.0.0.0/0", oif=loopback, type="local", scope=_HOST_SCOPE)
+        _encode("route", "add", dst="0.0.0.0/0", oif=loopback, type="local", scope=_HOST_SCOPE),
+    ]
+
+
+def _encode(kind: str, command: str, **fields: object) -> bytes:
+    with IPBatch() as batch:
+        getattr(batch, kind)(command, **fields)
+        return bytes(batch.batch)
 
 
 def load_rules() -> None:

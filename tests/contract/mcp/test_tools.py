@@ -9,25 +9,10 @@ import jsonschema
 import pytest
 
 from tests.support.daemon import VMPOOL, wait_until
-from tests.support.mcp import ask, over_http, over_stdio, refusal, texts
+from tests.support.mcp import ask, found, over_http, over_stdio, refusal, texts
 from vmpool.deadlines import SCALE
 
 MODES = pytest.mark.parametrize("mode", ["auto", "legacy"])
-
-
-@pytest.fixture
-def owner(make_token):
-    return make_token()
-
-
-@pytest.fixture
-def box(daemon, owner):
-    with daemon.client(owner) as client, client.create() as box:
-        yield box
-
-
-def found(name, blocks):
-    return re.search(rf"{name}=([\w.]*\w)", " ".join(blocks))[1]
 
 
 @pytest.mark.lab
@@ -45,7 +30,7 @@ async def test_stdio_clients_never_share_and_are_told_when_their_sandbox_is_gone
         assert (first.protocol_version, second.protocol_version) == ("2025-11-25", "2026-07-28")
         await ask(first, "write_file", path="mine", content="x")
         own = found("sandbox_id", await ask(first, "list_sandboxes"))
-        assert "No such file" in await refusal(second, "read_file", path="mine")
+        assert "No such file" in (await ask(second, "read_file", path="mine"))[0]
         await ask(first, "kill_sandbox", sandbox_id=own)
         assert "Your next call gets a new, empty one" in await refusal(first, "run_code", code="1")
         assert await ask(first, "run_code", code="1") == ["1"]
@@ -164,12 +149,13 @@ async def test_a_client_that_gives_up_stops_its_cell_and_a_job_outlasts_it(daemo
                 {"code": wait, "sandbox_id": box.id, "timeout_s": 3000},
                 read_timeout_seconds=SCALE,
             )
-        assert await ask(mcp, "run_code", code="kept", sandbox_id=box.id) == ["41"]
+        value, note = await ask(mcp, "run_code", code="kept", sandbox_id=box.id)
+        assert (value, "cancelled an earlier run_code" in note) == ("41", True)
         job_id = found("job_id", await ask(mcp, "run_code", code=wait, sandbox_id=box.id, background=True))
         with pytest.raises(Exception, match="timed out"):
-            await mcp.call_tool("job", {"job_id": job_id}, read_timeout_seconds=0.2 * SCALE)
+            await mcp.call_tool("job", {"job_id": job_id, "wait_s": 600}, read_timeout_seconds=0.2 * SCALE)
         box.write_file("go", "")
-        assert await ask(mcp, "job", job_id=job_id) == [
+        assert await ask(mcp, "job", job_id=job_id, wait_s=600) == [
             "[stdout]\nbegun\n[value]\n42",
             "[The job has ended.]",
         ]
@@ -224,7 +210,7 @@ def test_every_line_on_the_stdout_of_the_stdio_server_is_a_protocol_message(make
     finally:
         assert daemon.cli("stop").returncode == 0
     assert [reply["id"] for reply in replies] == [1, 2, 3]
-    assert replies[1]["result"]["content"] == [{"type": "text", "text": "loose text"}]
+    assert replies[1]["result"]["content"][0] == {"type": "text", "text": "loose text"}
     assert (server.returncode, daemon.machines()) == (0, set())
 
 
@@ -236,7 +222,7 @@ async def test_schemas_are_strict_their_examples_work_and_a_wrong_type_is_named(
             "<job_id>": found("job_id", await ask(mcp, "run_command", command="true", background=True)),
             "<sandbox_id>": found("sandbox_id", await ask(mcp, "list_sandboxes")),
         }
-        assert len(tools) == 11
+        assert len(tools) == 13
         for name, tool in tools.items():
             schema = tool.input_schema
             jsonschema.Draft202012Validator.check_schema(schema)
