@@ -22,7 +22,7 @@ function importAsAssignment(node, source) {
   return `var { ${fields.join(", ")} } = ${load};`;
 }
 
-const isACall = (node) => ["CallExpression", "ChainExpression"].includes(node.type);
+const isACall = (node) => node.operator === "void" || ["CallExpression", "ChainExpression"].includes(node.type);
 
 function collectEdits(node, source, inFunction, edits) {
   const replace = (start, end, text) => edits.push({ start, end, text });
@@ -35,7 +35,8 @@ function collectEdits(node, source, inFunction, edits) {
   if (node.type.startsWith("Export") && node.declaration) replace(node.start, node.declaration.start, "");
   const guarded = node.type === "AwaitExpression" && !inFunction;
   const tracked = !inFunction && node.type === "ExpressionStatement" && isACall(node.expression);
-  if (tracked) replace(node.start, node.start, `${HELPERS}.track(`);
+  if (tracked && /^void\b/.test(source.slice(node.start, node.start + 5))) replace(node.start, node.start + "void".length, `void ${HELPERS}.track(`);
+  else if (tracked) replace(node.start, node.start, `${HELPERS}.track(`);
   if (guarded) replace(node.start, node.start + "await".length, `await ${HELPERS}.guard(`);
   for (const child of Object.values(node).flat()) {
     if (child?.type) collectEdits(child, source, inFunction || node.type.includes("Function"), edits);

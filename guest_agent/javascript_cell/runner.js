@@ -68,12 +68,14 @@ function withoutTypes(source) {
   return done.stdout;
 }
 
+const countRequests = () => process.getActiveResourcesInfo().filter((kind) => /Req|ProcessWrap/.test(kind)).length;
+
 /** Waits for what a script would not have ended without: its promises, and its calls that take a callback. */
-async function settle(value, promises) {
+async function settle(value, promises, earlierRequests) {
   const outcome = util.types.isPromise(value) ? await value : value;
   await Promise.all(promises);
   const giveUpAt = Date.now() + REQUESTS_WAIT_MS;
-  while (process.getActiveResourcesInfo().some((kind) => kind.includes("Req")) && Date.now() < giveUpAt) {
+  while (countRequests() > earlierRequests && Date.now() < giveUpAt) {
     await new Promise((resolve) => setTimeout(resolve, 1));
   }
   return { value: outcome };
@@ -146,12 +148,13 @@ async function run(request, source) {
   repairStreams();
   cell = { timers: new Map(), promises: [] };
   const { promises } = cell;
+  const earlierRequests = countRequests();
   const aborted = new Promise((_, reject) => (cell.reject = reject));
   let error = null;
   let value;
   timerHook.enable();
   try {
-    const work = evaluate(source, request.number).then((last) => settle(last.value, promises));
+    const work = evaluate(source, request.number).then((last) => settle(last.value, promises, earlierRequests));
     ({ value } = await Promise.race([aborted, work]));
     if (request.json) {
       send({ type: "display", index: 0, mime_type: JSON_PART }, Buffer.from(asJson(value)).subarray(0, MAX_JSON_BYTES + 1));

@@ -44,6 +44,7 @@ class Displays:
         return {
             "matplotlib.pyplot": self._adapt_pyplot,
             "pandas": _adapt_pandas,
+            "tqdm.notebook": _adapt_progress_bars,
             "PIL.Image": self._adapt_images,
             "matplotlib.font_manager": _adapt_fonts,
             "plotly.io._renderers": self._adapt_plotly,
@@ -209,6 +210,13 @@ def _adapt_fonts(font_manager: Any) -> None:
     from guest_agent.python_cell.fonts import add_cjk_fallback
 
     add_cjk_fallback(font_manager)
+
+
+def _adapt_progress_bars(notebook: Any) -> None:
+    # Its own bars are widgets, which need a browser.
+    plain = sys.modules["tqdm.std"]
+    notebook.tqdm = notebook.tqdm_notebook = plain.tqdm
+    notebook.trange = notebook.tnrange = plain.trange
 
 
 def _is_plotly(value: object) -> bool:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import sys
 import tempfile
 from typing import Any
@@ -29,6 +30,13 @@ class CellShell(InteractiveShell):  # type: ignore[misc]
     def system(self, command: str) -> None:
         """Runs a `!command` inside a magic."""
         magics.run_script(self.var_expand(command, depth=1))
+
+    def init_user_ns(self) -> None:
+        """Fills the namespace, at the start and for `%reset`, without what suits only a terminal."""
+        super().init_user_ns()
+        for name in ("exit", "quit", "open"):
+            self.user_ns.pop(name, None)
+        self.user_ns.setdefault("__file__", os.path.abspath("cell.py"))
 
     def init_virtualenv(self) -> None:
         """Leaves the module path as it is."""
@@ -75,7 +83,5 @@ def start(displays: Displays) -> None:
     shell.set_hook(
         "show_in_pager", lambda _, data, **__: print(data["text/plain"] if isinstance(data, dict) else data)
     )
-    # The shell's own `exit` and `open` are for a terminal, and its other names may be the user's.
-    for name in ("exit", "quit", "open"):
-        vars(main).pop(name, None)
+    # Names such as `In` and `_` may be the user's.
     vars(main).update(variables)

@@ -198,6 +198,8 @@ def _compile(source: str, filename: str) -> list[types.CodeType]:
 
 def main() -> None:
     """Runs the interpreter."""
+    # pandas imports pyarrow, whose allocator would start a thread. A sandbox with one is never idle.
+    os.environ.setdefault("JE_ARROW_MALLOC_CONF", "background_thread:false")
     runner = Runner()
     sys.path[0] = ""
     sys.argv = [""]

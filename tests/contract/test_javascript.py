@@ -71,6 +71,8 @@ LATER = "const later = (ms) => new Promise((done) => setTimeout(done, ms));"
         "main()",
         "main().then(() => 7)",
         "main();\nlet after = 1",
+        "void main();",
+        "require('child_process').exec('true', () => console.log('done')); undefined",
         "if (require.main === module) { main().catch(console.error); }",
         "require('fs').readFile('/etc/hostname', () => console.log('done'))",
     ],

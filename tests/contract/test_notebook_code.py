@@ -56,7 +56,8 @@ def test_an_alarm_that_was_left_set_costs_no_variables(box):
 
 def test_what_is_printed_between_cells_comes_with_the_next_one(box):
     box.run_code(
-        "import os, threading; os.mkfifo('go'); threading.Thread(target=lambda: print(open('go').read())).start()"
+        "import os, threading; os.mkfifo('go')\n"
+        "threading.Thread(target=lambda: print(open('go').read())).start()"
     )
     output_of(box, "printf late >go; until grep -qs late /var/log/vmpool/*.later; do sleep 0.05; done")
     cell = box.run_code("print('now')")
@@ -98,6 +99,9 @@ def test_magics_work_as_in_ipython(box):
         )
     assert "`%nope` not found" in error_of(box, "import json\n%nope").message
     assert value_of(box, "json.__name__") == "'json'"
+    assert value_of(box, "%reset -f\n'json' in dir(), __file__") == "(False, '/home/user/cell.py')"
+    assert error_of(box, "exit(3)").exit_code == 3
+    assert "3/3" in box.run_code("from tqdm.notebook import tqdm; sum(tqdm(range(3)))").stderr
 
 
 def test_a_shell_line_takes_the_cells_expressions_and_leaves_the_shells(box):
@@ -152,7 +156,8 @@ def test_the_cells_definitions_reach_processes_that_are_not_forked(box, method):
         "with context.Pool(2, set_up, [0.5]) as pool: out = pool.map(work, [4, 9])\nout"
     )
     assert (cell.value, cell.stdout, cell.stderr) == ("[Point(x=21.5), Point(x=31.5)]", "", "")
-    executor = "from concurrent.futures import ProcessPoolExecutor as E\nwith E(1, context) as e: out = e.submit(Point).result()\nout"
+    executor = "from concurrent.futures import ProcessPoolExecutor as E\n"
+    executor += "with E(1, context) as e: out = e.submit(Point).result()\nout"
     assert value_of(box, executor) == "Point(x=10)"
 
 

@@ -223,7 +223,9 @@ async def test_each_caption_stands_before_its_table_or_picture(daemon, box, owne
         assert await ask(mcp, "run_code", code=code, sandbox_id=box.id) == [
             "[stdout]\nBefore\n[display]\n'a'\n[stdout]\nAfter\n[display]\n'b'"
         ]
-        code = "from PIL import Image\nfor name in ('red', 'blue'): print(name); display(Image.new('RGB', (9, 9), name))"
+        code = (
+            "from PIL import Image\nfor c in ('red', 'blue'): print(c); display(Image.new('RGB', (9, 9), c))"
+        )
         shown = await mcp.call_tool("run_code", {"code": code, "sandbox_id": box.id})
         assert [getattr(block, "text", block.type) for block in shown.content] == [
             "red\n",

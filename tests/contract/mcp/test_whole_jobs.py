@@ -84,7 +84,8 @@ async def test_a_messy_table_becomes_a_chart_a_workbook_and_a_report(daemon, tmp
 
 
 async def test_a_c_program_is_compiled_and_run(daemon):
-    source = '#include <math.h>\n#include <stdio.h>\nint main(int n, char **_) { printf("%g\\n", sqrt(1764 * n)); }\n'
+    source = "#include <math.h>\n#include <stdio.h>\n"
+    source += 'int main(int n, char **_) { printf("%g\\n", sqrt(1764 * n)); }\n'
     async with over_stdio(daemon) as mcp:
         await ask(mcp, "write_file", path="root.c", content=source)
         said = await run_to_the_end(mcp, "run_command", command="make -s root LDLIBS=-lm && ./root")
