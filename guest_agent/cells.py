@@ -14,7 +14,7 @@ from guest_agent.layout import RESEED_SIGNAL
 from guest_agent.loop import Timer, loop
 from guest_agent.operation import Operation
 from guest_agent.output import Output
-from guest_agent.pipes import attach
+from guest_agent.pipes import attach, detach
 from guest_agent.protocol import MAX_DISPLAY_BYTES, MAX_DISPLAYS
 from guest_agent.settings import settings
 from guest_agent.task import Missing, Refusal, Result, Task, describe_failure, usage_since
@@ -253,8 +253,7 @@ class _Context:
             cell.result["stopped"] = stopped
         if cell.oom_check.saw_kill(failed and not stopped):
             cell.result["out_of_memory"] = True
-        for pipe in self._interpreter.pipes:
-            pipe.detach(self._interpreter.later_output if self._count else None)
+        detach(self._interpreter.pipes, self._interpreter.later_output if self._count else None)
         for stream, data in self._interpreter.last_words.items():
             if data is None:
                 cell.result["output_cut"] = True

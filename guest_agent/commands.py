@@ -13,7 +13,7 @@ from guest_agent import memory, processes, shell_scripts
 from guest_agent.accounts import acting_as, environment, find_account, resolve, shell
 from guest_agent.operation import Operation
 from guest_agent.output import LaterOutput, Output
-from guest_agent.pipes import InputPipe, OutputPipe, attach
+from guest_agent.pipes import InputPipe, OutputPipe, attach, detach
 from guest_agent.plain_commands import plain_argv
 from guest_agent.task import Refusal, Task, usage_since
 
@@ -111,8 +111,7 @@ class Command:
 
     def _exited(self, ending: processes.Exit) -> None:
         status, later = ending.status, LaterOutput(self._task.name)
-        for pipe in self._pipes:
-            pipe.detach(later)
+        detach(self._pipes, later)
         self._close_stdin()
         stopped = self._task.stop_reason
         # A child that was killed with it may not have closed its pipes yet.

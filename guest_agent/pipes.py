@@ -2,6 +2,7 @@
 
 import fcntl
 import os
+import select
 from collections.abc import Callable
 from contextlib import suppress
 
@@ -37,13 +38,16 @@ class OutputPipe:
         if self.fd is not None:
             loop.add_reader(self.fd, self._readable)
 
-    def detach(self, later: LaterOutput | None) -> None:
-        """Gives `output` all that has been written so far, and `later` what comes after."""
-        self._later = later
+    def drain(self) -> None:
+        """Gives `output` all that has been written so far."""
         taken = 0
         # Bounded by the pipe's size, since a child may be writing still.
         while taken < _PIPE_BYTES and (count := self._read()):
             taken += count
+
+    def detach(self, later: LaterOutput | None) -> None:
+        """Gives `later` what comes from now on."""
+        self._later = later
         self.output = None
         self._reads = 0
         self.resume()
@@ -94,6 +98,19 @@ def attach(pipes: list[OutputPipe], output: Output) -> None:
     for pipe in pipes:
         pipe.output = output
     output.task.on_drain = resume_all
+
+
+def detach(pipes: list[OutputPipe], later: LaterOutput | None) -> None:
+    """Gives their output all that has been written so far, and `later` what comes after."""
+    # They are mostly empty, and one system call tells that of all.
+    watched = select.poll()
+    by_fd = {pipe.fd: pipe for pipe in pipes if pipe.fd is not None}
+    for fd in by_fd:
+        watched.register(fd, select.POLLIN)
+    for fd, _ in watched.poll(0):
+        by_fd[fd].drain()
+    for pipe in pipes:
+        pipe.detach(later)
 
 
 class InputPipe:

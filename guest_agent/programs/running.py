@@ -13,7 +13,7 @@ from guest_agent.layout import PROGRAM_FILES, READ_AT_START
 from guest_agent.loop import Callback, Timer, loop
 from guest_agent.operation import Operation
 from guest_agent.output import Output
-from guest_agent.pipes import OutputPipe, attach
+from guest_agent.pipes import OutputPipe, attach, detach
 from guest_agent.processes import Exit
 from guest_agent.programs import confinement
 from guest_agent.programs.fork_client import ForkClient
@@ -136,8 +136,7 @@ class _Program:
     def _finish(self, result: Result, is_clean: bool) -> None:
         global _current
         _current = None
-        for pipe in self._pipes:
-            pipe.detach(None)
+        detach(self._pipes, None)
         # After a kill for memory, the fork server or its next child may be among the dead.
         self._output.finish({**result, "reusable": is_clean and not memory.has_killed()})
 

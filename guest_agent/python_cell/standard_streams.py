@@ -3,10 +3,8 @@
 from __future__ import annotations
 
 import ctypes
-import io
 import os
 import sys
-from contextlib import suppress
 from typing import Any
 
 from guest_agent.python_cell.channel import copy_aside, wait_until_read
@@ -28,17 +26,24 @@ class StandardStreams:
     def repair(self) -> None:
         """Undoes a close or a redirection. A wrapper of the user's own, such as a tee, stays."""
         for fd, name in enumerate(_NAMES):
-            with suppress(OSError):
+            try:
                 os.dup2(self._spares[fd], fd)
                 if name not in self._files or not _leads_to(getattr(sys, name, None), fd):
                     self._files[name] = self._opener.open(fd)
                     vars(sys).update({name: self._files[name], f"__{name}__": self._files[name]})
+            except OSError:
+                continue
 
     def flush(self) -> None:
         """Writes out all that waits, in Python's buffers and in C's."""
-        for stream in (sys.stdout, sys.stderr, *self._files.values()):
-            with suppress(Exception):
-                stream.flush()
+        for stream in (sys.stdout, sys.stderr):
+            try:
+                # The interpreter's own keep nothing back, unless a cell has reconfigured them.
+                if stream not in self._files.values() or not stream.write_through:
+                    stream.flush()
+            except Exception:
+                continue
+        self._opener.send()
         _flush_c_streams(None)
 
     def deliver(self) -> None:
@@ -50,8 +55,8 @@ class StandardStreams:
 
 def _leads_to(stream: Any, fd: int) -> bool:
     try:
-        if isinstance(stream, io.IOBase) and type(stream).__module__ == "_io":
-            return stream.fileno() == fd
+        if type(stream).__module__ == "_io":
+            return bool(stream.fileno() == fd)
         return stream is not None and not getattr(stream, "closed", False)
     except Exception:
         return False

@@ -51,6 +51,10 @@ class _Sender:
         self._lock = _thread.RLock()
         self._timer_runs = _thread.allocate_lock()
 
+    @property
+    def has_waiting(self) -> bool:
+        return self._marks[END] > 0
+
     def write(self, data: Any) -> int:
         if type(data) is not bytes:
             data = bytes(memoryview(data))
@@ -159,6 +163,13 @@ class Streams:
     def __init__(self) -> None:
         memory, size = _map_unsent(), unsent.REGION_BYTES
         self._senders = {1: _Sender(1, memory[:size]), 2: _Sender(2, memory[size:])}
+
+    def send(self) -> None:
+        """Sends what waits for stdout and stderr."""
+        for sender in self._senders.values():
+            if sender.has_waiting:
+                with suppress(OSError):
+                    sender.send()
 
     def open(self, fd: int) -> io.TextIOWrapper:
         """Opens the text stream for descriptor 0, 1 or 2."""

@@ -67,6 +67,7 @@ def test_only_what_the_client_imports_is_installed(platform):
         "idna",
         "mcp",
         "msgpack",
+        "pathspec",
         "pydantic",
         "webencodings",
         "websockets",

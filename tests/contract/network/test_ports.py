@@ -83,7 +83,7 @@ def own_origin(daemon, url):
 
 
 @pytest.mark.lab
-@pytest.mark.parametrize("name", ["$(hostname)", "$(hostname -I | grep -o '^[0-9.]*' || echo 0.0.0.0)"])
+@pytest.mark.parametrize("name", ["$(hostname)", "$(hostname -I | grep -o '^[0-9][0-9.]*' || echo 0.0.0.0)"])
 def test_a_server_on_the_guests_own_name_or_address_is_reached_from_outside_and_inside(online, client, name):
     with client.create("closed") as box:
         address = output_of(box, f"echo {name}").strip()
