@@ -6,14 +6,18 @@ The host also uses `pack`, for the build's context.
 import glob
 import json
 import os
+import shutil
 import signal
 import stat
 import sys
 import tarfile
 from collections.abc import Callable, Iterator
 from contextlib import suppress
+from pathlib import Path
 from types import SimpleNamespace
 from typing import IO, Any
+
+from guest_agent.file_modes import changed_mode
 
 ORDER_VARIABLE = "VMPOOL_BUILD_ORDER"
 UPLOAD = "/.vmpool-upload.tar"
@@ -21,6 +25,8 @@ NAMED_FILE = {"VMPOOL.named_file": "1"}
 """Marks a file that was named itself, and not found in a directory."""
 _MOUNT_POINTS = ("/proc", "/sys", "/dev", "/.vmpool", "/var/lib/docker")
 _NOT_THE_IMAGES = ("/etc/hostname", "/etc/hosts", "/etc/resolv.conf", "/var/log/vmpool", UPLOAD)
+_COVERED = "/.vmpool-covered"
+"""Holds what the mounts of a RUN cover: a numbered directory for each."""
 _BUFFER_BYTES = 1 << 20
 
 
@@ -69,31 +75,53 @@ def _add(archive: _Writing, path: str, name: str, marks: dict[str, str] | None =
     archive.addfile(info)
 
 
+def _included(top: str, ignored: Callable[[str], bool]) -> list[str]:
+    """Returns the paths under `top` that are not ignored, and the directories that lead to them."""
+    paths = []
+    for entry in sorted(os.scandir(top), key=lambda entry: entry.name):
+        enters = entry.is_dir(follow_symlinks=False) and entry.path not in _MOUNT_POINTS
+        inner = _included(entry.path, ignored) if enters else []
+        if inner or not ignored(entry.path):
+            paths += [entry.path, *inner]
+    return paths
+
+
 def pack(
-    root: str, patterns: list[str], target: IO[bytes], ignored: Callable[[str], bool] = lambda _: False
+    root: str, patterns: list[str], target: IO[bytes], ignores: Callable[[str], bool] = lambda _: False
 ) -> None:
-    """Packs a directory's content, and a file under its own name. Nothing comes from outside `root`."""
+    """Packs a directory's content, and a file under its own name. Nothing comes from outside `root`.
+
+    `ignores` is asked about paths relative to `root`.
+    """
     root = os.path.realpath(root)
+
+    def ignored(path: str) -> bool:
+        return os.path.normpath(path) != root and ignores(os.path.relpath(path, root))
+
+    def add_match(name: str) -> bool:
+        named = os.path.join(root, name)
+        if ignored(named) and os.path.islink(named):
+            return False
+        path = os.path.realpath(named)
+        if os.path.commonpath([root, path]) != root:
+            raise BuildError(f"{name} is a link that leads out of the build's context")
+        if not os.path.isdir(path):
+            if not ignored(path):
+                _add(archive, path, os.path.basename(name), NAMED_FILE)
+            return not ignored(path)
+        included = _included(path, ignored)
+        for inner in included:
+            _add(archive, inner, os.path.relpath(inner, path))
+        return bool(included) or not ignored(path)
+
     with _Writing(target) as archive:
         for pattern in patterns:
             relative = os.path.normpath(f"/{pattern}").lstrip("/") or "."
             found = sorted(glob.glob(relative, root_dir=root, include_hidden=True))
-            found = [
-                name for name in found if name == "." or not ignored(name) or os.path.isdir(f"{root}/{name}")
-            ]
-            if not found:
-                raise BuildError(f"nothing matches {pattern}")
-            for name in found:
-                path = os.path.realpath(os.path.join(root, name))
-                if os.path.commonpath([root, path]) != root:
-                    raise BuildError(f"{name} is a link that leads out of the build's context")
-                if not os.path.isdir(path):
-                    _add(archive, path, os.path.basename(name), NAMED_FILE)
-                    continue
-                for inner in _walk(path, lambda directory: directory not in _MOUNT_POINTS):
-                    suffix = "/" if os.path.isdir(inner) else ""
-                    if not ignored(os.path.relpath(inner, root) + suffix):
-                        _add(archive, inner, os.path.relpath(inner, path))
+            added = [name for name in found if add_match(name)]
+            if not added:
+                but = " but what the ignore file leaves out" if found else ""
+                raise BuildError(f"nothing matches {pattern}{but}")
 
 
 def _is_named(member: tarfile.TarInfo) -> bool:
@@ -108,7 +136,7 @@ def _extract(archive: tarfile.TarFile, member: tarfile.TarInfo, directory: str) 
     archive.extract(member, directory, numeric_owner=True, filter="fully_trusted")
 
 
-def _unpack(destination: str, owner: str | None, mode: int | None, opens_archives: bool) -> None:
+def _unpack(destination: str, owner: str | None, mode: str | None, opens_archives: bool) -> None:
     from guest_agent.accounts import find_account
 
     account = find_account(owner) if owner else None
@@ -127,8 +155,8 @@ def _unpack(destination: str, owner: str | None, mode: int | None, opens_archive
                 directory, member.name = os.path.split(destination)
             if account:
                 member.uid, member.gid = account.uid, account.gid
-            if mode is not None:
-                member.mode = mode
+            if mode:
+                member.mode = changed_mode(member.mode, mode, member.isdir())
             _make_directory(directory, owner)
             _extract(archive, member, directory)
     if not alone:
@@ -143,6 +171,46 @@ def _make_directory(path: str, owner: str | None) -> None:
         os.makedirs(path)
         if owner:
             os.chown(path, *find_account(owner)[1:3])
+
+
+def _remove(path: str) -> None:
+    if os.path.isdir(path) and not os.path.islink(path):
+        shutil.rmtree(path)
+    elif os.path.lexists(path):
+        os.unlink(path)
+
+
+def _mount(target: str, is_tmpfs: bool) -> None:
+    """Clears a path for a mount's files. What was there is archived, since overlays cannot rename it."""
+    target = os.path.realpath(target)
+    if target == "/" or any(os.path.commonpath([target, point]) == point for point in _MOUNT_POINTS):
+        raise BuildError(f"a mount cannot cover {target}")
+    new_parents = [str(parent) for parent in Path(target).parents if not parent.exists()]
+    os.makedirs(_COVERED, 0o700, exist_ok=True)
+    saved = f"{_COVERED}/{len(os.listdir(_COVERED))}"
+    os.mkdir(saved)
+    Path(saved, "mount.json").write_text(json.dumps([target, new_parents]))
+    with open(f"{saved}/files.tar", "wb") as file, _Writing(file) as archive:
+        if os.path.exists(target):
+            for path in (target, *(_walk(target) if os.path.isdir(target) else ())):
+                _add(archive, path, path.lstrip("/"))
+    _remove(target)
+    if is_tmpfs:
+        os.makedirs(target)
+        os.chmod(target, 0o1777)
+
+
+def _unmount() -> None:
+    saved = f"{_COVERED}/{len(os.listdir(_COVERED)) - 1}"
+    target, new_parents = json.loads(Path(saved, "mount.json").read_text())
+    _remove(target)
+    with tarfile.open(f"{saved}/files.tar") as archive:
+        archive.extractall("/", numeric_owner=True, filter="fully_trusted")
+    shutil.rmtree(saved)
+    for directory in (*new_parents, _COVERED):
+        # It stays if the command put something there, or another mount is open.
+        with suppress(OSError):
+            os.rmdir(directory)
 
 
 def _output() -> IO[bytes]:
@@ -177,6 +245,8 @@ _TOOLS: dict[str, Callable[..., None]] = {
     "pack": _pack_here,
     "unpack": _unpack,
     "make_directory": _make_directory,
+    "mount": _mount,
+    "unmount": _unmount,
     "export": _export,
 }
 

@@ -36,7 +36,8 @@ class StandardStreams:
 
     def flush(self) -> None:
         """Writes out all that waits, in Python's buffers and in C's."""
-        for stream in (sys.stdout, sys.stderr):
+        streams: tuple[Any, Any] = (sys.stdout, sys.stderr)
+        for stream in streams:
             try:
                 # The interpreter's own keep nothing back, unless a cell has reconfigured them.
                 if stream not in self._files.values() or not stream.write_through:

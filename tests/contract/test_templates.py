@@ -64,6 +64,34 @@ def test_an_image_from_a_private_registry_runs_code_with_its_settings(make_daemo
         assert output_of(box, "ls /tmp/here; echo ~; test ! -e /old") == "/tmp/here\n/srv\n"
 
 
+@pytest.mark.gvisor
+def test_a_signed_image_comes_by_its_digest_with_a_login_from_dockers_store(make_daemon, tmp_path):
+    daemon, home = make_daemon(OWN), tmp_path / "home"
+    with registry(tmp_path) as (address, _):
+        push = ("--dest-tls-verify=false", "--dest-creds", LOGIN, f"--digestfile={tmp_path}/digest")
+        copy_image(*push, make_image(tmp_path, [busybox()]), f"docker://{address}/app:1")
+        digest = (tmp_path / "digest").read_text()
+        user, password = LOGIN.split(":")
+        login = json.dumps({"Username": user, "Secret": password})
+        files = {
+            ".docker/config.json": json.dumps({"auths": {address: {}}, "credsStore": "test"}),
+            ".config/containers/registries.d/test.yaml": f"default-docker: {{sigstore: 'file://{home}'}}",
+            # The first byte is that of an OpenPGP message. The default policy checks nothing more.
+            f"app@{digest.replace(':', '=')}/signature-1": "\xa3",
+            "docker-credential-test": f"#!/bin/sh\n[ \"$1 $(cat)\" = 'get {address}' ] && echo '{login}'",
+        }
+        for name, text in files.items():
+            (home / name).parent.mkdir(parents=True, exist_ok=True)
+            (home / name).write_text(text, "latin-1")
+        source = ("--image", f"{address}/app:no-such-tag@{digest}", "--insecure")
+        env = {"HOME": str(home), "PATH": f"{home}:{daemon.env['PATH']}"}
+        assert "gave no login" in build(daemon, *source, env=env, succeeds=False)
+        (home / "docker-credential-test").chmod(0o755)
+        assert "fetching" in build(daemon, *source, env=env)
+    with daemon.start().client() as client, client.create() as box:
+        assert output_of(box, "echo hello") == "hello\n"
+
+
 def test_a_musl_image_with_no_python_and_no_shell_runs_commands_and_files(make_daemon, tmp_path):
     source = (
         b'#include <stdio.h>\nint main(int n, char **a) { printf("%c from musl", fgetc(fopen(a[1], "r"))); }'
@@ -146,6 +174,50 @@ def test_a_containerfile_is_followed_in_a_sandbox_and_cached(with_busybox, tmp_p
         assert output_of(box, "wget -Y off -qO- http://127.0.0.1:8000/who") == "1000\nb c\n"
 
 
+MOUNTS = """\
+FROM template://small AS parent
+ARG VERSION=v1.2
+RUN mkdir -p /app/old && echo kept >/app/old/file && chown 7:8 /app/old/file && echo built >/tool
+FROM parent
+WORKDIR /app
+VOLUME /data
+COPY --chmod=+x notes /bin/notes
+RUN --mount=target=. --mount=type=cache,target=/c --mount=from=parent,src=/tool,dst=/new/er/tool \\
+    --mount=type=tmpfs,target=/data << END
+ls >/seen
+cat /new/er/tool >>/seen
+echo ${VERSION#v} >>/seen
+touch /data/lost lost
+END
+"""
+
+
+def test_the_mounts_of_a_command_hide_what_they_cover_and_leave_nothing(with_busybox, tmp_path):
+    (tmp_path / "notes").write_text("#!/bin/sh\necho noted")
+    (tmp_path / "Dockerfile").write_text(MOUNTS)
+    (tmp_path / "Dockerfile.dockerignore").write_text("*\n!notes")
+    assert "step 4 of 4: RUN" in build(with_busybox, "-f", tmp_path / "Dockerfile")
+    with with_busybox.start().client() as client, client.create() as box:
+        assert output_of(box, "cat /seen; notes") == "notes\nbuilt\n1.2\nnoted\n"
+        assert output_of(box, "ls; ls /data; stat -c %u:%g old/file; cat old/file") == "old\n7:8\nkept\n"
+        assert not {"new", ".vmpool-covered"} & {entry.name for entry in box.list_files("/")}
+
+
+def test_a_command_can_go_without_the_network_and_the_next_has_it_again(make_daemon, tmp_path):
+    copy_image(make_image(tmp_path, [busybox()]), f"docker-archive:{tmp_path}/small.tar:small")
+    fetch = "http_proxy=$HTTP_PROXY timeout 20 wget -qO- http://index.test/simple/tinydemo/"
+    (tmp_path / "Containerfile").write_text(
+        f"FROM template://small\nRUN --network=none ! {fetch}\nRUN {fetch}"
+    )
+    world = World(tmp_path)
+    try:
+        daemon = make_daemon(OWN, world.host, network=world.settings()["network"])
+        build(daemon, "--archive", tmp_path / "small.tar", name="small")
+        assert "step 2 of 2" in build(daemon, "-f", tmp_path / "Containerfile", "--allow=index.test")
+    finally:
+        world.close()
+
+
 @pytest.mark.parametrize(("options", "kinds"), [((), 2), (("--start-once",), 1)])
 def test_a_start_command_draws_its_keys_in_each_clone_unless_it_is_to_start_once(
     with_busybox, options, kinds
@@ -161,6 +233,8 @@ def test_a_failed_build_says_where_and_changes_nothing(with_busybox, tmp_path):
     (tmp_path / "link").symlink_to("/etc/passwd")
     for line, message in {
         r"RUN echo -e 'no \e[31mluck'; exit 3": "exit code 3.\n  no \\x1b[31mluck",
+        "RUN wget -Y off http://localhost:3141/": "--allow host.internal:3141",
+        f"RUN printf {'x' * 300}; sleep 0.1; echo end; false": f"{'x' * 300}end",
         "COPY link /": "leads out of the build's context",
         "COPY ../../../etc/passwd /": "nothing matches",
     }.items():

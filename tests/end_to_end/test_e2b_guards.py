@@ -161,7 +161,7 @@ def test_a_page_in_a_browser_gets_nowhere(api):
         (b'{"envVars": {"A=": ""}}', 400, "`=` in its name"),
         (b'{"templateID": "../\\u0000"}', 404, "no template"),
         (b'{"templateID": ""}', 404, "no template"),
-        (b'{"memoryMB": 4096}', 400, "fixes the size"),
+        (b'{"memoryMB": 4096}', 400, "max_memory_mib"),
         (b'{"network": {"denyOut": ["a.test"]}}', 400, "no address or range"),
         (b'{"network": {"exposeLocalhostPorts": false}}', 400, "exposeLocalhostPorts"),
         (b'{"novelty": true}', 400, "does not have the option `novelty`"),

@@ -98,11 +98,10 @@ def registry(directory):
             server.kill()
 
 
-def build(daemon, *options, name="own", succeeds=True):
+def build(daemon, *options, name="own", succeeds=True, env=None):
     with daemon.inside():
-        done = daemon.cli(
-            "template", "build", name, "--memory-mib", MEMORY_MIB, *options, timeout=170 * SCALE
-        )
+        arguments = ("template", "build", name, "--memory-mib", MEMORY_MIB, *options)
+        done = daemon.cli(*arguments, timeout=170 * SCALE, env=daemon.env | (env or {}))
     assert (done.returncode == 0, "Traceback" in done.stderr) == (succeeds, False), done.stderr
     assert not (daemon.home / "templates/scratch").exists()
     return done.stderr

@@ -6,6 +6,7 @@ import sys
 import time
 from collections.abc import Callable
 from contextlib import ExitStack
+from typing import Any
 
 import uvloop
 
@@ -147,6 +148,28 @@ def empty(harness: Harness) -> None:
         ours, baseline = harness.sample_in_turn(harness.size(30, 1), measures)
     emulated = deadlines.SCALE > 1
     harness.results.figures.append(Figure(ours, baseline, [Goal("at most", 1.25 if emulated else 0.9)]))
+
+
+def template(harness: Harness) -> None:
+    """Measures a claim that names a template, against one from an empty pool of that template."""
+
+    def claim_ms(**wanted: Any) -> float:
+        daemon.settle(0.2)
+        with ExitStack() as made:
+            return timed_ms(
+                lambda: made.enter_context(daemon.client.create(**wanted)).run_code(CELL).value, ANSWER
+            )
+
+    # Another size makes it a variant, and leaves both with the same image.
+    variant = {"template": harness.pool.template, "memory_mib": harness.pool.memory_mib + 1}
+    with harness.daemon(ready=0, pools={"python": {"max_memory_mib": variant["memory_mib"]}}) as daemon:
+        claim_ms(**variant)
+        measures = {
+            "A template's later claim + first cell": lambda: claim_ms(**variant),
+            "the same from an empty pool": claim_ms,
+        }
+        ours, baseline = harness.sample_in_turn(harness.size(30, 1), measures)
+    harness.results.figures.append(Figure(ours, baseline, [Goal("at most", 1.2)]))
 
 
 def burst(harness: Harness) -> None:

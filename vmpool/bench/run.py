@@ -41,6 +41,7 @@ MEASURES: dict[str, Callable[[Harness], None]] = {
     "e2b": e2b.e2b,
     "live": latency.live,
     "empty": latency.empty,
+    "template": latency.template,
     "burst": latency.burst,
     "cli": latency.command_line,
     "sustained": load.sustained,

@@ -6,11 +6,13 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from guest_agent.build_tools import BuildError
-from vmpool.building import containerfile, oci
+from vmpool.building import containerfile, oci, registries
 from vmpool.building.containerfile import Instruction
 from vmpool.building.context import Context
+from vmpool.building.registries import Registries
 from vmpool.building.stage_builder import Resources, StageBuilder, StepFailed
-from vmpool.building.stages import Copy, Interpreter, Run, Stage
+from vmpool.building.stages import Interpreter, Stage
+from vmpool.building.steps import Copy, Run
 from vmpool.config import Config
 from vmpool.errors import BadRequest, FileError, HostError
 from vmpool.images import rootfs
@@ -43,7 +45,7 @@ class Request:
     start: str | None
     start_once: bool
     ready: str | None
-    registries: oci.Registries
+    registries: Registries
     resources: Resources
     use_cache: bool
 
@@ -57,7 +59,7 @@ class Build:
         self._request = request
         self._progress = progress
         self._builder = StageBuilder(config, request.resources, store.scratch, progress)
-        self._context = request.file and Context(request.context or request.file.parent)
+        self._context = request.file and Context(request.context or request.file.parent, request.file)
         self._built: dict[str, Path] = {}
 
     def run(self, name: str) -> Template:
@@ -95,7 +97,7 @@ class Build:
             return Interpreter(request.arguments, self._fetch, self._finish).last_stage(instructions)
         if request.archive:
             location = oci.archive_location(request.archive, self._store.scratch)
-            return Stage(self._convert(location, str(request.archive)))
+            return Stage(self._convert(location, str(request.archive), request.registries))
         return Stage(self._fetch(request.image or f"{_TEMPLATE_SCHEME}{request.base or 'python'}"))
 
     def _add_packages(self, stage: Stage) -> None:
@@ -118,19 +120,19 @@ class Build:
             )
             return Template(str(image), user="root", workdir="/")
         if not name.startswith(_TEMPLATE_SCHEME):
-            # Always a registry, since a Containerfile must not name the host's files.
-            return self._convert(f"docker://{name.removeprefix('docker://')}", name)
+            with self._request.registries.logged_in(name, self._store.scratch, self._progress) as access:
+                # Always a registry, since a Containerfile must not name the host's files.
+                return self._convert(registries.location(name), name, access)
         if (name := name.removeprefix(_TEMPLATE_SCHEME)) in BUILT_IN:
             rootfs.build_template(name, self._config.images.debian_mirror, self._progress)
         return self._store.templates.find(name)
 
-    def _convert(self, location: str, name: str) -> Template:
-        registries = self._request.registries
-        found = oci.inspect(location, name, registries, self._store.scratch)
+    def _convert(self, location: str, name: str, access: Registries) -> Template:
+        found = oci.inspect(location, name, access, self._store.scratch)
         image = self._store.cached(found.key)
         self._progress.say(f"{printable(name, 200)}: {'cached' if image else 'fetching'}")
         image = image or self._store.add(
-            found.key, lambda target, scratch: oci.convert(found, registries, target, scratch, self._progress)
+            found.key, lambda target, scratch: oci.convert(found, access, target, scratch, self._progress)
         )
         return Template(str(image), **found.settings)
 
@@ -173,8 +175,11 @@ class Build:
         templates = {name: Template(image, user="root", workdir="/") for image, name in pools.items()}
         self._install(templates["image-0"])
         with self._builder.open(templates) as client, client.create("image-0") as box:
+            locations = list(dict.fromkeys(instruction.location for instruction, _ in stage.steps))
             for index, (instruction, step) in enumerate(stage.steps):
-                self._progress.say(f"step {index + 1} of {len(stage.steps)}: {instruction}")
+                if index == 0 or instruction is not stage.steps[index - 1][0]:
+                    number = locations.index(instruction.location) + 1
+                    self._progress.say(f"step {number} of {len(locations)}: {instruction}")
                 try:
                     if isinstance(step, Copy) and step.source:
                         with client.create(pools[step.source.image], allow=[]) as other:

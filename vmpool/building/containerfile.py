@@ -12,9 +12,11 @@ from vmpool.text import printable
 
 _MAX_FILE_BYTES = 1 << 20
 _DIRECTIVE = re.compile(r"#\s*(\w+)\s*=\s*(\S+)\s*")
-_FLAG = re.compile(r"--([a-z-]+)(?:=(\S*))?\s+")
-# A quoted stretch is matched only to be skipped.
-_HERE_DOCUMENT = re.compile(r"""(?<!\S)<<(-?)(["']?)([A-Za-z_][\w.-]*)\2|"(?:\\.|[^"\\])*"|'[^']*'""")
+_FLAG = re.compile(r"""--([a-z-]+)(?:=((?:"[^"]*"|'[^']*'|\S)*+))?\s+""")
+# Quoted text and arithmetic, such as $((1 << n)), are matched only to be skipped.
+_HERE_DOCUMENT = re.compile(
+    r"""(?<!\S)\d*<<(-?)\s*(["']?)\\?([\w.-]+)\2|"(?:\\.|[^"\\])*"|'[^']*'|\(\([^()]*\)\)"""
+)
 
 
 @dataclass(frozen=True)
@@ -24,6 +26,8 @@ class HereDocument:
     name: str
     text: str
     is_literal: bool
+    operator: str
+    """As the instruction has it, such as `<<-"END"`."""
 
 
 @dataclass(frozen=True)
@@ -33,7 +37,7 @@ class Instruction:
     location: str
     keyword: str
     text: str
-    flags: dict[str, str] = field(default_factory=dict)
+    flags: list[tuple[str, str]] = field(default_factory=list)
     documents: list[HereDocument] = field(default_factory=list)
     escape: str = "\\"
 
@@ -85,9 +89,10 @@ def parse(text: str, file_name: str) -> Iterator[Instruction]:
         while line.rstrip().endswith(escape):
             line = line.rstrip()[:-1] + next(significant, (0, ""))[1]
         keyword, rest = (*line.split(None, 1), "", "")[:2]
-        flags = {}
+        flags = []
         while flag := _FLAG.match(rest):
-            flags[flag[1]], rest = flag[2] or "", rest[flag.end() :]
+            flags.append((flag[1], flag[2] or ""))
+            rest = rest[flag.end() :]
         instruction = Instruction(
             f"{file_name}, line {number}", keyword.upper(), rest.strip(), flags, [], escape
         )
@@ -105,6 +110,6 @@ def _read_here_document(
     for _, line in lines:
         line = line.lstrip("\t") if mark[1] else line
         if line == mark[3]:
-            return HereDocument(mark[3], "".join(body), bool(mark[2]))
+            return HereDocument(mark[3], "".join(body), bool(mark[2]), mark[0])
         body.append(f"{line}\n")
     raise instruction.error(f"no line `{mark[3]}` ends its here-document")

@@ -2,27 +2,20 @@
 
 import hashlib
 import io
-import posixpath
 import tarfile
 from pathlib import Path
 
-import pathspec
-
 from guest_agent.build_tools import NAMED_FILE, pack
-from vmpool.building.containerfile import read_text
-from vmpool.building.stages import Copy
+from vmpool.building.ignore_file import IgnoreFile
+from vmpool.building.steps import Copy
 
 
 class Context:
-    """A build context is a directory, less what its .containerignore or .dockerignore leaves out."""
+    """A build context is a directory, less what its ignore file leaves out."""
 
-    def __init__(self, directory: Path) -> None:
+    def __init__(self, directory: Path, containerfile: Path) -> None:
         self._directory = directory
-        files = (directory / name for name in (".containerignore", ".dockerignore"))
-        lines = next((read_text(file).splitlines() for file in files if file.is_file()), [])
-        self._ignored = pathspec.GitIgnoreSpec.from_lines(
-            _anchored(line.strip()) for line in lines if line.strip() and not line.startswith("#")
-        )
+        self._ignore_file = IgnoreFile.find(directory, containerfile)
 
     def pack(self, step: Copy, target: Path) -> str:
         """Writes a tar file of what a step copies.
@@ -30,7 +23,7 @@ class Context:
         Returns a digest of all that matters to a build, which leaves times out.
         """
         with target.open("wb") as file:
-            pack(str(self._directory), step.patterns, file, self._ignored.match_file)
+            pack(str(self._directory), step.patterns, file, self._ignore_file.ignores)
         with tarfile.open(target, "a") as archive:
             for name, text in step.documents.items():
                 info = tarfile.TarInfo(name)
@@ -46,12 +39,3 @@ class Context:
                     while block := content.read(1 << 20):
                         digest.update(block)
         return digest.hexdigest()
-
-
-def _anchored(line: str) -> str:
-    """Turns a line of an ignore file into git's syntax.
-
-    Unlike git's, these patterns always start at the top.
-    """
-    pattern = "/" + posixpath.normpath(line.removeprefix("!").strip()).lstrip("/")
-    return f"!{pattern}" if line.startswith("!") else pattern

@@ -15,6 +15,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from vmpool.building.registries import Registries
 from vmpool.errors import BadRequest, HostError
 from vmpool.host.files import file_digest
 from vmpool.host.programs import find_program, require_programs
@@ -29,23 +30,6 @@ _INSPECT_S = 600
 _BLOCK_BYTES = 4096
 _SPARE_BYTES = 256 << 20
 _REMEDY = "Correct the cause and build again"
-
-
-@dataclass(frozen=True)
-class Registries:
-    """These settings say how to log in to registries, and whether to require TLS."""
-
-    authfile: str | None = None
-    insecure: bool = False
-
-    def options(self, side: str = "") -> list[str]:
-        """Returns skopeo's options. `side` is the prefix that `skopeo copy` needs, such as `src-`."""
-        options = []
-        if self.authfile:
-            options.append(f"--authfile={self.authfile}")
-        if self.insecure:
-            options.append(f"--{side}tls-verify=false")
-        return options
 
 
 @dataclass(frozen=True)
@@ -124,8 +108,9 @@ def inspect(location: str, name: str, registries: Registries, scratch: Path) -> 
 
 def convert(image: Image, registries: Registries, target: Path, scratch: Path, progress: Progress) -> None:
     """Fetches an image's layers, and writes them to `target` as one EROFS image."""
-    # Uncompressed, since umoci cannot read zstd.
-    copy = ("copy", "--dest-decompress", *registries.options("src-"), image.location, f"dir:{scratch}/copy")
+    # Uncompressed, since umoci cannot read zstd. skopeo changes no layer while a signature covers it.
+    options = ("--dest-decompress", "--remove-signatures", *registries.options("src-"))
+    copy = ("copy", *options, image.location, f"dir:{scratch}/copy")
     run_tool("skopeo", f"--tmpdir={scratch}", *copy, on_line=progress.tick, remedy=_REMEDY)
     layers = [scratch / "copy" / os.path.basename(digest.partition(":")[2]) for digest in image.layers]
     if not all(path.is_file() for path in layers):

@@ -2,8 +2,8 @@
 
 import json
 import os
+import re
 import tempfile
-from collections import deque
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -13,7 +13,7 @@ from typing import IO, Any
 from guest_agent.build_tools import ORDER_VARIABLE, UPLOAD
 from guest_agent.layout import AGENT_PYTHON, APP_DIR
 from vmpool import Client, Sandbox
-from vmpool.building.stages import Copy, MakeDirectory, Run, Step
+from vmpool.building.steps import Copy, MakeDirectory, Mount, Run, Step, Unmount
 from vmpool.client import admin_calls
 from vmpool.config import Config
 from vmpool.daemon.private import private_daemon
@@ -24,6 +24,8 @@ from vmpool.text import printable
 _TOOLS = " ".join([*AGENT_PYTHON, f"{APP_DIR}/guest_agent", "build"])
 _STEP_S = 6 * 3600
 _SHOWN_LINES = 12
+_SHOWN_BYTES = 8192
+_LOOPBACK_URL = re.compile(r"://(?:[^/\s]*@)?(localhost|127(?:\.\d+){3}|\[::1\])(?![\w.-])(?::(\d+))?")
 
 
 class StepFailed(Exception):
@@ -80,7 +82,11 @@ class StageBuilder:
         """Runs one step in a sandbox. `content` is the tar file of what a COPY copies."""
         match step:
             case Run():
-                self._run_tool(box, ["run", step.argv], user=step.user, cwd=step.workdir or "~", env=step.env)
+                self._run(box, step)
+            case Mount():
+                self._run_tool(box, ["mount", step.target, step.is_tmpfs])
+            case Unmount():
+                self._run_tool(box, ["unmount"])
             case MakeDirectory():
                 self._run_tool(box, ["make_directory", step.path, step.owner])
             case Copy():
@@ -100,6 +106,16 @@ class StageBuilder:
             order = ["export"] if patterns is None else ["pack", patterns]
             self._run_tool(box, order, output=file, base_bytes=os.path.getsize(base.image))
 
+    def _run(self, box: Sandbox, step: Run) -> None:
+        if not step.has_network:
+            box.set_network([])
+        try:
+            self._run_tool(box, ["run", step.argv], user=step.user, cwd=step.workdir or "~", env=step.env)
+        except StepFailed as error:
+            raise StepFailed(f"{error}{_loopback_hint(step)}") from None
+        if not step.has_network:
+            box.set_network(reset=True)
+
     def _run_tool(
         self,
         box: Sandbox,
@@ -110,7 +126,7 @@ class StageBuilder:
         cwd: str | None = "/",
         env: dict[str, str] | None = None,
     ) -> None:
-        last_lines: deque[str] = deque(maxlen=_SHOWN_LINES)
+        tail = bytearray()
         # The steps may have replaced the tool's output with an endless one.
         max_bytes = 2 * (base_bytes + (self._resources.disk_mib << 20))
 
@@ -120,9 +136,9 @@ class StageBuilder:
                     raise StepFailed("it gave more than its disk can hold")
                 output.write(data)
                 self._progress.tick(f"{output.tell() >> 20} MiB")
-            elif lines := data.splitlines()[-_SHOWN_LINES:]:
-                last_lines.extend(printable(line, 200) for line in lines)
-                self._progress.tick(last_lines[-1])
+            elif data:
+                tail[:] = (tail + data)[-_SHOWN_BYTES:]
+                self._progress.tick(printable(bytes(tail).splitlines()[-1], 200))
 
         call = admin_calls.stream_command(
             take,
@@ -137,5 +153,19 @@ class StageBuilder:
         done = box._transport.send(call)
         if done["exit_code"]:
             hint = " Raise it with --memory-mib." if done["out_of_memory"] else ""
+            last_lines = (printable(line, _SHOWN_BYTES) for line in bytes(tail).splitlines()[-_SHOWN_LINES:])
             said = "".join(f"\n  {line}" for line in (*last_lines, *done["notes"]))
             raise StepFailed(f"it ended with exit code {done['exit_code']}.{hint}{said}")
+
+
+def _loopback_hint(step: Run) -> str:
+    """Returns advice for a failed step that names a server on loopback, which is likely the host's."""
+    found = _LOOPBACK_URL.search(" ".join([*step.argv, *step.env.values()]))
+    if not found:
+        return ""
+    port = f":{found[2]}" if found[2] else ""
+    return (
+        f"\nIn a build, {found[1]} is the sandbox itself. To reach the host, add "
+        '`"host.internal" = "127.0.0.1"` to `[network.addresses]` in the configuration, and use that name. '
+        f"Give --allow host.internal{port} --allow 127.0.0.1{port}, with any other rules that are needed."
+    )

@@ -1,65 +1,26 @@
 """Works out what a Containerfile's instructions mean, before any of them runs."""
 
+import csv
 import dataclasses
+import glob
 import posixpath
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 
+from guest_agent.file_modes import MODE
 from vmpool.building import words
 from vmpool.building.containerfile import Instruction
 from vmpool.building.oci import ARCHITECTURE
+from vmpool.building.steps import Copy, MakeDirectory, Mount, Run, Step, Unmount
 from vmpool.errors import BadRequest
 from vmpool.images.templates import Template
 
 DEFAULT_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
-_IGNORED = (
-    "CMD",
-    "ENTRYPOINT",
-    "EXPOSE",
-    "HEALTHCHECK",
-    "LABEL",
-    "MAINTAINER",
-    "STOPSIGNAL",
-    "VOLUME",
-)
-_FLAGS = {"FROM": {"platform"}, "RUN": {"mount"}, "COPY": {"from", "chown", "chmod", "link"}}
+_IGNORED = ("CMD", "ENTRYPOINT", "EXPOSE", "HEALTHCHECK", "LABEL", "MAINTAINER", "STOPSIGNAL")
+_FLAGS = {"FROM": {"platform"}, "RUN": {"mount", "network"}, "COPY": {"from", "chown", "chmod", "link"}}
 _FLAGS["ADD"] = _FLAGS["COPY"] - {"from"}
 _PLATFORM = {"PLATFORM": f"linux/{ARCHITECTURE}", "OS": "linux", "ARCH": ARCHITECTURE}
-
-
-@dataclass(frozen=True)
-class Run:
-    """This step runs a command, for RUN."""
-
-    argv: list[str]
-    env: dict[str, str]
-    user: str
-    workdir: str | None
-
-
-@dataclass(frozen=True)
-class MakeDirectory:
-    """This step creates a directory, for WORKDIR."""
-
-    path: str
-    owner: str
-
-
-@dataclass(frozen=True)
-class Copy:
-    """This step copies files from the context or from another image, for COPY and ADD."""
-
-    patterns: list[str]
-    documents: dict[str, str]
-    destination: str
-    source: Template | None
-    """None stands for the context."""
-    owner: str | None
-    mode: int | None
-    opens_archives: bool
-
-
-Step = Run | MakeDirectory | Copy
+_USE_ANOTHER_TOOL = "Build the image with another tool, and use --archive"
 
 
 @dataclass
@@ -70,11 +31,12 @@ class Stage:
     """Its user, directory and variables are those that the instructions so far have set."""
     steps: list[tuple[Instruction, Step]] = field(default_factory=list)
     arguments: dict[str, str] = field(default_factory=dict)
+    """An ARG overrides an earlier ENV of the same name, but only during the build."""
     shell: list[str] = field(default_factory=lambda: ["/bin/sh", "-c"])
 
     @property
     def variables(self) -> dict[str, str]:
-        return {"PATH": DEFAULT_PATH, **self.arguments, **self.base.env}
+        return {"PATH": DEFAULT_PATH, **self.base.env, **self.arguments}
 
     def resolve_path(self, path: str) -> str:
         """Returns a path relative to the working directory as an absolute one. A final slash is kept."""
@@ -114,8 +76,8 @@ class Interpreter:
                     self._declare(instruction, stage)
                 elif not stage:
                     raise ValueError("FROM must come first")
-                elif step := self._interpret(instruction, stage):
-                    stage.steps.append((instruction, step))
+                else:
+                    stage.steps += [(instruction, step) for step in self._interpret(instruction, stage)]
             except ValueError as error:
                 raise instruction.error(error) from None
         if not stage:
@@ -127,7 +89,7 @@ class Interpreter:
         return self._finish(stage) if stage else self._fetch(name)
 
     def _begin(self, instruction: Instruction) -> Stage:
-        platform = words.expand(instruction.flags.get("platform", ""), self._globals)
+        platform = words.expand(dict(instruction.flags).get("platform", ""), self._globals)
         if platform and not platform.startswith(_PLATFORM["PLATFORM"]):
             raise ValueError(f"this host can run only {_PLATFORM['PLATFORM']}")
         match words.split(instruction.text, self._globals, instruction.escape):
@@ -138,6 +100,8 @@ class Interpreter:
             case _:
                 raise ValueError("write FROM IMAGE, or FROM IMAGE AS NAME")
         stage = Stage(self._image(image))
+        if parent := self._stages.get(image.lower()):
+            stage.arguments, stage.shell = dict(parent.arguments), parent.shell
         self._stages |= dict.fromkeys([str(self._count), *names], stage)
         self._count += 1
         return stage
@@ -151,13 +115,16 @@ class Interpreter:
             if value is not None:
                 declared[name] = value
 
-    def _interpret(self, instruction: Instruction, stage: Stage) -> Step | None:
+    def _interpret(self, instruction: Instruction, stage: Stage) -> list[Step]:
         def change(**settings: object) -> None:
             stage.base = dataclasses.replace(stage.base, **settings)  # type: ignore[arg-type]
 
         match instruction.keyword:
             case "ENV":
-                change(env=stage.base.env | _assignments(instruction, stage.variables))
+                assigned = _assignments(instruction, stage.variables)
+                change(env=stage.base.env | assigned)
+                for name in assigned:
+                    stage.arguments.pop(name, None)
             case "USER":
                 change(user=words.expand(instruction.text, stage.variables, instruction.escape))
             case "SHELL":
@@ -167,32 +134,61 @@ class Interpreter:
             case "WORKDIR":
                 path = stage.resolve_path(words.expand(instruction.text, stage.variables, instruction.escape))
                 change(workdir=path.rstrip("/") or "/")
-                return MakeDirectory(path, stage.base.user)
+                return [MakeDirectory(path, stage.base.user)]
+            case "VOLUME":
+                return [
+                    MakeDirectory(posixpath.join("/", path), "0:0") for path in _paths(instruction, stage)
+                ]
             case "RUN":
-                argv = instruction.as_list or [*stage.shell, _script(instruction)]
-                return Run(argv, stage.arguments | stage.base.env, stage.base.user, stage.base.workdir)
+                return self._run(instruction, stage)
             case "COPY" | "ADD":
-                return self._copy(instruction, stage)
-        return None
+                return [self._copy(instruction, stage)]
+        return []
+
+    def _source(self, name: str | None, stage: Stage) -> Template | None:
+        """Returns the image that `from` names, or None for the context."""
+        if not name:
+            return None
+        if self._stages.get(name.lower()) is stage:
+            raise ValueError("a stage cannot copy from itself")
+        return self._image(name)
+
+    def _run(self, instruction: Instruction, stage: Stage) -> list[Step]:
+        network = words.expand(dict(instruction.flags).get("network", "default"), {})
+        if network not in ("default", "none"):
+            raise ValueError("--network must be default or none. A step reaches what --allow names")
+        mounts: dict[str, list[Step]] = {}
+        for options in _mounts(instruction, self._globals | stage.variables):
+            # A cache only saves time, so a build is right without it.
+            if options["type"] == "cache":
+                continue
+            target = stage.resolve_path(options.get("target") or "/").rstrip("/")
+            if not target:
+                raise ValueError("a mount needs a target, other than /")
+            mounts[target] = [Mount(target, is_tmpfs=options["type"] == "tmpfs")]
+            if options["type"] == "bind":
+                source = self._source(options.get("from"), stage)
+                mounts[target].append(Copy([glob.escape(options.get("source") or ".")], target, source))
+        argv = instruction.as_list or [*stage.shell, _script(instruction)]
+        base = stage.base
+        return [
+            # Sorted, so that a mount comes after the one that it lies in.
+            *(step for target in sorted(mounts) for step in mounts[target]),
+            Run(argv, base.env | stage.arguments, base.user, base.workdir, network != "none"),
+            *(Unmount() for _ in mounts),
+        ]
 
     def _copy(self, instruction: Instruction, stage: Stage) -> Copy:
-        variables, escape = stage.variables, instruction.escape
-        flags = {
-            name: words.expand(value, variables | self._globals, escape)
-            for name, value in instruction.flags.items()
-        }
-        if listed := instruction.as_list:
-            paths = [words.expand_here_document(item, variables) for item in listed]
-        else:
-            paths = words.split(instruction.text, variables, escape)
-        if len(paths) < 2:
+        variables, escape, flags = stage.variables, instruction.escape, dict(instruction.flags)
+        source = words.expand(flags.get("from", ""), self._globals | variables, escape)
+        owner, mode = (words.expand(flags.get(name, ""), variables, escape) for name in ("chown", "chmod"))
+        paths = _paths(instruction, stage)
+        if len(paths) + len(instruction.documents) < 2 or not paths:
             raise ValueError("give what to copy, and where to")
         if any("://" in path or path.startswith("git@") for path in paths):
             raise ValueError("the host downloads nothing for a build; use RUN with curl or git")
-        if "chmod" in flags and not (flags["chmod"] and set(flags["chmod"]) <= set("01234567")):
-            raise ValueError("give --chmod in octal, such as 755")
-        if "from" in flags and self._stages.get(flags["from"].lower()) is stage:
-            raise ValueError("a stage cannot copy from itself")
+        if mode and not MODE.fullmatch(mode):
+            raise ValueError("give --chmod in octal or in symbols, such as 755 or u+x")
         documents = {}
         for document in instruction.documents:
             if document.is_literal:
@@ -200,12 +196,12 @@ class Interpreter:
             else:
                 documents[document.name] = words.expand_here_document(document.text, variables)
         return Copy(
-            patterns=[path for path in paths[:-1] if not path.startswith("<<")],
+            patterns=paths[:-1],
             documents=documents,
             destination=stage.resolve_path(paths[-1]),
-            source=self._image(flags["from"]) if "from" in flags else None,
-            owner=flags.get("chown"),
-            mode=int(flags["chmod"], 8) if "chmod" in flags else None,
+            source=self._source(source, stage),
+            owner=owner or None,
+            mode=mode or None,
             opens_archives=instruction.keyword == "ADD",
         )
 
@@ -214,16 +210,36 @@ def _check_syntax(instruction: Instruction) -> None:
     """Rejects an unsupported instruction before anything is fetched, so that a typo costs no wait."""
     if instruction.keyword in _IGNORED:
         return
-    if instruction.keyword not in ("ARG", "ENV", "SHELL", "USER", "WORKDIR", *_FLAGS):
+    if instruction.keyword not in ("ARG", "ENV", "SHELL", "USER", "VOLUME", "WORKDIR", *_FLAGS):
         raise instruction.error("vmpool does not know this instruction")
     if not instruction.text:
         raise instruction.error("it needs an argument")
-    for name, value in instruction.flags.items():
-        # A cache only saves time, so a build is right without it.
-        if name not in _FLAGS.get(instruction.keyword, ()) or (name == "mount" and "type=cache" not in value):
-            raise instruction.error(
-                f"vmpool does not support this --{name}. Build the image with another tool, and use --archive"
-            )
+    for name, _ in instruction.flags:
+        if name not in _FLAGS.get(instruction.keyword, ()):
+            raise instruction.error(f"vmpool does not support --{name}. {_USE_ANOTHER_TOOL}")
+
+
+def _paths(instruction: Instruction, stage: Stage) -> list[str]:
+    """Returns the arguments of an instruction that takes paths, without its here-documents."""
+    if listed := instruction.as_list:
+        return [words.expand_here_document(item, stage.variables) for item in listed]
+    text = instruction.text
+    for document in instruction.documents:
+        text = text.replace(document.operator, "", 1)
+    return words.split(text, stage.variables, instruction.escape)
+
+
+def _mounts(instruction: Instruction, variables: Mapping[str, str]) -> Iterator[dict[str, str]]:
+    """Yields the options of each --mount, under their usual names."""
+    usual = {"src": "source", "dst": "target", "destination": "target"}
+    for value in (value for name, value in instruction.flags if name == "mount"):
+        fields = next(csv.reader([words.expand(value, variables, instruction.escape)]))
+        pairs = (field.partition("=") for field in fields)
+        options = {usual.get(key.lower(), key.lower()): setting for key, _, setting in pairs}
+        kind = options["type"] = options.get("type", "bind").lower()
+        if kind not in ("bind", "cache", "tmpfs"):
+            raise ValueError(f"vmpool does not support a --mount of type {kind}. {_USE_ANOTHER_TOOL}")
+        yield options
 
 
 def _assignments(instruction: Instruction, variables: dict[str, str]) -> dict[str, str]:
@@ -238,7 +254,7 @@ def _assignments(instruction: Instruction, variables: dict[str, str]) -> dict[st
 
 def _script(instruction: Instruction) -> str:
     documents = instruction.documents
-    if len(documents) == 1 and instruction.text.lstrip("<-").strip("'\"") == documents[0].name:
+    if len(documents) == 1 and instruction.text == documents[0].operator:
         first_line = documents[0].text.partition("\n")[0]
         if not first_line.startswith("#!"):
             return documents[0].text

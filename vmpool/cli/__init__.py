@@ -18,6 +18,7 @@ _COMMANDS_BY_MODULE = {
     "batch": "batch",
     "bench": "bench",
     "copy": "cp",
+    "disk": "df prune",
     "drill": "drill",
     "operate": "doctor drain mcp reload restart serve setup status stop",
     "run": "exec run",
@@ -31,7 +32,7 @@ _COMMANDS_BY_MODULE = {
 }
 _MODULE_OF = {name: module for module, names in _COMMANDS_BY_MODULE.items() for name in names.split()}
 _PASS_ON_STATUS = ("run", "exec", "shell")
-_LINUX_ONLY = ("backup", "bench", "doctor", "drill", "restore", "service", "setup", "template")
+_LINUX_ONLY = ("backup", "bench", "df", "doctor", "drill", "prune", "restore", "service", "setup", "template")
 _BROKEN_PIPE_STATUS = 141
 """What a shell reports for SIGPIPE, a signal that Windows lacks."""
 

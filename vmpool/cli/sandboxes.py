@@ -29,6 +29,10 @@ _old_runtime_option = click.option(
 )
 @click.option("--max-lifetime", "max_lifetime_s", type=float, metavar="SECONDS", help="Kill it at this age.")
 @click.option("--snapshot", metavar="NAME", help="Start from this snapshot.")
+@click.option("--template", metavar="NAME", help="Start from this template, and not from the pool's own.")
+@click.option("--vcpus", type=int, help="Its CPUs, up to the pool's max_vcpus.")
+@click.option("--memory-mib", type=int, help="Its memory, up to the pool's max_memory_mib.")
+@click.option("--disk-mib", type=int, help="What it may write, up to the pool's max_disk_mib.")
 @_from_disk_option
 @_old_runtime_option
 @common.network_options

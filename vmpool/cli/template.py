@@ -49,7 +49,7 @@ def _roll(name: str, progress: "Progress") -> None:
     if pools:
         progress.say(f"template `{name}`: now in the pools {', '.join(pools)}")
     else:
-        progress.say(f'template `{name}`: ready. Give a pool `template = "{name}"`, and run `vmpool reload`')
+        progress.say(f"template `{name}`: ready. Try it with `vmpool create --template {name}`")
 
 
 @click.group()
@@ -101,7 +101,7 @@ def build(name: str, config_path: str | None, **options: Any) -> None:
 
     from vmpool.admin.setup import install_template
     from vmpool.building.build import Build, Request
-    from vmpool.building.oci import Registries
+    from vmpool.building.registries import Registries
     from vmpool.building.stage_builder import Resources
     from vmpool.config import load_config
     from vmpool.images.templates import BUILT_IN

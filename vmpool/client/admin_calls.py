@@ -60,6 +60,11 @@ def roll_template(name: str) -> Call[list[str]]:
     return raw("template.roll", name=name)
 
 
+def prune() -> Call[int]:
+    """Deletes the daemon's caches, and returns how many bytes they took."""
+    return raw("prune")
+
+
 def baseline(name: str, relearn: bool) -> Call[dict[str, Any]]:
     """Returns what is usual for a template. With `relearn`, that is forgotten first."""
     return raw("baseline", name=name, relearn=relearn)
@@ -72,6 +77,10 @@ def create(
     *,
     pool: str | None = None,
     snapshot: str | None = None,
+    template: str | None = None,
+    vcpus: int | None = None,
+    memory_mib: int | None = None,
+    disk_mib: int | None = None,
     env: Variables | None = None,
     labels: Variables | None = None,
     idle_timeout_s: float | None = None,
@@ -87,6 +96,10 @@ def create(
         "create",
         pool=pool,
         snapshot=snapshot,
+        template=template,
+        vcpus=vcpus,
+        memory_mib=memory_mib,
+        disk_mib=disk_mib,
         env=env,
         labels=labels,
         idle_timeout_s=idle_timeout_s,

@@ -40,6 +40,14 @@ class SandboxState(SandboxAddress):
         """These are the versions of its runtime, agent and guest kernel, and the date of its image."""
         self.pool: str = info["pool"]
         """The sandbox came from this pool."""
+        self.template: str | None = info.get("template")
+        """The sandbox started from this template. An older daemon does not say."""
+        self.vcpus: int = info["vcpus"]
+        """The sandbox has this many CPUs."""
+        self.memory_mib: int = info["memory_mib"]
+        """The sandbox has this much memory."""
+        self.disk_mib: int = info["disk_mib"]
+        """The sandbox may write this much."""
         self.node: str | None = info["node"]
         """The sandbox lives on this node of a cluster. It is `None` on a single host."""
         self.tenant: str = info["tenant"]
@@ -116,6 +124,10 @@ def create(
     _: object,
     pool: str | None = None,
     *,
+    template: str | None = None,
+    vcpus: int | None = None,
+    memory_mib: int | None = None,
+    disk_mib: int | None = None,
     env: dict[str, str] | None = None,
     labels: dict[str, str] | None = None,
     idle_timeout_s: float | None = None,
@@ -129,6 +141,10 @@ def create(
 
     Args:
         pool: The pool to take it from. Leave it out for the default pool.
+        template: Another template than the pool's own. The pool must offer it.
+        vcpus: How many CPUs it has, at most the pool's `max_vcpus`.
+        memory_mib: How much memory it has, at most the pool's `max_memory_mib`.
+        disk_mib: How much it may write, at most the pool's `max_disk_mib`.
         env: Environment variables for everything that runs in the sandbox.
         labels: Names and values of your own, by which `list` can find it.
         idle_timeout_s: How long it may go without a call or a busy job. The default and the maximum is the
@@ -144,6 +160,10 @@ def create(
     return raw(
         "create",
         pool=pool,
+        template=template,
+        vcpus=vcpus,
+        memory_mib=memory_mib,
+        disk_mib=disk_mib,
         env=env,
         labels=labels,
         idle_timeout_s=idle_timeout_s,

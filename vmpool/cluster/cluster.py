@@ -21,7 +21,6 @@ from vmpool.cluster.secret import Secret, read_line
 from vmpool.cluster.snapshots import SharedCatalog
 from vmpool.cluster.templates import SharedTemplates
 from vmpool.cluster.tokens import SharedTokens
-from vmpool.config import Config
 from vmpool.config.cluster import ClusterConfig
 from vmpool.host.tasks import Tasks
 from vmpool.service.auth.keys import Credential
@@ -62,8 +61,8 @@ class Cluster(Peers):
     def have_pool(self, name: str) -> bool:
         return any(name in member.report.pools for member in self.members.present())
 
-    async def fetch_templates(self, config: Config) -> None:
-        await self.templates.prepare(config)
+    async def fetch_templates(self, names: Iterable[str]) -> None:
+        await self.templates.fetch_missing(names)
 
     async def fetch_tokens(self) -> None:
         await self.tokens.catch_up()

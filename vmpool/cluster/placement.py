@@ -58,7 +58,7 @@ class Placement:
             passed_on: Claim = request
         else:
             # This is the usual case, and costs a claim no more than these checks.
-            if self.has_ready(pool) and not self._service.unready:
+            if self._should_try_here(pool, request) and not self._service.unready:
                 try:
                     return await here(request)
                 except AtCapacity as error:
@@ -83,6 +83,11 @@ class Placement:
         if pool not in self._service.pools.sources and any(pool in m.report.pools for m in self._members):
             raise AtCapacity(f"No node that has the pool `{pool}` can take a sandbox now.", 1, "host_full")
         return await here(request)
+
+    def _should_try_here(self, pool: str, request: Claim) -> bool:
+        # Another node's ready clones are of no use to a variant.
+        is_variant = isinstance(request, Create) and request.may_need_variant
+        return self.has_ready(pool) or (is_variant and pool in self._service.pools.sources)
 
     def _pool_for(self, context: Context, wanted: str | None) -> str:
         """Returns the pool's name, or the empty text if the request is at fault, which this node explains."""

@@ -9,7 +9,7 @@ from vmpool.cluster.reports import Report
 Status = dict[str, Any]
 
 _OF_A_NODE = ("version", "sandboxes", "paused", "pools", "host")
-_SUMMED = ("ready", "starting", "waiting", "target", "preloaded", "sandboxes")
+_SUMMED = ("ready", "starting", "waiting", "target", "preloaded", "variants", "sandboxes")
 
 
 def cluster_status(

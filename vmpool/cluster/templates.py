@@ -14,7 +14,6 @@ from vmpool.cluster.kv_mirror import KvMirror
 from vmpool.cluster.members import Members
 from vmpool.cluster.nats_connection import NatsConnection
 from vmpool.cluster.reconciler import Reconciler
-from vmpool.config import Config
 from vmpool.errors import HostError, host_error
 from vmpool.host.keyed_lock import KeyedLock
 from vmpool.host.tasks import in_thread
@@ -45,13 +44,13 @@ class SharedTemplates:
         self.table = KvMirror(nats, "templates", on_record=self.reconciler.wake)
         blobs.users.append(self._pieces)
 
-    async def prepare(self, config: Config) -> None:
-        """Fetches the templates that a configuration's pools lack.
+    async def fetch_missing(self, names: Iterable[str]) -> None:
+        """Fetches those of these templates that this node lacks.
 
         A pool whose template is here already starts on that, and moves to a newer one later.
         """
         await self.table.catch_up()
-        for name in _used_by(config) - {*BUILT_IN, *self._templates.own_names()}:
+        for name in set(names) - {*BUILT_IN, *self._templates.own_names()}:
             try:
                 await self._reconcile(name)
             except OSError as error:
@@ -100,7 +99,7 @@ class SharedTemplates:
 
     async def _remove(self, name: str, record: Record) -> None:
         """Removes a template, unless a pool of this node uses it."""
-        if name in self._templates.own_names() and name not in _used_by(self._local.config.now):
+        if name in self._templates.own_names() and name not in self._local.config.now.pool_templates:
             with suppress(BlockingIOError), self._images.locked(None):
                 if self._templates.changed_at(name) < record["at"]:
                     self._templates.remove(name, record["at"])
@@ -131,7 +130,3 @@ class SharedTemplates:
                     raise
                 await in_thread(store)
         log.info("Got the template `%s` from the cluster", name)
-
-
-def _used_by(config: Config) -> set[str]:
-    return {pool.template for pool in config.pools.values() if not pool.snapshot}

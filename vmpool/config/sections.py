@@ -19,6 +19,7 @@ class PoolConfig(Section):
     """`[pools.NAME]` says what a pool's sandboxes run, what each may use, and how many are kept ready."""
 
     template: Name = "python"
+    templates: list[str] = []
     snapshot: str | None = None
     runtime: Name = "auto"
     min_ready: int = Field(default=2, ge=0, le=10_000)
@@ -27,6 +28,9 @@ class PoolConfig(Section):
     vcpus: int = Field(default=1, ge=1, le=32)
     memory_mib: int = Field(default=512, ge=128, le=1 << 20)
     disk_mib: int = Field(default=1024, ge=16, le=1 << 22)
+    max_vcpus: int | None = Field(default=None, ge=1, le=32)
+    max_memory_mib: int | None = Field(default=None, ge=128, le=1 << 20)
+    max_disk_mib: int | None = Field(default=None, ge=16, le=1 << 22)
     disk_mib_s: int = Field(default=256, ge=8, le=1 << 20)
     max_processes: int = Field(default=256, ge=16, le=16_384)
     sudo: bool | None = None
@@ -59,6 +63,14 @@ class PoolConfig(Section):
     def _check_snapshot(self) -> Self:
         if self.snapshot is not None and "template" in self.model_fields_set:
             raise ValueError("set either template or snapshot")
+        return self
+
+    @model_validator(mode="after")
+    def _check_ceilings(self) -> Self:
+        for key in ("vcpus", "memory_mib", "disk_mib"):
+            size, most = getattr(self, key), getattr(self, f"max_{key}")
+            if most is not None and size > most:
+                raise ValueError(f"{key} ({size}) must not be above max_{key} ({most})")
         return self
 
     @model_validator(mode="after")
@@ -152,6 +164,11 @@ class Config(Section):
     audit: AuditConfig = AuditConfig()
 
     _add_built_in_rules = field_validator("rules", mode="before")(merge_built_in_rules)
+
+    @property
+    def pool_templates(self) -> set[str]:
+        """Returns the names of the templates that the pools keep ready."""
+        return {pool.template for pool in self.pools.values() if not pool.snapshot}
 
     def quota_of(self, tenant: str) -> QuotaConfig:
         """Returns a tenant's quota: `[quota]`, overridden by the keys of the tenant's own table."""

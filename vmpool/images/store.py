@@ -5,7 +5,7 @@ import json
 import os
 import shutil
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -73,9 +73,12 @@ class ImageStore:
             image.parent.name, lambda fresh, _: clone_file(image, fresh)
         )
 
-    def prune(self) -> int:
-        """Removes the images that no template or machine uses. Saved sandboxes have their own copies."""
-        used = {Path(self.templates.find(name).image).name for name in self.templates.own_names()}
+    def prune(self, but: Iterable[str] = ()) -> int:
+        """Removes the images that no template or machine uses, `but` for those with these file names.
+
+        Saved sandboxes have their own copies.
+        """
+        used = {Path(self.templates.find(name).image).name for name in self.templates.own_names()} | set(but)
         for record in self._machines.glob("*/machine.json"):
             with suppress(FileNotFoundError, KeyError):
                 used.add(

@@ -62,6 +62,10 @@ class Templates:
         """Returns the names of the operator's templates, sorted."""
         return sorted(path.stem for path in self.directory.glob("*.json"))
 
+    def has(self, name: str) -> bool:
+        """Tells whether a template is built in, or is stored here."""
+        return name in _BUILT_IN or ("/" not in name and os.path.isfile(self._record(name)))
+
     def find(self, name: str) -> Template:
         """Returns a template by name, or raises if it is missing or damaged."""
         if name in _BUILT_IN:

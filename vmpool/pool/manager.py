@@ -14,11 +14,13 @@ from vmpool.errors import BadRequest, HostError, VmpoolError
 from vmpool.guests.burst_gate import BurstGate
 from vmpool.guests.guest import Guest
 from vmpool.guests.reaper import Reaper
+from vmpool.guests.restorer import Restorer
 from vmpool.host.tasks import in_thread, uncancellable
 from vmpool.pool.pool import Pool
 from vmpool.pool.preloaded import PreloadedClones, may_preload
 from vmpool.pool.source import PoolSource, open_source
 from vmpool.pool.template import PRELOADED_SUFFIX, TemplateRestorer
+from vmpool.pool.variant_pools import VariantPools
 from vmpool.saved.catalog import SnapshotCatalog
 
 log = logging.getLogger(__name__)
@@ -42,6 +44,13 @@ class PoolManager:
     _preloaded: dict[str, PreloadedClones] = field(default_factory=dict)
     _changing: asyncio.Lock = field(default_factory=asyncio.Lock)
     _closed: VmpoolError | None = None
+
+    def __post_init__(self) -> None:
+        def runtime_of(pool: str) -> str:
+            return self.sources[pool].restorer.runtime.name
+
+        parts = (self.gate, self.reaper, self.may_grow)
+        self.variants = VariantPools(self.config, self.state_dir, *parts, runtime_of)
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._pools)
@@ -80,6 +89,7 @@ class PoolManager:
 
     async def follow_files(self) -> None:
         """Rolls each pool whose programs, images or snapshot changed, once they are the same at two looks."""
+        await self.variants.tidy()
         async with self._changing:
             damaged = [name for name, clones in self._preloaded.items() if clones.is_damaged]
             await uncancellable(asyncio.gather(*self._renew_preloaded(damaged)))
@@ -123,16 +133,27 @@ class PoolManager:
 
     def parts_in_use(self) -> set[str] | None:
         """Returns the keys of the programs and images that the pools need, or None while they change."""
-        if self._changing.locked():
+        if (restorers := self._restorers()) is None:
             return None
-        origins = (source.restorer.origin for source in self.sources.values())
-        return {part.key for origin in origins for part in origin.parts.values()}
+        return {part.key for restorer in restorers for part in restorer.origin.parts.values()}
 
-    def _all(self) -> list[Pool | PreloadedClones]:
-        return [*self._pools.values(), *self._preloaded.values()]
+    def images_in_use(self) -> set[str] | None:
+        """Returns the file names of the pools' template images, or None while the pools change."""
+        if (restorers := self._restorers()) is None:
+            return None
+        return {restorer.spec.template_image.name for restorer in restorers}
+
+    def _restorers(self) -> list[Restorer] | None:
+        if self._changing.locked() or (of_variants := self.variants.restorers()) is None:
+            return None
+        return [*(source.restorer for source in self.sources.values()), *of_variants]
+
+    def _all(self) -> list[Pool | PreloadedClones | VariantPools]:
+        return [*self._pools.values(), *self._preloaded.values(), self.variants]
 
     def _counts(self, name: str) -> dict[str, Any]:
-        counts = self._pools[name].status() | {"preloaded": 0}
+        counts = self._pools[name].status() | {"preloaded": 0, "variants": self.variants.count(name)}
+        counts["settled"] &= self.variants.is_settled(name)
         if clones := self._preloaded.get(name):
             counts |= {"preloaded": clones.ready_count, "settled": counts["settled"] and clones.is_settled}
         return counts
@@ -193,14 +214,14 @@ class PoolManager:
             log.info("Pool %s runs on %s", name, runs_on, extra={"pool": name})
             if runtime.warning:
                 log.warning("%s", runtime.warning)
+        changed = {*opened, *(self._pools.keys() - config.pools.keys())}
         self._pools = {name: self._pools[name] for name in config.pools}
         self.sources = {name: self.sources[name] for name in config.pools}
-        changed = {*opened, *(self._preloaded.keys() - config.pools.keys())}
         for name, pool in self._pools.items():
             if (pool.config, pool.limits) != (config.pools[name], config.limits):
                 pool.reconfigure(config.pools[name], config.limits)
                 changed.add(name)
-        return endings + self._renew_preloaded(changed)
+        return [*endings, *self._renew_preloaded(changed), *self.variants.retire(changed)]
 
     def _drop_unused_snapshots(self) -> None:
         """Deletes the cached snapshots of no pool. A machine that came from one keeps what it needs open."""

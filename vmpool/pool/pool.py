@@ -62,7 +62,7 @@ class Pool:
 
     def __post_init__(self) -> None:
         self._ready: deque[Guest] = deque()
-        self._waiting = FairQueue(self.limits.max_waiting)
+        self._waiting = FairQueue[Guest](self.limits.max_waiting)
         self._target = self.config.min_ready
         self._starting = 0
         self._parallel_starts = parallel_tasks()
@@ -80,9 +80,10 @@ class Pool:
         self._hits, self._misses = (metrics.CLAIMS.labels(self.name, kind) for kind in ("hit", "miss"))
         self._claim_seconds = metrics.CLAIM_SECONDS.labels(self.name)
 
-    def start(self, first: Guest) -> None:
-        """Takes the clone that proved the source, and begins to fill."""
-        self.offer(first)
+    def start(self, first: Guest | None = None) -> None:
+        """Takes the clone that proved the source, if no caller has it, and begins to fill."""
+        if first:
+            self.offer(first)
         self._refill()
 
     def reconfigure(self, config: PoolConfig, limits: LimitsConfig) -> None:

@@ -2,22 +2,24 @@
 
 import asyncio
 from collections import deque
+from typing import Generic, TypeVar
 
 from vmpool.errors import AtCapacity
-from vmpool.guests.guest import Guest
+
+T = TypeVar("T")
 
 
-class FairQueue:
+class FairQueue(Generic[T]):
     """Holds a bounded number of waiters, and serves one tenant after another."""
 
     def __init__(self, limit: int) -> None:
         self.limit = limit
-        self._queues: dict[str, deque[asyncio.Future[Guest]]] = {}
+        self._queues: dict[str, deque[asyncio.Future[T]]] = {}
 
     def __len__(self) -> int:
         return sum(map(len, self._queues.values()))
 
-    def join(self, tenant: str, refusal: AtCapacity) -> asyncio.Future[Guest]:
+    def join(self, tenant: str, refusal: AtCapacity) -> asyncio.Future[T]:
         """Adds a waiter, or raises `refusal`.
 
         In a full queue, the tenant with the most waiters loses one, so that none can shut the others out.
@@ -28,18 +30,18 @@ class FairQueue:
                 raise refusal
             if not (displaced := self._queues[greediest].pop()).done():
                 displaced.set_exception(refusal)
-        waiter: asyncio.Future[Guest] = asyncio.get_running_loop().create_future()
+        waiter: asyncio.Future[T] = asyncio.get_running_loop().create_future()
         self._queues.setdefault(tenant, deque()).append(waiter)
         return waiter
 
-    def leave(self, tenant: str, waiter: asyncio.Future[Guest]) -> None:
+    def leave(self, tenant: str, waiter: asyncio.Future[T]) -> None:
         """Takes out a waiter that has given up."""
         if waiter in self._queues.get(tenant, ()):
             self._queues[tenant].remove(waiter)
             if not self._queues[tenant]:
                 del self._queues[tenant]
 
-    def next(self) -> asyncio.Future[Guest] | None:
+    def next(self) -> asyncio.Future[T] | None:
         """Takes out the oldest waiter of the next tenant in turn."""
         while self._queues:
             tenant = next(iter(self._queues))

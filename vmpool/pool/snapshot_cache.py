@@ -7,21 +7,25 @@ from contextlib import asynccontextmanager, suppress
 from pathlib import Path
 
 from vmpool.host.files import flush_files
+from vmpool.host.keyed_lock import KeyedLock
 from vmpool.host.tasks import in_thread
 from vmpool.saved.checksums import checksum
 
 _CHECKSUMS = "checksums.json"
+_LOCKS = KeyedLock()
 
 Stamps = tuple[tuple[str, int, int, int], ...]
 """Each file's name, inode, size and time of change."""
 
 
 class CachedSnapshot:
-    """Is one entry of `snapshots/`. It is a cache, so any damage is cured by building it again."""
+    """Is the snapshot of a pool or a variant. It is a cache, so any damage is cured by building it again."""
 
     def __init__(self, directory: Path) -> None:
         self.directory = directory
         self.partial = directory.with_suffix(".partial")
+        # Pools of one template and size share a snapshot, and only one may build or delete it.
+        self.lock = _LOCKS[directory]
 
     def stamps(self) -> Stamps:
         """Gives a value that changes whenever a file is written, replaced or deleted. It reads no data."""

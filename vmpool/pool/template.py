@@ -14,7 +14,6 @@ from vmpool.guests.guest import Guest
 from vmpool.guests.restorer import BootFailed, Grants, Pause, Restorer
 from vmpool.host.cpu import cpu_identity
 from vmpool.host.files import file_identity
-from vmpool.host.keyed_lock import KeyedLock
 from vmpool.host.tasks import in_thread
 from vmpool.images import rootfs
 from vmpool.images.cache import content_key
@@ -34,7 +33,6 @@ from vmpool.saved.origin import Origin
 log = logging.getLogger(__name__)
 
 PRELOADED_SUFFIX = "-preloaded"
-_BUILD_LOCKS = KeyedLock()
 
 
 class TemplateRestorer(Restorer):
@@ -79,11 +77,15 @@ class TemplateRestorer(Restorer):
         other._use(self.snapshot.with_name(self.snapshot.name + PRELOADED_SUFFIX))
         return other
 
+    def cached_in(self, directory: Path) -> "TemplateRestorer":
+        """Returns one like it, which keeps its snapshot in another directory."""
+        other = copy.copy(self)
+        other._use(directory / self.snapshot.name)
+        return other
+
     def _use(self, snapshot: Path) -> None:
         self.snapshot = snapshot
         self._files = CachedSnapshot(self.snapshot)
-        # Pools of one template and size share a snapshot, and only one may build it.
-        self._building = _BUILD_LOCKS[self.snapshot]
         self._checked: Stamps | None = None
         """The snapshot's files when their checksums were last right."""
         self._proven: Stamps | None = None
@@ -110,7 +112,7 @@ class TemplateRestorer(Restorer):
 
     async def first_clone(self) -> Guest:
         """Builds the snapshot unless a sound one is cached. Either way, the clone is its proof."""
-        async with self._building:
+        async with self._files.lock:
             guest = await self._clone_cached() or await self._build_and_clone()
             self._proven = self._checked
         with suppress(OSError):
@@ -120,7 +122,7 @@ class TemplateRestorer(Restorer):
     async def clone(self, yielding: bool = False, pause: Pause | None = None) -> Guest:
         """Restores a clone, after building the snapshot again if it has been damaged or deleted."""
         if self._files.stamps() != self._checked:
-            async with self._building:
+            async with self._files.lock:
                 if self._files.stamps() != self._checked and not await self._is_sound():
                     await self._build_snapshot()
         try:

@@ -162,6 +162,10 @@ class Create(Restoring):
 
     pool: Logged[str | None] = None
     snapshot: Logged[str | None] = None
+    template: Logged[Name | None] = None
+    vcpus: Logged[Annotated[Count, Field(ge=1)] | None] = None
+    memory_mib: Logged[Annotated[Count, Field(ge=128)] | None] = None
+    disk_mib: Logged[Annotated[Count, Field(ge=16)] | None] = None
     env: Annotated[Env | None, Log.NAMES] = None
     labels: Logged[Labels | None] = None
     idle_timeout_s: Seconds | None = None
@@ -182,6 +186,12 @@ class Create(Restoring):
     public_ports: Logged[bool] = False
     wants_sudo: Logged[bool] = False
     alias: Logged[Word | None] = None
+
+    @property
+    def may_need_variant(self) -> bool:
+        """Tells whether it names a template or a size."""
+        sizes = (self.vcpus, self.memory_mib, self.disk_mib, self.min_vcpus, self.min_memory_mib)
+        return bool(self.template) or any(sizes)
 
 
 class OnPool(Request):

@@ -225,7 +225,7 @@ class SavedStore:
             for path in self.artifacts.set_aside_unused(needed):
                 self._delete(path)
 
-    async def close(self) -> None:
+    async def finish_deletions(self) -> None:
         """Waits for the deletions that are under way."""
         await uncancellable(self._deletions.wait())
 

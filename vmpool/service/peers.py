@@ -5,7 +5,6 @@ from contextlib import AbstractAsyncContextManager
 
 from prometheus_client import Metric
 
-from vmpool.config import Config
 from vmpool.host.streams import Streams
 from vmpool.saved.catalog import SnapshotCatalog
 from vmpool.service.auth.keys import Credential
@@ -30,8 +29,8 @@ class Peers:
         """Tells whether another node has this pool."""
         return False
 
-    async def fetch_templates(self, config: Config) -> None:
-        """Gets the templates that a configuration's pools need."""
+    async def fetch_templates(self, names: Iterable[str]) -> None:
+        """Gets those of these templates that the cluster has and this node lacks."""
 
     async def fetch_tokens(self) -> None:
         """Returns once this node knows of all tokens that were made or revoked so far."""

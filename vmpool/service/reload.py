@@ -60,7 +60,7 @@ class Reloader:
                     raise going_away(local.phase.ending.result())
                 config, fixed = keep_fixed_keys(local.config.now, await in_thread(self.load))
                 prepared = [await step(config) for step in (self.gateway.prepare, *self.front_steps)]
-                await self.peers.fetch_templates(config)
+                await self.peers.fetch_templates(config.pool_templates)
                 rolled = await self.pools.apply(config, commit)
                 await self.gateway.sync()
         except VmpoolError as error:

@@ -15,6 +15,7 @@ from vmpool.saved.lease import Lease
 from vmpool.service.admission import Resources
 from vmpool.service.alerts import Alerts
 from vmpool.service.auth.keys import Credential
+from vmpool.service.caches import Caches
 from vmpool.service.caller import Caller
 from vmpool.service.lifecycle import activity, recovery
 from vmpool.service.lifecycle.create import SandboxFactory
@@ -67,9 +68,10 @@ class Service:
         )
         self.manager = manager
         self._timekeeper = Timekeeper(local, manager)
-        self._evictor = Evictor(local, manager, self.pools)
+        self.caches = Caches(local, self.pools)
+        self._evictor = Evictor(local, manager, self.pools, self.caches)
         self.forker = Forker(local, manager, starter, queue)
-        self.factory = SandboxFactory(local, manager, self.pools, peers.catalog, starter, gateway, monitor)
+        self.factory = SandboxFactory(local, manager, self.pools, peers, starter, gateway, monitor)
         self.reloader = Reloader(local, load, self.pools, gateway, monitor, peers)
         self._alerts = Alerts(config, local.audit, manager)
         self._upkeep = Tasks()
@@ -118,7 +120,7 @@ class Service:
             (await self.gateway.prepare(self.config.now))()
             await recovery.recover(local, self.manager, self.gateway, self.monitor)
             await local.reaper.removals.wait()
-            await self.peers.fetch_templates(self.config.now)
+            await self.peers.fetch_templates(self.config.now.pool_templates)
             await self.pools.apply(self.config.now, lambda: None)
             await self.monitor.wait_until_up()
             with_urls = [sandbox.lease for sandbox in local.sandboxes if sandbox.lease.urls]
@@ -140,6 +142,7 @@ class Service:
         self._upkeep.start(self._timekeeper.stop_clocks_while_refusing())
         self._upkeep.start(_every(_LAPSED_URLS_EVERY_S, self._revoke_lapsed_urls))
         self._upkeep.start(_every(_TIDY_EVERY_S, self._tidy_and_flush))
+        self._upkeep.start(_every(_TIDY_EVERY_S, self.caches.tidy))
         self._upkeep.start(_every(_FOLLOW_FILES_EVERY_S, self.pools.follow_files))
 
     async def wind_down(self) -> None:
@@ -172,7 +175,8 @@ class Service:
         await self.pools.close(going_away("stopping"))
         for owner in (self._upkeep, self.reloader.tasks, local.reaper.removals, self.manager.tasks):
             await owner.wait()
-        await local.saved.close()
+        await self.caches.tasks.wait()
+        await local.saved.finish_deletions()
         await wait_at_most(_LAST_WEBHOOKS_S, self._alerts.webhooks.wait())
         self._alerts.webhooks.cancel()
         with suppress(HostError):
@@ -239,11 +243,7 @@ class Service:
         local.tokens.drop_expired()
         local.store.drop_old_tombstones()
         self.monitor.baselines.save()
-        in_use = self.pools.parts_in_use()
-        if in_use is not None and not local.admission.arriving:
-            for sandbox in local.sandboxes.resident.values():
-                in_use.update(part.key for part in sandbox.origin.parts.values())
-            local.saved.drop_unused_parts(in_use)
+        self.caches.drop_unused_parts()
 
     async def _tidy_and_flush(self) -> None:
         self._tidy()

@@ -162,6 +162,10 @@ def test_a_template_reaches_every_node_and_so_do_its_changes(make_cluster, add_s
     build_version(a.start(), 1)
     b = cluster.add("b").start()
     wait_until(lambda: {"small", "own"} <= names_on(b))
+    with b.client() as here, a.client() as there:
+        (box := here.create(template="own", disk_mib=64)).pause()
+        assert (box.node, there.get(box.id).run_command("cat /version").stdout) == ("b", "1\n")
+        box.kill()
 
     async def damage_all(stream):
         store = await stream.object_store("vmpool_pieces")

@@ -14,6 +14,8 @@ from vmpool.fronts.e2b import egress, shapes, views
 from vmpool.fronts.e2b.exchange import Exchange
 from vmpool.fronts.e2b.failures import Failure, unsupported
 from vmpool.host.keyed_lock import KeyedLock
+from vmpool.images.templates import Templates
+from vmpool.pool.variants import offers
 from vmpool.text import printable
 
 _STOCK_TEMPLATES = ("base", "code-interpreter-v1")
@@ -38,11 +40,18 @@ def _pool_for(exchange: Exchange, name: str) -> dict[str, str | None] | None:
     return {"pool": None} if name in _STOCK_TEMPLATES else None
 
 
+def _is_offered(exchange: Exchange, name: str) -> bool:
+    """Tells whether the caller's usual pool offers a template of this name."""
+    service, caller = exchange.service, exchange.caller
+    pool = service.config.now.pools[service.factory.pool_name(caller, None)]
+    return offers(pool, name, caller.admin) and Templates(service.local.state_dir).has(name)
+
+
 def _no_template(name: str) -> Failure:
     return Failure(
         404,
-        f"There is no template `{printable(name, 80)}`. Use `base`, a pool or a snapshot, or have the "
-        "operator map the name to a pool under [e2b.templates].",
+        f"There is no template `{printable(name, 80)}`. Use `base`, a pool, a snapshot or a template "
+        "that your pool offers, or have the operator map the name to a pool under [e2b.templates].",
     )
 
 
@@ -50,7 +59,6 @@ async def create(exchange: Exchange, new: shapes.NewSandbox) -> Answer:
     """Creates a sandbox. While it runs, a request with the same Idempotency-Key gives it again."""
     name = _plain_name(new.templateID)
     parameters = {
-        **(_pool_for(exchange, name) or {"snapshot": name}),
         **egress.rules(new.network, new.allow_internet_access),
         "alias": name[:128] or None,
         "env": new.envVars or None,
@@ -64,17 +72,22 @@ async def create(exchange: Exchange, new: shapes.NewSandbox) -> Answer:
         "key": True,
         "wants_sudo": True,
     }
-    try:
-        if not (key := exchange.headers.get("idempotency-key")):
-            return 201, views.sandbox(exchange.service, await exchange.call("create", parameters))
-        owner = f"{exchange.caller.tenant}\0{exchange.caller.name}\0{key}"
-        call_id = CallId(hashlib.sha256(owner.encode()).hexdigest()[:32], sent_ago_s=0)
-        async with _CREATES[call_id.name]:
-            return 201, views.sandbox(
-                exchange.service, await exchange.call("create", parameters, call_id=call_id)
-            )
-    except NotFound:
-        raise _no_template(name) from None
+    with suppress(NotFound):
+        return await _create(exchange, parameters | (_pool_for(exchange, name) or {"snapshot": name}))
+    if not _is_offered(exchange, name):
+        raise _no_template(name)
+    return await _create(exchange, parameters | {"template": name})
+
+
+async def _create(exchange: Exchange, parameters: dict[str, Any]) -> Answer:
+    if not (key := exchange.headers.get("idempotency-key")):
+        return 201, views.sandbox(exchange.service, await exchange.call("create", parameters))
+    owner = f"{exchange.caller.tenant}\0{exchange.caller.name}\0{key}"
+    call_id = CallId(hashlib.sha256(owner.encode()).hexdigest()[:32], sent_ago_s=0)
+    async with _CREATES[call_id.name]:
+        return 201, views.sandbox(
+            exchange.service, await exchange.call("create", parameters, call_id=call_id)
+        )
 
 
 async def connect(exchange: Exchange, wanted: shapes.Connection, sandbox: str) -> Answer:
@@ -225,4 +238,6 @@ async def find_template(exchange: Exchange, _: None, template: str) -> Answer:
     with suppress(NotFound):
         await exchange.call("snapshot.get", {"name": name})
         return 200, {"templateID": name, "public": False}
-    raise _no_template(name)
+    if not _is_offered(exchange, name):
+        raise _no_template(name)
+    return 200, {"templateID": name, "public": False}

@@ -7,13 +7,14 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
-from vmpool.errors import BadRequest, HostError, SandboxGone, VmpoolError, going_away
+from vmpool.errors import BadRequest, HostError, SandboxGone, VmpoolError, going_away, host_error
 from vmpool.host.tasks import in_thread, uncancellable, until, wait_at_most
 from vmpool.pool.manager import PoolManager
 from vmpool.rpc import requests
 from vmpool.service.api.context import Context
 from vmpool.service.api.method import Audit, Method, Route
 from vmpool.service.api.views import matching
+from vmpool.service.caches import Caches
 from vmpool.service.lifecycle.manager import SandboxManager
 from vmpool.service.lifecycle.stopping import pause_all
 from vmpool.service.reload import Reloader
@@ -34,6 +35,7 @@ class AdminHandlers:
     pools: PoolManager
     reloader: Reloader
     baselines: Baselines
+    caches: Caches
 
     @Method("stop", who="admin", audit=Audit.BEST_EFFORT, idempotent=False)
     async def stop(self, context: Context, request: requests.Stop) -> int:
@@ -87,6 +89,14 @@ class AdminHandlers:
     async def roll(self, context: Context, request: requests.Named) -> list[str]:
         """Moves the pools of a rebuilt template over to it."""
         return await self.pools.roll(request.name)
+
+    @Method("prune", who="admin", audit=Audit.BEST_EFFORT)
+    async def prune(self, context: Context, request: requests.Request) -> int:
+        """Deletes this node's caches, and returns how many bytes they took."""
+        try:
+            return await self.caches.prune()
+        except OSError as error:
+            raise host_error(error, "prune the caches") from None
 
     @Method("quarantine", who="admin", route=Route.EACH_OWNER, audit=Audit.BEST_EFFORT)
     async def quarantine(self, context: Context, request: requests.Quarantine) -> dict[str, str | None]:

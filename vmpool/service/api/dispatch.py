@@ -51,7 +51,7 @@ class Api:
         pools, peers, urls = service.pools, service.peers, service.urls
         views = Views(config, gateway, peers.own_name)
         groups = (
-            AdminHandlers(local, manager, pools, service.reloader, monitor.baselines),
+            AdminHandlers(local, manager, pools, service.reloader, monitor.baselines, service.caches),
             AuditHandlers(local.audit),
             BackupHandlers(local, manager),
             FileHandlers(config, manager),

@@ -36,6 +36,7 @@ class Views:
             **{key: getattr(lease, key) for key in _SHOWN},
             "expires_at": min(lease.expires_at, lease.deadline or lease.expires_at),
             "node": self.node,
+            "template": origin.template.name,
             "vcpus": origin.sizes.vcpus,
             "runtime": origin.runtime,
             "versions": origin.all_versions,

@@ -10,16 +10,18 @@ from vmpool.config import LimitsConfig
 from vmpool.errors import AtCapacity, BadRequest, NotAllowed, call_lost
 from vmpool.guests.guest import Guest
 from vmpool.guests.restore import GuestStarter, RestoreOptions
+from vmpool.images.templates import Templates
 from vmpool.pool.manager import PoolManager
+from vmpool.pool.variants import SIZES, Variant, choose_variant, no_template
 from vmpool.rpc.requests import Create
-from vmpool.saved.catalog import SnapshotCatalog
 from vmpool.saved.lease import Lease, Reach
-from vmpool.saved.origin import Sizes
+from vmpool.saved.origin import Origin
 from vmpool.service.admission import Resources
 from vmpool.service.auth.keys import with_key
 from vmpool.service.caller import Caller
 from vmpool.service.lifecycle.manager import SandboxManager
 from vmpool.service.lifecycle.snapshots import obtain_snapshot
+from vmpool.service.peers import Peers
 from vmpool.service.sandboxes.sandbox import Sandbox
 from vmpool.service.sidecars.gateway_client import GatewayClient
 from vmpool.service.sidecars.monitor_client import MonitorClient
@@ -37,7 +39,7 @@ class SandboxFactory:
     local: LocalState
     manager: SandboxManager
     pools: PoolManager
-    catalog: SnapshotCatalog
+    peers: Peers
     starter: GuestStarter
     gateway: GatewayClient
     monitor: MonitorClient
@@ -57,16 +59,18 @@ class SandboxFactory:
         if request.from_disk and request.snapshot is None:
             raise BadRequest("from_disk is for a sandbox that is created from a snapshot.")
         name = request.snapshot
-        saved = None if name is None else await obtain_snapshot(self.catalog, caller, name)
+        saved = None if name is None else await obtain_snapshot(self.peers.catalog, caller, name)
         pool = self.pool_name(caller, request.pool, saved.manifest.lease.pool if saved else None)
         self.monitor.check_observed(pool)
         limits, source = self.local.config.now.limits, self.pools.sources[pool]
         lifetime_s = _within(limits.max_lifetime_s, "max_lifetime_s", request.max_lifetime_s)
         idle_timeout_s = _within(limits.idle_timeout_s, "idle_timeout_s", request.idle_timeout_s)
         check_timeout(limits, request.term_s)
-        _check_size(request, pool, saved.manifest.origin.sizes if saved else source.restorer.origin.sizes)
-        allow, deny = self.gateway.policies.narrow(pool, request.allow, request.deny)
         snapshot = saved or source.saved
+        if snapshot:
+            _check_suits_snapshot(request, snapshot.manifest.origin)
+        variant = None if snapshot else self._variant(caller, request, pool)
+        allow, deny = self.gateway.policies.narrow(pool, request.allow, request.deny)
         env = (snapshot.manifest.lease.env if snapshot else {}) | (request.env or {})
         if saved:
             options = RestoreOptions(request.from_disk, caller.consents(request.accept_old_runtime))
@@ -75,6 +79,10 @@ class SandboxFactory:
                 await self.manager.make_room(caller.tenant, wanted)
             with self.local.admission.reserve(caller.tenant, wanted):
                 guest = await self.starter.start_saved(saved, pool, options)
+        elif variant:
+            guest = await self._claim_variant(
+                caller, variant, Resources.of(variant.resize(source.restorer.origin))
+            )
         else:
             guest = await self._claim(caller, pool, preloaded)
         now, sizes, sandbox_id = time.time(), guest.origin.sizes, ids.new_id(self.local.store.tag)
@@ -126,6 +134,31 @@ class SandboxFactory:
             raise NotAllowed(f"This token may not use the pool `{printable(name, 64)}`. {choices}")
         raise BadRequest(f"There is no pool `{printable(name, 64)}`. {choices}")
 
+    def _variant(self, caller: Caller, request: Create, name: str) -> Variant | None:
+        if not request.may_need_variant:
+            return None
+        pool = self.local.config.now.pools[name]
+        at_least = {"vcpus": request.min_vcpus, "memory_mib": request.min_memory_mib}
+        sizes = {size: amount for size, amount in at_least.items() if amount > getattr(pool, size)}
+        sizes |= request.model_dump(include=set(SIZES), exclude_none=True)
+        return choose_variant(name, pool, request.template, sizes, caller.admin)
+
+    async def _claim_variant(self, caller: Caller, variant: Variant, wanted: Resources) -> Guest:
+        if not Templates(self.local.state_dir).has(variant.template):
+            await self.peers.fetch_templates([variant.template])
+            if not Templates(self.local.state_dir).has(variant.template):
+                raise no_template(variant)
+        await self.manager.make_room(caller.tenant, wanted)
+        with self.local.admission.reserve(caller.tenant, wanted, queued=True):
+            while (guest := await self.pools.variants.claim(variant, caller.tenant)).ended:
+                self.local.reaper.remove(guest)
+        try:
+            self.local.admission.check_host(caller.tenant, wanted, fairly=False)
+        except AtCapacity:
+            self.local.reaper.remove(guest)
+            raise
+        return guest
+
     async def _claim(self, caller: Caller, name: str, preloaded: bool) -> Guest:
         pool, wanted = self.pools[name], Resources.of(self.pools.sources[name].restorer.origin)
         await self.manager.make_room(caller.tenant, wanted)
@@ -175,11 +208,15 @@ def _inherit_network(lease: Lease, original: Lease, request: Create) -> Lease:
     return replace(lease, secrets=reach["secrets"] if lease.secrets is None else lease.secrets)
 
 
-def _check_size(request: Create, pool: str, sizes: Sizes) -> None:
-    if request.min_vcpus > sizes.vcpus or request.min_memory_mib > sizes.memory_mib:
+def _check_suits_snapshot(request: Create, origin: Origin) -> None:
+    sizes = origin.sizes
+    wanted = request.model_dump(include=set(SIZES), exclude_none=True)
+    differs = any(amount != getattr(sizes, size) for size, amount in wanted.items())
+    is_too_small = request.min_vcpus > sizes.vcpus or request.min_memory_mib > sizes.memory_mib
+    if differs or is_too_small or request.template not in (None, origin.template.name):
         raise BadRequest(
-            f"This sandbox would have {sizes.vcpus} vCPU and {sizes.memory_mib} MiB, less than was "
-            f"asked for. Its pool, `{pool}`, fixes the size: use one with larger vcpus and memory_mib."
+            f"This sandbox comes from a snapshot, which fixes its template and its size: {sizes.vcpus} vCPU, "
+            f"{sizes.memory_mib} MiB of memory and {sizes.disk_mib} MiB of disk."
         )
 
 

@@ -1,7 +1,7 @@
 """Makes room when the host is short of it, in the order that costs users least.
 
-Ready clones go first. Then sandboxes are paused, the idle ones first. Work is lost only when a disk or a
-quota is full, and never that of a sandbox which a user paused.
+Ready clones and caches go first. Then sandboxes are paused, the idle ones first. Work is lost only when
+a disk or a quota is full, and never that of a sandbox which a user paused.
 """
 
 import asyncio
@@ -14,6 +14,7 @@ from vmpool.errors import AtCapacity, DiskFull, VmpoolError
 from vmpool.host.tasks import in_thread
 from vmpool.pool.manager import PoolManager
 from vmpool.service.admission import Resources
+from vmpool.service.caches import Caches
 from vmpool.service.lifecycle.activity import WINDOW_S, busy_among
 from vmpool.service.lifecycle.manager import SandboxManager
 from vmpool.service.sandboxes.sandbox import Cause, Paused, Sandbox
@@ -34,6 +35,7 @@ class Evictor:
     local: LocalState
     manager: SandboxManager
     pools: PoolManager
+    caches: Caches
 
     # Storage
 
@@ -41,7 +43,10 @@ class Evictor:
         """Ends the oldest sandboxes that the daemon paused, if together they free that much.
 
         With a `tenant` it is that one's quota that is full, and else the disk. The tasks delete the files.
+        For the disk it first prunes the caches instead, and the caller asks again if that was not enough.
         """
+        if tenant is None and (pruning := self.caches.make_room()):
+            return [pruning]
         removals = []
         for sandbox in self.local.sandboxes.oldest_evictable(wanted_bytes, tenant):
             assert isinstance(sandbox.state, Paused)
