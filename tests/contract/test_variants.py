@@ -24,7 +24,7 @@ POOL = {
 
 @pytest.fixture
 def own(make_daemon, add_small_template):
-    daemon = make_daemon({"default": POOL})
+    daemon = make_daemon({"default": POOL}, server={"listen": "127.0.0.1:0"})
     add_small_template(daemon.home)
     return daemon.start()
 

@@ -148,6 +148,7 @@ class Daemon:
     def http(self, path=""):
         with self.client() as client:
             state = client.status()
+        assert state["listen"], "This daemon has no listener."
         return f"{'https' if state['tls'] else 'http'}://{state['listen']}{path}"
 
     def token(self, *options):

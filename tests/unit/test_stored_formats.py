@@ -71,7 +71,7 @@ async def test_what_cannot_be_read_is_named_and_kept_with_all_that_it_may_need(h
         assert (manifest.read_bytes(), set(home.glob("kept/*"))) == (content, parts)
     await asyncio.wait([store.remove(PAUSED)])
     store.drop_unused_parts(set())
-    await store.close()
+    await store.finish_deletions()
     store.get(SNAPSHOT).verify(store.artifacts)
     assert len(list(home.glob("kept/*"))) == len(Manifest.read(home / "saved" / SNAPSHOT).origin.parts)
 
