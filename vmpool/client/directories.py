@@ -115,12 +115,8 @@ class Copier:
 
         Each step opens one name under an open directory, and follows no link. No name can lead outside.
         """
-        # Without open directories to work under, a name from the sandbox could lead outside the copy.
         if sys.platform == "win32":
-            raise HostError(
-                "A directory cannot be copied out on Windows. "
-                "Pack it with `vmpool exec ID tar`, and copy that file."
-            )
+            raise _not_on_windows()
         entries = yield file_calls.list_files(self._box, source, user=self._user)
         os.makedirs(destination, exist_ok=True)
         yield from self._fill(
@@ -130,7 +126,9 @@ class Copier:
     def _fill(
         self, name: str, parent_fd: int | None, source: str, within: str, entries: list[FileInfo]
     ) -> Steps[None]:
-        assert sys.platform != "win32"
+        # Without open directories to work under, a name from the sandbox could lead outside the copy.
+        if sys.platform == "win32":
+            raise _not_on_windows()
         fd = os.open(name, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW, dir_fd=parent_fd)
         try:
             for entry in entries:
@@ -200,6 +198,12 @@ def _matcher(patterns: list[str]) -> Callable[[str], bool]:
         return GitIgnoreSpec.from_lines(patterns).match_file
     except (TypeError, ValueError) as error:
         raise BadRequest(f"Bad exclude: {error}.") from None
+
+
+def _not_on_windows() -> HostError:
+    return HostError(
+        "A directory cannot be copied out on Windows. Pack it with `vmpool exec ID tar`, and copy that file."
+    )
 
 
 def _stays_inside(link_target: str, depth: int) -> bool:
