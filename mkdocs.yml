@@ -55,6 +55,7 @@ nav:
       - network.md
       - mcp.md
       - e2b.md
+      - frameworks.md
   - Operate:
       - production.md
       - operations.md

@@ -1,6 +1,6 @@
 """Runs untrusted code in warm sandboxes. Start with `Client` or `AsyncClient`.
 
-The names in `__all__` are the whole public interface; every submodule is internal.
+The names in `__all__` are the whole public interface. Every submodule is internal, but for `integrations`.
 """
 
 from typing import TYPE_CHECKING

@@ -43,6 +43,7 @@ _VITE = "vite@7"
 _OLD_E2B = ["e2b==2.45.1", "e2b-code-interpreter==2.9.1"]
 _E2B_FOR_NODE = ["e2b@2.52.0", "@e2b/code-interpreter@2.8.0"]
 _FRAMEWORKS = ["openai-agents==0.30.0", "pydantic-ai-slim[mcp]==2.85.0"]
+_INTEGRATIONS = ["inspect-ai==0.3.299", "deepagents==0.7.32", "langchain-tests==1.1.9"]
 _KUBERNETES = ["kubernetes-server=1.34", "kubernetes-client=1.34", "etcd"]
 # The version of the Python that runs the tests, so that the same wheels fit.
 _CONDA_PYTHON = f"python={sys.version_info.major}.{sys.version_info.minor}"
@@ -74,6 +75,7 @@ CONDA_PYTHON = Artifact("test-conda-python", content_key([_CONDA_PYTHON]), "cond
 OLD_E2B = Artifact("test-old-e2b", content_key([sys.version, *_OLD_E2B]), "E2B's older SDK")
 E2B_FOR_NODE = Artifact("test-e2b-node", content_key(_E2B_FOR_NODE), "E2B's SDK for JavaScript")
 FRAMEWORKS = Artifact("test-frameworks", content_key([sys.version, *_FRAMEWORKS]), "agent frameworks")
+INTEGRATIONS = Artifact("test-integrations", content_key([sys.version, *_INTEGRATIONS]), "adapted frameworks")
 VITE = Artifact("test-vite", content_key([_VITE, platform.machine()]), "Vite development server")
 
 
@@ -214,6 +216,7 @@ def e2b(progress):
 
 def frameworks(progress):
     FRAMEWORKS.ensure(progress, lambda output, _: _pip("install", "--target", output, *_FRAMEWORKS))
+    INTEGRATIONS.ensure(progress, lambda output, _: _pip("install", "--target", output, *_INTEGRATIONS))
 
 
 def containers(progress):
