@@ -225,11 +225,12 @@ async def test_a_stop_refuses_those_who_wait_for_a_variant(host, monkeypatch):
 async def test_a_full_disk_costs_the_caches_before_any_sandbox(host):
     box = await host.create_used()
     await host.let_time_pass(901)
-    other = await host.create_used()
-    await use(host, template="task-a")
+    others = [await host.create_used() for _ in range(2)]
     Templates(host.home).remove("private")
     host.measure_capacity = lambda: HostCapacity(1 << 16, 1 << 16, 0 if snapshots(host) else 1 << 20)
-    await host.call("pause", sandbox=other)
+    for other in others:
+        await use(host, template="task-a")
+        await host.call("pause", sandbox=other)
     assert await host.fate_of(box) == "paused"
     assert {usage.kind: usage.count for usage in measure(host.home) if usage.is_cache} == {
         "variants' snapshots": 0,

@@ -134,6 +134,10 @@ class VariantPools:
         """Returns how many variants of a pool are open."""
         return sum(variant.pool == pool for variant in self._entries)
 
+    def has_idle(self) -> bool:
+        """Tells whether a variant is open that no claim is at."""
+        return any(map(self._is_idle, self._entries))
+
     def is_settled(self, pool: str) -> bool:
         """Tells whether nothing is being started or removed for a pool's variants."""
         entries = (entry for variant, entry in self._entries.items() if variant.pool == pool)

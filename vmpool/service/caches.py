@@ -39,7 +39,8 @@ class Caches:
 
     def make_room(self) -> asyncio.Task[None] | None:
         """Returns a pruning to wait for, or None if one has just ended and there is no more to gain."""
-        if not self.tasks and time.monotonic() - self._pruned_at > _FRESH_S:
+        may_gain = self._pools.variants.has_idle() or time.monotonic() - self._pruned_at > _FRESH_S
+        if may_gain and not self.tasks:
             self._pruning = self.tasks.start(self._prune_for_room())
         return self._pruning if self.tasks else None
 

@@ -80,9 +80,8 @@ class SandboxFactory:
             with self.local.admission.reserve(caller.tenant, wanted):
                 guest = await self.starter.start_saved(saved, pool, options)
         elif variant:
-            guest = await self._claim_variant(
-                caller, variant, Resources.of(variant.resize(source.restorer.origin))
-            )
+            wanted = Resources.of(variant.resize(source.restorer.origin))
+            guest = await self._claim_variant(caller, variant, wanted)
         else:
             guest = await self._claim(caller, pool, preloaded)
         now, sizes, sandbox_id = time.time(), guest.origin.sizes, ids.new_id(self.local.store.tag)
