@@ -277,7 +277,8 @@ def cell_parser(wants_json: bool) -> Callable[[dict[str, Any]], CellResult]:
 
     def parse(fields: dict[str, Any]) -> CellResult:
         fields |= _parsed_json(fields["json"]) if wants_json and not fields["error"] else {"json": None}
-        return CellResult(with_error(fields))
+        # An older daemon sends no earlier output.
+        return CellResult({"earlier_output": "", **with_error(fields)})
 
     return parse
 

@@ -94,7 +94,7 @@ def test_contexts_are_made_listed_restarted_and_removed(notebook):
             call(python)
     with pytest.raises(SandboxException, match="no directory"):
         notebook.create_code_context("/missing")
-    with pytest.raises(SandboxException, match="Use python, javascript or bash"):
+    with pytest.raises(SandboxException, match="Use python, javascript, typescript or bash"):
         notebook.run_code("1", language="java")
 
 

@@ -1,5 +1,6 @@
 """MCP calls from real clients, down to the sandbox."""
 
+import asyncio
 import base64
 import json
 import re
@@ -153,7 +154,10 @@ async def test_a_client_that_gives_up_stops_its_cell_and_a_job_outlasts_it(daemo
         assert (value, "cancelled an earlier run_code" in note) == ("41", True)
         job_id = found("job_id", await ask(mcp, "run_code", code=wait, sandbox_id=box.id, background=True))
         with pytest.raises(Exception, match="timed out"):
-            await mcp.call_tool("job", {"job_id": job_id, "wait_s": 600}, read_timeout_seconds=0.2 * SCALE)
+            await mcp.call_tool("job", {"job_id": job_id, "wait_s": 600}, read_timeout_seconds=SCALE)
+        # Until the daemon hears of it, that call would take the job's output.
+        cancelled = {"method": "job.read", "sandbox": box.id, "outcome": "cancelled"}
+        await asyncio.to_thread(wait_until, lambda: daemon.audit("result", **cancelled))
         box.write_file("go", "")
         assert await ask(mcp, "job", job_id=job_id, wait_s=600) == [
             "[stdout]\nbegun\n[value]\n42",

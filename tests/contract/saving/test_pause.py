@@ -58,9 +58,8 @@ def test_edits_and_running_calls_survive_round_after_round(client, way):
             box.pause()
         else:
             with ThreadPoolExecutor() as threads:
-                call = threads.submit(
-                    output_of, box, f"echo >>runs; until rm go; do sleep {0.05 * SCALE}; done; wc -l <runs"
-                )
+                waiting = f"until rm go; do sleep {0.05 * SCALE}; done"
+                call = threads.submit(output_of, box, f"echo $$ >pid; echo >>runs; {waiting}; wc -l <runs")
                 wait_until(lambda box=box, count=count: box.run_command("wc -l <runs").stdout == f"{count}\n")
                 box.snapshot("round")
                 box.write_file("go", "")
@@ -68,7 +67,7 @@ def test_edits_and_running_calls_survive_round_after_round(client, way):
             box.kill()
             box = client.create(snapshot="round")
             client.remove_snapshot("round")
-            box.run_command("pkill -f 'unti[l] rm'")
+            box.run_command("kill $(cat pid)")
         assert output_of(box, "wc -l rounds.txt") == f"{count} rounds.txt\n"
     (job,) = box.jobs()
     printed = job.read().stdout.split()
