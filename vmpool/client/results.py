@@ -277,8 +277,9 @@ def cell_parser(wants_json: bool) -> Callable[[dict[str, Any]], CellResult]:
 
     def parse(fields: dict[str, Any]) -> CellResult:
         fields |= _parsed_json(fields["json"]) if wants_json and not fields["error"] else {"json": None}
-        # An older daemon sends no earlier output.
-        return CellResult({"earlier_output": "", **with_error(fields)})
+        # An older daemon sends none of these.
+        unset = {"earlier_output": "", "sandbox_id": "", "display_offsets": []}
+        return CellResult({**unset, **with_error(fields)})
 
     return parse
 
