@@ -227,10 +227,11 @@ async def test_a_full_disk_costs_the_caches_before_any_sandbox(host):
     await host.let_time_pass(901)
     others = [await host.create_used() for _ in range(2)]
     Templates(host.home).remove("private")
-    host.measure_capacity = lambda: HostCapacity(1 << 16, 1 << 16, 0 if snapshots(host) else 1 << 20)
     for other in others:
         await use(host, template="task-a")
+        host.measure_capacity = lambda: HostCapacity(1 << 16, 1 << 16, 0 if snapshots(host) else 1 << 20)
         await host.call("pause", sandbox=other)
+        del host.measure_capacity
     assert await host.fate_of(box) == "paused"
     assert {usage.kind: usage.count for usage in measure(host.home) if usage.is_cache} == {
         "variants' snapshots": 0,
