@@ -35,6 +35,10 @@ def build_task(daemon, directory, name, text):
 
 
 def df(daemon):
+    # A file can gain a block when it is written back.
+    subprocess.run(
+        ["find", daemon.home, "-xdev", "-type", "f", "-exec", "sync", "{}", "+"], capture_output=True
+    )
     return {row["kind"]: row for row in json.loads(daemon.cli("df", "--json").stdout)}
 
 
