@@ -28,10 +28,12 @@ def one_shot_ms(daemon: Daemon, idle_s: float) -> float:
     return timed_ms(lambda: daemon.client.run_code(CELL).value, ANSWER)
 
 
-def _two_calls_ms(daemon: Daemon) -> float:
-    daemon.settle(IDLE_S)
+def _two_calls_ms(daemon: Daemon, idle_s: float, **options: Any) -> float:
+    daemon.settle(idle_s)
     with ExitStack() as made:
-        return timed_ms(lambda: made.enter_context(daemon.client.create()).run_code(CELL).value, ANSWER)
+        return timed_ms(
+            lambda: made.enter_context(daemon.client.create(**options)).run_code(CELL).value, ANSWER
+        )
 
 
 def fresh(harness: Harness) -> None:
@@ -39,7 +41,7 @@ def fresh(harness: Harness) -> None:
     with harness.daemon(ready=2) as daemon:
         measures = {
             "Create + first cell, in one call": lambda: one_shot_ms(daemon, IDLE_S),
-            "Create + first cell, in two calls": lambda: _two_calls_ms(daemon),
+            "Create + first cell, in two calls": lambda: _two_calls_ms(daemon, IDLE_S),
             _HOST_PYTHON: lambda: peers.host_python_ms(daemon),
         }
         if peers.has(harness, "gvisor") and peers.has_runsc(harness):
@@ -152,21 +154,13 @@ def empty(harness: Harness) -> None:
 
 def template(harness: Harness) -> None:
     """Measures a claim that names a template, against one from an empty pool of that template."""
-
-    def claim_ms(**wanted: Any) -> float:
-        daemon.settle(0.2)
-        with ExitStack() as made:
-            return timed_ms(
-                lambda: made.enter_context(daemon.client.create(**wanted)).run_code(CELL).value, ANSWER
-            )
-
     # Another size makes it a variant, and leaves both with the same image.
     variant = {"template": harness.pool.template, "memory_mib": harness.pool.memory_mib + 1}
     with harness.daemon(ready=0, pools={"python": {"max_memory_mib": variant["memory_mib"]}}) as daemon:
-        claim_ms(**variant)
+        _two_calls_ms(daemon, 0.2, **variant)
         measures = {
-            "A template's later claim + first cell": lambda: claim_ms(**variant),
-            "the same from an empty pool": claim_ms,
+            "A template's later claim + first cell": lambda: _two_calls_ms(daemon, 0.2, **variant),
+            "the same from an empty pool": lambda: _two_calls_ms(daemon, 0.2),
         }
         ours, baseline = harness.sample_in_turn(harness.size(30, 1), measures)
     harness.results.figures.append(Figure(ours, baseline, [Goal("at most", 1.2)]))

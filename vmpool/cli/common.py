@@ -1,5 +1,6 @@
 """Holds the options and the output that several subcommands share."""
 
+import os
 import signal
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -64,6 +65,12 @@ def network_options(command: Callable[..., None]) -> Callable[..., None]:
         command(allow=[] if no_network else list(allow) or None, deny=list(deny) or None, **others)
 
     return with_rules
+
+
+def use_this_hosts_daemon() -> None:
+    """Ignores `VMPOOL_URL` and `VMPOOL_TOKEN`, for a command that works on this host's state directory."""
+    for name in ("VMPOOL_URL", "VMPOOL_TOKEN"):
+        os.environ.pop(name, None)
 
 
 def send(call: Call[T], may_start: bool = False) -> T:

@@ -40,9 +40,7 @@ def prune() -> None:
     """Delete this host's caches. Sandboxes, snapshots and templates stay."""
     from pathlib import Path
 
-    # This is about this host's state directory, whatever daemon other commands are pointed at.
-    for name in ("VMPOOL_URL", "VMPOOL_TOKEN"):
-        os.environ.pop(name, None)
+    common.use_this_hosts_daemon()
     try:
         freed = common.send(admin_calls.prune())
     except DaemonUnavailable:

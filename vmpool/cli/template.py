@@ -31,9 +31,7 @@ def _store() -> Iterator[tuple["ImageStore", "Progress"]]:
     require_root("Managing templates")
     common.stop_on_signals()
     os.umask(0o022)
-    # These are about this host's state directory, whatever daemon other commands are pointed at.
-    for name in ("VMPOOL_URL", "VMPOOL_TOKEN"):
-        os.environ.pop(name, None)
+    common.use_this_hosts_daemon()
     store, progress = ImageStore(Path(paths.state_dir()).resolve()), ProgressLines()
     with store.locked(progress):
         yield store, progress

@@ -73,12 +73,12 @@ class ImageStore:
             image.parent.name, lambda fresh, _: clone_file(image, fresh)
         )
 
-    def prune(self, but: Iterable[str] = ()) -> int:
-        """Removes the images that no template or machine uses, `but` for those with these file names.
+    def prune(self, keep: Iterable[str] = ()) -> int:
+        """Removes the images that no template or machine uses, except for the file names in `keep`.
 
         Saved sandboxes have their own copies.
         """
-        used = {Path(self.templates.find(name).image).name for name in self.templates.own_names()} | set(but)
+        used = {Path(self.templates.find(name).image).name for name in self.templates.own_names()} | set(keep)
         for record in self._machines.glob("*/machine.json"):
             with suppress(FileNotFoundError, KeyError):
                 used.add(

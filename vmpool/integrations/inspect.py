@@ -72,7 +72,7 @@ class VmpoolSandboxEnvironment(SandboxEnvironment):
 
     @classmethod
     def config_files(cls) -> list[str]:
-        # Compose files are claimed to be refused. Otherwise their tasks would run in the wrong image.
+        # With Compose files listed, Inspect passes them here to be refused, and does not just ignore them.
         return ["compose.yaml", "compose.yml", "docker-compose.yaml", "docker-compose.yml", "Dockerfile"]
 
     @classmethod

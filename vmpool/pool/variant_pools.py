@@ -108,10 +108,10 @@ class VariantPools:
         """Closes the variants of pools that changed. Their claims go on, with the new settings."""
         return [self._retire(variant) for variant in list(self._entries) if variant.pool in pools]
 
-    def retire_idle(self, but: int = 0) -> list[asyncio.Task[None]]:
-        """Closes the pools that no claim is at, `but` for that many of the latest used."""
+    def retire_idle(self, keep: int = 0) -> list[asyncio.Task[None]]:
+        """Closes the pools that no caller is waiting at, except for the `keep` most recently used."""
         idle = sorted(filter(self._is_idle, self._entries), key=lambda each: -self._entries[each].used_at)
-        return [self._retire(variant) for variant in idle[but:]]
+        return [self._retire(variant) for variant in idle[keep:]]
 
     def drop_ready(self) -> list[asyncio.Task[None]]:
         """Frees the memory that no claim is waiting for."""
@@ -135,7 +135,7 @@ class VariantPools:
         return sum(variant.pool == pool for variant in self._entries)
 
     def has_idle(self) -> bool:
-        """Tells whether a variant is open that no claim is at."""
+        """Tells whether a variant is open that no caller is waiting at."""
         return any(map(self._is_idle, self._entries))
 
     def is_settled(self, pool: str) -> bool:
@@ -186,7 +186,7 @@ class VariantPools:
         while len(self._openings) < parallel_tasks() and (waiter := self._waiting.next()):
             variant = self._wanted[waiter]
             if variant not in self._entries:
-                self.retire_idle(but=_MOST_IDLE)
+                self.retire_idle(keep=_MOST_IDLE)
                 entry = self._entries[variant] = _Entry()
                 entry.opening = self._openings.start(self._open(variant, entry))
                 entry.opening.add_done_callback(lambda _: self._begin_openings())

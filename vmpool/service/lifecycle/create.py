@@ -143,9 +143,10 @@ class SandboxFactory:
         return choose_variant(name, pool, request.template, sizes, caller.admin)
 
     async def _claim_variant(self, caller: Caller, variant: Variant, wanted: Resources) -> Guest:
-        if not Templates(self.local.state_dir).has(variant.template):
+        templates = Templates(self.local.state_dir)
+        if not templates.has(variant.template):
             await self.peers.fetch_templates([variant.template])
-            if not Templates(self.local.state_dir).has(variant.template):
+            if not templates.has(variant.template):
                 raise no_template(variant)
         await self.manager.make_room(caller.tenant, wanted)
         with self.local.admission.reserve(caller.tenant, wanted, queued=True):
