@@ -4,6 +4,7 @@ It sees only the units in its own /etc, the journal's, and empty targets. Its ne
 """
 
 import os
+import re
 import signal
 import subprocess
 from contextlib import suppress
@@ -133,7 +134,7 @@ class Container:
     def machine_groups(self):
         # Unlike a recursive glob, os.walk passes over a group that systemd removes meanwhile.
         found = [Path(directory) for group in self._groups for directory, _, _ in os.walk(group)]
-        return [path for path in found if path.match("vmpool-????????????????")]
+        return [path for path in found if re.fullmatch("vmpool-[0-9a-f]{16}", path.name)]
 
     def close(self):
         if self.pid:
