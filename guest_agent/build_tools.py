@@ -5,13 +5,14 @@ The host also uses `pack`, for the build's context.
 
 import glob
 import json
+import marshal
 import os
 import shutil
 import signal
 import stat
 import sys
 import tarfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
 from types import SimpleNamespace
@@ -27,6 +28,10 @@ _MOUNT_POINTS = ("/proc", "/sys", "/dev", "/.vmpool", "/var/lib/docker")
 _NOT_THE_IMAGES = ("/etc/hostname", "/etc/hosts", "/etc/resolv.conf", "/var/log/vmpool", UPLOAD)
 _COVERED = "/.vmpool-covered"
 """Holds what the mounts of a RUN cover: a numbered directory for each."""
+_LISTING = "/dev/shm/.vmpool-listing"
+"""Holds a mark of each file's state, as of the last layer."""
+_REMOVED = {"VMPOOL.removed": "1"}
+"""Marks an entry of a layer that stands for a path which is gone."""
 _BUFFER_BYTES = 1 << 20
 
 
@@ -98,12 +103,26 @@ def pack(
     def ignored(path: str) -> bool:
         return os.path.normpath(path) != root and ignores(os.path.relpath(path, root))
 
+    def is_inside(name: str) -> bool:
+        return os.path.commonpath([root, os.path.realpath(os.path.join(root, name))]) == root
+
+    def matches(pattern: str) -> list[str]:
+        """Matches one component at a time, so that no directory outside the root is ever looked into."""
+        found = [""]
+        for part in pattern.split("/"):
+            found = [
+                os.path.join(directory, name)
+                for directory in filter(is_inside, found)
+                for name in glob.glob(part, root_dir=os.path.join(root, directory), include_hidden=True)
+            ]
+        return sorted(found)
+
     def add_match(name: str) -> bool:
         named = os.path.join(root, name)
         if ignored(named) and os.path.islink(named):
             return False
         path = os.path.realpath(named)
-        if os.path.commonpath([root, path]) != root:
+        if not is_inside(name):
             raise BuildError(f"{name} is a link that leads out of the build's context")
         if not os.path.isdir(path):
             if not ignored(path):
@@ -117,7 +136,7 @@ def pack(
     with _Writing(target) as archive:
         for pattern in patterns:
             relative = os.path.normpath(f"/{pattern}").lstrip("/") or "."
-            found = sorted(glob.glob(relative, root_dir=root, include_hidden=True))
+            found = matches(relative)
             added = [name for name in found if add_match(name)]
             if not added:
                 but = " but what the ignore file leaves out" if found else ""
@@ -222,13 +241,55 @@ def _pack_here(patterns: list[str]) -> None:
         pack("/", patterns, output)
 
 
+def _image_paths() -> Iterator[str]:
+    paths = _walk("/", lambda directory: directory not in (*_MOUNT_POINTS, *_NOT_THE_IMAGES))
+    return (path for path in paths if path not in _NOT_THE_IMAGES)
+
+
+def _add_paths(archive: _Writing, paths: Iterable[str]) -> None:
+    for path in paths:
+        # A daemon that a step started may still be at work.
+        with suppress(FileNotFoundError):
+            _add(archive, path, path.lstrip("/"))
+
+
 def _export() -> None:
     with _output() as output, _Writing(output) as archive:
-        for path in _walk("/", lambda directory: directory not in (*_MOUNT_POINTS, *_NOT_THE_IMAGES)):
-            if path not in _NOT_THE_IMAGES:
-                # A daemon that a step started may still be at work.
-                with suppress(FileNotFoundError):
-                    _add(archive, path, path.lstrip("/"))
+        _add_paths(archive, _image_paths())
+
+
+def _note_files() -> dict[str, int]:
+    listing = {}
+    for path in _image_paths():
+        with suppress(FileNotFoundError):
+            status = os.lstat(path)
+            owner_and_mode = (status.st_uid, status.st_gid, status.st_mode)
+            listing[path] = hash((owner_and_mode, status.st_size, status.st_mtime_ns, status.st_ctime_ns))
+    Path(_LISTING).write_bytes(marshal.dumps(listing))
+    return listing
+
+
+def _export_layer() -> None:
+    """Writes what has changed since the files were last noted."""
+    before = marshal.loads(Path(_LISTING).read_bytes())
+    now = _note_files()
+    with _output() as output, _Writing(output) as archive:
+        for path in before.keys() - now.keys():
+            info = tarfile.TarInfo(path.lstrip("/"))
+            info.pax_headers = _REMOVED
+            archive.addfile(info)
+        _add_paths(archive, (path for path, mark in now.items() if before.get(path) != mark))
+
+
+def _apply_layer() -> None:
+    with tarfile.open(UPLOAD) as archive:
+        for member in archive:
+            path = f"/{member.name}"
+            if not (member.isdir() and os.path.isdir(path) and not os.path.islink(path)):
+                _remove(path)
+            if not _REMOVED.keys() <= member.pax_headers.keys():
+                archive.extract(member, "/", numeric_owner=True, filter="fully_trusted")
+    os.unlink(UPLOAD)
 
 
 def _run(argv: list[str]) -> None:
@@ -240,7 +301,7 @@ def _run(argv: list[str]) -> None:
         raise BuildError(f"cannot run {argv[0]}: {error.strerror}") from None
 
 
-_TOOLS: dict[str, Callable[..., None]] = {
+_TOOLS: dict[str, Callable[..., object]] = {
     "run": _run,
     "pack": _pack_here,
     "unpack": _unpack,
@@ -248,6 +309,9 @@ _TOOLS: dict[str, Callable[..., None]] = {
     "mount": _mount,
     "unmount": _unmount,
     "export": _export,
+    "note_files": _note_files,
+    "export_layer": _export_layer,
+    "apply_layer": _apply_layer,
 }
 
 

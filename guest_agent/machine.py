@@ -79,6 +79,12 @@ def _write(path: str, text: str) -> None:
         file.write(os.fsencode(text))
 
 
+def _mount_volumes(paths: list[str]) -> None:
+    """Mounts the drives that follow a microVM's own three. gVisor mounts its volumes by itself."""
+    for letter, path in zip("defghijk", paths, strict=False):
+        mount(f"/dev/vd{letter}", path, "erofs", READ_ONLY | NO_SETUID | NO_DEVICES)
+
+
 def configure(operation: Operation) -> None:
     """Takes the host's settings for this sandbox."""
     settings.template_env = operation.arguments.get("env", {})
@@ -93,6 +99,8 @@ def configure(operation: Operation) -> None:
     ):
         if key in operation.arguments:
             setattr(settings, key, operation.arguments[key])
+    if _has_disk and not settings.connected:
+        _mount_volumes(operation.arguments.get("volumes", []))
     # An image may name a directory that it lacks.
     if settings.workdir and not settings.connected:
         os.makedirs(settings.workdir, exist_ok=True)

@@ -17,7 +17,9 @@ from vmpool.client.results import (
     Output,
     ProgramResult,
     SnapshotInfo,
+    TemplateInfo,
     Usage,
+    VolumeInfo,
 )
 from vmpool.errors import (
     AtCapacity,
@@ -64,8 +66,10 @@ __all__ = [
     "Sandbox",
     "SandboxGone",
     "SnapshotInfo",
+    "TemplateInfo",
     "Usage",
     "VmpoolError",
+    "VolumeInfo",
     "Watch",
 ]
 

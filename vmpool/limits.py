@@ -43,3 +43,13 @@ MAX_MCP_SESSIONS = 500
 """Of one tenant."""
 MAX_RULE_CHARACTERS = 300
 MAX_TOKEN_LABEL_BYTES = 8 << 10
+MAX_CONTAINERFILE_BYTES = 1 << 20
+MAX_BUILD_STEPS = 1000
+MAX_VOLUMES = 8
+"""Of one sandbox."""
+MAX_TENANT_IMAGES = 10_000
+"""Of one tenant's templates and volumes together."""
+MAX_OPEN_BUILDS = 128
+"""Of one tenant, including those that wait."""
+MAX_ARCHIVE_ENTRIES = 1_000_000
+MAX_ARCHIVE_DEPTH = 200

@@ -6,6 +6,18 @@ def decoded(data: bytes) -> str:
     return data.decode(errors="replace")
 
 
+def decode_file(raw: bytes) -> str:
+    """Decodes a text file however an editor saved it, and makes its line ends plain.
+
+    It is UTF-8 unless a byte order mark says UTF-16. Raises UnicodeDecodeError otherwise.
+    """
+    # Most clients never read a file, and should not wait for this import.
+    import webencodings
+
+    text: str = webencodings.decode(raw, webencodings.UTF8, errors="strict")[0]
+    return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
 def printable(text: str | bytes, limit: int = 1000) -> str:
     """Gives one line with no control characters, so that a terminal or a log shows it as it is."""
     if isinstance(text, bytes):

@@ -91,7 +91,7 @@ def test_what_unpacks_an_image_has_no_network_few_powers_and_none_of_the_hosts_f
         readlink /proc/self/ns/net >network
         grep CapEff /proc/self/status >powers
     """
-    run_confined("sh", "-c", probe, directories=[work], most_file_bytes=1 << 20, remedy="")
+    run_confined("sh", "-c", probe, directory=work, most_file_bytes=1 << 20, remedy="")
     assert (work / "seen").read_text().split() == [f"{tmp_path}:", "work"]
     assert (work / "large").stat().st_size == 1 << 20
     assert (work / "network").read_text().strip() != os.readlink("/proc/self/ns/net")

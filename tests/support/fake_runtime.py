@@ -147,6 +147,7 @@ class World:
 
 
 class FakeRuntime:
+    mounts_images = True
     name = "fake"
     capabilities = Capabilities(agent_file="agent.erofs", prepares_without_snapshot=True)
     tested_versions: ClassVar = {}

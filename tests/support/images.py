@@ -68,7 +68,7 @@ def make_image(directory, layers, *settings):
 
 
 @contextmanager
-def registry(directory):
+def registry(directory, tls_pem=None):
     """Gives its address, and a file with the login."""
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
@@ -80,6 +80,8 @@ def registry(directory):
         "http": {"addr": address},
         "auth": {"htpasswd": {"realm": "tests", "path": str(directory / "passwords")}},
     }
+    if tls_pem:
+        settings["http"]["tls"] = dict.fromkeys(("certificate", "key"), str(tls_pem))
     (directory / "registry.yml").write_text(json.dumps(settings))
     logins = {"auths": {address: {"auth": base64.b64encode(LOGIN.encode()).decode()}}}
     (directory / "logins.json").write_text(json.dumps(logins))

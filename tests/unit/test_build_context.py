@@ -9,8 +9,8 @@ from guest_agent.build_tools import BuildError
 from guest_agent.file_modes import MODE, changed_mode
 from vmpool import BadRequest
 from vmpool.building.context import Context
-from vmpool.building.ignore_file import IgnoreFile
 from vmpool.building.steps import Copy
+from vmpool.client.ignore_file import IgnoreFile
 
 
 @pytest.mark.parametrize(
@@ -43,7 +43,9 @@ def packed(directory, files, *patterns):
     for name, text in files.items():
         (context / name).parent.mkdir(parents=True, exist_ok=True)
         (context / name).write_text(text)
-    Context(context, context / "Dockerfile").pack(Copy(list(patterns), "/", None), directory / "out.tar")
+    Context(context, IgnoreFile.find(context, context / "Dockerfile")).pack(
+        Copy(list(patterns), "/", None), directory / "out.tar"
+    )
     with tarfile.open(directory / "out.tar") as archive:
         return archive.getnames()
 

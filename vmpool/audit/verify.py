@@ -6,8 +6,8 @@ from pathlib import Path
 from vmpool.audit import chain
 from vmpool.audit.chain import Record
 from vmpool.audit.checkpoints import KEY_FILE, Signer, is_signed
-from vmpool.config.fields import decode
 from vmpool.errors import BadRequest
+from vmpool.text import decode_file
 
 
 def read_checkpoints(path: Path) -> list[Record]:
@@ -16,7 +16,7 @@ def read_checkpoints(path: Path) -> list[Record]:
     It takes lines as the daemon logs them too, with anything before the record.
     """
     try:
-        lines = decode(path.read_bytes()).splitlines()
+        lines = decode_file(path.read_bytes()).splitlines()
     except UnicodeDecodeError:
         lines = []
     found = (chain.parse(f"{{{line.partition('{')[2].strip()}\n".encode()) for line in lines)

@@ -4,13 +4,10 @@ import json
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from pathlib import Path
 
-from vmpool.config.fields import decode
-from vmpool.errors import BadRequest, host_error
+from vmpool.errors import BadRequest
 from vmpool.text import printable
 
-_MAX_FILE_BYTES = 1 << 20
 _DIRECTIVE = re.compile(r"#\s*(\w+)\s*=\s*(\S+)\s*")
 _FLAG = re.compile(r"""--([a-z-]+)(?:=((?:"[^"]*"|'[^']*'|\S)*+))?\s+""")
 # Quoted text and arithmetic, such as $((1 << n)), are matched only to be skipped.
@@ -56,21 +53,6 @@ class Instruction:
     def error(self, problem: object) -> BadRequest:
         """Returns an error that names this instruction and where it is."""
         return BadRequest(f"{self.location}, `{self}`: {printable(str(problem), 2000).rstrip('.')}.")
-
-
-def read_text(path: Path) -> str:
-    """Reads a text file of up to 1 MiB, however an editor saved it."""
-    try:
-        with path.open("rb") as file:
-            raw = file.read(_MAX_FILE_BYTES + 1)
-        if len(raw) > _MAX_FILE_BYTES:
-            raise BadRequest(f"{path} is larger than the limit of 1 MiB. Check the path.")
-        return decode(raw)
-    except OSError as error:
-        raise host_error(error, "read the file") from None
-    except UnicodeDecodeError as error:
-        line = raw.count(b"\n", 0, error.start) + 1
-        raise BadRequest(f"{path}: line {line} is not UTF-8 text. Save the file as UTF-8.") from None
 
 
 def parse(text: str, file_name: str) -> Iterator[Instruction]:

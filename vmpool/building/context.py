@@ -6,16 +6,16 @@ import tarfile
 from pathlib import Path
 
 from guest_agent.build_tools import NAMED_FILE, pack
-from vmpool.building.ignore_file import IgnoreFile
 from vmpool.building.steps import Copy
+from vmpool.client.ignore_file import IgnoreFile
 
 
 class Context:
     """A build context is a directory, less what its ignore file leaves out."""
 
-    def __init__(self, directory: Path, containerfile: Path) -> None:
+    def __init__(self, directory: Path, ignore_file: IgnoreFile) -> None:
         self._directory = directory
-        self._ignore_file = IgnoreFile.find(directory, containerfile)
+        self._ignore_file = ignore_file
 
     def pack(self, step: Copy, target: Path) -> str:
         """Writes a tar file of what a step copies.

@@ -18,10 +18,10 @@ from typing import Any
 from vmpool.building.registries import Registries
 from vmpool.errors import BadRequest, HostError
 from vmpool.host.files import file_digest
-from vmpool.host.programs import find_program, require_programs
+from vmpool.host.programs import require_programs
 from vmpool.images import rootfs
 from vmpool.images.cache import Progress, content_key
-from vmpool.images.tools import run_confined, run_tool
+from vmpool.images.tools import run_confined, run_tool, tied_to_this_process
 from vmpool.text import printable, size
 
 ARCHITECTURE = {"x86_64": "amd64", "aarch64": "arm64"}.get(platform.machine(), platform.machine())
@@ -81,14 +81,8 @@ def archive_location(path: Path, scratch: Path) -> str:
 def inspect(location: str, name: str, registries: Registries, scratch: Path) -> Image:
     """Reads an image's configuration without its layers, and checks that this host can run it."""
     require_programs("skopeo", "umoci", "mkfs.erofs")
-    argv = [
-        find_program("skopeo"),
-        f"--tmpdir={scratch}",
-        "inspect",
-        "--config",
-        *registries.options(),
-        location,
-    ]
+    skopeo = (*registries.wrapper, *registries.skopeo, f"--tmpdir={scratch}")
+    argv = tied_to_this_process([*skopeo, "inspect", "--config", *registries.options(), location])
     try:
         done = subprocess.run(argv, stdin=subprocess.DEVNULL, capture_output=True, timeout=_INSPECT_S)
     except subprocess.TimeoutExpired:
@@ -96,8 +90,7 @@ def inspect(location: str, name: str, registries: Registries, scratch: Path) -> 
     if done.returncode:
         problem = printable(done.stderr.strip().rpartition(b"msg=")[2], 500)
         raise HostError(
-            f"Cannot read the image {printable(name, 200)}: {problem}. Check its name. "
-            "A private registry needs `skopeo login` or --authfile, and one without TLS needs --insecure."
+            f"Cannot read the image {printable(name, 200)}: {problem}. Check its name. {registries.remedy}"
         )
     image = Image(location, json.loads(done.stdout))
     kind = f"{image.config.get('os')}/{image.config.get('architecture')}"
@@ -111,7 +104,8 @@ def convert(image: Image, registries: Registries, target: Path, scratch: Path, p
     # Uncompressed, since umoci cannot read zstd. skopeo changes no layer while a signature covers it.
     options = ("--dest-decompress", "--remove-signatures", *registries.options("src-"))
     copy = ("copy", *options, image.location, f"dir:{scratch}/copy")
-    run_tool("skopeo", f"--tmpdir={scratch}", *copy, on_line=progress.tick, remedy=_REMEDY)
+    skopeo = (*registries.skopeo, f"--tmpdir={scratch}")
+    run_tool(*skopeo, *copy, on_line=progress.tick, remedy=_REMEDY, wrapper=registries.wrapper)
     layers = [scratch / "copy" / os.path.basename(digest.partition(":")[2]) for digest in image.layers]
     if not all(path.is_file() for path in layers):
         raise HostError("The image changed while it was fetched, or its layers are not those that it names.")
@@ -130,7 +124,7 @@ def from_layers(
     with tempfile.TemporaryDirectory(dir=scratch) as name:
         work = Path(name).resolve()
         layout, tree, packed = work / "layout", work / "tree", work / "image"
-        confined = partial(run_confined, directories=[work], most_file_bytes=2 * most_bytes, remedy=_REMEDY)
+        confined = partial(run_confined, directory=work, most_file_bytes=2 * most_bytes, remedy=_REMEDY)
         _write_layout(layout, layers, digests or [file_digest(path) for path in layers])
         progress.tick("unpacking")
         confined("umoci", "raw", "unpack", f"--image={layout}:image", tree)

@@ -10,6 +10,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from vmpool.host.programs import find_program
 from vmpool.images.cache import Progress
 from vmpool.text import printable
 
@@ -19,10 +20,24 @@ _HELPER_S = 60
 
 @dataclass(frozen=True)
 class Registries:
-    """These settings say how to log in to registries, and whether to require TLS."""
+    """These settings say how skopeo logs in to registries, whether it requires TLS, and where it runs."""
 
     authfile: str | None = None
     insecure: bool = False
+    wrapper: tuple[str | Path, ...] = ()
+    """Confines skopeo for a tenant, which must get none of the host's logins."""
+
+    @property
+    def skopeo(self) -> list[str]:
+        """Returns skopeo and its global options. A signature policy is about the operator's own images."""
+        return [find_program("skopeo"), *(["--insecure-policy"] if self.wrapper else [])]
+
+    @property
+    def remedy(self) -> str:
+        """Returns what to try when an image cannot be read."""
+        if self.wrapper:
+            return "A private registry needs a login, and the pool must allow the registry."
+        return "A private registry needs `skopeo login` or --authfile, and one without TLS needs --insecure."
 
     def options(self, side: str = "") -> list[str]:
         """Returns skopeo's options. `side` is the prefix that `skopeo copy` needs, such as `src-`."""
@@ -39,7 +54,7 @@ class Registries:
 
         skopeo reads the rest of Docker's configuration by itself, but not that key.
         """
-        registry = _registry_of(reference)
+        registry = registry_of(reference)
         directory = Path(os.environ.get("DOCKER_CONFIG") or Path.home() / ".docker")
         login = _stored_login(Path(self.authfile or directory / "config.json"), registry, progress)
         if not login:
@@ -59,12 +74,13 @@ def location(reference: str) -> str:
     return f"docker://{name}{at}{digest}"
 
 
-def _registry_of(reference: str) -> str:
+def registry_of(reference: str) -> str:
+    """Returns the host of the registry that an image's name points to."""
     first, slash, _ = reference.removeprefix("docker://").partition("/")
-    return _host(first) if slash and ("." in first or ":" in first or first == "localhost") else _DOCKER_HUB
+    return host_of(first) if slash and ("." in first or ":" in first or first == "localhost") else _DOCKER_HUB
 
 
-def _host(server: str) -> str:
+def host_of(server: str) -> str:
     """Returns the registry that a key of Docker's `auths` stands for. The key may be a URL."""
     host = server.rpartition("://")[2].partition("/")[0]
     return _DOCKER_HUB if host.endswith(f".{_DOCKER_HUB}") else host
@@ -75,7 +91,7 @@ def _stored_login(config_file: Path, registry: str, progress: Progress) -> dict[
     try:
         config = json.loads(config_file.read_bytes())
         helper = f"docker-credential-{config['credsStore']}"
-        servers = [server for server in config["auths"] if _host(server) == registry]
+        servers = [server for server in config["auths"] if host_of(server) == registry]
     except (OSError, ValueError, LookupError, TypeError):
         # There is no such store, or skopeo says what is wrong with the file.
         return None

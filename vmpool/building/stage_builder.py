@@ -1,171 +1,168 @@
-"""Starts a private daemon for one stage of a build, and runs the stage's steps in its sandbox."""
+"""Turns a stage into an image. It runs only the instructions that come after the last cached one."""
 
+import itertools
 import json
 import os
-import re
-import tempfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import IO, Any
 
-from guest_agent.build_tools import ORDER_VARIABLE, UPLOAD
-from guest_agent.layout import AGENT_PYTHON, APP_DIR
-from vmpool import Client, Sandbox
-from vmpool.building.steps import Copy, MakeDirectory, Mount, Run, Step, Unmount
-from vmpool.client import admin_calls
-from vmpool.config import Config
-from vmpool.daemon.private import private_daemon
-from vmpool.images.cache import Progress
-from vmpool.images.templates import Template, Templates
-from vmpool.text import printable
-
-_TOOLS = " ".join([*AGENT_PYTHON, f"{APP_DIR}/guest_agent", "build"])
-_STEP_S = 6 * 3600
-_SHOWN_LINES = 12
-_SHOWN_BYTES = 8192
-_LOOPBACK_URL = re.compile(r"://(?:[^/\s]*@)?(localhost|127(?:\.\d+){3}|\[::1\])(?![\w.-])(?::(\d+))?")
+from guest_agent.build_tools import BuildError
+from vmpool.building import oci
+from vmpool.building.backend import Backend
+from vmpool.building.containerfile import Instruction
+from vmpool.building.context import Context
+from vmpool.building.stages import Stage
+from vmpool.building.step_runner import BuildProgress, StepFailed, StepRunner
+from vmpool.building.steps import Copy, Run, Step
+from vmpool.errors import BadRequest, FileError
+from vmpool.images.cache import content_key
+from vmpool.images.templates import Template
 
 
-class StepFailed(Exception):
-    """A step of a build failed in its sandbox."""
+@dataclass(eq=False)
+class _Work:
+    """Holds what one instruction amounts to."""
+
+    instruction: Instruction
+    steps: list[Step]
+    contents: dict[int, Path] = field(default_factory=dict)
+    """The tar file for each step that copies, by its index."""
+    key: str = ""
+    """Covers the base image, and all inputs up to and including this instruction's."""
+
+    @property
+    def runs_a_command(self) -> bool:
+        return any(isinstance(step, Run) for step in self.steps)
+
+    def layer_key(self, parent: Path) -> str:
+        """Includes the very file below, since a step that runs again may give another result."""
+        return content_key(["layer", self.key, parent.name])
 
 
-@dataclass(frozen=True)
-class Resources:
-    """These are what a build's sandbox gets: its network allow list, memory and disk."""
-
-    allow: list[str]
-    memory_mib: int
-    disk_mib: int
-
-
+@dataclass
 class StageBuilder:
-    """A builder runs steps in sandboxes, and reads the resulting files out of them."""
+    """A builder caches each stage's image, and a layer of changes after each RUN before the last step."""
 
-    def __init__(self, config: Config, resources: Resources, scratch: Path, progress: Progress) -> None:
-        self._config = config
-        self._resources = resources
-        self._scratch = scratch
-        self._progress = progress
+    backend: Backend
+    context: Context | None
+    progress: BuildProgress
+    uses_cache: bool
+    _stored: dict[str, Path] = field(default_factory=dict)
+
+    def finish(self, stage: Stage) -> Template:
+        """Returns the template that a stage's steps lead to."""
+        todo = self._plan(stage)
+        total, image = len(todo), Path(stage.base.image)
+        for index in reversed(range(total)):
+            if cached := self._cached(todo[index].key):
+                self.progress.say(f"up to {todo[index].instruction.location}: cached")
+                image, todo = cached, todo[index + 1 :]
+                break
+        if todo:
+            image = self._build(image, todo, total)
+        return replace(stage.base, image=str(image))
+
+    def _plan(self, stage: Stage) -> list[_Work]:
+        planned, key = [], stage.base.image
+        for _, group in itertools.groupby(stage.steps, lambda pair: id(pair[0])):
+            pairs = list(group)
+            work, inputs = _Work(pairs[0][0], [step for _, step in pairs]), [key]
+            for index, step in enumerate(work.steps):
+                inputs.append(json.dumps([type(step).__name__, vars(step)], default=vars))
+                if isinstance(step, Copy):
+                    work.contents[index] = self._new_file(".tar")
+                    if not step.source:
+                        inputs.append(self._pack_context(work.instruction, step, work.contents[index]))
+            work.key = key = content_key(inputs)
+            planned.append(work)
+        return planned
+
+    def _pack_context(self, instruction: Instruction, step: Copy, target: Path) -> str:
+        assert self.context
+        try:
+            return self.context.pack(step, target)
+        except (BuildError, OSError) as error:
+            raise instruction.error(error) from None
+
+    def _build(self, base: Path, todo: list[_Work], total: int) -> Path:
+        key = todo[-1].key
+        layers, todo = self._cached_layers(base, todo)
+        self._pack_other_images(todo)
+        with self._runner(str(base)) as runner:
+            with _blaming("Cannot reuse the cached steps"):
+                for layer in layers:
+                    runner.apply_layer(layer)
+            self._run(runner, todo, total, parent=layers[-1] if layers else base)
+            self.progress.say("reading the result")
+            with _blaming("Cannot read the build's result"):
+                runner.export_all(files := self._new_file(".tar"))
+        oci.from_layers([files], image := self._new_file(".erofs"), self.backend.scratch, self.progress)
+        return self._store(key, image)
+
+    def _cached_layers(self, base: Path, todo: list[_Work]) -> tuple[list[Path], list[_Work]]:
+        """Returns the layers that lead on from an image, and the instructions that are then left."""
+        layers: list[Path] = []
+        done = 0
+        for number, work in enumerate(todo, 1):
+            if work.runs_a_command:
+                if not (layer := self._cached(work.layer_key(layers[-1] if layers else base))):
+                    break
+                layers, done = [*layers, layer], number
+        if done:
+            self.progress.say(f"up to {todo[done - 1].instruction.location}: cached")
+        return layers, todo[done:]
+
+    def _pack_other_images(self, todo: list[_Work]) -> None:
+        """Reads what is copied from other images. Doing that first, a build never holds two sandboxes."""
+        by_image: dict[str, list[tuple[Instruction, Copy, Path]]] = {}
+        for work in todo:
+            for index, step in enumerate(work.steps):
+                if isinstance(step, Copy) and step.source:
+                    copy = (work.instruction, step, work.contents[index])
+                    by_image.setdefault(step.source.image, []).append(copy)
+        for image, copies in by_image.items():
+            with self._runner(image) as runner:
+                for instruction, step, target in copies:
+                    with _blaming(f"{instruction.location}, `{instruction}`"):
+                        runner.pack(step.patterns, target)
+
+    def _run(self, runner: StepRunner, todo: list[_Work], total: int, parent: Path) -> None:
+        # The stage's image stands for the last one.
+        layered = [work for work in todo[:-1] if work.runs_a_command]
+        if layered:
+            with _blaming("Cannot list the image's files"):
+                runner.begin_layers()
+        for number, work in enumerate(todo, total - len(todo) + 1):
+            self.progress.say(f"step {number} of {total}: {work.instruction}")
+            with _blaming(f"{work.instruction.location}, `{work.instruction}`"):
+                for index, step in enumerate(work.steps):
+                    runner.run_step(step, work.contents.get(index))
+                if work in layered:
+                    runner.export_layer(layer := self._new_file(".tar"))
+                    parent = self._store(work.layer_key(parent), layer)
 
     @contextmanager
-    def open(self, templates: Mapping[str, Template]) -> Iterator[Client]:
-        """Runs a private daemon with a pool for each template, under the same name, and yields its client."""
-        runtime = next(iter(self._config.pools.values())).runtime
-        pool = {
-            "runtime": runtime,
-            "min_ready": 0,
-            "max_ready": 0,
-            "max_processes": 1024,
-            "vcpus": min(4, len(os.sched_getaffinity(0))),
-            **vars(self._resources),
-        }
-        settings = {
-            "pools": {name: {**pool, "template": name} for name in templates},
-            "limits": {"max_timeout_s": _STEP_S, "idle_timeout_s": _STEP_S},
-            "monitor": {"enabled": False},
-            "audit": {"enabled": False},
-            **self._config.model_dump(include={"firecracker", "gvisor", "hosts", "network"}),
-        }
-        with tempfile.TemporaryDirectory(dir=self._scratch) as home:
-            own = Templates(Path(home))
-            own.images.mkdir(parents=True)
-            for name, template in templates.items():
-                (own.images / name).symlink_to(template.image)
-                own.save(name, replace(template, image=name))
-            with private_daemon(Path(home), settings) as daemon:
-                yield daemon.client
+    def _runner(self, image: str) -> Iterator[StepRunner]:
+        with self.backend.sandbox(image) as box:
+            yield StepRunner(box, image, self.backend.step_timeout_s, self.progress)
 
-    def run_step(self, box: Sandbox, step: Step, content: Path | None) -> None:
-        """Runs one step in a sandbox. `content` is the tar file of what a COPY copies."""
-        match step:
-            case Run():
-                self._run(box, step)
-            case Mount():
-                self._run_tool(box, ["mount", step.target, step.is_tmpfs])
-            case Unmount():
-                self._run_tool(box, ["unmount"])
-            case MakeDirectory():
-                self._run_tool(box, ["make_directory", step.path, step.owner])
-            case Copy():
-                assert content
-                with content.open("rb") as file:
-                    box.write_file(UPLOAD, file, user="root")
-                # The context's files become root's, and a stage's keep their owners.
-                owner = step.owner or (None if step.source else "0:0")
-                self._run_tool(box, ["unpack", step.destination, owner, step.mode, step.opens_archives])
+    def _cached(self, key: str) -> Path | None:
+        # Even without the cache, a stage that two others need is built once.
+        return self._stored.get(key) or (self.backend.cached(key) if self.uses_cache else None)
 
-    def export_tar(self, box: Sandbox, base: Template, patterns: list[str] | None, target: Path) -> None:
-        """Writes a tar file of what the patterns match in a sandbox of `base`.
+    def _store(self, key: str, file: Path) -> Path:
+        self._stored[key] = self.backend.store(key, file)
+        return self._stored[key]
 
-        With None, it takes all files.
-        """
-        with target.open("wb") as file:
-            order = ["export"] if patterns is None else ["pack", patterns]
-            self._run_tool(box, order, output=file, base_bytes=os.path.getsize(base.image))
-
-    def _run(self, box: Sandbox, step: Run) -> None:
-        if not step.has_network:
-            box.set_network([])
-        try:
-            self._run_tool(box, ["run", step.argv], user=step.user, cwd=step.workdir or "~", env=step.env)
-        except StepFailed as error:
-            raise StepFailed(f"{error}{_loopback_hint(step)}") from None
-        if not step.has_network:
-            box.set_network(reset=True)
-
-    def _run_tool(
-        self,
-        box: Sandbox,
-        order: list[Any],
-        output: IO[bytes] | None = None,
-        base_bytes: int = 0,
-        user: str = "root",
-        cwd: str | None = "/",
-        env: dict[str, str] | None = None,
-    ) -> None:
-        tail = bytearray()
-        # The steps may have replaced the tool's output with an endless one.
-        max_bytes = 2 * (base_bytes + (self._resources.disk_mib << 20))
-
-        def take(stream: str, data: bytes) -> None:
-            if output and stream == "stdout":
-                if output.tell() > max_bytes:
-                    raise StepFailed("it gave more than its disk can hold")
-                output.write(data)
-                self._progress.tick(f"{output.tell() >> 20} MiB")
-            elif data:
-                tail[:] = (tail + data)[-_SHOWN_BYTES:]
-                self._progress.tick(printable(bytes(tail).splitlines()[-1], 200))
-
-        call = admin_calls.stream_command(
-            take,
-            sandbox=box.id,
-            command=_TOOLS,
-            user=user,
-            cwd=cwd,
-            timeout_s=_STEP_S,
-            env={**(env or {}), ORDER_VARIABLE: json.dumps(order)},
-            max_output_bytes=4096,
-        )
-        done = box._transport.send(call)
-        if done["exit_code"]:
-            hint = " Raise it with --memory-mib." if done["out_of_memory"] else ""
-            last_lines = (printable(line, _SHOWN_BYTES) for line in bytes(tail).splitlines()[-_SHOWN_LINES:])
-            said = "".join(f"\n  {line}" for line in (*last_lines, *done["notes"]))
-            raise StepFailed(f"it ended with exit code {done['exit_code']}.{hint}{said}")
+    def _new_file(self, suffix: str) -> Path:
+        return self.backend.scratch / f"{os.urandom(8).hex()}{suffix}"
 
 
-def _loopback_hint(step: Run) -> str:
-    """Returns advice for a failed step that names a server on loopback, which is likely the host's."""
-    found = _LOOPBACK_URL.search(" ".join([*step.argv, *step.env.values()]))
-    if not found:
-        return ""
-    port = f":{found[2]}" if found[2] else ""
-    return (
-        f"\nIn a build, {found[1]} is the sandbox itself. To reach the host, add "
-        '`"host.internal" = "127.0.0.1"` to `[network.addresses]` in the configuration, and use that name. '
-        f"Give --allow host.internal{port} --allow 127.0.0.1{port}, with any other rules that are needed."
-    )
+@contextmanager
+def _blaming(subject: str) -> Iterator[None]:
+    try:
+        yield
+    except (StepFailed, BadRequest, FileError) as error:
+        raise BadRequest(f"{subject}: {error}") from None

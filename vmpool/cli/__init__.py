@@ -29,6 +29,7 @@ _COMMANDS_BY_MODULE = {
     "template": "template",
     "token": "token",
     "top": "top",
+    "volume": "volume",
 }
 _MODULE_OF = {name: module for module, names in _COMMANDS_BY_MODULE.items() for name in names.split()}
 _PASS_ON_STATUS = ("run", "exec", "shell")

@@ -37,7 +37,7 @@ def df(as_json: bool) -> None:
 
 @click.command()
 def prune() -> None:
-    """Delete this host's caches. Sandboxes, snapshots and templates stay."""
+    """Delete this host's caches. Sandboxes, snapshots, templates and volumes stay."""
     from pathlib import Path
 
     common.use_this_hosts_daemon()

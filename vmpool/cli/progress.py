@@ -4,6 +4,8 @@ import shutil
 import sys
 import time
 
+from vmpool.text import printable
+
 _TERMINAL_EVERY_S, _LOG_EVERY_S = 0.1, 15.0
 _CLEAR_LINE = "\r\x1b[K"
 
@@ -26,3 +28,7 @@ class ProgressLines:
             line = f"  {now - self._step_began:3.0f} s  {detail}"[: shutil.get_terminal_size().columns - 1]
             sys.stderr.write(_CLEAR_LINE + line if self._on_terminal else f"{line}\n")
             sys.stderr.flush()
+
+    def output(self, stream: str, data: bytes) -> None:
+        """Reports the last line that a build's step printed."""
+        self.tick(printable(data.strip().rpartition(b"\n")[2], 200))

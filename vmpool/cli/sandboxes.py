@@ -11,6 +11,7 @@ from vmpool.client import admin_calls, calls
 from vmpool.client.blocking import Transport
 from vmpool.errors import AtCapacity, SandboxGone
 from vmpool.rpc.admin_results import SandboxSummary
+from vmpool.text import printable
 
 _from_disk_option = click.option(
     "--from-disk", is_flag=True, help="Boot a saved microVM with its files, and without its memory."
@@ -18,6 +19,17 @@ _from_disk_option = click.option(
 _old_runtime_option = click.option(
     "--accept-old-runtime", is_flag=True, help="Run it even on a runtime below the minimum version."
 )
+
+
+def _volumes(_: click.Context, __: click.Parameter, values: tuple[str, ...]) -> dict[str, str] | None:
+    volumes = {}
+    for value in values:
+        # Docker's users add the mode, which is the only one there is.
+        name, _colon, path = value.removesuffix(":ro").partition(":")
+        if not path or path in volumes or path.endswith(":rw"):
+            raise click.BadParameter(f"write NAME:PATH, with a new PATH, and not {printable(value, 60)}")
+        volumes[path] = name
+    return volumes or None
 
 
 @click.command()
@@ -33,6 +45,9 @@ _old_runtime_option = click.option(
 @click.option("--vcpus", type=int, help="Its CPUs, up to the pool's max_vcpus.")
 @click.option("--memory-mib", type=int, help="Its memory, up to the pool's max_memory_mib.")
 @click.option("--disk-mib", type=int, help="What it may write, up to the pool's max_disk_mib.")
+@click.option(
+    "--volume", "volumes", multiple=True, callback=_volumes, metavar="NAME:PATH", help="Mount a volume."
+)
 @_from_disk_option
 @_old_runtime_option
 @common.network_options

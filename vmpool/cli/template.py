@@ -14,6 +14,8 @@ from vmpool.errors import BadRequest, DaemonUnavailable, HostError
 from vmpool.text import printable, size
 
 if TYPE_CHECKING:
+    from vmpool.building.build import Request
+    from vmpool.cli.progress import ProgressLines
     from vmpool.images.cache import Progress
     from vmpool.images.store import ImageStore
 
@@ -21,7 +23,7 @@ _FILE = click.Path(exists=True, dir_okay=False)
 
 
 @contextmanager
-def _store() -> Iterator[tuple["ImageStore", "Progress"]]:
+def _store() -> Iterator[tuple["ImageStore", "ProgressLines"]]:
     from pathlib import Path
 
     from vmpool.cli.progress import ProgressLines
@@ -95,12 +97,10 @@ def template() -> None:
 @common.config_option
 def build(name: str, config_path: str | None, **options: Any) -> None:
     """Build a template, or a built-in one such as docker. Pools that use it move over to it."""
-    from pathlib import Path
-
     from vmpool.admin.setup import install_template
-    from vmpool.building.build import Build, Request
+    from vmpool.building.build import Build
+    from vmpool.building.local_backend import LocalBackend, Resources
     from vmpool.building.registries import Registries
-    from vmpool.building.stage_builder import Resources
     from vmpool.config import load_config
     from vmpool.images.templates import BUILT_IN
     from vmpool.policy.rules import expand
@@ -117,32 +117,47 @@ def build(name: str, config_path: str | None, **options: Any) -> None:
     origins = map(click.get_current_context().get_parameter_source, options)
     if name in BUILT_IN and click.core.ParameterSource.COMMANDLINE in origins:
         raise click.UsageError(f"`{name}` is built in. Choose another name, and use --base {name}.")
-
-    def path_option(key: str) -> Any:
-        return options[key] and Path(options[key])
-
-    request = Request(
-        base=options["base"],
-        image=options["image"],
-        start=options["start"],
-        start_once=options["start_once"],
-        ready=options["ready"],
-        archive=path_option("archive"),
-        file=path_option("file"),
-        context=path_option("context"),
-        warm_up=path_option("warm_up"),
-        packages={key: list(options[key]) for key in ("apt", "pip", "npm")},
-        arguments=options["build_arg"] or {},
-        registries=Registries(options["authfile"], options["insecure"]),
-        resources=Resources(list(options["allow"]), options["memory_mib"], options["disk_mib"]),
-        use_cache=not options["no_cache"],
-    )
+    request = _request_of(options)
+    resources = Resources(list(options["allow"]), options["memory_mib"], options["disk_mib"])
+    registries = Registries(options["authfile"], options["insecure"])
     with _store() as (store, progress):
         if name in BUILT_IN:
             install_template(config, name, next(iter(config.pools.values())).runtime, progress)
         else:
-            store.templates.save(name, Build(config, store, request, progress).run(name))
+            backend = LocalBackend(config, store, resources, registries, progress)
+            store.templates.save(name, Build(backend, request, progress).run(name))
         _roll(name, progress)
+
+
+def _request_of(options: dict[str, Any]) -> "Request":
+    from pathlib import Path
+
+    from vmpool.building import containerfile
+    from vmpool.building.build import TEMPLATE_SCHEME, Request
+    from vmpool.building.context import Context
+    from vmpool.client.ignore_file import IgnoreFile
+    from vmpool.client.text_files import read_text
+
+    instructions = context = None
+    if options["file"]:
+        file = Path(options["file"])
+        directory = Path(options["context"] or file.parent)
+        instructions = containerfile.parse(read_text(file), str(file))
+        context = Context(directory, IgnoreFile.find(directory, file))
+    base = f"{TEMPLATE_SCHEME}{options['base'] or 'python'}"
+    return Request(
+        source=options["image"] or options["archive"] or options["file"] or base,
+        archive=options["archive"] and Path(options["archive"]),
+        instructions=instructions,
+        context=context,
+        packages={key: list(options[key]) for key in ("apt", "pip", "npm")},
+        arguments=options["build_arg"] or {},
+        warm_up=options["warm_up"] and read_text(Path(options["warm_up"])),
+        start=options["start"],
+        start_once=options["start_once"],
+        ready=options["ready"],
+        use_cache=not options["no_cache"],
+    )
 
 
 @template.command("list")

@@ -106,6 +106,7 @@ def token() -> None:
     help="Let it reach only sandboxes with this label.",
 )
 @click.option("--allow-list", "may_list", is_flag=True, help="Let it list its tenant's sandboxes.")
+@click.option("--allow-build", "may_build", is_flag=True, help="Let it make templates and volumes.")
 @click.option("--admin", is_flag=True, help="Let it reach every tenant's sandboxes, and run the daemon.")
 @click.option("--metrics", "metrics_only", is_flag=True, help="Let it read /metrics, and nothing else.")
 def create(pools: tuple[str, ...], **options: Any) -> None:
@@ -121,8 +122,9 @@ def _grants(entry: TokenSummary) -> str:
         kind = "metrics"
     elif entry["may_list"]:
         kind = "list"
+    builds = "build" if entry.get("may_build") else ""
     labels = (f"{name}={value}" for name, value in entry["labels"].items())
-    return ",".join(filter(None, (kind, entry["sandbox"], *labels))) or "-"
+    return ",".join(filter(None, (kind, builds, entry["sandbox"], *labels))) or "-"
 
 
 def _moment(seconds: float | None) -> str:

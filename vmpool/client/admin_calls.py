@@ -81,6 +81,7 @@ def create(
     vcpus: int | None = None,
     memory_mib: int | None = None,
     disk_mib: int | None = None,
+    volumes: Variables | None = None,
     env: Variables | None = None,
     labels: Variables | None = None,
     idle_timeout_s: float | None = None,
@@ -100,6 +101,7 @@ def create(
         vcpus=vcpus,
         memory_mib=memory_mib,
         disk_mib=disk_mib,
+        volumes=volumes,
         env=env,
         labels=labels,
         idle_timeout_s=idle_timeout_s,
@@ -199,6 +201,7 @@ def create_token(
     sandbox: str | None,
     labels: Variables | None,
     may_list: bool,
+    may_build: bool,
     admin: bool,
     metrics_only: bool,
 ) -> Call[str]:
@@ -212,6 +215,7 @@ def create_token(
         sandbox=sandbox,
         labels=labels,
         may_list=may_list,
+        may_build=may_build or None,
         admin=admin,
         metrics_only=metrics_only,
     )

@@ -11,7 +11,7 @@ from functools import partial
 from typing import Any, Concatenate, ParamSpec, Protocol, Self, TypeVar
 from weakref import WeakKeyDictionary
 
-from vmpool.client import calls, directories, file_calls, job_calls
+from vmpool.client import calls, directories, file_calls, image_calls, job_calls
 from vmpool.client.batch import Batch, results_of
 from vmpool.client.batch_runner import BatchOptions
 from vmpool.client.call import Call, Steps, outcome
@@ -318,6 +318,12 @@ class AsyncClient:
     list_snapshots = _method(calls.list_snapshots)
     get_snapshot = _method(calls.get_snapshot)
     remove_snapshot = _method(calls.remove_snapshot)
+    build_template = _method(image_calls.build_template)
+    list_templates = _method(image_calls.list_templates)
+    remove_template = _method(image_calls.remove_template)
+    create_volume = _method(image_calls.create_volume)
+    list_volumes = _method(image_calls.list_volumes)
+    remove_volume = _method(image_calls.remove_volume)
     create_token = _method(calls.create_token)
     revoke_token = _method(calls.revoke_token)
 

@@ -9,7 +9,7 @@ from contextlib import closing, suppress
 from functools import partial
 from typing import Any, Concatenate, ParamSpec, Protocol, Self, TypeVar
 
-from vmpool.client import calls, directories, file_calls, job_calls
+from vmpool.client import calls, directories, file_calls, image_calls, job_calls
 from vmpool.client.call import Call, Steps, outcome
 from vmpool.client.connections import SILENCE_S, Connections, Stream, UnixStream, fell_silent
 from vmpool.client.locate import connect, locate
@@ -311,6 +311,12 @@ class Client:
     list_snapshots = _method(calls.list_snapshots)
     get_snapshot = _method(calls.get_snapshot)
     remove_snapshot = _method(calls.remove_snapshot)
+    build_template = _method(image_calls.build_template)
+    list_templates = _method(image_calls.list_templates)
+    remove_template = _method(image_calls.remove_template)
+    create_volume = _method(image_calls.create_volume)
+    list_volumes = _method(image_calls.list_volumes)
+    remove_volume = _method(image_calls.remove_volume)
     create_token = _method(calls.create_token)
     revoke_token = _method(calls.revoke_token)
 

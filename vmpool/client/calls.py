@@ -48,6 +48,8 @@ class SandboxState(SandboxAddress):
         """The sandbox has this much memory."""
         self.disk_mib: int = info["disk_mib"]
         """The sandbox may write this much."""
+        self.volumes: dict[str, str] = info.get("volumes", {})
+        """These are the names of its volumes, by their paths."""
         self.node: str | None = info["node"]
         """The sandbox lives on this node of a cluster. It is `None` on a single host."""
         self.tenant: str = info["tenant"]
@@ -128,6 +130,7 @@ def create(
     vcpus: int | None = None,
     memory_mib: int | None = None,
     disk_mib: int | None = None,
+    volumes: Mapping[str, str] | None = None,
     env: dict[str, str] | None = None,
     labels: dict[str, str] | None = None,
     idle_timeout_s: float | None = None,
@@ -141,10 +144,11 @@ def create(
 
     Args:
         pool: The pool to take it from. Leave it out for the default pool.
-        template: Another template than the pool's own. The pool must offer it.
+        template: Another template than the pool's own: one that your tenant built, or that the pool offers.
         vcpus: How many CPUs it has, at most the pool's `max_vcpus`.
         memory_mib: How much memory it has, at most the pool's `max_memory_mib`.
         disk_mib: How much it may write, at most the pool's `max_disk_mib`.
+        volumes: The names of volumes to mount, read-only, by their paths in the sandbox.
         env: Environment variables for everything that runs in the sandbox.
         labels: Names and values of your own, by which `list` can find it.
         idle_timeout_s: How long it may go without a call or a busy job. The default and the maximum is the
@@ -164,6 +168,7 @@ def create(
         vcpus=vcpus,
         memory_mib=memory_mib,
         disk_mib=disk_mib,
+        volumes=dict(volumes) if volumes else None,
         env=env,
         labels=labels,
         idle_timeout_s=idle_timeout_s,

@@ -212,6 +212,32 @@ class FileEvent(_Record):
     """This is the path that changed, relative to the watched directory."""
 
 
+class TemplateInfo(_Record):
+    """This describes a template that a tenant has built."""
+
+    name: str
+    """`Client.create(template=...)` finds the template by this name."""
+    tenant: str
+    """This tenant owns the template."""
+    created_at: float
+    """The template was last built at this Unix time."""
+    size: int
+    """Its image has this many bytes, which count against its tenant's quota."""
+
+
+class VolumeInfo(_Record):
+    """This describes a volume."""
+
+    name: str
+    """`Client.create(volumes=...)` finds the volume by this name."""
+    tenant: str
+    """This tenant owns the volume."""
+    created_at: float
+    """The volume was made at this Unix time."""
+    size: int
+    """The volume counts this many bytes against its tenant's quota."""
+
+
 class SnapshotInfo(_Record):
     """This describes a named snapshot, and the sandbox that it was taken from."""
 

@@ -20,6 +20,7 @@ from vmpool.cluster.port_proxy import proxy_url, tunnel_to
 from vmpool.cluster.secret import Secret, read_line
 from vmpool.cluster.snapshots import SharedCatalog
 from vmpool.cluster.templates import SharedTemplates
+from vmpool.cluster.tenant_images import SharedImages
 from vmpool.cluster.tokens import SharedTokens
 from vmpool.config.cluster import ClusterConfig
 from vmpool.host.tasks import Tasks
@@ -48,10 +49,11 @@ class Cluster(Peers):
         self.blobs = BlobStore(nats)
         self.snapshots = SharedCatalog(local, nats, self.members, self.blobs)
         self.templates = SharedTemplates(local, nats, self.members, self.blobs)
+        self.tenant_images = SharedImages(local, nats, self.members, self.blobs)
         self.links = Links(client_tls)
         self.forwarder = Forwarder(local.auth, self.links, config.node)
         self.fan_out = FanOut(self.members, self.forwarder)
-        super().__init__(self.snapshots, config.node)
+        super().__init__(self.snapshots, self.tenant_images, config.node)
 
     def gauges(self, own_state: str) -> Iterable[Metric]:
         states = {"serving": 0, "lost": 0, **Counter([own_state, *(member.state for member in self.members)])}
@@ -83,7 +85,8 @@ class Cluster(Peers):
 
     async def catch_up(self) -> None:
         """Reads all that the other nodes have shared so far. This also finds a watch that has stalled."""
-        await asyncio.gather(self.tokens.catch_up(), self.catalog.catch_up(), self.templates.table.catch_up())
+        shared = (self.tokens, self.catalog, self.images, self.templates.table)
+        await asyncio.gather(*(each.catch_up() for each in shared))
 
     async def _check_format(self, _: JetStreamContext) -> None:
         about, name = self._about, self.nats.config.name

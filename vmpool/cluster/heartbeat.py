@@ -43,8 +43,9 @@ class Heartbeat:
         """Returns this node's report as it is now."""
         service, admission = self._service, self._service.local.admission
         paused_bytes = service.local.saved.paused_bytes - service.local.sandboxes.evictable_bytes
+        paused_bytes += service.peers.images.retained_bytes
         tenants = {}
-        for tenant in {*admission.by_tenant, *service.local.saved.paused_bytes}:
+        for tenant in {*admission.by_tenant, *service.local.saved.paused_bytes, *paused_bytes}:
             held = admission.by_tenant.get(tenant, Resources())
             tenants[tenant] = TenantUsage(held.sandboxes, held.memory_mib, paused_bytes[tenant])
         return Report(

@@ -58,7 +58,8 @@ class Node:
         cluster = self.cluster
         await self.heartbeat.announce(None)
         cluster.tasks.start(cluster.members.watch(self._probe))
-        for upkeep in (cluster.tokens, cluster.templates.reconciler, *cluster.snapshots.reconcilers):
+        of_images = (cluster.templates.reconciler, cluster.tenant_images.reconciler)
+        for upkeep in (cluster.tokens, *of_images, *cluster.snapshots.reconcilers):
             cluster.tasks.start(upkeep.run())
         cluster.tasks.start(self._tidy())
 
@@ -87,6 +88,8 @@ class Node:
                 return await self.placement.place(context, method.name, request, here)
             case Route.OWNER | Route.PLACED if getattr(request, "sandbox", None) is not None:
                 return await self._to_owner(context, method.name, request, here)
+            case Route.BUILDER if owner := await self.cluster.members.owner_of(request.build):
+                return await self.cluster.forwarder.forward(owner, context, method.name, request.given)
             case Route.ALL | Route.REACHABLE:
                 found = await here(request)
                 ask = fan_out.ask_all if method.route is Route.ALL else fan_out.ask_reachable

@@ -7,8 +7,8 @@ from pathlib import Path
 from cryptography.exceptions import InvalidTag
 from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 
-from vmpool.config.fields import decode
 from vmpool.errors import HostError
+from vmpool.text import decode_file
 
 _VERSION = b"\1"
 _SALT_BYTES = 24
@@ -26,7 +26,7 @@ def read_line(path: str, key: str) -> str:
     """Reads a file of one line, which the configuration names under `key`."""
     try:
         with Path(path).open("rb") as file:
-            text = decode(raw := file.read(_MAX_FILE_BYTES + 1)).strip()
+            text = decode_file(raw := file.read(_MAX_FILE_BYTES + 1)).strip()
     except OSError as error:
         raise HostError(f"Cannot read {key} ({path}): {error.strerror}. Check the path.") from None
     except UnicodeDecodeError:

@@ -5,7 +5,6 @@ import os
 from typing import Annotated
 from urllib.parse import urlsplit
 
-import webencodings
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field
 
 from vmpool.text import check_name
@@ -71,12 +70,3 @@ def check_trusted_url(url: str) -> str:
 
 WebUrl = Annotated[str, AfterValidator(check_web_url)]
 TrustedUrl = Annotated[str, AfterValidator(check_trusted_url)]
-
-
-def decode(raw: bytes) -> str:
-    """Decodes a text file however an editor saved it, and makes its line ends plain.
-
-    It is UTF-8 unless a byte order mark says UTF-16. Raises UnicodeDecodeError otherwise.
-    """
-    text: str = webencodings.decode(raw, webencodings.UTF8, errors="strict")[0]
-    return text.replace("\r\n", "\n").replace("\r", "\n")

@@ -9,10 +9,9 @@ from typing import Any, get_args
 from pydantic import ValidationError
 
 from vmpool import paths
-from vmpool.config.fields import decode
 from vmpool.config.sections import Config
 from vmpool.errors import HostError, host_error
-from vmpool.text import printable
+from vmpool.text import decode_file, printable
 
 _MAX_FILE_BYTES = 1 << 20
 
@@ -32,7 +31,7 @@ def load_config(path: str | None = None) -> Config:
     if len(raw) > _MAX_FILE_BYTES:
         raise HostError(f"{file} is larger than 1 MiB, the limit for a configuration file. Check the path.")
     try:
-        return Config.model_validate(tomllib.loads(decode(raw)))
+        return Config.model_validate(tomllib.loads(decode_file(raw)))
     except UnicodeDecodeError as error:
         line = raw.count(b"\n", 0, error.start) + 1
         raise HostError(f"{file}: line {line} is not UTF-8 text. Save the file as UTF-8.") from None

@@ -19,6 +19,15 @@ METADATA_PATH = "/.well-known/oauth-protected-resource"
 METRICS_PATH = "/metrics"
 
 
+def origin_of(scope: Scope) -> str:
+    """Returns the scheme and the host by which a client came, for a link that is given back to it."""
+    connection = HTTPConnection(scope)
+    url = connection.base_url
+    # Anybody may claim this, since it changes only their own link.
+    is_secured = connection.headers.get("x-forwarded-proto", "").startswith("https")
+    return str(url.replace(scheme="https") if is_secured else url).rstrip("/")
+
+
 class Refusal(Exception):
     """Carries the HTTP status, the message and any OAuth error of a refused request."""
 

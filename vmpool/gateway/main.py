@@ -95,6 +95,8 @@ class Gateway:
                 return self._set_policy(sandbox_id, policy)
             case messages.SetTunnel(sandbox_id, outlives_connections):
                 self._set_tunnel(sandbox_id, Channel(fds[0], fds[1], outlives_connections))
+            case messages.ServeProxy(sandbox_id):
+                self._sessions[sandbox_id].watch_proxy(socket.socket(fileno=fds[0]))
             case messages.CloseTunnel(sandbox_id):
                 self._sessions[sandbox_id].close_tunnel()
             case messages.TakeDenials(sandbox_id):

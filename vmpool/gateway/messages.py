@@ -82,6 +82,13 @@ class SetTunnel:
 
 
 @dataclass(frozen=True)
+class ServeProxy:
+    """Hands over a listener whose connections count as the sandbox's own, and get its proxy."""
+
+    sandbox_id: str
+
+
+@dataclass(frozen=True)
 class CloseTunnel:
     """Closes a sandbox's tunnel, so that inbound connections wait for the next one."""
 
@@ -135,6 +142,7 @@ Order = (
     | Detach
     | SetPolicy
     | SetTunnel
+    | ServeProxy
     | CloseTunnel
     | TakeDenials
     | SetUrls

@@ -90,6 +90,12 @@ class SandboxSession:
         self._listening.start(self._serve_tap(connections)).add_done_callback(lambda _: connections.close())
         self._listening.start(self._serve_dns(queries)).add_done_callback(lambda _: queries.close())
 
+    def watch_proxy(self, listener: socket.socket) -> None:
+        """Starts to serve a listener's connections as those to the guest's proxy are served."""
+        listener.setblocking(False)
+        serving = self._accept(listener, lambda stream: serve_proxy(stream, self.outbound))
+        self._listening.start(serving).add_done_callback(lambda _: listener.close())
+
     def close(self) -> None:
         """Ends all of the sandbox's connections, and stops listening."""
         for tasks in (self._listening, self._connections, self._queries):
@@ -181,6 +187,11 @@ class SandboxSession:
             address, port = stream.socket.getsockname()
             await self.outbound.relay(stream, self._dns.host_for(IPv4Address(address)), port)
 
+        await self._accept(listener, relay)
+
+    async def _accept(
+        self, listener: socket.socket, serve: Callable[[SocketStream], Awaitable[None]]
+    ) -> None:
         while True:
             await self._connect_throttle.wait()
             connection = await accept(listener)
@@ -188,7 +199,7 @@ class SandboxSession:
                 self._connect_throttle.spend(1)
                 abort(connection)
             else:
-                self._serve(connection, relay)
+                self._serve(connection, serve)
 
     async def _serve_dns(self, listener: socket.socket) -> None:
         async def answer(packet: bytes, sender: Any) -> None:

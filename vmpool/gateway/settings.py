@@ -6,9 +6,9 @@ from pathlib import Path
 from typing import Any
 
 from vmpool.config import Config, PoolConfig
-from vmpool.config.fields import decode
 from vmpool.errors import HostError
 from vmpool.gateway.messages import Configure, SecretSettings
+from vmpool.text import decode_file
 
 _MIN_VALUE_LENGTH, _MAX_VALUE_LENGTH = 8, 8192
 _MAX_CA_FILE_BYTES = 1 << 20
@@ -75,7 +75,7 @@ def _read_text(path: str, key: str, limit: int) -> str:
     # The key stands for the path, in case that is a value pasted in the wrong place.
     try:
         with open(path, "rb") as file:
-            return decode(file.read(limit + 1))
+            return decode_file(file.read(limit + 1))
     except OSError as error:
         raise HostError(f"Cannot read the file that {key} names: {error.strerror}. Check the path.") from None
     except UnicodeDecodeError:

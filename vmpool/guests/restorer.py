@@ -56,6 +56,9 @@ class Restorer:
         self.origin = origin
         self.runtime = origin.open_runtime(artifacts)
         self.spec = replace(origin.spec(artifacts), disk_mib_s=grants.disk_mib_s)
+        if origin.volumes and not self.runtime.mounts_images:
+            trees = ((path, artifacts.unpacked(part)) for path, part in origin.volume_images.items())
+            self.spec = replace(self.spec, volumes=tuple(trees))
         self.snapshot = snapshot
         self._grants = grants
         self._machines = state_dir / "machines"
@@ -148,6 +151,7 @@ class Restorer:
     async def _configure(self, guest: Guest, network: dict[str, Any]) -> None:
         settings = {
             **vars(self.origin.template),
+            "volumes": [path for path, _ in self.spec.volumes],
             "sudo": self._grants.sudo,
             "max_processes": self.spec.max_processes,
             "memory_bytes": self.spec.memory_mib << 20,

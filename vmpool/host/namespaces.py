@@ -6,7 +6,10 @@ process, together with its mounts and devices: there is nothing to clean up or t
 
 import ctypes
 import errno
+import fcntl
 import os
+import socket
+import struct
 from pathlib import Path
 
 from vmpool.host.process import start_time
@@ -15,6 +18,7 @@ _libc = ctypes.CDLL(None, use_errno=True)
 _NEW_MOUNTS, _NEW_NETWORK = 0x0002_0000, 0x4000_0000
 _READ_ONLY, _NO_SETUID, _NO_DEVICES, _NO_EXEC, _REMOUNT, _BIND = 1, 2, 4, 8, 32, 4096
 _RECURSIVE, _SLAVE = 1 << 14, 1 << 19
+_SET_INTERFACE_FLAGS, _UP = 0x8914, 1
 
 
 def _check(result: int, subject: str | Path) -> None:
@@ -48,6 +52,13 @@ def enter_network_of(pid: int, started_at: int) -> None:
         if start_time(pid) != started_at:
             raise ProcessLookupError(errno.ESRCH, os.strerror(errno.ESRCH))
         _check(_libc.setns(namespace.fileno(), _NEW_NETWORK), "a network namespace")
+
+
+def listen_on_loopback() -> socket.socket:
+    """Brings up the loopback of a new network namespace, and listens on a free port there."""
+    with socket.socket() as control:
+        fcntl.ioctl(control, _SET_INTERFACE_FLAGS, struct.pack("16sH22x", b"lo", _UP))
+    return socket.create_server(("127.0.0.1", 0))
 
 
 def bind_read_only(source: Path, target: Path) -> None:

@@ -11,6 +11,7 @@ IMPORT_A_BUNDLE = (
 )
 
 _COMMON_PACKAGES = {
+    "fsck.erofs": "erofs-utils",
     "mkfs.erofs": "erofs-utils",
     "mkfs.ext4": "e2fsprogs",
     "nft": "nftables",

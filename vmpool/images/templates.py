@@ -38,7 +38,7 @@ class Template:
     user: str = "user"
     workdir: str | None = None
     """None stands for the user's home."""
-    env: dict[str, str] = field(default_factory=dict)
+    env: dict[str, str] = field(default_factory=dict, hash=False)
     start: str | None = None
     start_user: str | None = None
     start_once: bool = False
@@ -49,6 +49,11 @@ class Template:
     """Whether root in the guest may make containers."""
     source: str = "built in"
     saved_at: float = field(default=0, compare=False, repr=False)
+
+    @classmethod
+    def bare(cls, image: str) -> "Template":
+        """Returns a template that only runs an image, as root."""
+        return cls(image, user="root", workdir="/")
 
 
 class Templates:

@@ -24,6 +24,13 @@ _CONFINE = Path(__file__).with_name("confine.sh")
 _WARNING_PREFIX = "vmpool: "
 
 
+def tied_to_this_process(argv: Sequence[str | Path]) -> list[str | Path]:
+    """Returns a command line whose processes and mounts all end with the calling thread."""
+    require_programs("setpriv", "unshare")
+    namespaces = ("--mount", "--pid", "--kill-child", "--mount-proc")
+    return [find_program("setpriv"), "--pdeathsig=KILL", find_program("unshare"), *namespaces, *argv]
+
+
 def run_tool(
     *argv: str | Path,
     on_line: Callable[[str], None] | None = None,
@@ -31,12 +38,9 @@ def run_tool(
     wrapper: Sequence[str | Path] = (),
 ) -> None:
     """Runs a program that leaves no process or mount behind, however this process ends."""
-    require_programs("setpriv", "unshare")
-    confine = ["setpriv", "--pdeathsig=KILL", "unshare", "--mount", "--pid", "--kill-child", "--mount-proc"]
     last_lines: deque[str] = deque(maxlen=12)
     with subprocess.Popen(
-        [*confine, *wrapper, *argv],
-        executable=find_program("setpriv"),
+        tied_to_this_process([*wrapper, *argv]),
         env={**os.environ, "PATH": SEARCH_PATH, "LC_ALL": "C.UTF-8"},
         stdin=subprocess.DEVNULL,
         stdout=subprocess.PIPE,
@@ -60,19 +64,25 @@ def run_tool(
         raise HostError(f"{failure}. {remedy}. It ended with:{output}")
 
 
-def run_confined(*argv: str | Path, directories: Sequence[Path], most_file_bytes: int, remedy: str) -> None:
-    """Runs a program on untrusted files, with no network, and none of the host's files but `directories`."""
-    with tempfile.TemporaryDirectory() as root:
-        script: list[str | Path] = [
-            "sh",
-            _CONFINE,
-            root,
-            str(most_file_bytes),
-            *dict.fromkeys(directories),
-            "--",
-        ]
-        program = os.path.realpath(find_program(str(argv[0])))
-        run_tool(program, *argv[1:], remedy=remedy, wrapper=["unshare", "--net", "--ipc", *script])
+def confinement(
+    empty: Path, most_file_bytes: int, writable: Sequence[Path], readable: Sequence[Path]
+) -> list[str | Path]:
+    """Returns the `wrapper` that hides all of the host's files but its programs and these paths.
+
+    `empty` is a directory on which to mount the new root.
+    """
+    binds = [*(f"rw:{path}" for path in writable), *(f"ro:{path}" for path in readable)]
+    return [find_program("unshare"), "--ipc", "sh", _CONFINE, empty, str(most_file_bytes), *binds, "--"]
+
+
+def run_confined(
+    *argv: str | Path, directory: Path, most_file_bytes: int, remedy: str, readable: Sequence[Path] = ()
+) -> None:
+    """Runs a program on untrusted files. It has no network, and can write only to `directory`."""
+    program = Path(find_program(str(argv[0]))).resolve()
+    with tempfile.TemporaryDirectory(dir=directory.parent) as empty:
+        wrapper = confinement(Path(empty), most_file_bytes, [directory], [program, *readable])
+        run_tool(program, *argv[1:], remedy=remedy, wrapper=["unshare", "--net", *wrapper])
 
 
 def debian_tree(

@@ -1,15 +1,15 @@
 """Provides the sandbox type `vmpool` to Inspect AI, which finds it by its entry point."""
 
-import asyncio
 import errno
 import hashlib
 import os
 import shlex
-import sys
-import time
+import socket
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
+from pathlib import Path
 from typing import Any, Literal, overload
 
 from inspect_ai.util import (
@@ -23,26 +23,23 @@ from inspect_ai.util import (
     SandboxUnavailableError,
     is_dockerfile,
     sandboxenv,
-    subprocess,
 )
 from pydantic import BaseModel
 
 from vmpool import (
     AsyncClient,
     AsyncSandbox,
-    AtCapacity,
     BadRequest,
     CommandResult,
     FileError,
-    HostError,
     SandboxGone,
     limits,
 )
+from vmpool.integrations.capacity import when_there_is_room
 
 __all__ = ["VmpoolConfig", "VmpoolSandboxEnvironment"]
 
 _OURS = {"framework": "inspect"}
-_WAIT_FOR_ROOM_S = 600
 
 
 class VmpoolConfig(BaseModel, frozen=True, extra="forbid"):
@@ -55,7 +52,7 @@ class VmpoolConfig(BaseModel, frozen=True, extra="forbid"):
     disk_mib: int | None = None
     allow: tuple[str, ...] | None = None
     dockerfile: str | None = None
-    """This is built as the template, on this host."""
+    """This is built as the template, with its folder as the context."""
     timeout_s: float = 3600
     """This stops a command for which Inspect names no time-out."""
 
@@ -81,8 +78,8 @@ class VmpoolSandboxEnvironment(SandboxEnvironment):
 
     @classmethod
     async def task_init(cls, task_name: str, config: SandboxEnvironmentConfigType | None) -> None:
-        if dockerfile := _as_config(config).dockerfile:
-            await _build(dockerfile)
+        if (settings := _as_config(config)).dockerfile:
+            await _build(settings)
 
     @classmethod
     async def sample_init(
@@ -205,29 +202,21 @@ def _as_config(config: SandboxEnvironmentConfigType | None) -> VmpoolConfig:
 
 
 def _template_for(dockerfile: str) -> str:
-    return f"inspect-{hashlib.sha256(os.fsencode(os.path.abspath(dockerfile))).hexdigest()[:16]}"
+    # With the host, since a tenant's other machines may have another task at the same path.
+    place = os.fsencode(f"{socket.gethostname()}:{os.path.abspath(dockerfile)}")
+    return f"inspect-{hashlib.sha256(place).hexdigest()[:16]}"
 
 
-async def _build(dockerfile: str) -> None:
+async def _build(config: VmpoolConfig) -> None:
     """Builds a Dockerfile's template. That is quick if nothing changed since the last time."""
-    argv = [sys.executable, "-m", "vmpool", "template", "build", _template_for(dockerfile), "-f", dockerfile]
-    if not (done := await subprocess(argv)).success:
-        raise HostError(
-            f"Cannot build {dockerfile}. That takes root on the daemon's host; elsewhere, name a template.\n"
-            + done.stderr[-2000:]
-        )
+    assert config.dockerfile
+    name, file = _template_for(config.dockerfile), Path(config.dockerfile)
+    async with AsyncClient() as client:
+        await when_there_is_room(partial(client.build_template, name, file, file.parent, pool=config.pool))
 
 
 async def _create(client: AsyncClient, config: VmpoolConfig, labels: dict[str, str]) -> AsyncSandbox:
-    """Creates a sandbox. Inspect may start more samples than the host has room for, so it waits for room."""
     options = config.model_dump(mode="json", exclude={"dockerfile", "timeout_s"})
     if config.dockerfile:
         options["template"] = _template_for(config.dockerfile)
-    gives_up_at = time.monotonic() + _WAIT_FOR_ROOM_S
-    while True:
-        try:
-            return await client.create(**options, labels=labels)
-        except AtCapacity as error:
-            if time.monotonic() > gives_up_at:
-                raise
-            await asyncio.sleep(error.retry_after_s)
+    return await when_there_is_room(partial(client.create, **options, labels=labels))

@@ -2,6 +2,8 @@
 
 import asyncio
 from collections import deque
+from collections.abc import Callable
+from itertools import filterfalse
 from typing import Generic, TypeVar
 
 from vmpool.errors import AtCapacity
@@ -41,10 +43,9 @@ class FairQueue(Generic[T]):
             if not self._queues[tenant]:
                 del self._queues[tenant]
 
-    def next(self) -> asyncio.Future[T] | None:
-        """Takes out the oldest waiter of the next tenant in turn."""
-        while self._queues:
-            tenant = next(iter(self._queues))
+    def next(self, must_wait: Callable[[str], bool] = lambda _: False) -> asyncio.Future[T] | None:
+        """Takes out the oldest waiter of the next tenant in turn, other than those that `must_wait`."""
+        while (tenant := next(filterfalse(must_wait, self._queues), None)) is not None:
             queue = self._queues.pop(tenant)
             waiter = queue.popleft()
             if queue:

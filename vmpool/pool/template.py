@@ -20,6 +20,7 @@ from vmpool.images.cache import content_key
 from vmpool.images.templates import Templates
 from vmpool.pool import warm_up
 from vmpool.pool.snapshot_cache import CachedSnapshot, Stamps
+from vmpool.pool.variants import NO_PARTS, TenantParts
 from vmpool.runtimes.interface import MachineSpec
 from vmpool.runtimes.selection import (
     choose_runtime,
@@ -28,7 +29,7 @@ from vmpool.runtimes.selection import (
     require_limits,
 )
 from vmpool.saved.artifacts import ArtifactRef, ArtifactStore
-from vmpool.saved.origin import Origin
+from vmpool.saved.origin import Origin, volume_parts
 
 log = logging.getLogger(__name__)
 
@@ -41,19 +42,27 @@ class TemplateRestorer(Restorer):
     _channel_is_clean = True
     _preloads = False
 
-    def __init__(self, config: Config, pool: PoolConfig, state_dir: Path) -> None:
+    def __init__(
+        self, config: Config, pool: PoolConfig, state_dir: Path, own: TenantParts = NO_PARTS
+    ) -> None:
         """Finds the runtime and the images, and raises if the host lacks any. Blocks."""
         self.choice = choose_runtime(pool.runtime)
         require_limits(config)
         self._templates = Templates(state_dir)
-        template = self.template = self._templates.find(pool.template)
+        self._own = own
+        template = self.template = own.template or self._templates.find(pool.template)
         image, agent = Path(template.image), rootfs.agent_image().require()
         runtime = self.choice.open(config, template.containers)
         sizes = (pool.vcpus, pool.memory_mib, pool.disk_mib, pool.max_processes)
-        spec = MachineSpec(image, agent, *sizes, template.containers)
+        volumes = tuple((mount.path, mount.image) for mount in own.mounts)
+        spec = MachineSpec(image, agent, *sizes, template.containers, volumes=volumes)
         grants = Grants.of(config, pool, state_dir)
         try:
-            origin = Origin.of(runtime, spec, pool.template, template)
+            origin = replace(
+                Origin.of(runtime, spec, pool.template, template),
+                volumes={mount.path: mount.volume for mount in own.mounts},
+                tenant_made=bool(own.template),
+            )
             # Machines run from the copies, since an upgrade may replace the originals at any time.
             for part in origin.programs.values():
                 ArtifactStore(state_dir).keep(part)
@@ -67,7 +76,8 @@ class TemplateRestorer(Restorer):
         key = content_key(map(repr, (runtime.fingerprint, host, images, spec)))
         super().__init__(origin, state_dir / "snapshots" / f"{runtime.name}-{key}", grants, state_dir)
         # A copy of an image that a save has kept may be deleted while the pool still needs it.
-        self.spec = replace(spec, disk_mib_s=grants.disk_mib_s)
+        volumes = volumes if runtime.mounts_images else self.spec.volumes
+        self.spec = replace(spec, disk_mib_s=grants.disk_mib_s, volumes=volumes)
         self._use(self.snapshot)
 
     def preloading(self) -> "TemplateRestorer":
@@ -98,10 +108,11 @@ class TemplateRestorer(Restorer):
     def changes(self, config: Config) -> object:
         """Identifies the state of its programs, images and snapshot, or gives None if unchanged. Blocks."""
         try:
-            template = self._templates.find(self.origin.template.name)
+            template = self._own.template or self._templates.find(self.origin.template.name)
             files = self.runtime.find(config, template.containers) | {
                 "template": Path(template.image),
                 "agent": rootfs.agent_image().require() / self.runtime.capabilities.agent_file,
+                **volume_parts((mount.path, mount.image) for mount in self._own.mounts),
             }
             parts = {role: ArtifactRef.of(path) for role, path in files.items()}
         except (OSError, HostError):

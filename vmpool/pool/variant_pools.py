@@ -71,8 +71,9 @@ class VariantPools:
         self._claims = Counter[Variant]()
         # An opening may boot a guest, so tenants take turns at a few of them.
         self._waiting = FairQueue[_Entry](self.config.now.limits.max_waiting)
-        self._wanted: dict[asyncio.Future[_Entry], Variant] = {}
+        self._wanted: dict[asyncio.Future[_Entry], tuple[Variant, str]] = {}
         self._openings = Tasks()
+        self._openings_by_tenant = Counter[str]()
         self._endings = Tasks()
         self._closed: VmpoolError | None = None
 
@@ -113,6 +114,12 @@ class VariantPools:
         idle = sorted(filter(self._is_idle, self._entries), key=lambda each: -self._entries[each].used_at)
         return [self._retire(variant) for variant in idle[keep:]]
 
+    def retire_users_of(self, image: Path) -> None:
+        """Closes the pools that run on a tenant's image, unless a caller is waiting there."""
+        for variant in list(filter(self._is_idle, self._entries)):
+            if image in variant.parts.images:
+                self._retire(variant)
+
     def drop_ready(self) -> list[asyncio.Task[None]]:
         """Frees the memory that no claim is waiting for."""
         return self.retire_idle()
@@ -129,6 +136,10 @@ class VariantPools:
         """Returns what the open variants run on, or None while that is not yet known of one."""
         found = [entry.restorer for entry in self._entries.values() if entry.restorer]
         return found if len(found) == len(self._entries) else None
+
+    def tenants_images(self) -> set[Path]:
+        """Returns the tenants' images that open variants run on."""
+        return {image for variant in self._entries for image in variant.parts.images}
 
     def count(self, pool: str) -> int:
         """Returns how many variants of a pool are open."""
@@ -148,10 +159,10 @@ class VariantPools:
         if self._closed:
             raise copy.copy(self._closed)
         entry = self._entries.get(variant)
-        if variant.template in BUILT_IN:
+        if variant.parts.template or variant.template in BUILT_IN:
             return entry
         if not self._templates.has(variant.template):
-            raise no_template(variant)
+            raise no_template(variant.pool, variant.template)
         if entry and entry.restorer and entry.restorer.template != self._templates.find(variant.template):
             self._retire(variant)
             return None
@@ -174,7 +185,7 @@ class VariantPools:
         self._waiting.limit = self.config.now.limits.max_waiting
         why = f"{self._waiting.limit} callers are waiting for templates to start"
         waiter = self._waiting.join(tenant, AtCapacity(f"{why}. Try again.", _RETRY_S, "queue_full"))
-        self._wanted[waiter] = variant
+        self._wanted[waiter] = variant, tenant
         try:
             self._begin_openings()
             return await waiter
@@ -183,14 +194,23 @@ class VariantPools:
             del self._wanted[waiter]
 
     def _begin_openings(self) -> None:
-        while len(self._openings) < parallel_tasks() and (waiter := self._waiting.next()):
-            variant = self._wanted[waiter]
+        while len(self._openings) < parallel_tasks() and (waiter := self._waiting.next(self._has_its_share)):
+            variant, tenant = self._wanted[waiter]
             if variant not in self._entries:
                 self.retire_idle(keep=_MOST_IDLE)
                 entry = self._entries[variant] = _Entry()
                 entry.opening = self._openings.start(self._open(variant, entry))
-                entry.opening.add_done_callback(lambda _: self._begin_openings())
+                self._openings_by_tenant[tenant] += 1
+                entry.opening.add_done_callback(partial(self._end_opening, tenant))
             waiter.set_result(self._entries[variant])
+
+    def _has_its_share(self, tenant: str) -> bool:
+        # A tenant's own image can stall its opening for minutes, so one slot is left to the others.
+        return self._openings_by_tenant[tenant] >= max(1, parallel_tasks() - 1)
+
+    def _end_opening(self, tenant: str, _: object) -> None:
+        self._openings_by_tenant -= Counter([tenant])
+        self._begin_openings()
 
     async def _open(self, variant: Variant, entry: _Entry) -> None:
         config = self.config.now
@@ -198,7 +218,9 @@ class VariantPools:
             if variant.pool not in config.pools:
                 raise HostError(f"The pool `{variant.pool}` was removed. Use another.")
             settings = variant.config_from(config.pools[variant.pool], self.runtime_of(variant.pool))
-            restorer = await in_thread(lambda: TemplateRestorer(config, settings, self.state_dir))
+            restorer = await in_thread(
+                lambda: TemplateRestorer(config, settings, self.state_dir, variant.parts)
+            )
             entry.restorer = restorer = restorer.cached_in(self.snapshots.directory)
             entry.first = await restorer.first_clone()
         except Exception as error:

@@ -2,24 +2,56 @@
 
 from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
-from typing import Any
+from pathlib import Path
+from typing import Any, NamedTuple
 
 from vmpool.config import PoolConfig
 from vmpool.errors import BadRequest, NotFound
+from vmpool.images.templates import Template
 from vmpool.saved.origin import Origin
 
 SIZES = ("vcpus", "memory_mib", "disk_mib")
 
 
+class Mount(NamedTuple):
+    """Puts a volume at a path in the guest."""
+
+    path: str
+    volume: str
+    image: Path
+
+
+@dataclass(frozen=True)
+class TenantParts:
+    """Holds what a variant takes from its tenant."""
+
+    template: Template | None = None
+    """None stands for the operator's template of the variant's name."""
+    mounts: tuple[Mount, ...] = ()
+    """Sorted by path."""
+
+    @property
+    def images(self) -> list[Path]:
+        of_volumes = [mount.image for mount in self.mounts]
+        return [Path(self.template.image), *of_volumes] if self.template else of_volumes
+
+
+NO_PARTS = TenantParts()
+
+
 @dataclass(frozen=True)
 class Variant:
-    """A variant is a pool with another template or size. It has the pool's runtime, network and secrets."""
+    """A variant is a pool with another template, size or volumes.
+
+    It has the pool's runtime, network and secrets.
+    """
 
     pool: str
     template: str
     vcpus: int
     memory_mib: int
     disk_mib: int
+    parts: TenantParts = NO_PARTS
 
     @property
     def sizes(self) -> dict[str, Any]:
@@ -48,25 +80,35 @@ def offers(pool: PoolConfig, template: str, is_admin: bool) -> bool:
 
 
 def choose_variant(
-    name: str, pool: PoolConfig, template: str | None, sizes: dict[str, int], is_admin: bool
+    name: str,
+    pool: PoolConfig,
+    template: str | None,
+    sizes: dict[str, int],
+    is_admin: bool,
+    parts: TenantParts,
 ) -> Variant | None:
     """Returns the variant that a caller asks for, or None if the pool's own clones are just that."""
     own = Variant(name, pool.template, pool.vcpus, pool.memory_mib, pool.disk_mib)
-    wanted = Variant(name, template or pool.template, **(own.sizes | sizes))
-    if not offers(pool, wanted.template, is_admin):
-        raise no_template(wanted)
+    wanted = Variant(name, template or pool.template, **(own.sizes | sizes), parts=parts)
+    if not (parts.template or offers(pool, wanted.template, is_admin)):
+        raise no_template(name, wanted.template)
+    check_sizes(name, pool, sizes)
+    return None if wanted == own else wanted
+
+
+def check_sizes(name: str, pool: PoolConfig, sizes: dict[str, int]) -> None:
+    """Raises if a size is above a pool's ceiling."""
     for size, amount in sizes.items():
         if amount > (most := ceiling(pool, size)):
             raise BadRequest(
                 f"{size} may be at most {most} in the pool `{name}`, and not {amount}. "
                 f"The operator can raise pools.{name}.max_{size}."
             )
-    return None if wanted == own else wanted
 
 
-def no_template(variant: Variant) -> NotFound:
+def no_template(pool: str, template: str) -> NotFound:
     """Returns the error for a template that is absent or not offered, which must look the same."""
     return NotFound(
-        f"The pool `{variant.pool}` has no template `{variant.template}`. The operator can build one with "
-        f"`vmpool template build`, and offer it in pools.{variant.pool}.templates."
+        f"The pool `{pool}` has no template `{template}`, and neither has your tenant. Build it with "
+        f"`build_template`, or have the operator offer one in pools.{pool}.templates."
     )

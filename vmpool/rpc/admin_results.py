@@ -127,6 +127,7 @@ class TokenSummary(TypedDict):
     labels: dict[str, str]
     admin: bool
     may_list: bool
+    may_build: NotRequired[bool]
     metrics_only: bool
     created_at: float
     expires_at: float | None

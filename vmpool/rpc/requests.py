@@ -27,7 +27,9 @@ def _check_size(count: int, limit: int, remedy: str = "") -> None:
         raise ValueError(f"it is larger than the limit of {size(limit)}{remedy}")
 
 
-def _bytes_up_to(limit: int, allow_nul: bool = False) -> BeforeValidator:
+def bytes_up_to(limit: int, allow_nul: bool = False) -> BeforeValidator:
+    """Returns a validator that takes text or bytes, and gives bytes."""
+
     def check(value: object) -> bytes:
         data = value.encode(errors="replace") if isinstance(value, str) else value
         if not isinstance(data, bytes):
@@ -78,6 +80,20 @@ def _check_files(files: list[tuple[bytes, bytes]]) -> list[tuple[bytes, bytes]]:
     return files
 
 
+def _check_mount_points(volumes: dict[str, str]) -> dict[str, str]:
+    plain: dict[str, str] = {}
+    for given, name in volumes.items():
+        path, shown = "/" + posixpath.normpath(given).lstrip("/"), printable(given, 60)
+        if not (given.startswith("/") and given.isprintable() and len(given.encode()) <= 255):
+            raise ValueError(f"{shown} must be an absolute path of up to 255 bytes; write {{path: name}}")
+        if path in ("/", "/etc") or path.split("/")[1] in ("proc", "sys", "dev", ".vmpool"):
+            raise ValueError(f"a volume cannot be at {shown}, which the sandbox needs")
+        if any(posixpath.commonpath([path, other]) in (path, other) for other in plain):
+            raise ValueError(f"{shown} and another volume's path lie one inside the other")
+        plain[path] = name
+    return plain
+
+
 _LANGUAGE_ALIASES = {
     **dict.fromkeys(("py", "py3", "python3", "ipython"), "python"),
     **dict.fromkeys(("js", "node", "nodejs", "node.js"), "javascript"),
@@ -111,9 +127,9 @@ T = TypeVar("T")
 Logged = Annotated[T, Log.VALUE]
 Name = Annotated[str, AfterValidator(check_name)]
 SandboxId = Annotated[str, AfterValidator(without_secret)]
-Source = Annotated[bytes, _bytes_up_to(limits.MAX_CODE_BYTES)]
-Input = Annotated[bytes, _bytes_up_to(limits.MAX_STDIN_BYTES, allow_nul=True)]
-GuestPath = Annotated[bytes, _bytes_up_to(limits.MAX_PATH_BYTES)]
+Source = Annotated[bytes, bytes_up_to(limits.MAX_CODE_BYTES)]
+Input = Annotated[bytes, bytes_up_to(limits.MAX_STDIN_BYTES, allow_nul=True)]
+GuestPath = Annotated[bytes, bytes_up_to(limits.MAX_PATH_BYTES)]
 Env = Annotated[dict[str, str], Field(max_length=MAX_ITEMS), AfterValidator(_check_env)]
 Word = Annotated[str, Field(min_length=1, max_length=128)]
 ShortId = Annotated[Word, AfterValidator(without_secret)]
@@ -121,6 +137,11 @@ Labels = Annotated[dict[Word, Annotated[str, Field(max_length=1024)]], Field(max
 Seconds = Annotated[float, Field(gt=0, le=1e9)]
 Timeout = Annotated[float, Field(ge=0, le=1e9)]
 Count = Annotated[int, Field(ge=0, lt=1 << 62)]
+MemoryMib = Annotated[Count, Field(ge=128)]
+DiskMib = Annotated[Count, Field(ge=16)]
+Volumes = Annotated[
+    dict[str, Name], Field(max_length=limits.MAX_VOLUMES), AfterValidator(_check_mount_points)
+]
 Cells = Annotated[int, Field(ge=1, le=10_000)]
 TerminalSize = Annotated[list[Cells], Field(min_length=2, max_length=2)]
 Metadata = Annotated[dict[Word, str], Field(max_length=MAX_ITEMS), AfterValidator(_check_metadata)]
@@ -164,8 +185,9 @@ class Create(Restoring):
     snapshot: Logged[str | None] = None
     template: Logged[Name | None] = None
     vcpus: Logged[Annotated[Count, Field(ge=1)] | None] = None
-    memory_mib: Logged[Annotated[Count, Field(ge=128)] | None] = None
-    disk_mib: Logged[Annotated[Count, Field(ge=16)] | None] = None
+    memory_mib: Logged[MemoryMib | None] = None
+    disk_mib: Logged[DiskMib | None] = None
+    volumes: Logged[Volumes | None] = None
     env: Annotated[Env | None, Log.NAMES] = None
     labels: Logged[Labels | None] = None
     idle_timeout_s: Seconds | None = None
@@ -189,9 +211,9 @@ class Create(Restoring):
 
     @property
     def may_need_variant(self) -> bool:
-        """Tells whether it names a template or a size."""
+        """Tells whether it names a template, a size or a volume."""
         sizes = (self.vcpus, self.memory_mib, self.disk_mib, self.min_vcpus, self.min_memory_mib)
-        return bool(self.template) or any(sizes)
+        return bool(self.template or self.volumes) or any(sizes)
 
 
 class OnPool(Request):
@@ -247,6 +269,7 @@ class NewToken(Grant):
     tenant: Logged[str | None] = None
     admin: Logged[bool] = False
     may_list: Logged[bool] = False
+    may_build: Logged[bool] = False
     metrics_only: Logged[bool] = False
 
 

@@ -26,6 +26,8 @@ class MachineSpec:
     """Gives root in the guest, and nothing on the host, what it takes to make containers."""
     disk_mib_s: int | None = None
     """Bounds the guest's use of the host's disk. It is the pool's as it now is, and is never stored."""
+    volumes: tuple[tuple[str, Path], ...] = ()
+    """For each volume, its path in the guest and its image, or its tree if the runtime needs that."""
 
 
 @dataclass(frozen=True)
@@ -77,6 +79,8 @@ class Runtime(Protocol):
     """Changes whenever this runtime could no longer restore its earlier snapshots."""
     warning: str | None
     """Names the known holes of this version, and then the way to upgrade."""
+    mounts_images: bool
+    """Whether it can mount a volume's image. If not, it takes the volume as a tree of files."""
 
     def __init__(self, programs: dict[str, Path]) -> None:
         """Opens the programs that `find` gave, and raises HostError if they are unfit. Blocks."""

@@ -3,16 +3,23 @@
 import os
 import shutil
 import tempfile
+import threading
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from weakref import WeakValueDictionary
 
 from vmpool import paths
 from vmpool.errors import HostError
 from vmpool.host.files import file_identity, flush_directory, flush_tree
 from vmpool.images.cache import content_key
+from vmpool.images.tools import run_confined, run_tool
 from vmpool.runtimes.selection import RUNTIMES
+
+_TREE = "-tree"
+_unpacking: WeakValueDictionary[Path, threading.Lock] = WeakValueDictionary()
+_choosing_a_lock = threading.Lock()
 
 
 class Damaged(HostError):
@@ -84,10 +91,32 @@ class ArtifactStore:
                 else:
                     copy(str(path), str(partial / path.name))
 
-    @contextmanager
-    def adding(self, part: ArtifactRef) -> Iterator[Path]:
+    def unpacked(self, part: ArtifactRef) -> Path:
+        """Returns an EROFS image's files as a tree, which stays as long as the part is needed. Blocks."""
+        entry, image = self._directory / (part.key + _TREE), self.locate(part)
+        with _choosing_a_lock:
+            lock = _unpacking.setdefault(entry, threading.Lock())
+        with lock:
+            if not entry.exists():
+                with self._adding(entry) as partial:
+                    partial.chmod(0o700)
+                    run_confined(
+                        *("fsck.erofs", f"--extract={partial}/files", image),
+                        directory=partial,
+                        readable=[image],
+                        most_file_bytes=image.stat().st_size,
+                        remedy="Make the volume again",
+                    )
+                    # Many files are flushed far sooner all at once.
+                    run_tool("sync", "--file-system", partial)
+        return entry / "files"
+
+    def adding(self, part: ArtifactRef) -> AbstractContextManager[Path]:
         """Gives a directory to fill, which then becomes the part's entry. Blocks."""
-        entry = self.entry_of(part)
+        return self._adding(self.entry_of(part))
+
+    @contextmanager
+    def _adding(self, entry: Path) -> Iterator[Path]:
         self._directory.mkdir(0o711, exist_ok=True)
         with tempfile.TemporaryDirectory(".partial", dir=self._directory) as work:
             (partial := Path(work, "entry")).mkdir()
@@ -107,7 +136,7 @@ class ArtifactStore:
         No save may be under way.
         """
         found = set(self._directory.iterdir()) if self._directory.exists() else set()
-        unused = found - {self._directory / key for key in used}
+        unused = found - {self._directory / (key + kind) for key in used for kind in ("", _TREE)}
         return [path.rename(path.with_suffix(".unused")) for path in unused]
 
 

@@ -3,10 +3,14 @@
 import asyncio
 import logging
 import time
+from collections import Counter
 from contextlib import suppress
+from pathlib import Path
 
 from vmpool.host.tasks import Tasks, in_thread, logging_failure
+from vmpool.images.catalog import ImageCatalog
 from vmpool.images.store import ImageStore
+from vmpool.images.tenant_images import TenantImage
 from vmpool.pool.manager import PoolManager
 from vmpool.service.state import LocalState
 from vmpool.text import size
@@ -19,12 +23,13 @@ _LOW_DISK_RESERVES = 4
 
 
 class Caches:
-    """Owns the pruning of variants' snapshots, the build cache, and copies of images that nothing needs."""
+    """Owns the pruning of variants' snapshots, the build caches, and copies of images that nothing needs."""
 
-    def __init__(self, local: LocalState, pools: PoolManager) -> None:
+    def __init__(self, local: LocalState, pools: PoolManager, catalog: ImageCatalog) -> None:
         self.tasks = Tasks()
         self._local = local
         self._pools = pools
+        self._catalog = catalog
         self._images = ImageStore(local.state_dir)
         self._pruning: asyncio.Task[None] | None = None
         self._pruned_at = -float("inf")
@@ -36,6 +41,8 @@ class Caches:
             await self._delete_unused()
         else:
             await self._pools.variants.snapshots.trim(free_mib << 20)
+            await self._local.tenant_images.trim(self.tenants_images_in_use, cache_bytes=float("inf"))
+        self.count_retained_images()
 
     def make_room(self) -> asyncio.Task[None] | None:
         """Returns a pruning to wait for, or None if one has just ended and there is no more to gain."""
@@ -59,6 +66,35 @@ class Caches:
             in_use.update(part.key for part in sandbox.origin.parts.values())
         local.saved.drop_unused_parts(in_use)
 
+    def tenants_images_in_use(self) -> set[Path]:
+        """Returns the images that variants and running sandboxes need. A save has its own copies."""
+        origins = (sandbox.origin for sandbox in self._local.sandboxes.resident.values())
+        sources = {part.source for origin in origins for part in origin.parts.values()}
+        return self._pools.variants.tenants_images() | set(map(Path, sources))
+
+    def release_variants_of(self, image: TenantImage) -> None:
+        """Closes the idle variants of a template or a volume that was removed."""
+        self._pools.variants.retire_users_of(self._local.tenant_images.path_of(image))
+
+    def count_retained_images(self) -> None:
+        """Charges tenants for the removed images that they keep, or removing one would dodge the quota."""
+        local, retained = self._local, Counter[str]()
+        holders = [(box.lease.tenant, box.origin) for box in local.sandboxes if not box.lease.once]
+        holders += [
+            (each.manifest.lease.tenant, each.manifest.origin) for each in local.saved.snapshots.values()
+        ]
+        held: dict[str, dict[str, int]] = {}
+        for tenant, origin in holders:
+            for part in origin.tenants_images:
+                held.setdefault(tenant, {})[part.source] = part.size or 0
+        for tenant, sizes in held.items():
+            named = {image.file for image in self._catalog.images_of(tenant).values()}
+            # A pool's snapshot may have given it another tenant's.
+            own = local.tenant_images.directory_of(tenant).name
+            unnamed = (path for path in map(Path, sizes) if path.name not in named and own in path.parts)
+            retained[tenant] = sum(sizes[str(path)] for path in unnamed)
+        self._catalog.retained_bytes = retained
+
     async def _prune_for_room(self) -> None:
         try:
             with logging_failure():
@@ -70,7 +106,9 @@ class Caches:
     async def _delete_unused(self) -> int:
         freed = await self._pools.variants.snapshots.clear()
         if (images := self._pools.images_in_use()) is not None:
+            images |= {image.name for image in self._local.tenant_images.pinned}
             freed += await in_thread(lambda: self._prune_images(images))
+        freed += await self._local.tenant_images.trim(self.tenants_images_in_use, cache_bytes=0)
         self.drop_unused_parts()
         await self._local.saved.finish_deletions()
         return freed

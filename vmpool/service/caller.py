@@ -40,6 +40,8 @@ class Caller:
     """Whether a token without `pools` is too new to have kept any that must be named."""
     has_a_scoped_token: bool = False
     """Whether its key was given to a token for a sandbox or a label."""
+    may_build: bool = False
+    """Whether it may make and remove its tenant's templates and volumes. An admin always may."""
 
     @property
     def is_end_user(self) -> bool:

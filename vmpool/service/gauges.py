@@ -9,6 +9,7 @@ from prometheus_client.core import GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
 from vmpool import __version__
+from vmpool.images.tenant_images import total_bytes
 from vmpool.metrics import REGISTRY, gauge, tenant_label
 from vmpool.service.service import Service
 
@@ -51,9 +52,11 @@ def _of_tenants(service: Service) -> Iterator[Metric]:
         memory[tenant] += sandbox.lease.memory_mib << 20
     for saved in service.local.saved:
         stored[tenant_label(saved.manifest.lease.tenant)] += saved.manifest.stored_bytes
+    for owner in service.local.tenant_images.by_tenant:
+        stored[tenant_label(owner)] += total_bytes(service.local.tenant_images.by_tenant[owner].values())
     yield gauge("tenant_sandboxes", "Sandboxes that run", "tenant", sandboxes)
     yield gauge("tenant_memory_bytes", "The memory that its sandboxes may use", "tenant", memory)
-    yield gauge("tenant_stored_bytes", "Its paused sandboxes and snapshots", "tenant", stored)
+    yield gauge("tenant_stored_bytes", "Its saves, templates and volumes", "tenant", stored)
 
 
 def _of_host(service: Service) -> Iterator[Metric]:

@@ -6,6 +6,7 @@ from contextlib import AbstractAsyncContextManager
 from prometheus_client import Metric
 
 from vmpool.host.streams import Streams
+from vmpool.images.catalog import ImageCatalog
 from vmpool.saved.catalog import SnapshotCatalog
 from vmpool.service.auth.keys import Credential
 from vmpool.service.caller import Caller
@@ -17,9 +18,15 @@ Tunnel = AbstractAsyncContextManager[Streams]
 class Peers:
     """Stands for the other nodes, of which a single host has none. `Cluster` overrides its methods."""
 
-    def __init__(self, catalog: SnapshotCatalog, own_name: str | None = None) -> None:
+    def __init__(self, catalog: SnapshotCatalog, images: ImageCatalog, own_name: str | None = None) -> None:
         self.catalog = catalog
+        self.images = images
         self.own_name = own_name
+
+    def stored_bytes(self, tenant: str) -> int:
+        """Adds up a tenant's snapshots and images on all nodes, and its paused sandboxes on this one."""
+        of_images = self.images.stored_bytes(tenant) + self.images.retained_bytes[tenant]
+        return self.catalog.stored_bytes(tenant) + of_images
 
     def gauges(self, own_state: str) -> Iterable[Metric]:
         """Returns the metrics of the cluster, as this node sees it."""

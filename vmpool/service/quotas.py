@@ -23,7 +23,10 @@ class TenantUsage(NamedTuple):
     sandboxes: int = 0
     memory_mib: int = 0
     paused_bytes: int = 0
-    """Without those that the daemon paused, which only their own node can remove to make room."""
+    """Without those that the daemon paused, which only their own node can remove to make room.
+
+    It includes the removed templates and volumes that sandboxes there keep.
+    """
 
 
 class Quotas:
@@ -68,7 +71,8 @@ class Quotas:
         used = size(stored_bytes + self.held_elsewhere(tenant).paused_bytes)
         return StorageQuotaFull(
             f"That would pass the quota of {most} for saved sandboxes (max_stored_mib), of which {used} is "
-            "used. Remove a snapshot or kill a paused sandbox. This sandbox is still running."
+            "used. Remove a snapshot, a template or a volume, or kill a paused sandbox. "
+            "This sandbox is still running."
         )
 
 

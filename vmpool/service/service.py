@@ -9,12 +9,16 @@ from vmpool import __version__, deadlines, ids
 from vmpool.errors import HostError, going_away
 from vmpool.guests.restore import GuestStarter
 from vmpool.host.tasks import Tasks, in_thread, logging_failure, until, wait_at_most
+from vmpool.images.catalog import ImageCatalog
 from vmpool.pool.manager import PoolManager
 from vmpool.saved.catalog import SnapshotCatalog
 from vmpool.saved.lease import Lease
 from vmpool.service.admission import Resources
 from vmpool.service.alerts import Alerts
 from vmpool.service.auth.keys import Credential
+from vmpool.service.builds.detached import DetachedBuilds
+from vmpool.service.builds.manager import BuildManager
+from vmpool.service.builds.storage import BuildStorage
 from vmpool.service.caches import Caches
 from vmpool.service.caller import Caller
 from vmpool.service.lifecycle import activity, recovery
@@ -25,6 +29,7 @@ from vmpool.service.lifecycle.manager import SandboxManager
 from vmpool.service.lifecycle.save_queue import SaveQueue
 from vmpool.service.lifecycle.saver import Saver
 from vmpool.service.lifecycle.stopping import pause_all
+from vmpool.service.lifecycle.tenant_parts import PartFinder
 from vmpool.service.lifecycle.timekeeper import Timekeeper
 from vmpool.service.peers import Peers
 from vmpool.service.reload import Load, Reloader
@@ -49,7 +54,7 @@ class Service:
         self, local: LocalState, load: Load, peers: Peers | None = None, address: str | None = None
     ) -> None:
         self.local = local
-        self.peers = peers = peers or Peers(SnapshotCatalog(local.saved))
+        self.peers = peers = peers or Peers(SnapshotCatalog(local.saved), ImageCatalog(local.tenant_images))
         self.http_address = address
         self.config = config = local.config
         may_grow = local.admission.host_has_spare_memory
@@ -62,16 +67,20 @@ class Service:
         self.urls = Urls(config.now.ports, gateway.process, local.store.tag)
         starter = GuestStarter(config, local.state_dir, local.reaper)
         queue = SaveQueue(config, local.admission, self._free_storage)
-        self.saver = Saver(local, peers.catalog, gateway, queue, self._free_storage)
+        self.saver = Saver(local, peers, gateway, queue, self._free_storage)
         manager = SandboxManager(
             local, gateway, monitor, starter, self.saver, self._on_timer, self._on_shortage
         )
         self.manager = manager
         self._timekeeper = Timekeeper(local, manager)
-        self.caches = Caches(local, self.pools)
+        self.caches = Caches(local, self.pools, peers.images)
         self._evictor = Evictor(local, manager, self.pools, self.caches)
         self.forker = Forker(local, manager, starter, queue)
-        self.factory = SandboxFactory(local, manager, self.pools, peers, starter, gateway, monitor)
+        parts = PartFinder(local, peers)
+        self.factory = SandboxFactory(local, manager, self.pools, peers, starter, gateway, monitor, parts)
+        storage = BuildStorage(local, peers, self.caches, self._free_storage)
+        self.builds = BuildManager(local, peers, manager, gateway, storage)
+        self.detached_builds = DetachedBuilds(self.builds, local.auth)
         self.reloader = Reloader(local, load, self.pools, gateway, monitor, peers)
         self._alerts = Alerts(config, local.audit, manager)
         self._upkeep = Tasks()
@@ -117,6 +126,8 @@ class Service:
             await local.audit.open()
             self.monitor.start()
             await in_thread(local.saved.load)
+            await in_thread(local.tenant_images.load)
+            await self.builds.remove_leftovers()
             (await self.gateway.prepare(self.config.now))()
             await recovery.recover(local, self.manager, self.gateway, self.monitor)
             await local.reaper.removals.wait()
@@ -151,6 +162,7 @@ class Service:
         self._upkeep.cancel()
         self.reloader.tasks.cancel()
         closing = self.pools.close(going_away(how))
+        await self.builds.stop(going_away(how))
         # A pause that has begun may finish, since its sandbox then outlives the daemon.
         await until(lambda: not self.manager.tasks and not any(box.lock.locked() for box in table))
         # Claims that already hold a clone become sandboxes, and share their fate.
@@ -170,6 +182,8 @@ class Service:
         self.detach()
         self._upkeep.cancel()
         self.reloader.tasks.cancel()
+        self.detached_builds.tasks.cancel()
+        await self.detached_builds.tasks.wait()
         await self.monitor.close()
         await self.gateway.close()
         await self.pools.close(going_away("stopping"))

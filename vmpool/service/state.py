@@ -6,6 +6,7 @@ from vmpool.audit.log import AuditLog
 from vmpool.config import Config, LiveConfig
 from vmpool.guests.burst_gate import BurstGate
 from vmpool.guests.reaper import Reaper
+from vmpool.images.tenant_images import TenantImageStore
 from vmpool.saved.store import SavedStore
 from vmpool.service.admission import Admission
 from vmpool.service.auth.authenticator import Authenticator
@@ -28,6 +29,7 @@ class LocalState:
         self.store = store
         self.phase = DaemonPhase()
         self.saved = SavedStore(state_dir)
+        self.tenant_images = TenantImageStore(state_dir)
         self.audit = AuditLog(self.config, state_dir)
         self.quotas = Quotas(self.config)
         self.admission = Admission(self.config, self.quotas, self.phase, state_dir)

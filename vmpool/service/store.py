@@ -68,6 +68,7 @@ _MIGRATIONS = [
         "ALTER TABLE ends ADD COLUMN evicted INTEGER NOT NULL DEFAULT 0",
         "CREATE INDEX by_kind ON ends (evicted, number)",
     ],
+    ["ALTER TABLE tokens ADD COLUMN may_build INTEGER"],
 ]
 
 

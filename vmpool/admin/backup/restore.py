@@ -13,7 +13,6 @@ from vmpool.admin.backup.archive import IMAGES, INDEX, VERSION, Entry, Index, re
 from vmpool.daemon.endpoints import locked_state
 from vmpool.errors import BadRequest, HostError, host_error
 from vmpool.host.files import clone_file, flush_directory, flush_tree
-from vmpool.images.templates import Templates
 from vmpool.saved.checksums import checksum
 from vmpool.service.store import Store
 from vmpool.text import printable
@@ -55,14 +54,16 @@ def restore(source: Path, without_images: bool) -> None:
 
 
 def _check_is_unused(state_dir: Path) -> None:
-    has_data = any(state_dir.glob("saved/*")) or bool(Templates(state_dir).own_names())
+    has_data = any(
+        any(state_dir.glob(stored)) for stored in ("saved/*", "templates/*.json", "tenants/*/*.json")
+    )
     if not has_data and (state_dir / "state.db").exists():
         with closing(Store(state_dir)) as store:
             has_data = bool(store.execute("SELECT 1 FROM tokens UNION SELECT 1 FROM leases"))
     if has_data:
         raise HostError(
-            f"{state_dir} has tokens, sandboxes, snapshots or templates of its own, and nothing was changed. "
-            "Move it away, or restore into another directory with VMPOOL_HOME."
+            f"{state_dir} has tokens, sandboxes, snapshots, templates or volumes of its own, and nothing "
+            "was changed. Move it away, or restore into another directory with VMPOOL_HOME."
         )
 
 
@@ -130,7 +131,7 @@ def _move_into_place(staging: Path, state_dir: Path) -> None:
     if (staging / "audit").exists() and (state_dir / "audit").exists():
         (state_dir / "audit").rename(state_dir / f"audit-before-restore-{time.time_ns()}")
     # The runtimes' own users must be able to reach what is kept.
-    for name, mode in (("saved", 0o700), ("kept", 0o711), ("templates", 0o700)):
+    for name, mode in (("saved", 0o700), ("kept", 0o711), ("templates", 0o700), ("tenants", 0o700)):
         (state_dir / name).mkdir(mode, exist_ok=True)
         for path in staging.glob(f"{name}/*"):
             if path.is_dir():

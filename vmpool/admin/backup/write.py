@@ -18,6 +18,7 @@ from vmpool.client.blocking import Transport
 from vmpool.daemon.endpoints import StateInUse, locked_state
 from vmpool.errors import BadRequest, HostError, host_error
 from vmpool.host.files import clone_file, flush_directory, flush_files
+from vmpool.images import tenant_images
 from vmpool.images.cache import Progress
 from vmpool.images.store import ImageStore
 from vmpool.saved.artifacts import ArtifactRef, ArtifactStore
@@ -51,10 +52,11 @@ def back_up(target: Path, with_images: bool, progress: Progress) -> Outcome:
     try:
         with ExitStack() as stack:
             stack.enter_context(ImageStore(state_dir).locked(progress))
-            saves = _steady_saves(stack, state_dir, outcome)
+            saves, tenants_home = _steady_saves(stack, state_dir, outcome)
             scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(".partial", dir=target.parent)))
             found = [
                 *_templates(state_dir),
+                *_tenants_images(tenants_home),
                 *_saves(state_dir, saves),
                 *_audit_log(state_dir, scratch),
                 *(item for key in state_dir.glob("authority-*.pem") for item in describe_tree(key, key.name)),
@@ -70,21 +72,25 @@ def back_up(target: Path, with_images: bool, progress: Progress) -> Outcome:
     return outcome
 
 
-def _steady_saves(stack: ExitStack, state_dir: Path, outcome: Outcome) -> list[Path]:
-    """Returns a directory for each sandbox and snapshot. None of them changes until `stack` is closed."""
+def _steady_saves(stack: ExitStack, state_dir: Path, outcome: Outcome) -> tuple[list[Path], Path]:
+    """Returns a directory for each sandbox and snapshot, and the one that holds `tenants/`.
+
+    None of them changes until `stack` is closed.
+    """
     try:
         stack.enter_context(locked_state())
     except StateInUse:
         transport = stack.enter_context(closing(Transport(f"unix://{paths.state_socket()}")))
         staged = transport.send(admin_calls.stage_backup())
         outcome.left_out = staged["left_out"]
-        return sorted(Path(staged["directory"]).iterdir())
+        directory = Path(staged["directory"])
+        return sorted(set(directory.iterdir()) - {directory / tenant_images.DIRECTORY}), directory
     saved = SavedStore(state_dir)
     saved.load()
     with closing(Store(state_dir)) as store:
         running = [lease.id for lease in store.leases() if not (lease.once or paused_key(lease.id) in saved)]
     outcome.left_out = dict.fromkeys(running, "It was running when its daemon ended. Start the daemon first.")
-    return sorted((state_dir / "saved").iterdir())
+    return sorted((state_dir / "saved").iterdir()), state_dir
 
 
 def _templates(state_dir: Path) -> _Found:
@@ -98,19 +104,26 @@ def _templates(state_dir: Path) -> _Found:
         yield from describe_tree(path, str(path.relative_to(state_dir)))
 
 
+def _tenants_images(home: Path) -> _Found:
+    store = tenant_images.TenantImageStore(home)
+    store.load()
+    for path in sorted(store.files()):
+        yield from describe_tree(path, str(path.relative_to(home)))
+
+
 def _saves(state_dir: Path, saves: list[Path]) -> _Found:
     parts: dict[str, ArtifactRef] = {}
     for directory in saves:
         yield from describe_tree(directory, f"saved/{directory.name}")
         with suppress(HostError):
             parts |= {part.key: part for part in Manifest.read(directory).origin.parts.values()}
-    own_images = ImageStore(state_dir).templates.images
     for part in parts.values():
         top, origin = ArtifactStore(state_dir).entry_of(part), Path(part.source).parent
         if not top.exists():
             continue
         for entry, path in describe_tree(top, f"kept/{part.key}"):
-            if entry.kind == "file" and origin.parts[-2:] != own_images.parts[-2:]:
+            # What the operator or a tenant made can be found nowhere else, and goes into the backup.
+            if entry.kind == "file" and origin.name != ImageStore(state_dir).images.name:
                 entry.source = str(origin / path.relative_to(top))
             yield entry, path
 

@@ -15,10 +15,11 @@ from vmpool.fronts.e2b.exchange import Exchange
 from vmpool.fronts.e2b.failures import Failure, unsupported
 from vmpool.host.keyed_lock import KeyedLock
 from vmpool.images.templates import Templates
+from vmpool.images.tenant_images import ImageKey
 from vmpool.pool.variants import offers
 from vmpool.text import printable
 
-_STOCK_TEMPLATES = ("base", "code-interpreter-v1")
+STOCK_TEMPLATES = ("base", "code-interpreter-v1")
 _PAGE = 100
 
 Answer = tuple[int, Any]
@@ -27,37 +28,43 @@ _CREATES = KeyedLock()
 """By idempotency key, since the repeats of a request may overlap."""
 
 
-def _plain_name(template: str) -> str:
-    return template.removesuffix(":default")
+def plain_name(template: str) -> str:
+    """Returns a template's name without its default tag, or the id of the build that made it."""
+    name, _, tag = template.rpartition(":")
+    return name if name and (tag == "default" or ids.tag_in_id(tag)) else template
 
 
-def _pool_for(exchange: Exchange, name: str) -> dict[str, str | None] | None:
+def pool_for(exchange: Exchange, name: str) -> dict[str, str | None] | None:
     """Returns the parameter of `create` that names the template's pool, if it has one."""
     config, peers = exchange.service.config.now, exchange.service.peers
     pool = config.e2b.templates.get(name, name)
     if pool in config.pools or peers.have_pool(pool):
         return {"pool": pool}
-    return {"pool": None} if name in _STOCK_TEMPLATES else None
+    return {"pool": None} if name in STOCK_TEMPLATES else None
 
 
-def _is_offered(exchange: Exchange, name: str) -> bool:
-    """Tells whether the caller's usual pool offers a template of this name."""
+async def _is_offered(exchange: Exchange, name: str) -> bool:
+    """Tells whether the caller's usual pool offers a template of this name, or its tenant has built one."""
     service, caller = exchange.service, exchange.caller
     pool = service.config.now.pools[service.factory.pool_name(caller, None)]
-    return offers(pool, name, caller.admin) and Templates(service.local.state_dir).has(name)
+    if offers(pool, name, caller.admin) and Templates(service.local.state_dir).has(name):
+        return True
+    await service.peers.images.catch_up()
+    own = service.peers.images.images_of(caller.tenant)
+    return not caller.is_scoped and ImageKey(caller.tenant, "template", name) in own
 
 
 def _no_template(name: str) -> Failure:
     return Failure(
         404,
-        f"There is no template `{printable(name, 80)}`. Use `base`, a pool, a snapshot or a template "
-        "that your pool offers, or have the operator map the name to a pool under [e2b.templates].",
+        f"There is no template `{printable(name, 80)}`. Use `base`, a pool, a snapshot or a template that "
+        "your pool offers. Or build it, or have the operator map the name to a pool under [e2b.templates].",
     )
 
 
 async def create(exchange: Exchange, new: shapes.NewSandbox) -> Answer:
     """Creates a sandbox. While it runs, a request with the same Idempotency-Key gives it again."""
-    name = _plain_name(new.templateID)
+    name = plain_name(new.templateID)
     parameters = {
         **egress.rules(new.network, new.allow_internet_access),
         "alias": name[:128] or None,
@@ -73,8 +80,8 @@ async def create(exchange: Exchange, new: shapes.NewSandbox) -> Answer:
         "wants_sudo": True,
     }
     with suppress(NotFound):
-        return await _create(exchange, parameters | (_pool_for(exchange, name) or {"snapshot": name}))
-    if not _is_offered(exchange, name):
+        return await _create(exchange, parameters | (pool_for(exchange, name) or {"snapshot": name}))
+    if not await _is_offered(exchange, name):
         raise _no_template(name)
     return await _create(exchange, parameters | {"template": name})
 
@@ -111,7 +118,7 @@ async def list_sandboxes(exchange: Exchange, query: shapes.SandboxQuery) -> Answ
         shown
         for shown in await exchange.call("list", {"labels": labels})
         if views.state_of(shown) in query.state
-        and _plain_name(query.template or "") in ("", shown["alias"] or shown["pool"])
+        and plain_name(query.template or "") in ("", shown["alias"] or shown["pool"])
         and shown["created_at"] >= after
     ]
     page = _page(exchange, query, found, lambda shown: shown["id"], query.order == "desc")
@@ -205,8 +212,8 @@ def _snapshot(exchange: Exchange, shown: shapes.Shown) -> shapes.Snapshot:
 async def snapshot(exchange: Exchange, wanted: shapes.NewSnapshot, sandbox: str) -> Answer:
     """Saves a copy of a sandbox, which goes on running. The snapshotID works as a templateID."""
     _check_memory(wanted)
-    name = _plain_name(wanted.name or f"snapshot-{secrets.token_hex(10)}")
-    if _pool_for(exchange, name):
+    name = plain_name(wanted.name or f"snapshot-{secrets.token_hex(10)}")
+    if pool_for(exchange, name):
         raise BadRequest(f"`{printable(name, 80)}` is the name of a template. Choose another.")
     return 201, _snapshot(exchange, await exchange.call("snapshot", {"sandbox": sandbox, "name": name}))
 
@@ -217,27 +224,32 @@ async def list_snapshots(exchange: Exchange, query: shapes.SnapshotQuery) -> Ans
         shown
         for shown in await exchange.call("snapshot.list", {})
         if ids.without_secret(query.sandboxID or "") in ("", shown["sandbox_id"])
-        and _plain_name(query.name or "") in ("", shown["name"], _snapshot_id(exchange, shown))
+        and plain_name(query.name or "") in ("", shown["name"], _snapshot_id(exchange, shown))
     ]
     page = _page(exchange, query, found, lambda shown: _snapshot_id(exchange, shown), newest_first=True)
     return 200, [_snapshot(exchange, shown) for shown in page]
 
 
-async def remove_snapshot(exchange: Exchange, _: None, template: str) -> Answer:
-    """Removes a snapshot."""
-    if _pool_for(exchange, name := _plain_name(template)):
-        raise unsupported("removal of templates", "The operator uses `vmpool template remove`.")
-    return 204, await exchange.call("snapshot.remove", {"name": name})
+async def remove_template(exchange: Exchange, _: None, template: str) -> Answer:
+    """Removes a snapshot, or a template that the caller's tenant built."""
+    if pool_for(exchange, name := plain_name(template)):
+        raise unsupported("removal of pools", "The operator changes the configuration.")
+    try:
+        return 204, await exchange.call("snapshot.remove", {"name": name})
+    except NotFound:
+        if not await _is_offered(exchange, name):
+            raise
+    return 204, await exchange.call("template.remove", {"name": name})
 
 
 async def find_template(exchange: Exchange, _: None, template: str) -> Answer:
     """Says whether a name can be used as a templateID."""
-    found = _pool_for(exchange, name := _plain_name(template))
+    found = pool_for(exchange, name := plain_name(template))
     if found and (found["pool"] is None or exchange.caller.may_use(found["pool"])):
         return 200, {"templateID": name, "public": False}
     with suppress(NotFound):
         await exchange.call("snapshot.get", {"name": name})
         return 200, {"templateID": name, "public": False}
-    if not _is_offered(exchange, name):
+    if not await _is_offered(exchange, name):
         raise _no_template(name)
     return 200, {"templateID": name, "public": False}

@@ -11,7 +11,17 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from vmpool import metrics
 from vmpool.errors import NotAllowed, VmpoolError
 from vmpool.fronts.bodies import TooLarge
-from vmpool.fronts.e2b import connect, failures, filesystem, interpreter, ports, processes, routes, transfer
+from vmpool.fronts.e2b import (
+    builds,
+    connect,
+    failures,
+    filesystem,
+    interpreter,
+    ports,
+    processes,
+    routes,
+    transfer,
+)
 from vmpool.fronts.e2b.addresses import INTERPRETER_PORT, Address, address_of
 from vmpool.fronts.e2b.exchange import ClientLeft, Exchange
 from vmpool.fronts.e2b.failures import Failure
@@ -60,8 +70,12 @@ class E2bFront:
 
     async def _control(self, exchange: Exchange) -> None:
         self._host_check.check(exchange.headers)
+        upload = exchange.method == "PUT" and builds.UPLOAD_PATH.fullmatch(exchange.path)
         scheme, _, bearer = exchange.headers.get("authorization", "").partition(" ")
         token = (exchange.headers.get("x-api-key") or (bearer if scheme.lower() == "bearer" else "")).strip()
+        if upload:
+            # The SDKs send no key with a build's files.
+            token = exchange.query.get("token", "")
         if not token:
             raise Refusal(
                 401, "This needs a token, as `X-API-Key: TOKEN`. Make one with `vmpool token create`."
@@ -72,7 +86,7 @@ class E2bFront:
             exchange.admit(await self._service.identify(token))
         except NotAllowed as error:
             raise Refusal(401, str(error)) from None
-        await routes.answer(exchange)
+        await (builds.upload(exchange, *upload.groups()) if upload else routes.answer(exchange))
 
     async def _proxy_to_port(self, exchange: Exchange, address: Address) -> None:
         if not address.by_host:

@@ -8,7 +8,7 @@ from typing import Any
 
 from pydantic import BaseModel
 
-from vmpool.fronts.e2b import control, shapes
+from vmpool.fronts.e2b import builds, control, shapes
 from vmpool.fronts.e2b.exchange import Exchange, parse
 from vmpool.fronts.e2b.failures import Failure, unsupported
 from vmpool.rpc import requests
@@ -29,10 +29,12 @@ class Route:
 
     @cached_property
     def pattern(self) -> re.Pattern[str]:
-        return re.compile(self.path.replace("{sandboxID}", "([^/]+)").replace("{templateID}", "(.+)"))
+        # An admin names another tenant's snapshot with a slash.
+        return re.compile(re.sub(r"\{\w+\}", "([^/]+)", self.path.replace("{templateID}", "(.+)")))
 
 
 _ONE = "/sandboxes/{sandboxID}"
+_BUILD = "/templates/{templateID}/builds/{buildID}"
 _LISTING = (control.list_sandboxes, shapes.SandboxQuery, (200,), list[shapes.SandboxInfo])
 _CONNECTING = (control.connect, shapes.Connection, (200, 201), shapes.Sandbox)
 ROUTES = [
@@ -48,21 +50,22 @@ ROUTES = [
     Route("GET", f"{_ONE}/metrics", control.samples, shapes.Period, (200,), list[shapes.Sample]),
     Route("POST", f"{_ONE}/snapshots", control.snapshot, shapes.NewSnapshot, (201,), shapes.Snapshot),
     Route("GET", "/snapshots", control.list_snapshots, shapes.SnapshotQuery, (200,), list[shapes.Snapshot]),
+    Route("POST", "/v3/templates", builds.announce, shapes.NewTemplate, (202,), shapes.AnnouncedBuild),
+    Route("GET", "/templates/{templateID}/files/{hash}", builds.upload_link, None, (201,), shapes.UploadLink),
+    Route("POST", f"/v2{_BUILD}", builds.start, shapes.TemplateRecipe, (202,)),
+    Route("GET", f"{_BUILD}/status", builds.status, shapes.BuildQuery, (200,), shapes.BuildStatus),
     Route("GET", "/templates/aliases/{templateID}", control.find_template, None, (200,), shapes.Template),
-    Route("DELETE", "/templates/{templateID}", control.remove_snapshot, None, (204,)),
+    Route("DELETE", "/templates/{templateID}", control.remove_template, None, (204,)),
     Route("POST", "/sandboxes", control.create, shapes.NewSandbox, (201,), shapes.Sandbox, is_old=True),
     Route("POST", f"{_ONE}/connect", *_CONNECTING, is_old=True),
 ]
 
-_TEMPLATES = (
-    "template builds and tags",
-    "The operator builds one with `vmpool template build`, and names its pool under [e2b.templates].",
-)
+_TEMPLATES = ("tags, or lists of templates and builds", "vmpool's own client has `list_templates`.")
 _TEAMS = ("teams and keys", "The operator makes a token for a tenant with `vmpool token create`.")
 _LOGS = ("sandbox logs", "The operator can read `vmpool audit show SANDBOX`.")
 _LACKING = {
     r"/templates/tags|/(v[23]/|default-)?templates.*": _TEMPLATES,
-    r"/volume.*": ("volumes", "Put shared files in a template or a snapshot, or upload them."),
+    r"/volume.*": ("writable volumes", "vmpool's own client has read-only ones, from `create_volume`."),
     r"/secrets.*": ("secrets", "The operator gives a pool `secrets`, which the gateway adds to requests."),
     r"/(teams|api-keys|access-tokens).*": _TEAMS,
     r".*/(logs|record)": _LOGS,

@@ -22,7 +22,7 @@ _INSTEAD = {
     "mcp": "MCP clients can use vmpool's own /mcp",
     "iam": "give a pool `secrets` instead",
     "rules": "give a pool `secrets` to have headers added to requests",
-    "volumeMounts": "put shared files in a template or a snapshot",
+    "volumeMounts": "put shared files in a template, or use the volumes of vmpool's own client",
     "pausedRetentionSeconds": "the operator sets limits.max_paused_s",
     "dnsServers": "the operator sets network.resolvers",
     "egressProxy": "all traffic leaves through vmpool's own gateway",
@@ -209,3 +209,72 @@ class Error(TypedDict):
 
 Shown = dict[str, Any]
 """A sandbox or a snapshot as the service describes it."""
+
+
+class NewTemplate(Body):
+    name: str | None = None
+    alias: str | None = Field(None, description="Older SDKs send the name here")
+    tags: list[str] | None = None
+    cpuCount: int | None = Field(None, ge=1, description="What its sandboxes have at least")
+    memoryMB: int | None = Field(None, ge=1, description="What its sandboxes have at least")
+
+
+class AnnouncedBuild(Template):
+    buildID: str
+    names: list[str]
+    aliases: list[str]
+    tags: list[str]
+
+
+class UploadLink(TypedDict):
+    present: bool
+    url: str
+
+
+class BuildStep(Body):
+    type: str = Field(description="RUN, COPY, ENV, WORKDIR or USER")
+    args: list[str] = []
+    filesHash: str | None = None
+    force: bool | None = False
+    forceUpload: bool | None = None
+    resolveSymlinks: bool | None = None
+    gzip: bool | None = None
+
+
+class RegistryLogin(Body):
+    type: Literal["registry"]
+    username: str
+    password: str
+
+
+class TemplateRecipe(Body):
+    fromImage: str | None = None
+    fromTemplate: str | None = None
+    fromImageRegistry: RegistryLogin | None = None
+    steps: list[BuildStep] = []
+    force: bool = False
+    startCmd: str | None = None
+    readyCmd: str | None = None
+
+
+class BuildQuery(BaseModel):
+    logsOffset: int = Field(0, ge=0, lt=1 << 62)
+
+
+class LogEntry(TypedDict):
+    timestamp: datetime
+    level: str
+    message: str
+
+
+class BuildFailure(TypedDict):
+    message: str
+
+
+class BuildStatus(TypedDict):
+    templateID: str
+    buildID: str
+    status: Literal["waiting", "building", "ready", "error"]
+    logs: list[str]
+    logEntries: list[LogEntry]
+    reason: NotRequired[BuildFailure]

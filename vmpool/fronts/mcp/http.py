@@ -23,7 +23,7 @@ from vmpool.client.awaitable import deliver
 from vmpool.client.call import Call, raw
 from vmpool.client.calls import SandboxAddress
 from vmpool.fronts.e2b.transfer import signed_download
-from vmpool.fronts.gate import caller_of, is_local
+from vmpool.fronts.gate import caller_of, is_local, origin_of
 from vmpool.fronts.mcp.backend import OWN_SANDBOX
 from vmpool.fronts.mcp.intake import Intake
 from vmpool.fronts.mcp.server import ToolServer
@@ -76,7 +76,7 @@ class _HttpBackend:
             "caller": caller,
             "is_local": is_local(request),
             "owner": owner,
-            "origin": str(request.base_url).rstrip("/"),
+            "origin": origin_of(request.scope),
             "bytes": request.scope["vmpool.request_bytes"],
         }
         return AccessToken(token=token, client_id=owner, scopes=[], claims=claims)

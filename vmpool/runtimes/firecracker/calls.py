@@ -2,6 +2,7 @@
 
 import platform
 from collections.abc import Sequence
+from pathlib import Path
 
 from guest_agent.layout import agent_command
 from vmpool.runtimes.firecracker import network
@@ -72,6 +73,11 @@ def _drive(file: str, is_root: bool) -> Request:
     return "PUT", f"/drives/{name}", body
 
 
+def volume_files(spec: MachineSpec) -> dict[str, Path]:
+    """Returns each volume's image by its name in the jail."""
+    return {f"volume{number}.erofs": image for number, (_, image) in enumerate(spec.volumes)}
+
+
 def boot(
     spec: MachineSpec,
     version: Version,
@@ -80,7 +86,7 @@ def boot(
 ) -> list[Request]:
     """Returns the requests that configure and start a microVM.
 
-    The drives become vda, the root, then vdb and so on.
+    The drives become vda, the root, then vdb and so on. The volumes follow them.
     """
     init, *arguments = command or agent_command("vsock", spec.containers)
     is_x86 = platform.machine() == "x86_64"
@@ -92,7 +98,7 @@ def boot(
         ("PUT", "/machine-config", {"vcpu_count": spec.vcpus, "mem_size_mib": spec.memory_mib}),
         *([_without_amx()] if is_x86 else []),
         ("PUT", "/boot-source", {"kernel_image_path": KERNEL, "boot_args": line}),
-        *(_drive(file, is_root=file == drives[0]) for file in drives),
+        *(_drive(file, is_root=file == drives[0]) for file in (*drives, *volume_files(spec))),
         ("PUT", "/network-interfaces/eth0", interface),
         ("PUT", "/vsock", {"guest_cid": 3, "uds_path": VSOCK}),
         ("PUT", "/entropy", {"rate_limiter": {"bandwidth": _PER_SECOND}}),

@@ -98,6 +98,7 @@ class Firecracker:
         self.fingerprint = f"{self.version} {files} {calls.BOOT_SETTINGS}"
         self.versions = {self.name: self.version, "kernel": kernel.version_of(self._kernel)}
         self.warning = release.advisory(self._version)
+        self.mounts_images = True
 
     @staticmethod
     def host_problem() -> str | None:
@@ -252,6 +253,7 @@ class Firecracker:
 
     async def _launch(self, machine: Machine, spec: MachineSpec, files: dict[str, Path]) -> None:
         shared = {**files, calls.AGENT: spec.agent_dir / IMAGE, calls.TEMPLATE: spec.template_image}
+        shared |= calls.volume_files(spec)
         argv = jail.command(machine.directory, machine.record["uid"], self._jailer, self._binary, spec)
         await machine.set_guest_process(*await machine.spawn(argv, lambda _: jail.set_up(machine, shared)))
         give_up = time.monotonic() + deadlines.RUNTIME_CALL_S

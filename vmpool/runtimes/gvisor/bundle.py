@@ -23,7 +23,7 @@ FLAGS = (
     "--cpu-num-from-quota",
     # The sentry then runs as nobody, with no way to open a host file. An ordinary user has no such id.
     "--directfs=false" if os.geteuid() == 0 else "--ignore-cgroups",
-    # The only bind mounts are the agent's and the tunnel's, which never change.
+    # The only bind mounts are of the agent, the tunnel and volumes, which never change.
     "--file-access-mounts=exclusive",
     "--host-fifo=open",
     # The sentry's own standard error is /dev/null. This sends its panics to that of runsc: the console.
@@ -93,6 +93,12 @@ def _bind(source: Path, destination: str, access: str) -> dict[str, Any]:
     return {"destination": destination, "type": "bind", "source": str(source), "options": ["bind", access]}
 
 
+def _volume(destination: str, source: Path) -> dict[str, Any]:
+    if source.is_dir():
+        return _bind(source, destination, "ro")
+    return {"destination": destination, "type": "erofs", "source": str(source), "options": ["ro"]}
+
+
 def _container_mounts(spec: MachineSpec) -> list[dict[str, Any]]:
     """Returns the mounts that containers need.
 
@@ -145,6 +151,7 @@ def describe(spec: MachineSpec, cgroup: cgroups.Cgroup | Ungrouped, directory: P
             _bind(spec.agent_dir / TREE, AGENT_DIR, "ro"),
             # One by one, so that the guest can write to no directory of the host's.
             *(_bind(directory / TUNNEL / name, f"{TUNNEL_DIR}/{name}", "rw") for name in TUNNEL_FIFOS),
+            *(_volume(path, source) for path, source in spec.volumes),
         ],
         "linux": {
             "namespaces": [{"type": kind} for kind in ("pid", "network", "ipc", "uts", "mount")],

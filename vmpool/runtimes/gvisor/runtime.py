@@ -30,6 +30,7 @@ _MOUNT_AND_RUN = (
     'mkdir "$1" && mount -t tmpfs -o "nosuid,nodev,mode=700,size=$2m" tmpfs "$1" && shift 2 && exec "$@"'
 )
 _FIRST_IDLE_WITHOUT_CPU = "20260622"
+_FIRST_WITH_EROFS_MOUNTS = "20260126"
 _SETPCAP = 1 << 8
 
 
@@ -69,6 +70,7 @@ class Gvisor:
             )
         self.fingerprint = f"{self.version} {file_identity(self._runsc)} {bundle.FLAGS}"
         self._spins = not release.is_official(self.version, since=_FIRST_IDLE_WITHOUT_CPU)
+        self.mounts_images = release.is_official(self.version, since=_FIRST_WITH_EROFS_MOUNTS)
         self._flags = bundle.flags_for(self._runsc)
         # runsc's own --rootless cannot restore, so an ordinary user is root in a namespace instead.
         self._unshare = [find_program("unshare"), "--map-root-user", "--mount"] if os.geteuid() else []

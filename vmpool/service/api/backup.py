@@ -1,4 +1,4 @@
-"""Serves the daemon's part of a backup: a copy of every save, and a save of every sandbox that runs."""
+"""Serves the daemon's part of a backup: a copy of all that tenants stored, and of what runs."""
 
 import asyncio
 import shutil
@@ -10,6 +10,7 @@ from typing import Any
 
 from vmpool.errors import VmpoolError
 from vmpool.host.tasks import in_thread, uncancellable
+from vmpool.images import tenant_images
 from vmpool.rpc import requests
 from vmpool.saved.store import paused_key
 from vmpool.service.api.context import Context
@@ -56,6 +57,7 @@ class BackupHandlers:
                 if snapshot := saved.snapshots.get(key):
                     with snapshot.in_use():
                         await saved.link_into(key, directory / key)
+            await self.local.tenant_images.link_into(directory / tenant_images.DIRECTORY)
             await self.local.audit.checkpoint()
             cleanup = stack.pop_all()
         context.on_leaving.append(lambda: self.manager.in_background(cleanup.aclose()))

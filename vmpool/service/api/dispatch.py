@@ -14,8 +14,11 @@ from vmpool.service.api import call_records
 from vmpool.service.api.admin import AdminHandlers
 from vmpool.service.api.audit import AuditHandlers
 from vmpool.service.api.backup import BackupHandlers
+from vmpool.service.api.build_workers import BuildWorkerHandlers
 from vmpool.service.api.context import Context
+from vmpool.service.api.detached_builds import DetachedBuildHandlers
 from vmpool.service.api.files import FileHandlers
+from vmpool.service.api.images import ImageHandlers
 from vmpool.service.api.method import METHODS, Audit, Method
 from vmpool.service.api.processes import ProcessHandlers
 from vmpool.service.api.programs import ProgramHandlers
@@ -54,7 +57,12 @@ class Api:
             AdminHandlers(local, manager, pools, service.reloader, monitor.baselines, service.caches),
             AuditHandlers(local.audit),
             BackupHandlers(local, manager),
+            BuildWorkerHandlers(local, service.builds, service.factory, gateway, views),
+            DetachedBuildHandlers(
+                service.builds, service.detached_builds, service.factory, local.tokens, peers
+            ),
             FileHandlers(config, manager),
+            ImageHandlers(service.builds, service.factory, peers),
             ProcessHandlers(config, manager, gateway, monitor),
             ProgramHandlers(
                 config, manager, gateway, monitor, service.factory, pools, local.phase, local.burst_gate
@@ -62,7 +70,7 @@ class Api:
             RunHandlers(config, manager, gateway, monitor, service.factory, local.burst_gate),
             SandboxHandlers(local, manager, service.factory, service.forker, gateway, urls, views),
             SnapshotHandlers(local, manager, service.saver, peers.catalog),
-            StatusHandlers(local, pools, peers.catalog, gateway, monitor, urls, views, service.http_address),
+            StatusHandlers(local, pools, peers, gateway, monitor, urls, views, service.http_address),
             TokenHandlers(local.tokens, local.sandboxes, local.pool_access, peers),
         )
         self._handlers = {

@@ -26,6 +26,8 @@ class Route(enum.Enum):
     """As REACHABLE, and their counts are added up."""
     EACH_OWNER = enum.auto()
     """The node of each sandbox that the request names, or every node if it names none."""
+    BUILDER = enum.auto()
+    """The node of the build that the request names."""
 
 
 class Audit(enum.Enum):

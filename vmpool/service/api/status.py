@@ -11,10 +11,10 @@ from vmpool.agent.replies import Usage
 from vmpool.host.tasks import in_thread
 from vmpool.pool.manager import PoolManager
 from vmpool.rpc import requests
-from vmpool.saved.catalog import SnapshotCatalog
 from vmpool.service.api.context import Context
 from vmpool.service.api.method import Audit, Method, Route
 from vmpool.service.api.views import Views, matching
+from vmpool.service.peers import Peers
 from vmpool.service.sandboxes.sandbox import Sandbox
 from vmpool.service.sidecars.gateway_client import GatewayClient
 from vmpool.service.sidecars.monitor_client import MonitorClient
@@ -32,7 +32,7 @@ class StatusHandlers:
 
     local: LocalState
     pools: PoolManager
-    catalog: SnapshotCatalog
+    peers: Peers
     gateway: GatewayClient
     monitor: MonitorClient
     urls: Urls
@@ -68,7 +68,7 @@ class StatusHandlers:
         }
         if not caller.is_scoped:
             elsewhere = local.quotas.held_elsewhere(caller.tenant).paused_bytes
-            shown["stored_bytes"] = self.catalog.stored_bytes(caller.tenant) + elsewhere
+            shown["stored_bytes"] = self.peers.stored_bytes(caller.tenant) + elsewhere
             shown["quota"] = local.quotas.of(caller.tenant).model_dump()
         if caller.admin:
             admission = local.admission

@@ -37,6 +37,7 @@ class Views:
             "expires_at": min(lease.expires_at, lease.deadline or lease.expires_at),
             "node": self.node,
             "template": origin.template.name,
+            "volumes": origin.volumes,
             "vcpus": origin.sizes.vcpus,
             "runtime": origin.runtime,
             "versions": origin.all_versions,

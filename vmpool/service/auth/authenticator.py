@@ -1,9 +1,11 @@
 """Tells who a token stands for, and ends the calls of a token that lapses."""
 
 import asyncio
+import secrets
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import asynccontextmanager
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from contextlib import asynccontextmanager, contextmanager
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from vmpool.audit.log import AuditLog
@@ -32,6 +34,7 @@ class Authenticator:
         self._refusals = TokenBucket(1, 100)
         self._issuer: JwtVerifier | None = None
         self._live: dict[str, set[asyncio.Timeout]] = {}
+        self._lent: dict[str, Caller] = {}
         self._recheck: asyncio.TimerHandle | None = None
 
     def follow_config(self) -> None:
@@ -51,12 +54,22 @@ class Authenticator:
         try:
             if issuer := self._issuer_of(token):
                 await issuer.learn_keys_for(token)
-            elif not self._tokens.find(token):
+            elif not self._find(token):
                 await fetch_tokens()
             return self._verify(token)
         except NotAllowed:
             self.note_refusal()
             raise
+
+    @contextmanager
+    def lending(self, caller: Caller) -> Iterator[str]:
+        """Gives a token with a caller's rights, for a process of the daemon's. It lasts for the block."""
+        token = secrets.token_hex(24)
+        self._lent[token] = replace(caller, token=token)
+        try:
+            yield token
+        finally:
+            del self._lent[token]
 
     def note_refusal(self) -> None:
         """Records a bad credential. Anybody can cause these, so their rate in the log is bounded."""
@@ -83,12 +96,15 @@ class Authenticator:
                 raise
             raise NotAllowed("The token expired or was revoked during the call, which was stopped.") from None
 
+    def _find(self, token: str) -> Caller | None:
+        return self._lent.get(token) or self._tokens.find(token)
+
     def _issuer_of(self, token: str) -> "JwtVerifier | None":
         return self._issuer if "." in token and len(token) <= MAX_TOKEN_BYTES and token.isascii() else None
 
     def _verify(self, token: str) -> Caller:
         issuer = self._issuer_of(token)
-        if not (caller := issuer.verify(token) if issuer else self._tokens.find(token)):
+        if not (caller := issuer.verify(token) if issuer else self._find(token)):
             raise NotAllowed("The token is unknown or revoked. Make one with `vmpool token create NAME`.")
         if caller.expires_at is not None and caller.expires_at <= time.time():
             raise NotAllowed("The token has expired. Get a new one.")

@@ -17,7 +17,10 @@ from vmpool.text import printable
 PREFIX = "vmp_"
 _CLOCKS_APART_S = 3600
 _NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.@-]{0,63}")
-_RIGHTS = "tenant, pools, admin, may_list, sandbox, labels, metrics_only, expires_at, name, only_open_pools"
+_RIGHTS = (
+    "tenant, pools, admin, may_list, may_build, sandbox, labels, metrics_only, expires_at, name, "
+    "only_open_pools"
+)
 COLUMNS = f"sha256, created_at, parent, {_RIGHTS}"
 PLACEHOLDERS = re.sub(r"\w+", "?", COLUMNS)
 _REVOKE = "INSERT OR IGNORE INTO revoked SELECT sha256, iif(parent IS NULL, NULL, expires_at), 0 FROM tokens"
@@ -37,7 +40,7 @@ def _caller(row: Any, token: str | None = None) -> Caller:
     fields["pools"] = None if fields["pools"] is None else frozenset(json.loads(fields["pools"]))
     fields["labels"] = json.loads(fields["labels"])
     fields["may_list"] |= fields["admin"]
-    for flag in ("admin", "may_list", "metrics_only", "only_open_pools"):
+    for flag in ("admin", "may_list", "may_build", "metrics_only", "only_open_pools"):
         fields[flag] = bool(fields[flag])
     return Caller(**fields, token=token)
 
@@ -56,6 +59,8 @@ class Tokens:
                 raise BadRequest(f"`{printable(word, 80)}` is no valid name. {remedy}")
         if [caller.admin, caller.is_scoped, caller.metrics_only].count(True) > 1:
             raise BadRequest("A token is either an admin's, or for metrics, or for a sandbox or label.")
+        if caller.may_build and (caller.is_scoped or caller.metrics_only):
+            raise BadRequest("A token for metrics, a sandbox or a label cannot be allowed to build.")
         return self._insert(name, caller, None)
 
     def mint(self, minter: Caller, caller: Caller) -> str:
@@ -123,5 +128,5 @@ def rights_of(request: NewToken) -> Caller:
         labels=request.labels or {},
         only_open_pools=not request.pools,
         expires_at=request.ttl_s and time.time() + request.ttl_s,
-        **request.model_dump(include={"admin", "may_list", "sandbox", "metrics_only"}),
+        **request.model_dump(include={"admin", "may_list", "may_build", "sandbox", "metrics_only"}),
     )

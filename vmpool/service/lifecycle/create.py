@@ -1,6 +1,7 @@
 """Turns a request into a new sandbox: a pool's clone, or a start from a named snapshot."""
 
 import time
+from collections import Counter
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -10,9 +11,10 @@ from vmpool.config import LimitsConfig
 from vmpool.errors import AtCapacity, BadRequest, NotAllowed, call_lost
 from vmpool.guests.guest import Guest
 from vmpool.guests.restore import GuestStarter, RestoreOptions
-from vmpool.images.templates import Templates
+from vmpool.images.templates import Template
+from vmpool.images.tenant_images import Pin
 from vmpool.pool.manager import PoolManager
-from vmpool.pool.variants import SIZES, Variant, choose_variant, no_template
+from vmpool.pool.variants import SIZES, TenantParts, Variant, choose_variant
 from vmpool.rpc.requests import Create
 from vmpool.saved.lease import Lease, Reach
 from vmpool.saved.origin import Origin
@@ -21,6 +23,7 @@ from vmpool.service.auth.keys import with_key
 from vmpool.service.caller import Caller
 from vmpool.service.lifecycle.manager import SandboxManager
 from vmpool.service.lifecycle.snapshots import obtain_snapshot
+from vmpool.service.lifecycle.tenant_parts import PartFinder
 from vmpool.service.peers import Peers
 from vmpool.service.sandboxes.sandbox import Sandbox
 from vmpool.service.sidecars.gateway_client import GatewayClient
@@ -43,13 +46,21 @@ class SandboxFactory:
     starter: GuestStarter
     gateway: GatewayClient
     monitor: MonitorClient
+    parts: PartFinder
 
     async def create(
-        self, caller: Caller, request: Create, call_id: CallId, once: bool = False, preloaded: bool = False
+        self,
+        caller: Caller,
+        request: Create,
+        call_id: CallId,
+        once: bool = False,
+        preloaded: bool = False,
+        given: Template | None = None,
     ) -> Sandbox:
         """Makes a sandbox. One that is used `once` is never paused, and its caller ends it.
 
         `preloaded` says that its first cell may well import pandas. With a clone ready, this never suspends.
+        A template that is `given` is a build's, and is not looked up by its name.
         """
         _check_scope(caller, request)
         if call_id.is_repeat and (earlier := self.local.sandboxes.made_by(caller, call_id.name)):
@@ -66,10 +77,9 @@ class SandboxFactory:
         lifetime_s = _within(limits.max_lifetime_s, "max_lifetime_s", request.max_lifetime_s)
         idle_timeout_s = _within(limits.idle_timeout_s, "idle_timeout_s", request.idle_timeout_s)
         check_timeout(limits, request.term_s)
-        snapshot = saved or source.saved
+        snapshot = None if given else saved or source.saved
         if snapshot:
             _check_suits_snapshot(request, snapshot.manifest.origin)
-        variant = None if snapshot else self._variant(caller, request, pool)
         allow, deny = self.gateway.policies.narrow(pool, request.allow, request.deny)
         env = (snapshot.manifest.lease.env if snapshot else {}) | (request.env or {})
         if saved:
@@ -79,9 +89,12 @@ class SandboxFactory:
                 await self.manager.make_room(caller.tenant, wanted)
             with self.local.admission.reserve(caller.tenant, wanted):
                 guest = await self.starter.start_saved(saved, pool, options)
-        elif variant:
-            wanted = Resources.of(variant.resize(source.restorer.origin))
-            guest = await self._claim_variant(caller, variant, wanted)
+        elif request.may_need_variant and not snapshot:
+            with self.local.tenant_images.pinning() as pin:
+                variant = await self._variant(caller, request, pool, given, pin)
+                guest = await (
+                    self._claim_variant(caller, variant) if variant else self._claim(caller, pool, preloaded)
+                )
         else:
             guest = await self._claim(caller, pool, preloaded)
         now, sizes, sandbox_id = time.time(), guest.origin.sizes, ids.new_id(self.local.store.tag)
@@ -133,21 +146,24 @@ class SandboxFactory:
             raise NotAllowed(f"This token may not use the pool `{printable(name, 64)}`. {choices}")
         raise BadRequest(f"There is no pool `{printable(name, 64)}`. {choices}")
 
-    def _variant(self, caller: Caller, request: Create, name: str) -> Variant | None:
-        if not request.may_need_variant:
-            return None
-        pool = self.local.config.now.pools[name]
-        at_least = {"vcpus": request.min_vcpus, "memory_mib": request.min_memory_mib}
+    async def _variant(
+        self, caller: Caller, request: Create, name: str, given: Template | None, pin: Pin
+    ) -> Variant | None:
+        at_least = Counter({"vcpus": request.min_vcpus, "memory_mib": request.min_memory_mib})
+        if not given and (own := await self.parts.own_template(caller, request.template, pin)):
+            given = self.local.tenant_images.template_of(own)
+            at_least |= Counter(own.min_sizes)
+        parts = TenantParts(given, await self.parts.mounts(caller, request.volumes or {}, pin))
+        # A reload may have removed it during those waits.
+        pool = self.local.config.now.pools[self.pool_name(caller, name)]
         sizes = {size: amount for size, amount in at_least.items() if amount > getattr(pool, size)}
         sizes |= request.model_dump(include=set(SIZES), exclude_none=True)
-        return choose_variant(name, pool, request.template, sizes, caller.admin)
+        return choose_variant(name, pool, request.template, sizes, caller.admin, parts)
 
-    async def _claim_variant(self, caller: Caller, variant: Variant, wanted: Resources) -> Guest:
-        templates = Templates(self.local.state_dir)
-        if not templates.has(variant.template):
-            await self.peers.fetch_templates([variant.template])
-            if not templates.has(variant.template):
-                raise no_template(variant)
+    async def _claim_variant(self, caller: Caller, variant: Variant) -> Guest:
+        wanted = Resources.of(variant.resize(self.pools.sources[variant.pool].restorer.origin))
+        if not variant.parts.template:
+            await self.parts.require_operators(variant.pool, variant.template)
         await self.manager.make_room(caller.tenant, wanted)
         with self.local.admission.reserve(caller.tenant, wanted, queued=True):
             while (guest := await self.pools.variants.claim(variant, caller.tenant)).ended:
@@ -218,6 +234,8 @@ def _check_suits_snapshot(request: Create, origin: Origin) -> None:
             f"This sandbox comes from a snapshot, which fixes its template and its size: {sizes.vcpus} vCPU, "
             f"{sizes.memory_mib} MiB of memory and {sizes.disk_mib} MiB of disk."
         )
+    if request.volumes and request.volumes != origin.volumes:
+        raise BadRequest("This sandbox comes from a snapshot, which fixes its volumes. Leave them out.")
 
 
 def _check_scope(caller: Caller, request: Create) -> None:

@@ -22,6 +22,7 @@ def record_start(local: LocalState, sandbox: Sandbox) -> None:
         {"resumed": True} if sandbox.has_resumed else {"call": lease.call, "labels": lease.labels or None}
     )
     made_from = {"template": origin.template.name, "machine": lease.machine, "versions": origin.all_versions}
+    made_from |= {"volumes": origin.volumes} if origin.volumes else {}
     local.audit.add("start", sandbox=lease.id, tenant=lease.tenant, pool=lease.pool, **made_from, **made_by)
 
 

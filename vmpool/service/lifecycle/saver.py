@@ -7,10 +7,10 @@ from pathlib import Path
 
 from vmpool.guests.save import saved_into
 from vmpool.host.tasks import in_thread
-from vmpool.saved.catalog import SnapshotCatalog
 from vmpool.saved.lease import Lease
 from vmpool.saved.store import Saved, paused_key, snapshot_key
 from vmpool.service.lifecycle.save_queue import FreeStorage, SaveQueue
+from vmpool.service.peers import Peers
 from vmpool.service.sandboxes.sandbox import Sandbox
 from vmpool.service.sidecars.gateway_client import GatewayClient
 from vmpool.service.state import LocalState
@@ -24,7 +24,7 @@ class Saver:
     """Makes the saves that last, within the tenant's quota. Its callers hold the sandbox's lock."""
 
     local: LocalState
-    catalog: SnapshotCatalog
+    peers: Peers
     gateway: GatewayClient
     queue: SaveQueue
     free_storage: FreeStorage
@@ -92,7 +92,7 @@ class Saver:
         self._check_quota_has_room(sandbox)
         async with self.queue.admitted(sandbox, lasting=True):
             saved = await sandbox.exclusively(save)
-        if saved and not await self.catalog.announce(saved):
+        if saved and not await self.peers.catalog.announce(saved):
             await asyncio.wait([self.local.saved.remove(saved.directory.name)])
             return None
         return saved
@@ -113,18 +113,18 @@ class Saver:
 
     def is_taken(self, key: str) -> bool:
         """Tells whether a snapshot has this key, here or on another node."""
-        return key in self.local.saved or key in self.catalog.snapshots()
+        return key in self.local.saved or key in self.peers.catalog.snapshots()
 
     def _check_quota_has_room(self, sandbox: Sandbox) -> None:
         """Refuses a save before it is written, if not even an empty one would fit."""
         tenant, quotas = sandbox.lease.tenant, self.local.quotas
-        stored_bytes = self.catalog.stored_bytes(tenant)
+        stored_bytes = self.peers.stored_bytes(tenant)
         if quotas.excess_bytes(tenant, stored_bytes - self.local.sandboxes.evictable_bytes[tenant]) >= 0:
             raise quotas.storage_refusal(tenant, stored_bytes)
 
     def _fit_in_quota(self, sandbox: Sandbox, more_bytes: int) -> None:
         tenant, quotas = sandbox.lease.tenant, self.local.quotas
-        stored_bytes = self.catalog.stored_bytes(tenant)
+        stored_bytes = self.peers.stored_bytes(tenant)
         excess_bytes = quotas.excess_bytes(tenant, stored_bytes + more_bytes)
         if excess_bytes > 0 and not self.free_storage(excess_bytes, tenant):
             raise quotas.storage_refusal(tenant, stored_bytes)

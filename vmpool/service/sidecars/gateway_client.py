@@ -6,18 +6,20 @@ sends something or has a visitor, so a policy adds no message to a claim.
 
 import asyncio
 import logging
+import os
 import socket
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext, suppress
 from functools import partial
 
+from vmpool import deadlines
 from vmpool.config import Config
 from vmpool.errors import HostError, going_away
 from vmpool.gateway import messages
 from vmpool.gateway.settings import gateway_settings
 from vmpool.gateway.supervisor import GatewaySupervisor
-from vmpool.host.tasks import Tasks, in_thread
+from vmpool.host.tasks import Tasks, in_thread, until, wait_at_most
 from vmpool.saved.lease import Lease
 from vmpool.service.peers import Peers
 from vmpool.service.sandboxes.sandbox import Ended, Running, Sandbox
@@ -88,6 +90,17 @@ class GatewayClient:
 
         return commit
 
+    def trusted_pem(self) -> str:
+        """Returns what a client of `serve_proxy` must trust: `network.ca_file`, and the gateway itself."""
+        settings = self.process.settings
+        assert isinstance(settings, messages.Configure)
+        own = ""
+        if settings.authority_pem:
+            from vmpool.gateway.authority import certificate_of
+
+            own = certificate_of(settings.authority_pem)
+        return f"{settings.trusted_pem or ''}\n{own}"
+
     async def sync(self) -> None:
         """Returns once the gateway has followed every order so far."""
         if self.process.pid:
@@ -137,6 +150,16 @@ class GatewayClient:
                 yield ours
             finally:
                 attachment.visitors.discard(ours)
+
+    async def serve_proxy(self, sandbox: Sandbox, listener: socket.socket) -> None:
+        """Has the gateway serve a listener as a proxy with a sandbox's network, until that sandbox ends."""
+        self.attach(sandbox)
+        attachment = self._attachments.get(sandbox.id)
+        if attachment:
+            await wait_at_most(deadlines.RUNTIME_CALL_S, until(lambda: attachment.attached))
+        if not (attachment and attachment.attached and sandbox.id in self._attachments):
+            raise HostError("The gateway did not start. See the daemon's log.")
+        self.process.tell(messages.ServeProxy(sandbox.id), [os.dup(listener.fileno())])
 
     def accept_forwarded(self, key: str) -> socket.socket | None:
         """Returns a connection like one to the listener, for another node's visitor, if the URL is here."""

@@ -4,7 +4,7 @@ import posixpath
 import re
 from pathlib import Path
 
-from vmpool.building.containerfile import read_text
+from vmpool.client.text_files import read_text
 from vmpool.errors import BadRequest
 from vmpool.text import printable
 
@@ -30,14 +30,23 @@ class IgnoreFile:
                 ) from None
 
     @classmethod
-    def find(cls, context: Path, containerfile: Path) -> "IgnoreFile":
+    def find(cls, context: Path, containerfile: Path | None) -> "IgnoreFile":
         """Reads the Containerfile's own ignore file if it has one, and otherwise the context's."""
         suffixes = (".containerignore", ".dockerignore")
-        own = [containerfile.with_name(containerfile.name + suffix) for suffix in suffixes]
+        own = (
+            [containerfile.with_name(containerfile.name + suffix) for suffix in suffixes]
+            if containerfile
+            else []
+        )
         for path in (*own, *(context / suffix for suffix in suffixes)):
             if path.is_file():
                 return cls(read_text(path), str(path))
         return cls()
+
+    @property
+    def has_exceptions(self) -> bool:
+        """Says whether a path may be kept although its directory is left out."""
+        return not all(ignores for _, ignores in self._rules)
 
     def ignores(self, path: str) -> bool:
         """Says whether a path, relative to the context, is left out."""

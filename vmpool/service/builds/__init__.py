@@ -1,0 +1,1 @@
+"""Makes the templates and volumes of tenants."""
