@@ -12,6 +12,7 @@ import signal
 import stat
 import sys
 import tarfile
+import zlib
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
@@ -30,6 +31,8 @@ _COVERED = "/.vmpool-covered"
 """Holds what the mounts of a RUN cover: a numbered directory for each."""
 _LISTING = "/dev/shm/.vmpool-listing"
 """Holds a mark of each file's state, as of the last layer."""
+_BEGAN = "/dev/shm/.vmpool-began"
+"""Is older than all that the build wrote."""
 _REMOVED = {"VMPOOL.removed": "1"}
 """Marks an entry of a layer that stands for a path which is gone."""
 _BUFFER_BYTES = 1 << 20
@@ -258,13 +261,28 @@ def _export() -> None:
         _add_paths(archive, _image_paths())
 
 
+def _time_of_beginning() -> int:
+    with suppress(FileExistsError):
+        Path(_BEGAN).touch(exist_ok=False)
+    return os.stat(_BEGAN).st_ctime_ns
+
+
+def _mark_of(path: str, began_ns: int) -> int:
+    status, checksum = os.lstat(path), 0
+    # Under gVisor, a write through a memory map changes no time.
+    if stat.S_ISREG(status.st_mode) and status.st_ctime_ns >= began_ns:
+        with open(path, "rb", buffering=0) as file:
+            while block := file.read(min(status.st_size, _BUFFER_BYTES)):
+                checksum = zlib.crc32(block, checksum)
+    times = (status.st_mtime_ns, status.st_ctime_ns)
+    return hash((status.st_uid, status.st_gid, status.st_mode, status.st_size, times, checksum))
+
+
 def _note_files() -> dict[str, int]:
-    listing = {}
+    listing, began_ns = {}, _time_of_beginning()
     for path in _image_paths():
         with suppress(FileNotFoundError):
-            status = os.lstat(path)
-            owner_and_mode = (status.st_uid, status.st_gid, status.st_mode)
-            listing[path] = hash((owner_and_mode, status.st_size, status.st_mtime_ns, status.st_ctime_ns))
+            listing[path] = _mark_of(path, began_ns)
     Path(_LISTING).write_bytes(marshal.dumps(listing))
     return listing
 
@@ -282,6 +300,7 @@ def _export_layer() -> None:
 
 
 def _apply_layer() -> None:
+    _time_of_beginning()
     with tarfile.open(UPLOAD) as archive:
         for member in archive:
             path = f"/{member.name}"

@@ -51,6 +51,7 @@ _VERSION_1 = {
 }
 # A new operation, argument or language goes here.
 _SINCE_VERSION_1 = {
+    "configure": "volumes",
     "renew": "slew",
     "cell": "preloaded json language=typescript",
     **dict.fromkeys(("context.open", "context.restart", "context.close"), "language=typescript"),

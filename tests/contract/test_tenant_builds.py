@@ -1,6 +1,5 @@
 """Templates that a tenant builds through the daemon."""
 
-import json
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -11,6 +10,7 @@ from tests.support.daemon import processes_naming, wait_until
 from tests.support.guest import output_of
 from tests.support.images import LOGIN, busybox, copy_image, layer, make_image, registry
 from vmpool import AtCapacity, BadRequest, CallLost, NotAllowed
+from vmpool.client import admin_calls
 from vmpool.host import cgroups
 
 pytestmark = pytest.mark.slow
@@ -58,7 +58,8 @@ def test_a_tenant_builds_a_template_and_starts_it_with_a_size_and_a_volume(own, 
     for name, text in files.items():
         (tmp_path / name).parent.mkdir(exist_ok=True)
         (tmp_path / name).write_text(text)
-    text = "\ufeffFROM template://small\r\nARG WHO\r\nENV NAME=$WHO\r\nWORKDIR /task\r\nCOPY app .\r\nRUN ls -A\r\n"
+    text = "\ufeffFROM template://small\r\nARG WHO\r\nENV NAME=$WHO\r\nWORKDIR /task\r\n"
+    text += "COPY app .\r\nRUN ls -A\r\n"
     with builder_of(own) as client:
         assert "RUN ls -A\nmain.txt\n" in build(client, text, tmp_path, {"WHO": "Zoë"})
         client.create_volume("prices", tmp_path / "app")
@@ -122,15 +123,16 @@ def test_another_tenant_can_neither_see_nor_use_a_template(make_own):
             other.create(template="mine")
         with pytest.raises(BadRequest, match="You have no template"):
             other.remove_template("lab/mine")
-        with daemon.client(client.create_token(labels={"user": "one"})) as end_user:
-            with pytest.raises(BadRequest, match="has no template `mine`"):
-                end_user.create(template="mine")
+        end_user = daemon.client(client.create_token(labels={"user": "one"}))
+        with end_user, pytest.raises(BadRequest, match="has no template `mine`"):
+            end_user.create(template="mine")
     with (
         daemon.client(daemon.token("--tenant", "lab")) as plain,
         pytest.raises(NotAllowed, match="allow-build"),
     ):
         plain.build_template("task", "FROM scratch")
-    assert json.loads(daemon.cli("baseline", "mine", "--json").stdout)["sandboxes"] == 0
+    with daemon.client() as root:
+        assert root._transport.send(admin_calls.baseline("mine", False))["sandboxes"] == 0
 
 
 @pytest.mark.gvisor
@@ -160,7 +162,7 @@ def test_a_bad_request_gets_a_clear_error_and_leaves_nothing(own, tmp_path):
             with pytest.raises(BadRequest, match=problem):
                 client.build_template(name, small)
         assert [path for path in own.home.glob("tenants/**/*") if not path.is_dir()] == []
-        with pytest.raises(BadRequest, match="not saved.*start command"):
+        with pytest.raises(BadRequest, match=r"not saved.*start command"):
             client.build_template("task", small, start="exit 1", ready="false")
         assert (client.list_templates(), traces_of_builds(own)) == ([], [])
 

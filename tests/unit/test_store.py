@@ -47,7 +47,7 @@ def test_version_1_is_migrated_with_its_tokens_and_leases(tmp_path):
         with closing(Store(tmp_path)) as store:
             assert Tokens(store).find("vmp_" + "0" * 48) == Caller("shop", frozenset({"small"}))
             assert [(lease.env, lease.once) for lease in store.leases()] == [({"NAME": "Zoë"}, False)]
-            assert store.execute("PRAGMA user_version") == [(4,)]
+            assert store.execute("PRAGMA user_version") == [(5,)]
 
 
 def test_only_the_latest_ends_and_the_minted_tokens_that_still_work_are_kept(tmp_path, monkeypatch):

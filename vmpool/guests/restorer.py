@@ -151,13 +151,15 @@ class Restorer:
     async def _configure(self, guest: Guest, network: dict[str, Any]) -> None:
         settings = {
             **vars(self.origin.template),
-            "volumes": [path for path, _ in self.spec.volumes],
             "sudo": self._grants.sudo,
             "max_processes": self.spec.max_processes,
             "memory_bytes": self.spec.memory_mib << 20,
             "saved_output_bytes": min(_MAX_SAVED_OUTPUT_BYTES, (self.spec.disk_mib << 20) // 16),
             "time_scale": deadlines.SCALE,
         }
+        # An older agent refuses the key, and never has a volume.
+        if self.spec.volumes:
+            settings["volumes"] = [path for path, _ in self.spec.volumes]
         await _ask(guest, "configure", settings)
         await _ask(guest, "network", network | {"resolver": self.runtime.capabilities.resolver})
 

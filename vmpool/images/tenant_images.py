@@ -83,6 +83,7 @@ class TenantImageStore:
         self.directory = state_dir / DIRECTORY
         self.by_tenant: dict[str, dict[ImageKey, TenantImage]] = {}
         self.pinned = Counter[Path]()
+        self._tenant_at: dict[Path, str] = {}
         self._unreadable: list[Path] = []
         self._changing = asyncio.Lock()
 
@@ -120,10 +121,9 @@ class TenantImageStore:
 
     def files(self) -> set[Path]:
         """Returns all that tenants stored, and nothing that is only cached."""
-        of_unreadable = (path for record in self._unreadable for path in record.parent.glob("images/*"))
         records = (self._record_path(image.key) for image in self)
-        images = filter(Path.exists, map(self.path_of, self))
-        return {*records, *images, *self._unreadable, *of_unreadable}
+        images = (path for directory in self.directory.glob("*") for path in self._stored_images(directory))
+        return {*records, *filter(Path.exists, images), *self._unreadable}
 
     async def link_into(self, directory: Path) -> None:
         """Fills a directory with a consistent copy of `files`, made of hard links."""
@@ -206,10 +206,10 @@ class TenantImageStore:
         return sum(size for _, size in doomed)
 
     def _beyond_cache(self, cache_bytes: float, tenant: str | None) -> list[tuple[Path, int]]:
-        stored, found = self.files(), []
+        found = []
         for directory in [self.directory_of(tenant)] if tenant else self.directory.glob("*"):
             cache, room = ImageCache(directory), cache_bytes
-            used_at = cache.times_of_use()
+            used_at, stored = cache.times_of_use(), self._stored_images(directory)
             for path in sorted(set(cache.images.glob("*")) - stored, key=lambda path: -used_at.get(path, 0)):
                 size = path.stat().st_size
                 if path in used_at and size <= room:
@@ -218,7 +218,16 @@ class TenantImageStore:
                     found.append((path, size))
         return found
 
+    def _stored_images(self, directory: Path) -> set[Path]:
+        images = ImageCache(directory).images
+        # What an unreadable record needs is unknown.
+        if any(record.parent == directory for record in self._unreadable):
+            return set(images.glob("*"))
+        own = self.by_tenant.get(self._tenant_at.get(directory, ""), {})
+        return {images / image.file for image in own.values()}
+
     def _index(self, image: TenantImage) -> None:
+        self._tenant_at[self.directory_of(image.tenant)] = image.tenant
         self.by_tenant.setdefault(image.tenant, {})[image.key] = image
 
     def _record_path(self, key: ImageKey) -> Path:

@@ -8,10 +8,9 @@ from contextlib import suppress
 from pathlib import Path
 
 from vmpool.host.tasks import Tasks, in_thread, logging_failure
-from vmpool.images.catalog import ImageCatalog
 from vmpool.images.store import ImageStore
-from vmpool.images.tenant_images import TenantImage
 from vmpool.pool.manager import PoolManager
+from vmpool.service.peers import Peers
 from vmpool.service.state import LocalState
 from vmpool.text import size
 
@@ -25,11 +24,12 @@ _LOW_DISK_RESERVES = 4
 class Caches:
     """Owns the pruning of variants' snapshots, the build caches, and copies of images that nothing needs."""
 
-    def __init__(self, local: LocalState, pools: PoolManager, catalog: ImageCatalog) -> None:
+    def __init__(self, local: LocalState, pools: PoolManager, peers: Peers) -> None:
         self.tasks = Tasks()
         self._local = local
         self._pools = pools
-        self._catalog = catalog
+        self._peers = peers
+        self._builders: set[str] = set()
         self._images = ImageStore(local.state_dir)
         self._pruning: asyncio.Task[None] | None = None
         self._pruned_at = -float("inf")
@@ -41,8 +41,20 @@ class Caches:
             await self._delete_unused()
         else:
             await self._pools.variants.snapshots.trim(free_mib << 20)
-            await self._local.tenant_images.trim(self.tenants_images_in_use, cache_bytes=float("inf"))
         self.count_retained_images()
+        for tenant in {*self._local.tenant_images.by_tenant, *self._builders}:
+            await self._trim_cache_of(tenant)
+
+    async def tidy_tenant(self, tenant: str) -> None:
+        """Frees what a tenant's build or removal left unused, but for the cache that fits its quota."""
+        store = self._local.tenant_images
+        named = {store.path_of(image) for image in store.by_tenant.get(tenant, {}).values()}
+        for image in self._pools.variants.tenants_images() - named:
+            if image.is_relative_to(store.directory_of(tenant)):
+                self._pools.variants.retire_users_of(image)
+        self._builders.add(tenant)
+        self.count_retained_images()
+        await self._trim_cache_of(tenant)
 
     def make_room(self) -> asyncio.Task[None] | None:
         """Returns a pruning to wait for, or None if one has just ended and there is no more to gain."""
@@ -66,16 +78,6 @@ class Caches:
             in_use.update(part.key for part in sandbox.origin.parts.values())
         local.saved.drop_unused_parts(in_use)
 
-    def tenants_images_in_use(self) -> set[Path]:
-        """Returns the images that variants and running sandboxes need. A save has its own copies."""
-        origins = (sandbox.origin for sandbox in self._local.sandboxes.resident.values())
-        sources = {part.source for origin in origins for part in origin.parts.values()}
-        return self._pools.variants.tenants_images() | set(map(Path, sources))
-
-    def release_variants_of(self, image: TenantImage) -> None:
-        """Closes the idle variants of a template or a volume that was removed."""
-        self._pools.variants.retire_users_of(self._local.tenant_images.path_of(image))
-
     def count_retained_images(self) -> None:
         """Charges tenants for the removed images that they keep, or removing one would dodge the quota."""
         local, retained = self._local, Counter[str]()
@@ -88,12 +90,22 @@ class Caches:
             for part in origin.tenants_images:
                 held.setdefault(tenant, {})[part.source] = part.size or 0
         for tenant, sizes in held.items():
-            named = {image.file for image in self._catalog.images_of(tenant).values()}
+            named = {image.file for image in self._peers.images.images_of(tenant).values()}
             # A pool's snapshot may have given it another tenant's.
             own = local.tenant_images.directory_of(tenant).name
             unnamed = (path for path in map(Path, sizes) if path.name not in named and own in path.parts)
             retained[tenant] = sum(sizes[str(path)] for path in unnamed)
-        self._catalog.retained_bytes = retained
+        self._peers.images.retained_bytes = retained
+
+    async def _trim_cache_of(self, tenant: str) -> None:
+        room = -self._local.quotas.excess_bytes(tenant, self._peers.stored_bytes(tenant))
+        await self._local.tenant_images.trim(self._tenants_images_in_use, room, tenant)
+
+    def _tenants_images_in_use(self) -> set[Path]:
+        """Returns the images that variants and running sandboxes need. A save has its own copies."""
+        origins = (sandbox.origin for sandbox in self._local.sandboxes.resident.values())
+        sources = {part.source for origin in origins for part in origin.tenants_images}
+        return self._pools.variants.tenants_images() | set(map(Path, sources))
 
     async def _prune_for_room(self) -> None:
         try:
@@ -108,7 +120,7 @@ class Caches:
         if (images := self._pools.images_in_use()) is not None:
             images |= {image.name for image in self._local.tenant_images.pinned}
             freed += await in_thread(lambda: self._prune_images(images))
-        freed += await self._local.tenant_images.trim(self.tenants_images_in_use, cache_bytes=0)
+        freed += await self._local.tenant_images.trim(self._tenants_images_in_use, cache_bytes=0)
         self.drop_unused_parts()
         await self._local.saved.finish_deletions()
         return freed

@@ -73,7 +73,7 @@ class Service:
         )
         self.manager = manager
         self._timekeeper = Timekeeper(local, manager)
-        self.caches = Caches(local, self.pools, peers.images)
+        self.caches = Caches(local, self.pools, peers)
         self._evictor = Evictor(local, manager, self.pools, self.caches)
         self.forker = Forker(local, manager, starter, queue)
         parts = PartFinder(local, peers)

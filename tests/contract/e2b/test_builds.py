@@ -12,7 +12,10 @@ BASE = """FROM template://small
 COPY <<END /etc/passwd
 root:x:0:0::/root:/bin/sh
 END
-RUN echo root:x:0: >/etc/group && mkdir /home && busybox ln -s busybox /bin/adduser
+COPY --chmod=755 <<"END" /bin/useradd
+#!/bin/sh
+echo "$4:x:1000:1000::/home/$4:$3" >>/etc/passwd && mkdir -p "/home/$4" && busybox chown 1000 "/home/$4"
+END
 COPY --chmod=755 <<"END" /bin/bash
 #!/bin/sh
 [ "$1" = -l ] && shift
@@ -46,6 +49,7 @@ def test_a_template_is_built_with_its_files_users_and_start_command(own, tmp_pat
         .copy("src/**/*.txt", "app")
         .copy("$odd name.sh", "/opt/tool", user="root", mode=0o755)
         .run_cmd(["id -un >who", "sudo id -un >>who", "echo printed"])
+        .run_cmd('[ "$VALUE" ]')
         .run_cmd("id -un >/as-root", user="root")
         .set_workdir("/srv/app")
         .set_start_cmd("echo started >state; sleep 600", "test -s state")

@@ -96,4 +96,4 @@ async def status(exchange: Exchange, query: shapes.BuildQuery, template: str, bu
     ]
     shown = {"templateID": template, "buildID": build, "status": found["state"], "logEntries": entries}
     shown["logs"] = [text for _, text in found["lines"]]
-    return 200, shown | ({"reason": {"message": found["error"]}} if found["error"] else {})
+    return 200, shown | ({"reason": {"message": found["problem"]}} if found["problem"] else {})

@@ -3,6 +3,7 @@
 import itertools
 import json
 import re
+import shlex
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -12,18 +13,14 @@ from vmpool.rpc.build_worker import GivenInstruction
 from vmpool.text import printable
 
 _USER, _HOME = "user", "/home/user"
-_ADD_USER = (
-    'id "$0" >/dev/null 2>&1 && exit; '
-    'if command -v useradd >/dev/null; then useradd -m -s /bin/bash "$0"; else adduser -D "$0"; fi'
-)
-_IN_BASH = 'exec "$(command -v bash || echo /bin/sh)" -c "$0"'
+_SHELL = json.dumps(["/bin/sh", "-c", 'exec "$(command -v bash || echo /bin/sh)" -c "$0"'])
 _GLOB = re.compile(r"[*?\[{]")
 
 
 def translate(base: str, steps: list[BuildStep]) -> list[GivenInstruction]:
     """Returns the instructions for steps on a base, which is named as FROM names it."""
     translator = _Translator()
-    found = [translator.plain("FROM", _literal(base)), *translator.become(_USER)]
+    found = [translator.plain("FROM", _literal(base)), translator.plain("SHELL", _SHELL), *translator.become(_USER)]
     found.append(translator.plain("WORKDIR", _HOME))
     for number, step in enumerate(steps, 1):
         translator.location = f"Step {number}"
@@ -42,15 +39,15 @@ class _Translator:
     def become(self, user: str) -> Iterator[GivenInstruction]:
         """Changes the user. As on E2B, one that the image lacks is created."""
         if user != "root":
-            yield from self._as("root", self.plain("RUN", json.dumps(["/bin/sh", "-c", _ADD_USER, user])))
+            name = shlex.quote(user)
+            yield from self._run_as("root", f"id {name} >/dev/null 2>&1 || useradd -m -s /bin/bash {name}")
         self.user = user
         yield self.plain("USER", _literal(user))
 
     def translate(self, step: BuildStep) -> Iterator[GivenInstruction]:
         match step.type.upper(), step.args:
             case "RUN", [command, *others]:
-                run = self.plain("RUN", json.dumps(["/bin/sh", "-c", _IN_BASH, command]))
-                yield from self._as(next(iter(others), "") or self.user, run)
+                yield from self._run_as(next(iter(others), "") or self.user, command)
             case "COPY", [source, destination, *options] if step.filesHash:
                 owner, mode, *_ = (*options, "", "")
                 # The SDK has matched any pattern. What comes before that is copied with its tree.
@@ -70,9 +67,10 @@ class _Translator:
             case _:
                 raise BadRequest(f"{self.location}: that is no valid `{printable(step.type, 40)}` step.")
 
-    def _as(self, user: str, instruction: GivenInstruction) -> Iterator[GivenInstruction]:
+    def _run_as(self, user: str, command: str) -> Iterator[GivenInstruction]:
         yield self.plain("USER", _literal(user))
-        yield instruction
+        # A test such as [ "$A" ] must not be read as a list in JSON.
+        yield self.plain("RUN", f":; {command}" if command.lstrip().startswith("[") else command)
         yield self.plain("USER", _literal(self.user))
 
 

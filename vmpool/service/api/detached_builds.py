@@ -75,4 +75,4 @@ class DetachedBuildHandlers:
         check_may_build(context.caller)
         build = self.builds.find(context.caller, request.build)
         lines = build.lines[request.offset : request.offset + _PAGE]
-        return {"state": build.state, "error": build.error, "lines": lines}
+        return {"state": build.state, "problem": build.error, "lines": lines}

@@ -62,7 +62,7 @@ class Api:
                 service.builds, service.detached_builds, service.factory, local.tokens, peers
             ),
             FileHandlers(config, manager),
-            ImageHandlers(service.builds, service.factory, peers),
+            ImageHandlers(service.builds, service.factory, peers, service.caches),
             ProcessHandlers(config, manager, gateway, monitor),
             ProgramHandlers(
                 config, manager, gateway, monitor, service.factory, pools, local.phase, local.burst_gate

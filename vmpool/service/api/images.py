@@ -12,6 +12,7 @@ from vmpool.rpc.build_worker import Recipe
 from vmpool.service.api.context import Context
 from vmpool.service.api.method import Audit, Method, Route
 from vmpool.service.builds.manager import BuildManager, check_may_build
+from vmpool.service.caches import Caches
 from vmpool.service.lifecycle.create import SandboxFactory
 from vmpool.service.lifecycle.tenant_parts import no_such_image
 from vmpool.service.peers import Peers
@@ -24,6 +25,7 @@ class ImageHandlers:
     builds: BuildManager
     factory: SandboxFactory
     peers: Peers
+    caches: Caches
 
     @Method("template.build", who="tenant", route=Route.HERE, idempotent=False, uploads=True)
     async def build(self, context: Context, request: image_requests.BuildTemplate) -> dict[str, Any]:
@@ -68,8 +70,7 @@ class ImageHandlers:
         """Removes a template or a volume. The sandboxes and snapshots that have it keep it."""
         check_may_build(context.caller)
         await self.peers.images.remove(image := await self._find(context, request.name))
-        self.builds.storage.caches.release_variants_of(image)
-        await self.builds.storage.trim_cache(image.tenant)
+        await self.caches.tidy_tenant(image.tenant)
 
     async def _find(self, context: Context, name: str) -> TenantImage:
         caller, kind = context.caller, _kind_of(context)

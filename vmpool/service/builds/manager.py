@@ -125,7 +125,7 @@ class BuildManager:
                     await uncancellable(self._clean_up(job))
         finally:
             with logging_failure():
-                await uncancellable(self.storage.trim_cache(key.tenant))
+                await uncancellable(self.storage.caches.tidy_tenant(key.tenant))
 
     async def receive(self, job: Job, folder: str, blocks: AsyncIterable[bytes]) -> None:
         """Stores an uploaded tar file for one folder. An upload of no bytes stands for no file."""

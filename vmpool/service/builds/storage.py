@@ -25,7 +25,7 @@ _LOOK_S, _MEASURE_S = 0.2, 30
 
 @dataclass(frozen=True)
 class BuildStorage:
-    """Decides whether there is room for an image, and keeps each tenant's build cache within what is left."""
+    """Decides whether there is room for an image."""
 
     local: LocalState
     peers: Peers
@@ -59,11 +59,6 @@ class BuildStorage:
             f"{size(self.quota_bytes(key.tenant))} (max_stored_mib). Remove a template, a volume or a "
             "snapshot, or kill a sandbox that still uses a removed one."
         )
-
-    async def trim_cache(self, tenant: str) -> None:
-        """Deletes the oldest of a tenant's cache until it fits in what the quota has left."""
-        room = -self.local.quotas.excess_bytes(tenant, self.peers.stored_bytes(tenant))
-        await self.local.tenant_images.trim(self.caches.tenants_images_in_use, room, tenant)
 
     async def check_disk(self, key: ImageKey) -> None:
         """Raises if the disk has no more than is promised to sandboxes, even without the caches."""
