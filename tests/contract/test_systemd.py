@@ -3,6 +3,7 @@
 import json
 import shutil
 import subprocess
+import sys
 
 import pytest
 
@@ -128,3 +129,17 @@ def test_the_watchdog_replaces_a_hung_daemon_and_a_failing_start_loses_no_sandbo
     host.run("systemctl", "kill", "--kill-whom=main", "--signal=KILL", "vmpool")
     host.run("systemctl", "stop", "vmpool")
     wait_until(lambda: not host.machine_groups())
+
+
+@pytest.mark.gvisor
+def test_the_units_restrictions_let_a_tenant_build_and_mount(host, runtime, add_small_template):
+    add_small_template(host.state)
+    configure(host, runtime, {"default": {"template": "small"}})
+    host.vmpool(*INSTALL)
+    script = (
+        "import vmpool; client = vmpool.Client(); client.create_volume('units', '/run/units');"
+        "client.build_template('task', 'FROM template://small\\nRUN echo built >/task');"
+        "box = client.create(template='task', volumes={'/data': 'units'});"
+        "print(box.run_command('cat /task; ls /data/basic.*').stdout, end='')"
+    )
+    assert host.run(sys.executable, "-c", script).stdout == "built\n/data/basic.target\n"

@@ -1,6 +1,7 @@
 """Every operation on every front, as the wrong tenant, with a token for another sandbox, and with none."""
 
 import json
+from dataclasses import asdict
 
 import httpx2
 import pytest
@@ -12,6 +13,7 @@ from tests.support.mcp import over_http, over_stdio, refusal, texts
 from vmpool import Client, NotAllowed, VmpoolError
 from vmpool.client.blocking import Transport
 from vmpool.client.call import Call
+from vmpool.images.templates import Template
 from vmpool.service.api.dispatch import METHODS
 
 NO_SUCH_SANDBOX = "sb" + "a" * 24
@@ -86,6 +88,18 @@ def parameters_for(method, **given):
     }
 
 
+def names_for(method):
+    values = {
+        "name": "owned",
+        "build": NO_SUCH_SANDBOX,
+        "sandbox": NO_SUCH_SANDBOX,
+        "key": "a",
+        "folder": "a",
+    }
+    values |= {"file": "/a", "containerfile": "", "instructions": [], "template": asdict(Template.bare("/a"))}
+    return {name: value for name, value in values.items() if name in METHODS[method].request.model_fields}
+
+
 def is_about_a_sandbox(method):
     return "sandbox" in METHODS[method].request.model_fields and METHODS[method].who != "admin"
 
@@ -121,6 +135,13 @@ def test_to_a_stranger_every_method_acts_as_if_nothing_existed(daemon, owned, st
     )
     attempt("token.revoke_minted", token=minted)
     assert attempt("preload") is None
+    # Builders of other tenants are tried where there is something to build on.
+    for method in (
+        name for name in METHODS if name.split(".")[0] in ("template", "volume", "build", "worker")
+    ):
+        if METHODS[method].who != "admin":
+            found = attempt(method) if method.endswith(".list") else attempt(method, **names_for(method))
+            assert found == [] or isinstance(found, NotAllowed), method
     assert all(plan.keys() <= {"busy", "refusal"} for plan in attempt("batch.plan", isolation="process"))
     for method in (name for name, entry in METHODS.items() if entry.who == "admin"):
         assert "Only root or an admin" in str(attempt(method, name="any", sandbox=box.id))

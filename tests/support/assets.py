@@ -9,6 +9,7 @@ import subprocess
 import sys
 import tomllib
 import zipfile
+from functools import partial
 from pathlib import Path
 
 from vmpool.cli.progress import ProgressLines
@@ -44,6 +45,10 @@ _OLD_E2B = ["e2b==2.45.1", "e2b-code-interpreter==2.9.1"]
 _E2B_FOR_NODE = ["e2b@2.52.0", "@e2b/code-interpreter@2.8.0"]
 _FRAMEWORKS = ["openai-agents==0.30.0", "pydantic-ai-slim[mcp]==2.85.0"]
 _INTEGRATIONS = ["inspect-ai==0.3.299", "deepagents==0.7.32", "langchain-tests==1.1.9"]
+# Harbor needs a newer Python than vmpool does. The others are what vmpool's client imports.
+_HARBOR_PYTHON = "python=3.12"
+_HARBOR = ["harbor==0.26.0", "msgpack", "pathspec", "webencodings"]
+_FOR_TERMINUS = ["base-files", "bash", "coreutils", "dash", "grep", "ncurses-base", "tmux"]
 _KUBERNETES = ["kubernetes-server=1.34", "kubernetes-client=1.34", "etcd"]
 # The version of the Python that runs the tests, so that the same wheels fit.
 _CONDA_PYTHON = f"python={sys.version_info.major}.{sys.version_info.minor}"
@@ -76,6 +81,7 @@ OLD_E2B = Artifact("test-old-e2b", content_key([sys.version, *_OLD_E2B]), "E2B's
 E2B_FOR_NODE = Artifact("test-e2b-node", content_key(_E2B_FOR_NODE), "E2B's SDK for JavaScript")
 FRAMEWORKS = Artifact("test-frameworks", content_key([sys.version, *_FRAMEWORKS]), "agent frameworks")
 INTEGRATIONS = Artifact("test-integrations", content_key([sys.version, *_INTEGRATIONS]), "adapted frameworks")
+HARBOR = Artifact("test-harbor", content_key([_HARBOR_PYTHON, *_HARBOR, *_FOR_TERMINUS]), "Harbor", 2000)
 VITE = Artifact("test-vite", content_key([_VITE, platform.machine()]), "Vite development server")
 
 
@@ -258,15 +264,24 @@ def kubernetes(progress):
     KUBERNETES.ensure(progress, install)
 
 
-def conda_python(progress):
-    def install(output, scratch):
-        places = ("--root-prefix", scratch / "root", "--prefix", output / "tree")
-        final_place = ("--relocate-prefix", CONDA_PYTHON.path / "tree")
-        run_tool(
-            "micromamba", "create", "--yes", *places, *final_place, "--channel", "conda-forge", _CONDA_PYTHON
-        )
+def _install_python(artifact, version, output, scratch):
+    places = ("--root-prefix", scratch / "root", "--prefix", output / "tree")
+    final_place = ("--relocate-prefix", artifact.path / "tree")
+    run_tool("micromamba", "create", "--yes", *places, *final_place, "--channel", "conda-forge", version)
 
-    CONDA_PYTHON.ensure(progress, install)
+
+def conda_python(progress):
+    CONDA_PYTHON.ensure(progress, partial(_install_python, CONDA_PYTHON, _CONDA_PYTHON))
+
+
+def harbor(progress):
+    def install(output, scratch):
+        _install_python(HARBOR, _HARBOR_PYTHON, output, scratch)
+        run_tool(output / "tree/bin/python", "-m", "pip", "install", "--quiet", *_HARBOR)
+        debian_tree(scratch / "debian", _FOR_TERMINUS, "extract", None, progress)
+        run_tool("tar", "-cf", output / "debian.tar", "-C", scratch / "debian", "--exclude=./dev/*", ".")
+
+    HARBOR.ensure(progress, install)
 
 
 if __name__ == "__main__":

@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import shutil
 import sys
 import time
 from collections.abc import Callable
@@ -17,6 +18,7 @@ from vmpool.bench.bare.gvisor import BareGvisor
 from vmpool.bench.figures import Figure, Goal, Series, check, timed_ms
 from vmpool.bench.harness import ANSWER, CELL, Daemon, Harness
 from vmpool.daemon.private import VMPOOL
+from vmpool.text import size
 
 IDLE_S = 1
 _HOST_PYTHON = "the host's `python3 -c`"
@@ -163,6 +165,28 @@ def template(harness: Harness) -> None:
             "the same from an empty pool": lambda: _two_calls_ms(daemon, 0.2),
         }
         ours, baseline = harness.sample_in_turn(harness.size(30, 1), measures)
+    harness.results.figures.append(Figure(ours, baseline, [Goal("at most", 1.2)]))
+
+
+def volume(harness: Harness) -> None:
+    """Measures a claim with a large volume, against one without. Both restore a clone for the claim."""
+    size_mib = harness.size(1024, 4)
+    with harness.daemon(ready=0) as daemon:
+        (folder := harness.home / "volume").mkdir()
+        for number in range(size_mib):
+            (folder / str(number)).write_bytes(os.urandom(1 << 20))
+        daemon.client.create_volume("data", folder)
+        shutil.rmtree(folder)
+        with daemon.client.create(volumes={"/data": "data"}) as box:
+            check(len(box.list_files("/data")), size_mib)
+        measures = {
+            f"A claim with a volume of {size(size_mib << 20)} + first cell": lambda: _two_calls_ms(
+                daemon, 0.2, volumes={"/data": "data"}
+            ),
+            "the same without one": lambda: _two_calls_ms(daemon, 0.2),
+        }
+        ours, baseline = harness.sample_in_turn(harness.size(30, 1), measures)
+        daemon.client.remove_volume("data")
     harness.results.figures.append(Figure(ours, baseline, [Goal("at most", 1.2)]))
 
 

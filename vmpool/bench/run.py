@@ -42,6 +42,7 @@ MEASURES: dict[str, Callable[[Harness], None]] = {
     "live": latency.live,
     "empty": latency.empty,
     "template": latency.template,
+    "volume": latency.volume,
     "burst": latency.burst,
     "cli": latency.command_line,
     "sustained": load.sustained,

@@ -176,7 +176,7 @@ def test_a_token_works_under_either_prefix_and_no_other_does(sandboxes, api_key)
 def test_what_vmpool_lacks_is_refused_with_its_own_way(sandboxes, box):
     rules = {"rules": {"example.com": [{"transform": {"headers": {"a": "b"}}}]}}
     for call, way in (
-        (lambda: Template.build(Template().from_base_image(), "mine"), "vmpool template build"),
+        (lambda: Template.build(Template().from_base_image(), "mine:v1"), "a name of its own"),
         (lambda: Volume.create("shared"), "in a template or a snapshot"),
         (lambda: sandboxes.create(volume_mounts={"/mnt": "shared"}), "in a template or a snapshot"),
         (lambda: sandboxes.create("base", mcp={"fetch": {}}), "own /mcp"),

@@ -213,7 +213,7 @@ async def snapshot(exchange: Exchange, wanted: shapes.NewSnapshot, sandbox: str)
     """Saves a copy of a sandbox, which goes on running. The snapshotID works as a templateID."""
     _check_memory(wanted)
     name = plain_name(wanted.name or f"snapshot-{secrets.token_hex(10)}")
-    if pool_for(exchange, name):
+    if pool_for(exchange, name) or await _is_offered(exchange, name):
         raise BadRequest(f"`{printable(name, 80)}` is the name of a template. Choose another.")
     return 201, _snapshot(exchange, await exchange.call("snapshot", {"sandbox": sandbox, "name": name}))
 

@@ -7,20 +7,27 @@ import shlex
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from guest_agent.layout import AGENT_DIR
 from vmpool.errors import BadRequest
 from vmpool.fronts.e2b.shapes import BuildStep
 from vmpool.rpc.build_worker import GivenInstruction
 from vmpool.text import printable
 
 _USER, _HOME = "user", "/home/user"
-_SHELL = json.dumps(["/bin/sh", "-c", 'exec "$(command -v bash || echo /bin/sh)" -c "$0"'])
+# The agent's directory has sudo, which steps must find even after they have set PATH.
+_IN_BASH = f'PATH={AGENT_DIR}/bin:$PATH exec "$(command -v bash || echo /bin/sh)" -c "$0"'
+_SHELL = json.dumps(["/bin/sh", "-c", _IN_BASH])
 _GLOB = re.compile(r"[*?\[{]")
 
 
 def translate(base: str, steps: list[BuildStep]) -> list[GivenInstruction]:
     """Returns the instructions for steps on a base, which is named as FROM names it."""
     translator = _Translator()
-    found = [translator.plain("FROM", _literal(base)), translator.plain("SHELL", _SHELL), *translator.become(_USER)]
+    found = [
+        translator.plain("FROM", _literal(base)),
+        translator.plain("SHELL", _SHELL),
+        *translator.become(_USER),
+    ]
     found.append(translator.plain("WORKDIR", _HOME))
     for number, step in enumerate(steps, 1):
         translator.location = f"Step {number}"
