@@ -8,7 +8,7 @@ import pytest
 from jsonschema import Draft202012Validator
 from openapi_spec_validator import validate
 
-from tests.support.daemon import settings_for
+from tests.support.daemon import settings_for, wait_until
 from tests.support.e2b import http_to
 from vmpool import Client, NotAllowed
 from vmpool.fronts.e2b import connect, filesystem, processes
@@ -16,6 +16,8 @@ from vmpool.fronts.e2b.routes import ROUTES
 from vmpool.ids import without_secret
 
 NOBODYS = "sb" + "a" * 24
+BUILD_ROUTES = [route for route in ROUTES if route.handler.__module__.endswith(".builds")]
+OTHER_ROUTES = [route for route in ROUTES if route not in BUILD_ROUTES]
 PROCEDURES = processes.PROCEDURES | filesystem.PROCEDURES
 CONTEXT = "/contexts/python-default"
 INSIDE = [
@@ -58,8 +60,18 @@ def ask(http, route, sandbox, template):
     body = {"timeout": 900} if route.path.endswith("timeout") else {"templateID": template}
     body = {"name": "described"} if route.path.endswith("snapshots") else body
     takes_it = route.takes and body.keys() <= route.takes.model_fields.keys()
-    path = route.path.format(sandboxID=sandbox, templateID=template)
+    path = route.path.format(sandboxID=sandbox, templateID=template, buildID=sandbox, hash="abc")
     return http.request(route.method, path, json=body if takes_it else None)
+
+
+def check_is_as_described(document, route, answer):
+    assert answer.status_code in route.statuses, (route, answer.text)
+    described = document["paths"][route.path][route.method.lower()]["responses"][str(answer.status_code)]
+    assert bool(answer.content) == ("content" in described)
+    if answer.content:
+        schema = described["content"]["application/json"]["schema"]
+        Draft202012Validator({**schema, "components": document["components"]}).validate(answer.json())
+        assert answer.json()
 
 
 def test_every_route_is_described_and_answers_as_described(api, daemon):
@@ -68,17 +80,24 @@ def test_every_route_is_described_and_answers_as_described(api, daemon):
     validate(document)
     sandbox = create(api, metadata={"a": "b"})["sandboxID"]
     last = ("/pause", "/templates/{templateID}", "/sandboxes/{sandboxID}")
-    for route in sorted(ROUTES, key=lambda route: route.method != "GET" and route.path.endswith(last)):
+    for route in sorted(OTHER_ROUTES, key=lambda route: route.method != "GET" and route.path.endswith(last)):
         if route.path.endswith("/pause"):
             sandbox = create(api)["sandboxID"]
         answer = ask(api, route, sandbox, "described" if "templates" in route.path else "base")
-        assert answer.status_code in route.statuses, (route, answer.text)
-        described = document["paths"][route.path][route.method.lower()]["responses"][str(answer.status_code)]
-        assert bool(answer.content) == ("content" in described)
-        if answer.content:
-            schema = described["content"]["application/json"]["schema"]
-            Draft202012Validator({**schema, "components": document["components"]}).validate(answer.json())
-            assert answer.json()
+        check_is_as_described(document, route, answer)
+
+
+def test_a_builds_routes_answer_as_described_and_only_to_its_tenant(daemon):
+    own, other = (http_to(daemon, X_API_Key=daemon.token("--allow-build")) for _ in range(2))
+    with own, other:
+        document, (announcing, *routes) = own.get("/openapi.json").json(), BUILD_ROUTES
+        check_is_as_described(document, announcing, made := own.post(announcing.path, json={"name": "a"}))
+        for route in routes:
+            path = route.path.format(hash="abc", **made.json())
+            body = {"fromTemplate": "absent"} if route.method == "POST" else None
+            assert other.request(route.method, path, json=body).status_code == 404
+            check_is_as_described(document, route, own.request(route.method, path, json=body))
+        assert "no template `absent`" in wait_until(lambda: own.get(path).json().get("reason"))["message"]
 
 
 def test_to_a_stranger_every_route_acts_as_if_nothing_existed_and_without_a_token_none_answers(api, daemon):
@@ -87,7 +106,7 @@ def test_to_a_stranger_every_route_acts_as_if_nothing_existed_and_without_a_toke
     api.post(f"/sandboxes/{sandbox}/snapshots", json={"name": "guarded"})
     printed(daemon, mine, "echo -n mine >kept")
     with http_to(daemon, Authorization=f"Bearer {daemon.token('--allow-list')}") as stranger:
-        for route in ROUTES:
+        for route in OTHER_ROUTES:
             theirs, missing = (
                 ask(stranger, route, sandbox, "guarded"),
                 ask(stranger, route, NOBODYS, "nothing"),

@@ -48,7 +48,7 @@ _INTEGRATIONS = ["inspect-ai==0.3.299", "deepagents==0.7.32", "langchain-tests==
 # Harbor needs a newer Python than vmpool does. The others are what vmpool's client imports.
 _HARBOR_PYTHON = "python=3.12"
 _HARBOR = ["harbor==0.26.0", "msgpack", "pathspec", "webencodings"]
-_FOR_TERMINUS = ["base-files", "bash", "coreutils", "dash", "grep", "ncurses-base", "tmux"]
+_FOR_TERMINUS = ["base-files", "bash", "coreutils", "dash", "grep", "libc-bin", "ncurses-base", "tmux"]
 _KUBERNETES = ["kubernetes-server=1.34", "kubernetes-client=1.34", "etcd"]
 # The version of the Python that runs the tests, so that the same wheels fit.
 _CONDA_PYTHON = f"python={sys.version_info.major}.{sys.version_info.minor}"

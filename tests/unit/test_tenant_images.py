@@ -79,6 +79,7 @@ async def test_five_hundred_idle_templates_keep_no_machine_and_no_snapshot(start
         await add(host.service.local.tenant_images, OWNER.tenant, f"task-{number}")
     await host.restart()
     await host.service.caches.tidy()
+    await host.until(lambda: host.service.pools.status()["default"]["settled"])
     assert (len(await host.call("template.list")), host.machines(), list(host.home.glob("variants/*"))) == (
         500,
         set(),

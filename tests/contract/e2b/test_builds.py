@@ -5,7 +5,7 @@ import pytest
 
 from tests.support.e2b import http_to, settings_of
 
-pytestmark = [pytest.mark.slow, pytest.mark.gvisor, pytest.mark.current_sdk]
+pytestmark = [pytest.mark.slow, pytest.mark.gvisor]
 
 # The stand-in for an image that E2B could use: it has a way to add users, and a bash that takes -l.
 BASE = """FROM template://small

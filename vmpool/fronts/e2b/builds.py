@@ -84,7 +84,7 @@ async def start(exchange: Exchange, recipe: shapes.TemplateRecipe, _: str, build
         "no_cache": recipe.force or any(step.force for step in recipe.steps),
     }
     await exchange.call("build.start", parameters)
-    return 202, {}
+    return 202, {"buildID": build}
 
 
 async def status(exchange: Exchange, query: shapes.BuildQuery, template: str, build: str) -> Answer:

@@ -52,7 +52,7 @@ ROUTES = [
     Route("GET", "/snapshots", control.list_snapshots, shapes.SnapshotQuery, (200,), list[shapes.Snapshot]),
     Route("POST", "/v3/templates", builds.announce, shapes.NewTemplate, (202,), shapes.AnnouncedBuild),
     Route("GET", "/templates/{templateID}/files/{hash}", builds.upload_link, None, (201,), shapes.UploadLink),
-    Route("POST", f"/v2{_BUILD}", builds.start, shapes.TemplateRecipe, (202,)),
+    Route("POST", f"/v2{_BUILD}", builds.start, shapes.TemplateRecipe, (202,), shapes.StartedBuild),
     Route("GET", f"{_BUILD}/status", builds.status, shapes.BuildQuery, (200,), shapes.BuildStatus),
     Route("GET", "/templates/aliases/{templateID}", control.find_template, None, (200,), shapes.Template),
     Route("DELETE", "/templates/{templateID}", control.remove_template, None, (204,)),

@@ -226,6 +226,10 @@ class AnnouncedBuild(Template):
     tags: list[str]
 
 
+class StartedBuild(TypedDict):
+    buildID: str
+
+
 class UploadLink(TypedDict):
     present: bool
     url: str
