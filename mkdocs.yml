@@ -52,6 +52,7 @@ nav:
       - batches.md
       - saving.md
       - templates.md
+      - builds.md
       - network.md
       - mcp.md
       - e2b.md

@@ -1,5 +1,6 @@
 """The daemon in a container that has only what the Kubernetes manifests grant."""
 
+import re
 from contextlib import closing
 
 import pytest
@@ -7,9 +8,10 @@ import pytest
 from tests.support.cluster import Nats
 from tests.support.daemon import wait_until
 from tests.support.guest import value_of
+from tests.support.images import layer
 from tests.support.namespaces import Namespace
 from tests.support.pod import MEMORY_MIB, Pod
-from vmpool import SandboxGone
+from vmpool import BadRequest, HostError, SandboxGone
 from vmpool.audit import reading
 from vmpool.deadlines import SCALE
 
@@ -76,4 +78,23 @@ def test_what_outlasts_the_drain_is_paused_for_the_next_pod_and_a_killed_contain
         with pytest.raises(SandboxGone):
             client.get(box.id)
         assert client.run_code("6 * 7").value == "42"
+    assert pod.signal("TERM") == 0
+
+
+@pytest.mark.gvisor
+def test_a_build_names_the_capabilities_that_it_needs_and_works_with_them(pod, tmp_path):
+    archive = layer(tmp_path / "archive", {"file": b"data"})
+    with pod.client() as client, pytest.raises(HostError, match="grant the daemon") as refusal:
+        client.create_volume("prices", archive)
+    pod.container["securityContext"]["capabilities"]["add"] += re.findall("[A-Z_]{5,}", str(refusal.value))
+    assert pod.signal("TERM") == 0
+    with pod.start().client() as client:
+        client.create_volume("prices", archive)
+        client.build_template("task", "FROM template://small\nCOPY --chown=5:5 file /", archive)
+        box = client.create(template="task", volumes={"/data": "prices"})
+        assert box.run_command("stat -c %u /file; cat /data/file").stdout == "5\ndata"
+        # It fails only at the gateway, which the confined pull has reached.
+        with pytest.raises(BadRequest, match="Forbidden"):
+            client.build_template("pulled", "FROM denied.test/app")
+        box.kill()
     assert pod.signal("TERM") == 0

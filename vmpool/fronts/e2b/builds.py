@@ -17,8 +17,8 @@ from vmpool.text import printable
 
 UPLOAD_PATH = re.compile("/templates/([^/]+)/files/([^/]+)")
 _STOCK_IMAGES = ("e2bdev/base", "e2bdev/code-interpreter")
-_SIZES_OF_OLD_SDKS = (2, 1024)
-"""They send these when the caller names none."""
+_DEFAULTS_OF_OLD_SDKS = {"vcpus": 2, "memory_mib": 1024}
+"""They always send both sizes, and these for one that the caller did not name."""
 
 
 async def announce(exchange: Exchange, new: shapes.NewTemplate) -> Answer:
@@ -29,10 +29,11 @@ async def announce(exchange: Exchange, new: shapes.NewTemplate) -> Answer:
     if pool_for(exchange, name) or await _is_a_snapshot(exchange, name):
         raise BadRequest(f"`{printable(name, 80)}` is the name of a pool or a snapshot. Choose another.")
     sizes = {"vcpus": new.cpuCount or 0, "memory_mib": new.memoryMB or 0}
-    if (new.cpuCount, new.memoryMB) == _SIZES_OF_OLD_SDKS:
+    if all(sizes.values()):
         service = exchange.service
         pool = service.config.now.pools[service.factory.pool_name(exchange.caller, None)]
-        sizes = {size: min(amount, ceiling(pool, size)) for size, amount in sizes.items()}
+        for size, amount in sizes.items() & _DEFAULTS_OF_OLD_SDKS.items():
+            sizes[size] = min(amount, ceiling(pool, size))
     at_least = {f"min_{size}": amount for size, amount in sizes.items()}
     build = await exchange.call("build.open", {"name": name, **at_least})
     # The route for files has no build's id but this one.

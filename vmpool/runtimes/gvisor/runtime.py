@@ -14,6 +14,7 @@ from vmpool.agent.connection import Channel
 from vmpool.config import Config
 from vmpool.errors import HostError
 from vmpool.host import namespaces, process
+from vmpool.host.capabilities import lacking
 from vmpool.host.checks import Check
 from vmpool.host.files import file_identity
 from vmpool.host.programs import find_program, version_text
@@ -31,7 +32,6 @@ _MOUNT_AND_RUN = (
 )
 _FIRST_IDLE_WITHOUT_CPU = "20260622"
 _FIRST_WITH_EROFS_MOUNTS = "20260126"
-_SETPCAP = 1 << 8
 
 
 def _require_setpcap() -> None:
@@ -39,8 +39,7 @@ def _require_setpcap() -> None:
 
     Without it runsc starts all the same, and its file server keeps the daemon's capabilities.
     """
-    held = Path("/proc/self/status").read_text().partition("CapEff:")[2].split()[0]
-    if os.geteuid() == 0 and not int(held, 16) & _SETPCAP:
+    if os.geteuid() == 0 and lacking(["SETPCAP"]):
         raise HostError("runsc cannot drop its privileges without CAP_SETPCAP. Grant that to the daemon.")
 
 

@@ -12,7 +12,7 @@ from typing import Any, BinaryIO
 from weakref import WeakValueDictionary
 
 from vmpool import ids, limits, paths
-from vmpool.errors import AtCapacity, BadRequest, HostError, NotAllowed, VmpoolError, host_error
+from vmpool.errors import AtCapacity, BadRequest, NotAllowed, VmpoolError, host_error
 from vmpool.host.keyed_lock import KeyedLock
 from vmpool.host.tasks import in_thread, logging_failure, uncancellable, until
 from vmpool.images.templates import BUILT_IN
@@ -161,8 +161,7 @@ class BuildManager:
 
     def _check_may_open(self, caller: Caller, key: ImageKey) -> None:
         check_may_build(caller)
-        if os.geteuid() != 0:
-            raise HostError(f"Making a {key.kind} needs a daemon that runs as root, to confine its tools.")
+        worker_process.check_host()
         if key.kind == "template" and key.name in BUILT_IN:
             raise BadRequest(
                 f"`{key.name}` is built in. Choose another name, and use FROM template://{key.name}."

@@ -10,6 +10,7 @@ from typing import Any
 from vmpool import errors
 from vmpool.errors import BadRequest, HostError
 from vmpool.host import cgroups
+from vmpool.host.capabilities import lacking
 from vmpool.host.programs import find_program
 from vmpool.host.tasks import in_thread, uncancellable
 from vmpool.rpc import wire
@@ -20,11 +21,20 @@ from vmpool.text import printable
 log = logging.getLogger(__name__)
 
 _LIMITS = cgroups.Limits(memory_mib=2048, cpus=1, tasks=256)
+_CAPABILITIES = "CHOWN DAC_OVERRIDE FOWNER FSETID MKNOD NET_ADMIN SETFCAP SETPCAP SYS_ADMIN SYS_CHROOT"
 _LOG = "worker.log"
 
 
 def _group_of(scratch: Path) -> cgroups.Cgroup | None:
     return cgroups.Cgroup.named(f"vmpool-build-{scratch.name}") if cgroups.available() else None
+
+
+def check_host() -> None:
+    """Raises unless this daemon can confine a worker and its tools, and those can give files their owners."""
+    if os.geteuid() != 0:
+        raise HostError("Making a template or a volume needs a daemon that runs as root.")
+    if missing := lacking(_CAPABILITIES.split()):
+        raise HostError(f"To make templates and volumes, grant the daemon {', '.join(missing)}.")
 
 
 async def run_worker(job: Job, order: Order, emit: Emit) -> Any:
