@@ -296,7 +296,20 @@ def _export_layer() -> None:
             info = tarfile.TarInfo(path.lstrip("/"))
             info.pax_headers = _REMOVED
             archive.addfile(info)
-        _add_paths(archive, (path for path, mark in now.items() if before.get(path) != mark))
+        changed = {path for path, mark in now.items() if before.get(path) != mark}
+        # A file stays one file only if all its names are in the layer.
+        linked = set(filter(None, map(_shared_inode, changed)))
+        _add_paths(
+            archive, (path for path in now if path in changed or (linked and _shared_inode(path) in linked))
+        )
+
+
+def _shared_inode(path: str) -> tuple[int, int] | None:
+    """Identifies a file that has several names."""
+    with suppress(FileNotFoundError):
+        if stat.S_ISREG((status := os.lstat(path)).st_mode) and status.st_nlink > 1:
+            return status.st_dev, status.st_ino
+    return None
 
 
 def _apply_layer() -> None:

@@ -94,7 +94,7 @@ def test_a_build_names_the_capabilities_that_it_needs_and_works_with_them(pod, t
         box = client.create(template="task", volumes={"/data": "prices"})
         assert box.run_command("stat -c %u /file; cat /data/file").stdout == "5\ndata"
         # It fails only at the gateway, which the confined pull has reached.
-        with pytest.raises(BadRequest, match="Forbidden"):
+        with pytest.raises(BadRequest, match="network policy stopped denied"):
             client.build_template("pulled", "FROM denied.test/app")
         box.kill()
     assert pod.signal("TERM") == 0
