@@ -237,3 +237,12 @@ async def test_a_full_disk_costs_the_caches_before_any_sandbox(host):
         "variants' snapshots": 0,
         "build cache": 0,
     }
+
+
+async def test_a_variant_may_be_closed_while_its_files_are_being_looked_at(host):
+    await use(host, template="task-a")
+    variants = host.service.pools.variants
+    tidying = asyncio.create_task(variants.tidy())
+    await asyncio.sleep(0)
+    await asyncio.gather(tidying, *variants.retire_idle())
+    assert pool(host)["variants"] == 0

@@ -101,8 +101,9 @@ class VariantPools:
             if not (entry.pool and entry.restorer):
                 continue
             has_changed = await in_thread(partial(entry.restorer.changes, self.config.now)) is not None
-            is_unused = self._is_idle(variant) and time.monotonic() - entry.used_at > _IDLE_S
-            if (has_changed or is_unused) and self._entries.get(variant) is entry:
+            if self._entries.get(variant) is not entry:
+                continue
+            if has_changed or (self._is_idle(variant) and time.monotonic() - entry.used_at > _IDLE_S):
                 self._retire(variant)
 
     def retire(self, pools: set[str]) -> list[asyncio.Task[None]]:

@@ -107,9 +107,7 @@ def test_each_request_of_an_e2b_build_may_come_to_another_node(cluster, tmp_path
     token = first.token("--tenant", "lab", "--allow-build")
     steps = [{"type": "COPY", "args": ["file", "/file", "root"], "filesHash": "abc"}]
     with first.client(token) as client:
-        client.build_template(
-            "users", "FROM template://small\nCOPY <<END /etc/passwd\nuser:x:5:5::/:/bin/sh\nEND"
-        )
+        client.build_template("parent", "FROM template://small")
     with http_to(first, X_API_Key=token) as to_first, http_to(second, X_API_Key=token) as to_second:
         made = to_first.post("/v3/templates", json={"name": "task"}).json()
         url = to_second.get(f"/templates/{made['templateID']}/files/abc").json()["url"]
@@ -117,7 +115,9 @@ def test_each_request_of_an_e2b_build_may_come_to_another_node(cluster, tmp_path
             content = layer(tmp_path / "archive", {"file": b"data"}).read_bytes()
             assert without_key.put(url, content=content).status_code == 204
         path = f"/templates/{made['templateID']}/builds/{made['buildID']}"
-        assert to_second.post(f"/v2{path}", json={"fromTemplate": "users", "steps": steps}).status_code == 202
+        assert (
+            to_second.post(f"/v2{path}", json={"fromTemplate": "parent", "steps": steps}).status_code == 202
+        )
         wait_until(lambda: to_second.get(f"{path}/status").json()["status"] != "building", 60)
     for name, value in settings_of(second, token).items():
         monkeypatch.setenv(name, value)

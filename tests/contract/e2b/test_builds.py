@@ -4,6 +4,7 @@ import e2b
 import pytest
 
 from tests.support.e2b import http_to, settings_of
+from tests.support.images import build
 
 pytestmark = [pytest.mark.slow, pytest.mark.gvisor]
 
@@ -39,18 +40,18 @@ def test_a_template_is_built_with_its_files_users_and_start_command(own, tmp_pat
     for name in ("src/a/one.txt", "src/a/skipped.log", "$odd name.sh"):
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(f"echo {len(name)}\n")
-    with own.client(own.key) as client:
-        client.build_template("debian", BASE)
+    (tmp_path / "Containerfile").write_text(BASE)
+    build(own, "-f", tmp_path / "Containerfile", name="small")
     value = 'two\nlines, "quoted", \\ and $(id)'
     template = (
         e2b.Template(file_context_path=tmp_path)
-        .from_template("debian")
+        .from_base_image()
         .set_envs({"VALUE": value, "PATH": "/opt:$PATH"})
         .copy("src/**/*.txt", "app")
         .copy("$odd name.sh", "/opt/tool", user="root", mode=0o755)
         .run_cmd(["id -un >who", "sudo id -un >>who", "echo printed"])
         .run_cmd('[ "$VALUE" ]')
-        .run_cmd("id -un >/as-root", user="root")
+        .run_cmd("pwd >/as-root", user="root")
         .set_workdir("/srv/app")
         .set_start_cmd("echo started >state; sleep 600", "test -s state")
     )
@@ -61,11 +62,11 @@ def test_a_template_is_built_with_its_files_users_and_start_command(own, tmp_pat
     assert ("printed" in lines, e2b.Template.exists("task")) == (True, True)
     box = e2b.Sandbox.create(built.template_id)
     said = box.commands.run('cat state ~/who /as-root; tool; ls ~/app/a; stat -c %U ~/app/a/*; echo "$VALUE"')
-    assert said.stdout == f"started\nuser\nroot\nroot\n12\none.txt\nuser\n{value}\n"
+    assert said.stdout == f"started\nuser\nroot\n/root\n12\none.txt\nuser\n{value}\n"
     assert box.get_info().memory_mb == 768
-    with pytest.raises(e2b.BuildException, match=r"(?s)Step 1.*exit code 3.*why"):
-        e2b.Template.build(e2b.Template().from_template("debian").run_cmd("echo why; exit 3"), "task")
-    assert e2b.Sandbox.create("task").files.read("/as-root") == "root\n"
+    with pytest.raises(e2b.BuildException, match=r"(?s)Step 1.*exit code 3.*user\s+/srv/app"):
+        e2b.Template.build(e2b.Template().from_template("task").run_cmd("id -un; pwd; exit 3"), "task")
+    assert e2b.Sandbox.create("task").files.read("/as-root") == "/root\n"
     stranger = own.token("--tenant", "other", "--allow-build")
     assert not e2b.Template.exists("task", api_key=stranger)
     with pytest.raises(e2b.BuildException, match="404"):

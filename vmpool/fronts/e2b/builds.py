@@ -8,7 +8,7 @@ from urllib.parse import quote
 from vmpool import ids
 from vmpool.errors import BadRequest, NotFound
 from vmpool.fronts.e2b import shapes, template_steps
-from vmpool.fronts.e2b.control import STOCK_TEMPLATES, Answer, plain_name, pool_for
+from vmpool.fronts.e2b.control import STOCK_TEMPLATES, Answer, own_template, plain_name, pool_for
 from vmpool.fronts.e2b.exchange import Exchange
 from vmpool.fronts.e2b.failures import unsupported
 from vmpool.fronts.gate import origin_of
@@ -69,16 +69,16 @@ def _build_in(template_id: str) -> str:
 
 async def start(exchange: Exchange, recipe: shapes.TemplateRecipe, _: str, build: str) -> Answer:
     """Starts a build whose files have been uploaded, and does not wait for it."""
-    image, login = recipe.fromImage or "", recipe.fromImageRegistry
-    if recipe.fromTemplate or not image or image.partition(":")[0] in _STOCK_IMAGES:
+    base, login, parent = recipe.fromImage or "", recipe.fromImageRegistry, None
+    if recipe.fromTemplate or not base or base.partition(":")[0] in _STOCK_IMAGES:
         name = plain_name(recipe.fromTemplate or "")
         # The empty name stands for the pool's own.
         base = f"template://{'' if name in STOCK_TEMPLATES else name}"
-    else:
-        base = image
+        if own := await own_template(exchange, name):
+            parent = exchange.service.local.tenant_images.template_of(own)
     parameters = {
         "build": build,
-        "instructions": template_steps.translate(base, recipe.steps),
+        "instructions": template_steps.translate(base, parent, recipe.steps),
         "logins": {"*": (login.username, login.password)} if login else None,
         "start": recipe.startCmd,
         "ready": recipe.readyCmd,

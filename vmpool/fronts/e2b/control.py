@@ -15,7 +15,7 @@ from vmpool.fronts.e2b.exchange import Exchange
 from vmpool.fronts.e2b.failures import Failure, unsupported
 from vmpool.host.keyed_lock import KeyedLock
 from vmpool.images.templates import Templates
-from vmpool.images.tenant_images import ImageKey
+from vmpool.images.tenant_images import ImageKey, TenantImage
 from vmpool.pool.variants import offers
 from vmpool.text import printable
 
@@ -49,9 +49,16 @@ async def _is_offered(exchange: Exchange, name: str) -> bool:
     pool = service.config.now.pools[service.factory.pool_name(caller, None)]
     if offers(pool, name, caller.admin) and Templates(service.local.state_dir).has(name):
         return True
-    await service.peers.images.catch_up()
-    own = service.peers.images.images_of(caller.tenant)
-    return not caller.is_scoped and ImageKey(caller.tenant, "template", name) in own
+    return await own_template(exchange, name) is not None
+
+
+async def own_template(exchange: Exchange, name: str) -> TenantImage | None:
+    """Returns the template of this name that the caller's tenant built, if the caller may know of it."""
+    caller, catalog = exchange.caller, exchange.service.peers.images
+    if caller.is_scoped:
+        return None
+    await catalog.catch_up()
+    return catalog.images_of(caller.tenant).get(ImageKey(caller.tenant, "template", name))
 
 
 def _no_template(name: str) -> Failure:
