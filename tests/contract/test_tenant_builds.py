@@ -260,3 +260,12 @@ def test_a_build_that_is_cut_short_leaves_nothing_running(own, ending):
     if ending in ("stop", "crash"):
         own.start()
     wait_until(lambda: not traces_of_builds(own), 60)
+
+
+@pytest.mark.gvisor
+def test_builds_at_once_take_turns_and_equal_ones_run_their_steps_once(own):
+    text = f"FROM template://small\nRUN {STAMP} | busybox tee /stamp"
+    with builder_of(own) as client, ThreadPoolExecutor(5) as threads:
+        printed = list(threads.map(lambda name: build(client, f"{text} # {name}", name=name), "aaabc"))
+        assert [each.name for each in client.list_templates()] == ["a", "b", "c"]
+    assert (sum("step 1" in each for each in printed), traces_of_builds(own)) == (3, [])

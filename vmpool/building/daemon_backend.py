@@ -112,14 +112,15 @@ class DaemonBackend:
             _host_authorities() + self._order.trusted_pem.encode()
         )
         (logins := work / "logins.json").write_text(json.dumps({"auths": self._login_for(reference)}))
-        readable = [Path(find_program("skopeo")), *filter(Path.exists, [_MIRRORS])]
-        proxies = (f"{name}_PROXY=http://127.0.0.1:{port}" for name in ("HTTP", "HTTPS"))
-        wrapper = (
+        readable = [Path(find_program("skopeo")), bundle, logins, *filter(Path.exists, [_MIRRORS])]
+        proxies = [f"{name}_PROXY=http://127.0.0.1:{port}" for name in ("HTTP", "HTTPS")]
+
+        def confine(writable: Path) -> list[str | Path]:
             # The daemon watches how much of the disk the whole build takes.
-            *confinement(root, _NO_LIMIT, [self.scratch], readable),
-            *("env", "HOME=/tmp", f"SSL_CERT_FILE={bundle}", *proxies),
-        )
-        return Registries(str(logins), wrapper=wrapper)
+            wrapper = confinement(root, _NO_LIMIT, [writable], readable)
+            return [*wrapper, "env", "HOME=/tmp", f"SSL_CERT_FILE={bundle}", *proxies]
+
+        return Registries(str(logins), confine=confine)
 
     def _login_for(self, reference: str) -> dict[str, dict[str, str]]:
         """Returns skopeo's `auths` for one image."""

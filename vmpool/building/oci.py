@@ -9,7 +9,6 @@ import stat
 import subprocess
 import tarfile
 import tempfile
-from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -21,7 +20,7 @@ from vmpool.host.files import file_digest
 from vmpool.host.programs import require_programs
 from vmpool.images import rootfs
 from vmpool.images.cache import Progress, content_key
-from vmpool.images.tools import run_confined, run_tool, tied_to_this_process
+from vmpool.images.tools import plain_output, run_confined, run_tool, tied_to_this_process
 from vmpool.text import printable, size
 
 ARCHITECTURE = {"x86_64": "amd64", "aarch64": "arm64"}.get(platform.machine(), platform.machine())
@@ -81,10 +80,13 @@ def archive_location(path: Path, scratch: Path) -> str:
 def inspect(location: str, name: str, registries: Registries, scratch: Path) -> Image:
     """Reads an image's configuration without its layers, and checks that this host can run it."""
     require_programs("skopeo", "umoci", "mkfs.erofs")
-    skopeo = (*registries.wrapper, *registries.skopeo, f"--tmpdir={scratch}")
-    argv = tied_to_this_process([*skopeo, "inspect", "--config", *registries.options(), location])
     try:
-        done = subprocess.run(argv, stdin=subprocess.DEVNULL, capture_output=True, timeout=_INSPECT_S)
+        with tempfile.TemporaryDirectory(dir=scratch) as work:
+            command = ["inspect", "--config", *registries.options(), location]
+            argv = tied_to_this_process(
+                [*registries.wrapper(Path(work)), *registries.skopeo(Path(work)), *command]
+            )
+            done = subprocess.run(argv, stdin=subprocess.DEVNULL, capture_output=True, timeout=_INSPECT_S)
     except subprocess.TimeoutExpired:
         raise HostError(f"The registry of {name} did not answer. Try again.") from None
     if done.returncode:
@@ -103,11 +105,11 @@ def convert(image: Image, registries: Registries, target: Path, scratch: Path, p
     """Fetches an image's layers, and writes them to `target` as one EROFS image."""
     # Uncompressed, since umoci cannot read zstd. skopeo changes no layer while a signature covers it.
     options = ("--dest-decompress", "--remove-signatures", *registries.options("src-"))
-    copy = ("copy", *options, image.location, f"dir:{scratch}/copy")
-    skopeo = (*registries.skopeo, f"--tmpdir={scratch}")
-    run_tool(*skopeo, *copy, on_line=progress.tick, remedy=_REMEDY, wrapper=registries.wrapper)
-    layers = [scratch / "copy" / os.path.basename(digest.partition(":")[2]) for digest in image.layers]
-    if not all(path.is_file() for path in layers):
+    (work := scratch.resolve() / "pull").mkdir()
+    copy = (*registries.skopeo(work), "copy", *options, image.location, f"dir:{work}/copy")
+    run_tool(*copy, on_line=progress.tick, remedy=_REMEDY, wrapper=registries.wrapper(work))
+    layers = [work / "copy" / os.path.basename(digest.partition(":")[2]) for digest in image.layers]
+    if not all(path.is_file() and path.resolve() == path for path in layers):
         raise HostError("The image changed while it was fetched, or its layers are not those that it names.")
     from_layers(layers, target, scratch, progress, [path.name for path in layers])
 
@@ -129,11 +131,11 @@ def from_layers(
         progress.tick("unpacking")
         confined("umoci", "raw", "unpack", f"--image={layout}:image", tree)
         shutil.rmtree(layout)
-        _check_is_plain(tree, stat.S_ISDIR)
+        plain_output(tree, stat.S_ISDIR)
         _make_mount_points(tree)
         progress.tick("packing the image")
         confined(*rootfs.PACK, packed, tree)
-        _check_is_plain(packed, stat.S_ISREG)
+        plain_output(packed, stat.S_ISREG)
         packed.rename(target)
 
 
@@ -152,12 +154,6 @@ def _unpacked_bytes(layers: list[Path], scratch: Path) -> int:
         except (tarfile.TarError, EOFError) as error:
             raise BadRequest(f"A layer of the image is no tar file ({printable(str(error), 100)}).") from None
     return total
-
-
-def _check_is_plain(path: Path, is_kind: Callable[[int], bool]) -> None:
-    """Raises if a confined program left a link or a device, which would lead this process out."""
-    if not is_kind(path.lstat().st_mode):
-        raise BadRequest("The image's root is no directory.")
 
 
 def _write_layout(layout: Path, layers: list[Path], digests: list[str]) -> None:

@@ -5,7 +5,7 @@ import json
 import os
 import subprocess
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -24,18 +24,21 @@ class Registries:
 
     authfile: str | None = None
     insecure: bool = False
-    wrapper: tuple[str | Path, ...] = ()
-    """Confines skopeo for a tenant, which must get none of the host's logins."""
+    confine: Callable[[Path], list[str | Path]] | None = None
+    """Gives the `wrapper` for a tenant, which must get none of the host's logins or files."""
 
-    @property
-    def skopeo(self) -> list[str]:
+    def wrapper(self, work: Path) -> list[str | Path]:
+        """Returns what comes before skopeo in a command that may write to `work`."""
+        return self.confine(work) if self.confine else []
+
+    def skopeo(self, work: Path) -> list[str]:
         """Returns skopeo and its global options. A signature policy is about the operator's own images."""
-        return [find_program("skopeo"), *(["--insecure-policy"] if self.wrapper else [])]
+        return [find_program("skopeo"), f"--tmpdir={work}", *(["--insecure-policy"] if self.confine else [])]
 
     @property
     def remedy(self) -> str:
         """Returns what to try when an image cannot be read."""
-        if self.wrapper:
+        if self.confine:
             return "A private registry needs a login, and the pool must allow the registry."
         return "A private registry needs `skopeo login` or --authfile, and one without TLS needs --insecure."
 

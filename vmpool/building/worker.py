@@ -4,6 +4,7 @@ Parsing and unpacking what a tenant sent can take any time and memory, which the
 """
 
 import os
+import stat
 import sys
 from dataclasses import asdict
 from pathlib import Path
@@ -19,7 +20,7 @@ from vmpool.building.tree_archive import TooLarge, unpack_tree
 from vmpool.client.ignore_file import IgnoreFile
 from vmpool.errors import BadRequest, StorageQuotaFull, VmpoolError, host_error
 from vmpool.images import rootfs
-from vmpool.images.tools import run_confined
+from vmpool.images.tools import plain_output, run_confined
 from vmpool.rpc import wire
 from vmpool.rpc.build_worker import Order, Recipe
 from vmpool.text import size
@@ -71,7 +72,7 @@ def _make_volume(order: Order) -> str:
         most_file_bytes=2 * order.most_bytes + _SPARE_BYTES,
         remedy="Correct the cause and try again",
     )
-    return str(work / "image")
+    return str(plain_output(work / "image", stat.S_ISREG))
 
 
 def _build_template(order: Order, recipe: Recipe) -> dict[str, Any]:

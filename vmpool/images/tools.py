@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
-from vmpool.errors import HostError, disk_full
+from vmpool.errors import BadRequest, HostError, disk_full
 from vmpool.host.programs import SEARCH_PATH, find_program, require_programs
 from vmpool.images.cache import Progress
 from vmpool.text import printable
@@ -83,6 +83,16 @@ def run_confined(
     with tempfile.TemporaryDirectory(dir=directory.parent) as empty:
         wrapper = confinement(Path(empty), most_file_bytes, [directory], [program, *readable])
         run_tool(program, *argv[1:], remedy=remedy, wrapper=["unshare", "--net", *wrapper])
+
+
+def plain_output(path: Path, is_kind: Callable[[int], bool]) -> Path:
+    """Returns what a confined program made, unless that is a link or a device, which would lead out.
+
+    `is_kind` is a test of `stat`'s, such as `S_ISDIR`.
+    """
+    if not is_kind(path.lstat().st_mode):
+        raise BadRequest("The image's root is no directory, or a tool that read it was subverted.")
+    return path
 
 
 def debian_tree(

@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import stat
 import tempfile
 import threading
 from collections.abc import Iterable, Iterator
@@ -14,7 +15,7 @@ from vmpool import paths
 from vmpool.errors import HostError
 from vmpool.host.files import file_identity, flush_directory, flush_tree
 from vmpool.images.cache import content_key
-from vmpool.images.tools import run_confined, run_tool
+from vmpool.images.tools import plain_output, run_confined, run_tool
 from vmpool.runtimes.selection import RUNTIMES
 
 _TREE = "-tree"
@@ -107,6 +108,7 @@ class ArtifactStore:
                         most_file_bytes=image.stat().st_size,
                         remedy="Make the volume again",
                     )
+                    plain_output(partial / "files", stat.S_ISDIR)
                     # Many files are flushed far sooner all at once.
                     run_tool("sync", "--file-system", partial)
         return entry / "files"

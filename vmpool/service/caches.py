@@ -81,7 +81,7 @@ class Caches:
     def count_retained_images(self) -> None:
         """Charges tenants for the removed images that they keep, or removing one would dodge the quota."""
         local, retained = self._local, Counter[str]()
-        holders = [(box.lease.tenant, box.origin) for box in local.sandboxes if not box.lease.once]
+        holders = [(box.lease.tenant, box.origin) for box in local.sandboxes]
         holders += [
             (each.manifest.lease.tenant, each.manifest.origin) for each in local.saved.snapshots.values()
         ]
@@ -90,11 +90,13 @@ class Caches:
             for part in origin.tenants_images:
                 held.setdefault(tenant, {})[part.source] = part.size or 0
         for tenant, sizes in held.items():
-            named = {image.file for image in self._peers.images.images_of(tenant).values()}
+            # What a build has pinned is its cache, or is about to be named.
+            counted = {image.file for image in self._peers.images.images_of(tenant).values()}
+            counted.update(image.name for image in local.tenant_images.pinned)
             # A pool's snapshot may have given it another tenant's.
             own = local.tenant_images.directory_of(tenant).name
-            unnamed = (path for path in map(Path, sizes) if path.name not in named and own in path.parts)
-            retained[tenant] = sum(sizes[str(path)] for path in unnamed)
+            removed = (path for path in map(Path, sizes) if path.name not in counted and own in path.parts)
+            retained[tenant] = sum(sizes[str(path)] for path in removed)
         self._peers.images.retained_bytes = retained
 
     async def _trim_cache_of(self, tenant: str) -> None:

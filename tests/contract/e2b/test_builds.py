@@ -67,7 +67,7 @@ def test_a_template_is_built_with_its_files_users_and_start_command(own, tmp_pat
     with pytest.raises(e2b.BuildException, match=r"(?s)Step 1.*exit code 3.*user\s+/srv/app"):
         e2b.Template.build(e2b.Template().from_template("task").run_cmd("id -un; pwd; exit 3"), "task")
     assert e2b.Sandbox.create("task").files.read("/as-root") == "/root\n"
-    stranger = own.token("--tenant", "other", "--allow-build")
+    stranger = settings_of(own, own.token("--tenant", "other", "--allow-build"))["E2B_API_KEY"]
     assert not e2b.Template.exists("task", api_key=stranger)
     with pytest.raises(e2b.BuildException, match="404"):
         e2b.Template.get_build_status(built, api_key=stranger)
@@ -80,7 +80,7 @@ def test_what_cannot_be_built_is_refused_by_name(own):
         ("task", {"memory_mb": 2048}, "max_memory_mib"),
         ("task:v1", {}, "tags"),
         ("base", {}, "name of a pool"),
-        ("task", {"api_key": own.token()}, "--allow-build"),
+        ("task", {"api_key": settings_of(own, own.token())["E2B_API_KEY"]}, "--allow-build"),
     ):
         with pytest.raises(Exception, match=problem):
             e2b.Template.build(template, name, **options)

@@ -12,6 +12,12 @@ Emit = Callable[[str, bytes], Awaitable[None] | None]
 """Takes a piece of output. It gives something to await while its reader is behind."""
 
 
+async def pass_on(emit: Emit, stream: str, data: bytes) -> None:
+    """Gives a piece of output to its reader, and waits while that is behind."""
+    if (behind := emit(stream, data)) is not None:
+        await behind
+
+
 @dataclass(frozen=True)
 class BuildSettings:
     """Says where a template's steps run, and at what size."""

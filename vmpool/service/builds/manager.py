@@ -22,7 +22,7 @@ from vmpool.rpc import requests
 from vmpool.rpc.build_worker import Order, Recipe
 from vmpool.rpc.image_requests import Definition
 from vmpool.service.builds import worker_process
-from vmpool.service.builds.job import BuildSettings, Emit, Job
+from vmpool.service.builds.job import BuildSettings, Emit, Job, pass_on
 from vmpool.service.builds.storage import BuildStorage
 from vmpool.service.caller import Caller
 from vmpool.service.lifecycle.manager import SandboxManager
@@ -144,6 +144,8 @@ class BuildManager:
         """Makes and stores a job's image. A `recipe` of None stands for a volume."""
         tenant, timeout_s = job.key.tenant, self.local.config.now.limits.max_timeout_s
         slots = self._tenant_slots.setdefault(tenant, asyncio.Semaphore(builds_per_tenant()))
+        if self._same_name[job.key].locked() or slots.locked() or self._slots.locked():
+            await pass_on(emit, "stderr", b"[vmpool] waiting for other builds\n")
         # By name first, so that the later of two equal builds finds all of it cached.
         async with self._same_name[job.key]:
             async with slots, self._slots:

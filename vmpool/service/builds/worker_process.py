@@ -15,7 +15,7 @@ from vmpool.host.programs import find_program
 from vmpool.host.tasks import in_thread, uncancellable
 from vmpool.rpc import wire
 from vmpool.rpc.build_worker import Order
-from vmpool.service.builds.job import Emit, Job
+from vmpool.service.builds.job import Emit, Job, pass_on
 from vmpool.text import printable
 
 log = logging.getLogger(__name__)
@@ -97,8 +97,7 @@ async def _read_outcome(frames: asyncio.StreamReader, emit: Emit) -> Any:
             return rest[0]
         if kind == wire.ERROR:
             raise errors.from_wire(rest[0])
-        if (behind := emit(*rest)) is not None:
-            await behind
+        await pass_on(emit, *rest)
 
 
 def _sudden_end(job: Job, group: cgroups.Cgroup | None) -> errors.VmpoolError:
