@@ -80,7 +80,6 @@ def test_a_tenant_builds_a_template_and_starts_it_with_a_size_and_a_volume(own, 
     assert {record["tenant"] for record in own.audit("call", method="run_command")} == {"lab"}
 
 
-@pytest.mark.gvisor
 def test_a_build_runs_only_the_steps_after_the_last_that_is_unchanged(own):
     first = f"""FROM template://small
 RUN mkdir -p /a/old /b /c && echo 1 >/a/old/file && echo 1 >/b/file && echo aaaa >/same && {STAMP} >/first

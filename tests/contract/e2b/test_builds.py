@@ -71,7 +71,8 @@ def test_a_template_is_built_with_its_files_users_and_start_command(own, tmp_pat
     assert not e2b.Template.exists("task", api_key=stranger)
     with pytest.raises(e2b.BuildException, match="404"):
         e2b.Template.get_build_status(built, api_key=stranger)
-    assert (e2b.Template.delete("task"), e2b.Template.exists("task")) == (True, False)
+    with http_to(own, X_API_Key=own.key) as http:
+        assert (http.delete("/templates/task").status_code, e2b.Template.exists("task")) == (204, False)
 
 
 def test_what_cannot_be_built_is_refused_by_name(own):

@@ -1,7 +1,6 @@
 """Holds tenants' templates and volumes, and the work of making them, to the quota and to the disk."""
 
 import asyncio
-import shutil
 import time
 from dataclasses import dataclass
 from pathlib import Path
@@ -20,7 +19,8 @@ from vmpool.text import size
 _WORKING_QUOTAS = 4
 """An image is there as a tar file, as a tree and packed, beside its base."""
 _WORKING_SPARE_BYTES = 64 << 20
-_LOOK_S, _MEASURE_S = 0.2, 30
+_LOOK_S = 0.2
+_REST_PER_MEASURE = 10
 
 
 @dataclass(frozen=True)
@@ -71,13 +71,14 @@ class BuildStorage:
         """Raises once the disk is short, or a tenant's files take far more than any image that would fit."""
         directory = self.local.tenant_images.directory_of(key.tenant)
         most_bytes = _WORKING_QUOTAS * self.quota_bytes(key.tenant) + _WORKING_SPARE_BYTES
-        while (headroom := most_bytes - await _measure(directory)) >= 0:
-            # Measuring a large tree is slow, so it waits until the disk has lost that much.
-            lowest_free, latest = shutil.disk_usage(directory).free - headroom, time.monotonic() + _MEASURE_S
+        began = time.monotonic()
+        while await _measure(directory) <= most_bytes:
+            # A large tree is slow to measure, and is measured less often.
+            next_at = time.monotonic() + _REST_PER_MEASURE * (time.monotonic() - began)
             while True:
                 await asyncio.sleep(_LOOK_S)
                 await self.check_disk(key)
-                if shutil.disk_usage(directory).free < lowest_free or time.monotonic() > latest:
+                if (began := time.monotonic()) >= next_at:
                     break
         raise StorageQuotaFull(
             f"While the {key.kind} `{key.name}` was being made, your files grew past {_WORKING_QUOTAS} times "
