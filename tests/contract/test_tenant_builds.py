@@ -45,6 +45,14 @@ def build(client, text, *arguments, name="task", **options):
     return "".join(printed)
 
 
+def give_registry_settings(daemon, directory, text):
+    """Makes them a drop-in file in an /etc/containers that only this daemon sees."""
+    (directory / "registries.conf.d").mkdir(parents=True)
+    (directory / "registries.conf.d/mirror.conf").write_text(text)
+    script = 'mount --bind "$0" /etc/containers && exec "$@"'
+    daemon.program = ["unshare", "--mount", "sh", "-c", script, directory, *daemon.program]
+
+
 def traces_of_builds(daemon):
     groups = [path for parent in set(cgroups.parents()) for path in parent.glob("vmpool-build-*")]
     scratches = list(daemon.home.glob("tenants/*/scratch/*"))
@@ -182,6 +190,8 @@ def test_a_pull_has_the_pools_network_and_only_the_tenants_logins(make_own, tmp_
         network = {"addresses": addresses, "ca_file": str(tmp_path / "ca.pem")}
         daemon = make_own({"allow": [allowed, address]}, network=network)
         daemon.env["REGISTRY_AUTH_FILE"] = str(logins)
+        mirror = f'[[registry]]\nlocation = "{allowed}/far"\nmirror = [{{location = "{allowed}"}}]\n'
+        give_registry_settings(daemon, tmp_path / "containers", mirror)
         login = tuple(LOGIN.split(":"))
         with builder_of(daemon.start()) as client:
             for host, given, problem in (
@@ -191,7 +201,7 @@ def test_a_pull_has_the_pools_network_and_only_the_tenants_logins(make_own, tmp_
             ):
                 with pytest.raises(BadRequest, match=problem):
                     client.build_template("task", f"FROM {host}/app:1", logins=given)
-            text = f"FROM {allowed}/app:1\nRUN echo $A >/a; ! wget -q http://{other}/"
+            text = f"FROM {allowed}/far/app:1\nRUN echo $A >/a; ! wget -q http://{other}/"
             assert "403" in build(client, text, logins={allowed: login})
             assert output_of(client.create(template="task"), "cat /a") == "1\n"
             with pytest.raises(BadRequest, match="unauthorized"):

@@ -30,7 +30,7 @@ _WAIT_FOR_ROOM_S = 600
 _NO_LIMIT = 1 << 62
 _FINAL = ("draining", "stopping", "restarting")
 _HOST_BUNDLES = ("/etc/ssl/certs/ca-certificates.crt", "/etc/pki/tls/certs/ca-bundle.crt")
-_MIRRORS = Path("/etc/containers/registries.conf")
+_MIRRORS = (Path("/etc/containers/registries.conf"), Path("/etc/containers/registries.conf.d"))
 
 
 class _PatientTransport(Transport):
@@ -112,7 +112,7 @@ class DaemonBackend:
             _host_authorities() + self._order.trusted_pem.encode()
         )
         (logins := work / "logins.json").write_text(json.dumps({"auths": self._login_for(reference)}))
-        readable = [Path(find_program("skopeo")), bundle, logins, *filter(Path.exists, [_MIRRORS])]
+        readable = [Path(find_program("skopeo")), bundle, logins, *filter(Path.exists, _MIRRORS)]
         proxies = [f"{name}_PROXY=http://127.0.0.1:{port}" for name in ("HTTP", "HTTPS")]
 
         def confine(writable: Path) -> list[str | Path]:

@@ -80,7 +80,7 @@ class Service:
         self.factory = SandboxFactory(local, manager, self.pools, peers, starter, gateway, monitor, parts)
         storage = BuildStorage(local, peers, self.caches, self._free_storage)
         self.builds = BuildManager(local, peers, manager, gateway, storage)
-        self.detached_builds = DetachedBuilds(self.builds, local.auth)
+        self.detached_builds = DetachedBuilds(self.builds, local.auth, local.audit)
         self.reloader = Reloader(local, load, self.pools, gateway, monitor, peers)
         self._alerts = Alerts(config, local.audit, manager)
         self._upkeep = Tasks()

@@ -67,6 +67,7 @@ def test_a_template_is_built_with_its_files_users_and_start_command(own, tmp_pat
     with pytest.raises(e2b.BuildException, match=r"(?s)Step 1.*exit code 3.*user\s+/srv/app"):
         e2b.Template.build(e2b.Template().from_template("task").run_cmd("id -un; pwd; exit 3"), "task")
     assert e2b.Sandbox.create("task").files.read("/as-root") == "/root\n"
+    assert [record["outcome"] for record in own.audit("build", name="task")] == ["ok", "BadRequest"]
     stranger = settings_of(own, own.token("--tenant", "other", "--allow-build"))["E2B_API_KEY"]
     assert not e2b.Template.exists("task", api_key=stranger)
     with pytest.raises(e2b.BuildException, match="404"):

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from vmpool import limits
+from vmpool.audit.log import AuditLog
 from vmpool.errors import BadRequest, NotFound, VmpoolError
 from vmpool.host.tasks import Tasks
 from vmpool.rpc.build_worker import Recipe
@@ -66,10 +67,11 @@ class DetachedBuild:
 class DetachedBuilds:
     """Owns the detached builds of this node. They do not outlive the daemon."""
 
-    def __init__(self, manager: BuildManager, auth: Authenticator) -> None:
+    def __init__(self, manager: BuildManager, auth: Authenticator, audit: AuditLog) -> None:
         self.tasks = Tasks()
         self._manager = manager
         self._auth = auth
+        self._audit = audit
         self._by_id: dict[str, DetachedBuild] = {}
 
     async def open(self, caller: Caller, name: str, settings: BuildSettings) -> DetachedBuild:
@@ -90,7 +92,7 @@ class DetachedBuilds:
     async def _follow(
         self, caller: Caller, name: str, settings: BuildSettings, opened: asyncio.Future[DetachedBuild]
     ) -> None:
-        build, problem = None, "The build was stopped. See the daemon's log."
+        build, outcome, problem = None, "cancelled", "The build was stopped. See the daemon's log."
         try:
             async with (
                 self._auth.while_valid(caller.token) if caller.token else nullcontext(),
@@ -101,15 +103,18 @@ class DetachedBuilds:
                 if not (await asyncio.wait([build.recipe], timeout=UPLOADS_S))[0]:
                     raise BadRequest(f"The build was not started within {UPLOADS_S} s.")
                 await self._manager.run(job, build.recipe.result(), build.take_output)
-            problem = ""
+            outcome, problem = "ok", ""
         except VmpoolError as error:
-            problem = str(error)
+            outcome, problem = type(error).__name__, str(error)
             if not build:
                 opened.set_exception(error)
         finally:
             opened.cancel()
             if build:
                 build.end(problem or None)
+                # No call's result tells how it ended.
+                about = {"tenant": caller.tenant, "token": caller.name, "build": build.job.id, "name": name}
+                self._audit.add("build", **about, outcome=outcome)
                 self._forget_old(caller.tenant)
 
     def _forget_old(self, tenant: str) -> None:
