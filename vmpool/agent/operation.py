@@ -11,6 +11,7 @@ from vmpool import deadlines
 from vmpool.agent.call_id import CallId
 
 _GRACE_TICKS = 10
+_ACK_STEP_BYTES = WINDOW_BYTES // 4
 
 
 class Operation:
@@ -29,7 +30,7 @@ class Operation:
         self.caller_is_behind = False
         self.changed = asyncio.Event()
         self.input_taken = asyncio.Event()
-        self._received = self._read = self._acknowledged = call_id.start
+        self._received = self._read = self._next_acknowledged = self._acknowledged = call_id.start
         self._untaken: deque[list[Any]] = deque()
         self._input_end = 0
         self._taken = 0
@@ -92,11 +93,14 @@ class Operation:
         return self.unread[0]
 
     def mark_read(self) -> list[Any] | None:
-        """Drops the oldest unread record. Gives an acknowledgement when one is worth sending."""
+        """Drops the oldest unread record. Gives an acknowledgement when one is worth sending.
+
+        That lags by a step, since the latest output may be in a write buffer, which a restart loses.
+        """
         self._read += record_size(self.unread.popleft()[1])
-        if self.result is not None or self._read - self._acknowledged < WINDOW_BYTES // 4:
+        if self.result is not None or self._read - self._next_acknowledged < _ACK_STEP_BYTES:
             return None
-        self._acknowledged = self._read
+        self._acknowledged, self._next_acknowledged = self._next_acknowledged, self._read
         return [protocol.ACK, self.name, self._acknowledged]
 
     def abandon(self) -> None:
