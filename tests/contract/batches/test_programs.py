@@ -13,10 +13,10 @@ both = pytest.mark.parametrize("isolation", ["sandbox", pytest.param("process", 
 A_SCRIPT = """
     import atexit, os, sys, threading, time
     atexit.register(print, "at exit")
-    threading.Thread(target=lambda: (time.sleep(0.1), print("thread"))).start()
     print(__name__, sys.argv, os.path.basename(__file__), sys.path[0] == os.getcwd())
     print(open("data/cases.json").read(), input(), open("/dev/stdin").readable(), os.environ["WORD"])
     open("/dev/stderr", "w").write("語")
+    threading.Thread(target=lambda: (time.sleep(0.1), print("thread"))).start()
     sys.exit(3)
 """
 

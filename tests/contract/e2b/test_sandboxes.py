@@ -177,8 +177,8 @@ def test_what_vmpool_lacks_is_refused_with_its_own_way(sandboxes, box):
     rules = {"rules": {"example.com": [{"transform": {"headers": {"a": "b"}}}]}}
     for call, way in (
         (lambda: Template.build(Template().from_base_image(), "mine:v1"), "a name of its own"),
-        (lambda: Volume.create("shared"), "in a template or a snapshot"),
-        (lambda: sandboxes.create(volume_mounts={"/mnt": "shared"}), "in a template or a snapshot"),
+        (lambda: Volume.create("shared"), "`create_volume`"),
+        (lambda: sandboxes.create(volume_mounts={"/mnt": "shared"}), "volumes of vmpool's own client"),
         (lambda: sandboxes.create("base", mcp={"fetch": {}}), "own /mcp"),
         (lambda: sandboxes.create(network=rules), "`secrets`"),
         (
