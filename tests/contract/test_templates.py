@@ -233,7 +233,7 @@ def test_a_failed_build_says_where_and_changes_nothing(with_busybox, tmp_path):
     (tmp_path / "link").symlink_to("/etc/passwd")
     for line, message in {
         r"RUN echo -e 'no \e[31mluck'; exit 3": "exit code 3.\n  no \\x1b[31mluck",
-        "RUN wget -Y off http://localhost:3141/": "--allow host.internal:3141",
+        "RUN wget -Y off http://localhost:3141/": "need host.internal:3141 and 127.0.0.1:3141",
         f"RUN printf {'x' * 300}; sleep 0.1; echo end; false": f"{'x' * 300}end",
         "COPY link /": "leads out of the build's context",
         "COPY ../../../etc/passwd /": "nothing matches",
