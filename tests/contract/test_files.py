@@ -181,7 +181,6 @@ def test_a_recursive_listing_names_what_it_cannot_read(box):
         assert [entry.name for entry in box.list_files("top", recursive=True)] == ["locked"]
 
 
-@pytest.mark.lab
 @pytest.mark.parametrize("size", [3, 17 << 20])
 def test_a_file_that_exists_is_written_as_the_shell_would(box, size):
     new = os.urandom(size)

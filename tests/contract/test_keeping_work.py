@@ -26,7 +26,6 @@ def succeeds(daemon, *command):
     return done.stdout
 
 
-@pytest.mark.lab
 def test_work_outlasts_idling_but_a_busy_job_is_not_idle(client):
     with client.create(idle_timeout_s=SCALE) as box:
         furnish(box)

@@ -69,7 +69,6 @@ def test_cut_output_says_where_the_whole_is(box):
     assert cut_bytes(cell.value) == 5002 - 100
 
 
-@pytest.mark.lab
 def test_a_million_characters_go_in_and_come_out_whole(box):
     text = ("aé語🙂 " * 200_000)[:1_000_000]
     cell = box.run_code(f"text = {text!r}\nprint(text, end='')\ntext")

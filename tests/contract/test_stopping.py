@@ -92,7 +92,6 @@ def test_a_client_that_dies_frees_the_interpreter(daemon, box):
     assert value_of(box, "kept + 1") == "42"
 
 
-@pytest.mark.lab
 def test_a_time_out_ends_the_whole_tree_of_a_command(box):
     script = "echo begun; trap '' TERM INT HUP; (setsid sleep 600 &); env -i nohup sleep 600 & sleep 600"
     done = box.run_command(script, timeout_s=SHORT_S)

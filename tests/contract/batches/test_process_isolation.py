@@ -37,7 +37,6 @@ def test_a_program_is_a_new_user_who_finds_no_file_of_the_last_and_the_monitor_s
     assert daemon.audit("alert", sandbox=start["sandbox"]) == []
 
 
-@pytest.mark.lab
 def test_no_process_outlives_its_program_however_it_hides(client):
     hides = """
         import os, resource, socket, time

@@ -122,7 +122,6 @@ def test_streams_leave_room_for_the_call_that_ends_one(box):
             handle.wait()
 
 
-@pytest.mark.lab
 def test_a_terminal_is_typed_at_resized_reconnected_to_and_killed(box):
     first = Following(box, "pty.create", PtySize(rows=24, cols=80), envs={"A": "b"}, timeout=0)
     pid = first.handle.pid

@@ -32,7 +32,6 @@ def failures_of_calls_under(notebook, mishap):
     return errors
 
 
-@pytest.mark.lab
 @pytest.mark.parametrize("how", ["killed on request", "time-out of 1 s"])
 def test_a_sandbox_that_is_killed_or_expires_ends_its_calls(notebook, how):
     mishap = notebook.kill if "killed" in how else lambda: notebook.set_timeout(1)

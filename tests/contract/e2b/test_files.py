@@ -44,7 +44,6 @@ def test_many_files_keep_their_names(box):
     assert [box.files.read(f"odd/{name}") for name in ODD_NAMES] == ODD_NAMES
 
 
-@pytest.mark.lab
 def test_any_user_reaches_any_path_and_owns_what_it_makes(box):
     box.files.write("/srv/app/main.py", "", metadata={"Origin": "a test"})
     box.files.write("secret", "mine", user="root")
@@ -88,7 +87,6 @@ def test_entries_are_described_listed_moved_and_removed(box):
     assert len(box.files.list("many")) == 500
 
 
-@pytest.mark.lab
 def test_a_watch_reports_each_kind_of_change(box, daemon, api_key):
     box.files.make_dir("d")
     watch = Watching(box, "d", recursive=True, include_entry=True)

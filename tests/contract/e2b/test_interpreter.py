@@ -51,7 +51,6 @@ for step, show in enumerate((print, display)):
     assert (done.error, [result.is_main_result for result in done.results]) == (None, [False])
 
 
-@pytest.mark.lab
 @pytest.mark.parametrize(
     ("language", "keep", "show"),
     [

@@ -51,7 +51,6 @@ def websocket_to(daemon, host):
     return connect(f"ws://{host}/", sock=way, open_timeout=30 * SCALE)
 
 
-@pytest.mark.lab
 def test_a_port_is_reached_by_its_host_name_and_by_headers(notebook, daemon, api_key):
     host = serving(notebook).get_host(8000)
     assert host == f"8000-{notebook.sandbox_id}.localhost:{daemon.http().rpartition(':')[2]}"

@@ -31,7 +31,6 @@ def ids_in(pages):
     return found
 
 
-@pytest.mark.lab
 def test_a_sandbox_is_created_described_connected_to_and_killed(sandboxes, daemon):
     box = sandboxes.create(timeout=1000, metadata={"k y": "a&b/c"}, envs={"GREETING": "it's $HOME"})
     info = box.get_info()

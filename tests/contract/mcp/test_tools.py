@@ -16,7 +16,6 @@ from vmpool.deadlines import SCALE
 MODES = pytest.mark.parametrize("mode", ["auto", "legacy"])
 
 
-@pytest.mark.lab
 async def test_a_stdio_client_has_a_sandbox_of_its_own_until_it_leaves(daemon, client, runtime):
     async with over_stdio(daemon) as mcp:
         assert await ask(mcp, "run_code", code="x = 6; print('set')") == ["set\n"]

@@ -43,7 +43,6 @@ def test_the_gateway_has_no_privilege_and_keeps_nothing_of_an_ended_sandbox(onli
     wait_until(lambda: descriptors(pid) <= before)
 
 
-@pytest.mark.lab
 def test_traffic_is_blocked_while_the_gateway_is_down_and_flows_when_it_is_back(online, client, world):
     with client.create(allow=["allowed.test"]) as box:
         teach_to_connect(box)

@@ -33,7 +33,6 @@ def test_names_and_connections_follow_one_policy(client, world):
     assert len(world.connections) == 1
 
 
-@pytest.mark.lab
 def test_plain_http_to_an_allowed_name_cannot_ask_for_another_site(box):
     teach_to_connect(box)
     ask = """
@@ -61,7 +60,6 @@ def test_wildcards_ports_and_denials(box, world):
     assert world.connections == []
 
 
-@pytest.mark.lab
 def test_an_allowed_name_that_leads_to_a_closed_range_is_not_dialled(box, world):
     names = ["private.test", "loopback.test", "mapped.test", "host.test"]
     done = curl(box, *(f"http://{name}/" for name in names))

@@ -19,7 +19,6 @@ def hosts_that_saw_it(world):
     return [host for host, *rest in world.requests if TOKEN in repr(rest)]
 
 
-@pytest.mark.lab
 def test_git_clones_with_a_token_that_is_nowhere_in_the_guest(online, box, world, tmp_path):
     world.make_repository()
     assert box.run_command("git clone https://bot:guess@git.test/repository.git").exit_code != 0

@@ -46,7 +46,6 @@ def test_forks_and_a_fork_of_a_fork_have_the_state_and_go_their_own_ways(client)
     assert (grandchild.tenant, grandchild.labels) == (parent.tenant, {"job": "7"})
 
 
-@pytest.mark.lab
 def test_a_running_cell_goes_on_in_the_parent_and_is_interrupted_in_the_child(box):
     code = """
 import os, time

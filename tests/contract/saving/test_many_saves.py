@@ -17,7 +17,6 @@ pytestmark = pytest.mark.slow
 LAZY = {"default": {"min_ready": 0, "max_ready": 0}}
 
 
-@pytest.mark.lab
 def test_ten_sandboxes_are_paused_at_once_and_all_resume(daemon, client):
     boxes = [client.create() for _ in range(10)]
     try:

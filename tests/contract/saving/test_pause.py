@@ -111,7 +111,6 @@ def test_a_kill_that_races_a_pause_or_a_resume_wins_for_good(daemon, client):
     wait_until(lambda: len(daemon.machines()) <= sum(pool["target"] + 1 for pool in pools.values()))
 
 
-@pytest.mark.lab
 def test_a_daemon_that_dies_in_mid_pause_leaves_the_sandbox_running_or_paused(make_daemon):
     daemon = make_daemon(LAZY).start()
     moments = {
