@@ -319,6 +319,7 @@ def test_a_kernel_moves_to_another_hosts_cache(daemon, tmp_path):
 
 
 @pytest.mark.gvisor
+@pytest.mark.timeout(600)  # It packs the whole of the default image again.
 def test_packages_from_apt_pip_and_npm_go_on_a_built_in_template(make_daemon, tmp_path):
     (control := tmp_path / "deb/DEBIAN").mkdir(parents=True)
     fields = "Package: tiny\nVersion: 1\nArchitecture: all\nMaintainer: tests\nDescription: tiny\n"
