@@ -108,3 +108,20 @@ def test_df_accounts_for_every_byte_and_prune_frees_only_caches(own, tmp_path, d
     with (own if daemon_runs else own.start()).client() as client:
         assert client.get(paused.id).read_file("/kept") == b"mine"
         assert client.create(snapshot="saved").read_file("/kept") == b"mine"
+
+
+@pytest.mark.gvisor
+@pytest.mark.slow
+def test_prune_gives_back_all_that_a_tenants_removed_builds_took(own):
+    with own.remote(own.token("--tenant", "lab", "--allow-build")) as client:
+        wait_until(lambda: own.pool()["settled"])
+        before = du(own)
+        for number in range(3):
+            text = "FROM scratch\nCOPY --from=template://small /bin /bin\n"
+            client.build_template("own", f"{text}RUN busybox head -c 4000000 /dev/urandom >/noise-{number}")
+            client.create(template="own").kill()
+            client.remove_template("own")
+    wait_until(lambda: own.pool()["settled"])
+    assert du(own) > 1.1 * before
+    assert own.cli("prune").returncode == 0
+    assert du(own) <= 1.01 * before
