@@ -76,6 +76,7 @@ async def test_a_handshake_recovers_from_a_half_sent_frame(make_daemon):
             assert await run(guest.link, b"ls") == b""
 
 
+@pytest.mark.slow
 async def test_work_goes_on_while_the_agent_is_quiesced(make_daemon):
     async with fresh_guest(make_daemon) as guest:
         begun = asyncio.Event()

@@ -135,6 +135,7 @@ def test_sudo_is_off_by_default_and_says_what_to_do(box):
     assert box.run_command("su root -c true").exit_code != 0
 
 
+@pytest.mark.slow
 def test_sudo_works_where_the_pool_allows_it(client):
     with client.create("sudo") as box:
         assert output_of(box, "sudo id -un") == "root\n"

@@ -61,6 +61,7 @@ async def test_a_sentrys_panic_is_quoted(make_daemon, monkeypatch, caplog):
 
 
 @pytest.mark.gvisor
+@pytest.mark.slow
 def test_a_state_directory_with_a_colon_works_or_is_refused_by_name(make_daemon):
     daemon = make_daemon()
     daemon.env["VMPOOL_HOME"] = str(daemon.home / "a:b")

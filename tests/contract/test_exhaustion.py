@@ -44,6 +44,7 @@ def test_other_ways_to_use_up_memory_are_named_too(box):
 
 
 @pytest.mark.lab
+@pytest.mark.slow
 def test_using_up_processes_names_the_limit_and_leaves_room_to_clean_up(box):
     cell = box.run_code(
         "import subprocess\nchildren = []\nwhile True: children.append(subprocess.Popen(['sleep', '600']))"

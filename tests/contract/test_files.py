@@ -182,6 +182,7 @@ def test_a_recursive_listing_names_what_it_cannot_read(box):
 
 
 @pytest.mark.parametrize("size", [3, 17 << 20])
+@pytest.mark.slow
 def test_a_file_that_exists_is_written_as_the_shell_would(box, size):
     new = os.urandom(size)
     output_of(box, "echo 'the old text' >a; ln a b")

@@ -25,6 +25,7 @@ def test_a_sandbox_comes_from_the_snapshot_and_not_from_a_boot(daemon, client):
 
 
 @pytest.mark.lab
+@pytest.mark.slow
 def test_clones_draw_different_random_numbers_from_the_first_draw(client):
     draw = (
         "import os, random, uuid, numpy; "
@@ -45,6 +46,7 @@ def test_clones_draw_different_random_numbers_in_javascript_and_the_shell(client
 
 
 @pytest.mark.lab
+@pytest.mark.slow
 def test_the_clock_is_right_in_a_clone_of_an_old_snapshot_that_idled_in_the_pool(daemon, client):
     wait_until(lambda: daemon.pool()["ready"] and not daemon.pool()["starting"])
     # Longer than the error that is allowed, so a clock that stood still in either place would show.

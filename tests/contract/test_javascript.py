@@ -77,6 +77,7 @@ LATER = "const later = (ms) => new Promise((done) => setTimeout(done, ms));"
         "require('fs').readFile('/etc/hostname', () => console.log('done'))",
     ],
 )
+@pytest.mark.slow
 def test_a_cell_waits_for_the_work_that_its_calls_began(box, call):
     cell = box.run_code(
         f"{LATER} async function main() {{ await later(300); console.log('done') }}\n{call}", JS

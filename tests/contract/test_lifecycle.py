@@ -34,6 +34,7 @@ def test_a_sandbox_is_found_again_until_it_is_killed(daemon, client):
         client.create("nowhere")
 
 
+@pytest.mark.slow
 def test_a_running_call_is_not_idle_and_a_later_one_is_told_of_an_unused_sandboxs_expiry(client):
     with client.create(idle_timeout_s=0.5 * SCALE) as box:
         unused = client.create(idle_timeout_s=0.5 * SCALE)

@@ -15,6 +15,7 @@ READ = {
 
 
 @pytest.mark.parametrize("language", READ)
+@pytest.mark.slow
 def test_a_large_value_goes_in_and_comes_back_whole(client, language):
     files = {"in/rows.json": json.dumps(ROWS, ensure_ascii=False)}
     cell = client.run_code(READ[language], language, files=files, json=True)
@@ -34,6 +35,7 @@ def test_a_large_value_goes_in_and_comes_back_whole(client, language):
         ("javascript", "[1 / 0]", "Infinity"),
     ],
 )
+@pytest.mark.slow
 def test_a_value_that_is_not_json_is_an_error_that_says_why(client, language, code, why):
     cell = client.run_code(code, language, json=True, max_output_bytes=100)
     assert (cell.json, why in cell.error.message) == (None, True), cell.error

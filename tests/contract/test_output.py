@@ -161,6 +161,7 @@ def test_a_background_child_neither_holds_the_call_nor_leaks_into_the_next(box):
     "death", ["os._exit(1)", "import ctypes; ctypes.string_at(0)", "os.kill(os.getpid(), 9)"]
 )
 @pytest.mark.parametrize("lines", [0, 30_000])
+@pytest.mark.slow
 def test_all_that_a_cell_printed_before_it_crashed_arrives(box, death, lines):
     code = (
         f"import os, sys\nfor n in range({lines}): print(n)\nprint('half', end=''); sys.stderr.write('way')\n"

@@ -24,6 +24,7 @@ def test_a_time_out_interrupts_the_cell_and_keeps_variables(box):
     assert value_of(box, "kept + 1") == "42"
 
 
+@pytest.mark.slow
 def test_a_time_out_reaches_every_kind_of_wait(box):
     box.run_code("import asyncio, os, re, subprocess, threading, time; kept = 41")
     for code in [

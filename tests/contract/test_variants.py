@@ -12,6 +12,8 @@ from tests.support.guest import output_of
 from tests.support.images import build
 from vmpool import BadRequest
 
+pytestmark = pytest.mark.slow
+
 POOL = {
     "template": "small",
     "templates": ["task-*"],
@@ -111,7 +113,6 @@ def test_df_accounts_for_every_byte_and_prune_frees_only_caches(own, tmp_path, d
 
 
 @pytest.mark.gvisor
-@pytest.mark.slow
 def test_prune_gives_back_all_that_a_tenants_removed_builds_took(own):
     with own.remote(own.token("--tenant", "lab", "--allow-build")) as client:
         wait_until(lambda: own.pool()["settled"])

@@ -101,6 +101,7 @@ def installed_version(tmp_path, mirror, said=None):
 
 
 @pytest.mark.parametrize("keys", ["_DEBIAN_KEYS", "_HOST_KEYS"])
+@pytest.mark.slow
 def test_a_mirrors_security_archive_is_used(tmp_path, server, publish, trust, keys):
     publish("debian", SUITE, "1")
     publish("debian-security", f"{SUITE}-security", "2")

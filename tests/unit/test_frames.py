@@ -22,6 +22,7 @@ def read(reader, stream, cuts=()):
 
 
 @given(st.lists(messages, max_size=5), cuts, st.sampled_from([None, NEW]))
+@pytest.mark.slow
 def test_messages_come_out_the_same_however_the_stream_is_cut(sent, cuts, known_epoch):
     stream = greeting(NEW, HELLO) + b"".join(frame(NEW, message) for message in sent)
     assert read(FrameReader(known_epoch), stream, cuts) == [HELLO, *sent]

@@ -45,6 +45,7 @@ def check_json(value, cuts=()):
 
 @pytest.mark.parametrize("check", [check_frame, check_json])
 @given(value=VALUES, cuts=CUTS)
+@pytest.mark.slow
 def test_no_value_hides_the_structure_that_follows_it(check, value, cuts):
     check([1, "method", {"name": value, "more": [0] * 100}], cuts)
     with pytest.raises(BadRequest, match="names and values"):

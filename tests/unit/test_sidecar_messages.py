@@ -32,6 +32,7 @@ def over_the_wire(message):
     ids=["gateway orders", "monitor orders", "gateway reports", "monitor reports"],
 )
 @given(st.data())
+@pytest.mark.slow
 def test_every_message_arrives_as_it_was_sent(decoder, union, data):
     message = data.draw(st.one_of(*map(st.builds, get_args(union))))
     try:

@@ -3,6 +3,7 @@
 import asyncio
 from collections import Counter
 
+import pytest
 import uvloop
 from hypothesis import Phase, settings
 from hypothesis import strategies as st
@@ -348,6 +349,6 @@ class Life(RuleBasedStateMachine):
         assert (await self.host.call("run_code", ADMIN, sandbox=box, code="kept"))["value"] == value
 
 
-TestLife = Life.TestCase
+TestLife = pytest.mark.slow(Life.TestCase)
 # Threads decide the exact order of events, so a failure cannot be shrunk.
 TestLife.settings = settings(max_examples=40, stateful_step_count=30, phases=[Phase.generate])

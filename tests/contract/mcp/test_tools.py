@@ -54,6 +54,7 @@ async def test_a_model_is_never_an_admin(daemon, client, make_token, front):
 
 
 @MODES
+@pytest.mark.slow
 async def test_an_http_call_without_an_id_gets_a_sandbox_for_itself_alone(daemon, client, make_token, mode):
     async with over_http(daemon, make_token(), mode) as mcp:
         answer, note = await ask(mcp, "run_code", code="x = 42; x")
@@ -137,6 +138,7 @@ async def test_images_are_image_blocks_within_a_budget(daemon, box, owner):
 
 
 @MODES
+@pytest.mark.slow
 async def test_a_client_that_gives_up_stops_its_cell_and_a_job_outlasts_it(daemon, box, owner, mode):
     wait = (
         "import os, time; kept = 41; print('begun')\n"
@@ -217,6 +219,7 @@ def test_every_line_on_the_stdout_of_the_stdio_server_is_a_protocol_message(make
     assert (server.returncode, daemon.machines()) == (0, set())
 
 
+@pytest.mark.slow
 async def test_schemas_are_strict_their_examples_work_and_a_wrong_type_is_named(daemon):
     async with over_stdio(daemon) as mcp:
         tools = {tool.name: tool for tool in (await mcp.list_tools()).tools}

@@ -172,6 +172,7 @@ def test_large_transfers_arrive_whole_in_both_directions(box):
         assert fetched(box, *way, "--data-binary", "@file", "http://allowed.test/digest") == digest
 
 
+@pytest.mark.slow
 def test_connections_and_bandwidth_are_limited(client):
     with client.create("public") as box:
         teach_to_connect(box)

@@ -23,6 +23,7 @@ def no_copies_left(client):
 
 
 @pytest.mark.lab
+@pytest.mark.slow
 def test_forks_and_a_fork_of_a_fork_have_the_state_and_go_their_own_ways(client):
     parent = client.create(env={"A": "b"}, labels={"job": "7"})
     furnish(parent)
