@@ -342,7 +342,9 @@ def test_packages_from_apt_pip_and_npm_go_on_a_built_in_template(make_daemon, tm
             "--build-arg=PIP_TRUSTED_HOST=index.test",
         )
         packages = ("--apt=tiny", "--pip=tinydemo", "--npm=http://index.test/files/tiny.tar")
-        build(daemon, "-f", tmp_path / "Containerfile", *packages, *index, "--allow=index.test")
+        build(
+            daemon, "-f", tmp_path / "Containerfile", *packages, *index, "--allow=index.test", timeout_s=590
+        )
         with daemon.start().client() as client, client.create() as box:
             assert (
                 output_of(box, "cat /from-apt; whoami; pwd; touch ~/mine; echo $PIP_INDEX_URL")

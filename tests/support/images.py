@@ -100,10 +100,10 @@ def registry(directory, tls_pem=None):
             server.kill()
 
 
-def build(daemon, *options, name="own", succeeds=True, env=None):
+def build(daemon, *options, name="own", succeeds=True, env=None, timeout_s=170):
     with daemon.inside():
         arguments = ("template", "build", name, "--memory-mib", MEMORY_MIB, *options)
-        done = daemon.cli(*arguments, timeout=590 * SCALE, env=daemon.env | (env or {}))
+        done = daemon.cli(*arguments, timeout=timeout_s * SCALE, env=daemon.env | (env or {}))
     assert (done.returncode == 0, "Traceback" in done.stderr) == (succeeds, False), done.stderr
     assert not (daemon.home / "templates/scratch").exists()
     return done.stderr
