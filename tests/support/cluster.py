@@ -1,9 +1,12 @@
 """Real daemons around a real NATS server, all on loopback."""
 
 import asyncio
+import select
 import shutil
 import socket
+import socketserver
 import subprocess
+import threading
 from contextlib import suppress
 
 import nats
@@ -51,6 +54,36 @@ class Nats:
                 return await work(client.jetstream())
 
         return asyncio.run(run())
+
+
+class Relay(socketserver.ThreadingTCPServer):
+    """Passes connections on to NATS, and can leave those that are open without an answer."""
+
+    daemon_threads = True
+
+    def __init__(self, nats_port):
+        super().__init__(("127.0.0.1", 0), None)
+        self.url = f"nats://127.0.0.1:{self.server_address[1]}"
+        self._nats_port = nats_port
+        self._stalls = 0
+        threading.Thread(target=self.serve_forever, daemon=True).start()
+
+    def stall_open_connections(self):
+        self._stalls += 1
+
+    def finish_request(self, node, _):
+        stalls = self._stalls
+        with suppress(OSError), socket.create_connection(("127.0.0.1", self._nats_port)) as server:
+            while True:
+                source = select.select([node, server], [], [])[0][0]
+                if not (data := source.recv(1 << 16)):
+                    return
+                if self._stalls == stalls:
+                    (server if source is node else node).sendall(data)
+
+    def __exit__(self, *_):
+        self.shutdown()
+        self.server_close()
 
 
 class Cluster:

@@ -88,6 +88,11 @@ class KvMirror:
             with suppress(NatsUnavailable):
                 await self._catch_up()
 
+    async def catch_up_patiently(self) -> None:
+        """Does as `catch_up` does, but waits for a reconnection. Use it before calling a record unknown."""
+        with suppress(NatsUnavailable):
+            await self.nats.across_reconnections(self._catch_up)
+
     async def _catch_up(self) -> None:
         """Waits for the last write.
 

@@ -109,7 +109,9 @@ class Members:
         """Returns the node with this tag, or None if it is unknown or is this one."""
         if tag is None or tag == self._store.tag:
             return None
-        if not self.is_present(tag):
+        if tag not in self._by_tag:
+            await self.table.catch_up_patiently()
+        elif not self.is_present(tag):
             await self.table.catch_up()
         return self._by_tag.get(tag)
 

@@ -3,6 +3,7 @@
 import asyncio
 import itertools
 import logging
+import math
 import random
 import socket
 import ssl
@@ -22,13 +23,16 @@ from vmpool import deadlines
 from vmpool.cluster.secret import Secret, read_line
 from vmpool.config.cluster import ClusterConfig
 from vmpool.errors import HostError
-from vmpool.host.tasks import Tasks, in_thread, minding_cancellation
+from vmpool.host.tasks import Tasks, in_thread, minding_cancellation, until, wait_at_most
 from vmpool.text import printable
 
 log = logging.getLogger(__name__)
 
 ANSWER_S = 3 * deadlines.SCALE
+RECONNECT_S = 10 * deadlines.SCALE
+"""How long a lost connection counts as one that is about to be replaced, and not as an outage."""
 _RETRY_S = 0.5
+_POLL_S = 0.05
 
 
 class NatsUnavailable(HostError):
@@ -64,6 +68,7 @@ class NatsConnection:
         self._complaint: Exception | None = None
         self._options = _options(config)
         self._dropped: asyncio.Future[str] | None = None
+        self._lost_at = -math.inf
 
     def bucket(self, kind: str) -> str:
         """Returns the name of one of this cluster's buckets."""
@@ -84,6 +89,8 @@ class NatsConnection:
                 problem = repr(error)
             if self.up_since or not (self.first_try.done() or refusal):
                 log.warning("NATS is away: %s. This node serves what it has, and keeps trying", problem)
+            if self.up_since:
+                self._lost_at = time.monotonic()
             self.problem, self.up_since = problem, None
             if not self.first_try.done():
                 self.first_try.set_result(refusal)
@@ -111,6 +118,28 @@ class NatsConnection:
             if dropped is self._dropped and not (isinstance(error, APIError) and error.description):
                 self.drop(_describe(error))
             raise NatsUnavailable(f"NATS failed: {_describe(error)}.") from None
+
+    async def across_reconnections(self, work: Callable[[], Awaitable[None]]) -> None:
+        """Does work that is safe to repeat, and repeats it on the next connection if this one fails.
+
+        One late answer ends a connection, and callers should not notice that. In an outage this raises
+        NatsUnavailable at once.
+        """
+        began = time.monotonic()
+        while True:
+            if connected_at := self.up_since:
+                try:
+                    return await work()
+                except NatsUnavailable:
+                    if self._dropped and not self._dropped.done() and self.up_since == connected_at:
+                        raise
+            waits_until = (began if connected_at else min(began, self._lost_at)) + RECONNECT_S
+            if (left_s := waits_until - time.monotonic()) <= 0:
+                raise NatsUnavailable(f"NATS is away: {self.problem or 'the connection was lost'}.")
+            await wait_at_most(left_s, self._until_connected_after(connected_at))
+
+    async def _until_connected_after(self, connected_at: float | None) -> None:
+        await until(lambda: self.up_since not in (None, connected_at), _POLL_S)
 
     def _cause_of(self, failure: Exception) -> Exception:
         """Returns why NATS gave no answer. Its library tells that only to a callback, and goes on waiting."""

@@ -99,6 +99,12 @@ class SharedCatalog(SnapshotCatalog):
         for key in self._own_keys():
             self._drop_if_withdrawn(key)
 
+    async def look_up(self, key: str) -> Saved | None:
+        await self.catch_up()
+        if not self.find(key):
+            await self._table.catch_up_patiently()
+        return self.find(key)
+
     async def obtain(self, key: str) -> Saved | None:
         """Fetches the snapshot if need be. The transfer goes on if the caller leaves, for the next one."""
         if (own := self._saved.get(key)) and self.is_withdrawn(own):

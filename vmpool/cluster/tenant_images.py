@@ -15,6 +15,7 @@ from vmpool.cluster.reconciler import Reconciler
 from vmpool.errors import AtCapacity, HostError
 from vmpool.host.keyed_lock import KeyedLock
 from vmpool.images.catalog import ImageCatalog
+from vmpool.images.templates import Templates
 from vmpool.images.tenant_images import ImageKey, TenantImage
 from vmpool.service.state import LocalState
 
@@ -58,8 +59,12 @@ class SharedImages(ImageCatalog):
     async def catch_up(self) -> None:
         await self.table.catch_up()
 
+    async def look_up(self, key: ImageKey) -> TenantImage | None:
+        await self._catch_up_on(key)
+        return self.images_of(key.tenant).get(key)
+
     async def obtain(self, key: ImageKey) -> TenantImage | None:
-        await self.table.catch_up()
+        await self._catch_up_on(key)
         if (own := self.store.get(key)) and own.saved_at >= self._record(key)["at"]:
             return own
         async with self._locks[key]:
@@ -91,6 +96,11 @@ class SharedImages(ImageCatalog):
         if own := self.store.get(image.key):
             await self.store.remove(own)
         await self._drop_pieces(before)
+
+    async def _catch_up_on(self, key: ImageKey) -> None:
+        is_operators = key.kind == "template" and Templates(self._local.state_dir).has(key.name)
+        is_known = is_operators or self.store.get(key) or "image" in self._record(key)
+        await (self.table.catch_up() if is_known else self.table.catch_up_patiently())
 
     def _changed_at(self, key: ImageKey) -> float:
         return max(super()._changed_at(key), float(self._record(key)["at"]))

@@ -7,7 +7,7 @@ from contextlib import suppress
 from typing import Any
 
 from vmpool.cluster.kv_mirror import KvMirror
-from vmpool.cluster.nats_connection import NatsConnection, NatsUnavailable, RecordTooLarge
+from vmpool.cluster.nats_connection import NatsConnection, RecordTooLarge
 from vmpool.errors import HostError
 from vmpool.limits import MAX_MINTED_TTL_S
 from vmpool.service.auth.tokens import COLUMNS, PLACEHOLDERS
@@ -31,13 +31,14 @@ class SharedTokens:
 
     async def catch_up(self) -> None:
         """Returns once all that other nodes have published is here, or NATS is found to be away."""
-        await asyncio.gather(self._named.catch_up(), self._minted.catch_up())
+        await asyncio.gather(self._named.catch_up_patiently(), self._minted.catch_up_patiently())
 
     async def publish(self) -> None:
         """Sends what NATS lacks, or raises NatsUnavailable."""
+        await self._nats.across_reconnections(self._publish)
+
+    async def _publish(self) -> None:
         async with self._lock:
-            if not self._nats.up_since:
-                raise NatsUnavailable(f"NATS is away: {self._nats.problem}.")
             revoked = self._store.execute("SELECT sha256, expires_at FROM revoked WHERE NOT shared")
             for sha256, expires_at in revoked:
                 table = self._named if expires_at is None else self._minted

@@ -31,6 +31,10 @@ class ImageCatalog:
     async def catch_up(self) -> None:
         """Returns once this host knows of all that were made or removed so far."""
 
+    async def look_up(self, key: ImageKey) -> TenantImage | None:
+        """Returns a template or a volume as it now is. Its files may be on another node."""
+        return self.store.get(key)
+
     async def obtain(self, key: ImageKey) -> TenantImage | None:
         """Returns a template or a volume with its image on this host."""
         return self.store.get(key)

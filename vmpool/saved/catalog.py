@@ -17,6 +17,10 @@ class SnapshotCatalog:
         """Returns a snapshot, whose files may be on another node."""
         return self._saved.get(key)
 
+    async def look_up(self, key: str) -> Saved | None:
+        """Does as `find` does, once this host knows of all snapshots that were made or removed so far."""
+        return self.find(key)
+
     async def obtain(self, key: str) -> Saved | None:
         """Returns a snapshot with its files on this host."""
         return self._saved.get(key)

@@ -2,15 +2,17 @@
 
 import asyncio
 import os
-from contextlib import asynccontextmanager
+from contextlib import ExitStack, asynccontextmanager
 
 import pytest
 
-from tests.support.cluster import SECRET, Nats, create_on, nats_error
+from tests.support.cluster import SECRET, Nats, Relay, create_on, nats_error
 from tests.support.daemon import free_port
 from vmpool import BadRequest
+from vmpool.cluster import nats_connection
 from vmpool.cluster.blob_store import BlobStore
-from vmpool.cluster.nats_connection import NatsConnection
+from vmpool.cluster.kv_mirror import KvMirror
+from vmpool.cluster.nats_connection import NatsConnection, NatsUnavailable
 from vmpool.cluster.secret import Secret
 from vmpool.config.cluster import ClusterConfig
 
@@ -18,13 +20,13 @@ pytestmark = pytest.mark.slow
 
 
 @asynccontextmanager
-async def connected(url):
+async def connected(url, make_user=BlobStore):
     config = ClusterConfig.model_validate({"nats": url, "secret_file": "/unread"})
     nats = NatsConnection(config, Secret(SECRET, config.name))
-    blobs, staying = BlobStore(nats), asyncio.create_task(nats.stay_connected())
+    user, staying = make_user(nats), asyncio.create_task(nats.stay_connected())
     try:
         await nats.first_try
-        yield nats, blobs
+        yield nats, user
     finally:
         staying.cancel()
         await asyncio.wait([staying])
@@ -82,3 +84,48 @@ def test_a_record_that_nats_would_not_take_is_refused_and_drops_no_connection(ma
             box.snapshot("large")
         assert client.list_snapshots() == []
     assert (nats_error(node), "NATS is away" in node.log()) == (None, False)
+
+
+@pytest.fixture
+def start_relay():
+    with ExitStack() as stack:
+        yield lambda nats: stack.enter_context(Relay(nats.port))
+
+
+@pytest.mark.parametrize("stalled", ["the maker", "the checker"])
+def test_a_new_token_works_everywhere_at_once_though_a_connection_stalls(make_cluster, start_relay, stalled):
+    cluster, idle = make_cluster(), {"default": {"min_ready": 0, "max_ready": 0}}
+    relay = start_relay(cluster.nats)
+    relayed, direct = cluster.add("a", idle, {"nats": relay.url}).start(), cluster.add("b", idle).start()
+    maker, checker = (relayed, direct) if stalled == "the maker" else (direct, relayed)
+    with maker.client(maker.token("--tenant", "shop")) as client:
+        relay.stall_open_connections()
+        with checker.client(client.create_token(labels={"user": "new"})) as user:
+            assert user.status()["tenant"] == "shop"
+    assert "NATS is away" in relayed.log()
+
+
+async def test_a_lookup_waits_for_a_new_connection_but_not_through_an_outage(
+    start_nats, start_relay, monkeypatch
+):
+    def table_of(nats):
+        return KvMirror(nats, "things")
+
+    relay = start_relay(server := start_nats())
+    async with (
+        connected(server.url, table_of) as (_, written),
+        connected(relay.url, table_of) as (nats, read),
+    ):
+        relay.stall_open_connections()
+        await written.put("new", 1)
+        await read.catch_up()
+        assert read.records == {}
+        await read.catch_up_patiently()
+        assert read.records == {"new": 1}
+
+        monkeypatch.setattr(nats_connection, "RECONNECT_S", 0.5)
+        server.stop()
+        await read.catch_up_patiently()
+        with pytest.raises(NatsUnavailable, match="NATS is away"):
+            # With no wait at all: a coroutine that yields nothing ends at its first step.
+            nats.across_reconnections(lambda: read.put("late", 1)).send(None)

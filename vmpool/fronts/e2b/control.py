@@ -57,8 +57,7 @@ async def own_template(exchange: Exchange, name: str) -> TenantImage | None:
     caller, catalog = exchange.caller, exchange.service.peers.images
     if caller.is_scoped:
         return None
-    await catalog.catch_up()
-    return catalog.images_of(caller.tenant).get(ImageKey(caller.tenant, "template", name))
+    return await catalog.look_up(ImageKey(caller.tenant, "template", name))
 
 
 def _no_template(name: str) -> Failure:

@@ -76,8 +76,7 @@ class ImageHandlers:
         caller, kind = context.caller, _kind_of(context)
         tenant, _, own_name = name.rpartition("/") if caller.admin else ("", "", name)
         key = ImageKey(tenant or caller.tenant, kind, own_name)
-        await self.peers.images.catch_up()
-        if not (image := self.peers.images.images_of(key.tenant).get(key)):
+        if not (image := await self.peers.images.look_up(key)):
             raise no_such_image(kind, name)
         return image
 

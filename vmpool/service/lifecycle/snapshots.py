@@ -9,8 +9,7 @@ from vmpool.text import printable
 
 async def find_snapshot(catalog: SnapshotCatalog, caller: Caller, name: str) -> Saved:
     """Returns a snapshot, whose files may be on another node."""
-    await catalog.catch_up()
-    return _if_reachable(caller, catalog.find(key_of_snapshot(caller, name)), name)
+    return _if_reachable(caller, await catalog.look_up(key_of_snapshot(caller, name)), name)
 
 
 async def obtain_snapshot(catalog: SnapshotCatalog, caller: Caller, name: str) -> Saved:
