@@ -213,6 +213,9 @@ class _Context:
                 self.imports = preload.Imports(**header["imports"])
             if stale := header.get("stale_modules"):
                 cell.result["stale_modules"] = ", ".join(stale).encode(errors="replace")[:500]
+            if header.get("fork_refused") and self._interpreter:
+                # The rest of a fork bomb would outlive its cell, and take each place that is freed.
+                processes.kill_tree(cell.tag, spare=self._interpreter.pid)
             self._may_have_timers = bool(header.get("timers", True))
             cell.result["has_value"] = bool(header["has_value"])
             self._note_usage(cell, *(header.get("used") or self._measure()))
@@ -253,6 +256,9 @@ class _Context:
             cell.result["stopped"] = stopped
         if cell.oom_check.saw_kill(failed and not stopped):
             cell.result["out_of_memory"] = True
+            if "death" in cell.result:
+                # No time-out is left to end its children, which would take the next interpreter's memory.
+                processes.kill_tree(cell.tag)
         detach(self._interpreter.pipes, self._interpreter.later_output if self._count else None)
         for stream, data in self._interpreter.last_words.items():
             if data is None:

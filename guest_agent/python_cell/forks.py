@@ -1,69 +1,92 @@
 """Slows a fork bomb down to a pace at which the agent can stop it.
 
-Under gVisor each fork of the interpreter takes some 7 MiB, and the agent gets no more CPU than any other
+Under gVisor each fork of the interpreter takes some 8 MiB, and the agent gets no more CPU than any other
 process. At full speed the sandbox would be past the host's limit before the agent had run once.
 """
 
 from __future__ import annotations
 
+import errno
 import os
 import time
 from contextlib import suppress
+from functools import wraps
 
 _FEW_PROCESSES = 12
 _PAUSE_PER_PROCESS_S = 0.03
-_MANY_FORKS = 32
-_LONGER_WHEN_MEMORY_IS_SHORT = 10
-
-_is_a_fork = False
-_was_interrupted = False
-_forks = 0
+_SHORT_OF_MEMORY_BELOW = 0.25
+"""The share of the memory that is still available."""
+_WAIT_FOR_MEMORY_S = 10
 
 
-def pace_forks_of_forks() -> None:
-    """Makes a forked child wait before it forks in turn, the longer the more processes there are.
+class ForkPacer:
+    """Makes `os.fork` wait where many processes run. A cell's own forks wait only if memory is short too."""
 
-    Once many processes hold half of the memory, the interpreter waits too, and its children wait much longer.
-    """
-    os.register_at_fork(before=_wait, after_in_child=_note_fork)
+    def __init__(self) -> None:
+        self._is_a_fork = False
+        self._forks = 0
+        self._refusal: OSError | None = None
+        # Linux's own threads are among these.
+        self._older_pids = _pids()
+        plain_fork = os.fork
 
+        # Not `os.register_at_fork`: Python drops what its hooks raise, a time-out's interrupt included.
+        @wraps(plain_fork)
+        def fork() -> int:
+            self._forks += 1
+            self._wait()
+            try:
+                pid = plain_fork()
+            except OSError as error:
+                self._refusal = error
+                raise
+            self._is_a_fork |= pid == 0
+            return pid
 
-def reap_after_a_bomb(has_failed: bool) -> None:
-    """Begins a cell. If the last one failed after many forks, its dead children still fill the limit."""
-    global _forks, _was_interrupted
-    if has_failed and _forks > _MANY_FORKS:
-        with suppress(ChildProcessError):
-            while os.waitpid(-1, os.WNOHANG)[0]:
-                pass
-    _forks, _was_interrupted = 0, False
+        os.fork = fork
 
+    def was_refused(self, failure: BaseException | None) -> bool:
+        """Tells whether a cell failed because it could not fork."""
+        return failure is not None and failure is self._refusal
 
-def _note_fork() -> None:
-    global _is_a_fork, _was_interrupted
-    _is_a_fork, _was_interrupted = True, False
+    def begin_cell(self, last_has_failed: bool) -> None:
+        """Reaps the dead children of a cell that failed after many forks, since they still fill the limit."""
+        if last_has_failed and (self._refusal or self._forks > _FEW_PROCESSES):
+            with suppress(ChildProcessError):
+                while os.waitpid(-1, os.WNOHANG)[0]:
+                    pass
+        self._forks, self._refusal = 0, None
 
+    def _wait(self) -> None:
+        if not self._is_a_fork:
+            if self._forks > _FEW_PROCESSES and _memory_is_short():
+                self._pause()
+            return
+        gives_up_at = time.monotonic() + _WAIT_FOR_MEMORY_S
+        # The pause comes first, since the others that waited may fork meanwhile.
+        while self._pause() and _memory_is_short():
+            if time.monotonic() > gives_up_at:
+                raise OSError(errno.ENOMEM, os.strerror(errno.ENOMEM))
 
-def _wait() -> None:
-    global _forks, _was_interrupted
-    _forks += 1
-    if _was_interrupted or not (_is_a_fork or _forks > _MANY_FORKS):
-        return
-    try:
-        if _is_a_fork and (count := _count_processes()) > _FEW_PROCESSES:
+    def _pause(self) -> bool:
+        """Sleeps if there are many processes, the longer the more there are. Returns whether it did."""
+        count = len(_pids() - self._older_pids)
+        if count > _FEW_PROCESSES:
             time.sleep(_PAUSE_PER_PROCESS_S * count)
-        # Only now, since the others that waited may have forked meanwhile.
-        if _memory_is_short() and (count := _count_processes()) > _MANY_FORKS:
-            time.sleep(_PAUSE_PER_PROCESS_S * count * (_LONGER_WHEN_MEMORY_IS_SHORT if _is_a_fork else 1))
-    except KeyboardInterrupt:
-        # Python drops what a fork's hook raises, so the agent's next try must find the cell elsewhere.
-        _was_interrupted = True
+        return count > _FEW_PROCESSES
+
+
+def _pids() -> set[str]:
+    try:
+        return set(filter(str.isdigit, os.listdir("/proc")))
     except OSError:
-        pass
-
-
-def _count_processes() -> int:
-    return sum(map(str.isdigit, os.listdir("/proc")))
+        return set()
 
 
 def _memory_is_short() -> bool:
-    return 2 * os.sysconf("SC_AVPHYS_PAGES") < os.sysconf("SC_PHYS_PAGES")
+    try:
+        with open("/proc/meminfo", "rb") as file:
+            kib = {name: int(value) for name, value, *_ in map(bytes.split, file)}
+    except OSError:
+        return False
+    return kib[b"MemAvailable:"] < _SHORT_OF_MEMORY_BELOW * kib[b"MemTotal:"]

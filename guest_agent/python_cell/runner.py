@@ -17,7 +17,7 @@ from guest_agent.layout import RESEED_SIGNAL
 from guest_agent.python_cell import failures, magics
 from guest_agent.python_cell.channel import Channel
 from guest_agent.python_cell.displays import Displays
-from guest_agent.python_cell.forks import pace_forks_of_forks, reap_after_a_bomb
+from guest_agent.python_cell.forks import ForkPacer
 from guest_agent.python_cell.imports import ImportHooks, describe_imports
 from guest_agent.python_cell.seeds import Seeds
 from guest_agent.python_cell.signals import LeftHandlers
@@ -34,7 +34,7 @@ class Runner:
         self._streams = StandardStreams()
         self._displays = Displays(self._channel, self._streams)
         self._seeds = Seeds()
-        pace_forks_of_forks()
+        self._forks = ForkPacer()
         failures.hide_own_frames_in_warnings()
         self._generation = 0
         adapters = {"IPython": self._start_shell, "multiprocessing.spawn": _adapt_spawning}
@@ -87,7 +87,7 @@ class Runner:
             with suppress(OSError):
                 self._enter(request["cwd"])
         self._hooks.begin_cell()
-        reap_after_a_bomb(self._has_failed)
+        self._forks.begin_cell(self._has_failed)
         self._displays.begin_cell(request.get("image_bytes"), request.get("extracts", False))
         if request["sandbox_env"] != self._sandbox_env:
             self._sandbox_env = request["sandbox_env"]
@@ -120,6 +120,8 @@ class Runner:
             done["imports"], self._has_listed_imports = describe_imports(), True
         if stale := self._hooks.newly_stale_modules():
             done["stale_modules"] = stale
+        if self._forks.was_refused(failure):
+            done["fork_refused"] = True
         self._channel.queue({**done, "timers": self._handlers.awaits_an_alarm, "used": _used()})
         self._channel.flush()
 

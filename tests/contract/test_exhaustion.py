@@ -129,16 +129,55 @@ async def test_calls_at_once_are_limited_for_each_sandbox(daemon):
             wait.cancel()
 
 
+def assert_nothing_is_left_of_a_bomb(box):
+    assert (box.read_file("kept"), value_of(box, "6 * 7")) == (b"mine", "42")
+    wait_until(lambda: running(box, "python3") == 1)
+    assert int(output_of(box, "ps -C python3 | wc -l")) < 16
+
+
 @pytest.mark.slow
 def test_a_fork_bomb_ends_its_cell_and_not_its_sandbox(make_daemon):
     daemon = make_daemon({"default": {"max_processes": 256, "min_ready": 0, "max_ready": 0}}).start()
     with daemon.client() as client, client.create() as box:
         box.write_file("kept", "mine")
-        for bomb in ("while True: os.fork()", "while True:\n  try: os.fork()\n  except OSError: pass"):
-            assert box.run_code(f"import os\n{bomb}", timeout_s=6 * SCALE).error
-            assert (box.read_file("kept"), box.run_code("6 * 7").value) == (b"mine", "42")
-            wait_until(lambda: running(box, "python3") == 1)
-            assert int(box.run_command("ps ax | wc -l").stdout) < 64
+        for bomb in (
+            "while True: os.fork()",
+            "while True:\n  try: os.fork()\n  except OSError: pass",
+            "while True:\n  try: os.fork()\n  except BaseException: pass",
+            "import pandas\nwhile True:\n  try: os.fork()\n  except OSError: pass",
+        ):
+            error = box.run_code(f"import os\n{bomb}", timeout_s=6 * SCALE).error
+            assert error.kind in ("timeout", "out_of_memory") or error.name == "BlockingIOError"
+            assert_nothing_is_left_of_a_bomb(box)
+
+
+@pytest.mark.slow
+def test_an_interrupt_reaches_code_that_is_waiting_to_fork(box):
+    nested = """
+import os, signal, time
+for _ in range(14):
+    if not os.fork():
+        time.sleep(600)
+if not (child := os.fork()):
+    signal.signal(signal.SIGALRM, signal.default_int_handler)
+    try:
+        signal.setitimer(signal.ITIMER_REAL, 0.2)
+        os.fork()
+    except KeyboardInterrupt:
+        os._exit(7)
+    os._exit(0)
+os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+"""
+    assert value_of(box, nested) == "7"
+
+
+@pytest.mark.lab
+def test_a_cell_that_is_refused_a_fork_leaves_no_bomb_behind(box):
+    box.write_file("kept", "mine")
+    few = "import os, resource\nresource.setrlimit(resource.RLIMIT_NPROC, (8, 8))\nfirst = os.getpid()\n"
+    bomb = "while True:\n  try: os.fork()\n  except OSError:\n    if os.getpid() == first: raise"
+    assert error_of(box, few + bomb).name == "BlockingIOError"
+    assert_nothing_is_left_of_a_bomb(box)
 
 
 @pytest.mark.slow
