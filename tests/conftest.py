@@ -5,7 +5,7 @@ import hypothesis
 import pytest
 import uvloop
 
-from tests.support.daemon import Daemon, settings_for, share_snapshots
+from tests.support.daemon import LOGS, Daemon, settings_for, share_snapshots
 from tests.support.images import build, busybox, make_image, small_python
 from vmpool.deadlines import SCALE
 from vmpool.host import cgroups
@@ -39,6 +39,20 @@ def pytest_collection_modifyitems(config, items):
     items[:] = [item for item in items if item not in left_out]
     for item in items:
         item.add_marker(pytest.mark.timeout(180 * SCALE))
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(call):
+    """Shows what the daemons logged during a test that failed, since CI keeps none of its files."""
+    report = yield
+    if report.failed:
+        for log in sorted(LOGS):
+            if log.exists() and log.stat().st_mtime >= call.start:
+                last_lines = log.read_text(errors="replace").splitlines()[-15:]
+                report.sections.append(
+                    (f"{log.parent.name}/log", "\n".join(line[:300] for line in last_lines))
+                )
+    return report
 
 
 def pytest_asyncio_loop_factories(config, item):

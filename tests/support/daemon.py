@@ -25,6 +25,8 @@ from vmpool.pool.template import TemplateRestorer
 
 VMPOOL = [sys.executable, "-m", "vmpool"]
 MEMORY_MIB, DISK_MIB, MAX_PROCESSES = 512, 512, 64
+LOGS = set()
+"""Of every daemon that was started."""
 if SCALE > 1:
     MEMORY_MIB = 256
 
@@ -123,6 +125,7 @@ class Daemon:
         self._seen = set()
 
     def start(self, *options):
+        LOGS.add(self.home / "log")
         with (self.home / "log").open("ab") as log, self.inside():
             self.process = subprocess.Popen(
                 [*self.program, "serve", *options],
