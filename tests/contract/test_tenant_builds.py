@@ -1,7 +1,10 @@
 """Templates that a tenant builds through the daemon."""
 
+import sqlite3
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing, suppress
+from pathlib import Path
 
 import pytest
 import trustme
@@ -53,12 +56,24 @@ def give_registry_settings(daemon, directory, text):
     daemon.program = ["unshare", "--mount", "sh", "-c", script, directory, *daemon.program]
 
 
+def workers_of(daemon):
+    """Finds them by the folder of their logs, since they have another parent once the daemon has died."""
+    found = []
+    for pid in processes_naming("vmpool.building.worker\0"):
+        with suppress(OSError):
+            if Path(f"/proc/{pid}/fd/2").readlink().is_relative_to(daemon.home):
+                found.append(pid)
+    return found
+
+
 def traces_of_builds(daemon):
-    groups = [path for parent in set(cgroups.parents()) for path in parent.glob("vmpool-build-*")]
+    with closing(sqlite3.connect(daemon.home / "state.db")) as state:
+        (tag,) = state.execute("SELECT tag FROM node").fetchone()
+    groups = [path for parent in set(cgroups.parents()) for path in parent.glob(f"vmpool-build-sb{tag}*")]
     scratches = list(daemon.home.glob("tenants/*/scratch/*"))
     with daemon.client() as client:
         sandboxes = [box for box in client.list() if "build" in box.labels]
-    return [*groups, *scratches, *sandboxes, *processes_naming("vmpool.building.worker\0")]
+    return [*groups, *scratches, *sandboxes, *workers_of(daemon)]
 
 
 def test_a_tenant_builds_a_template_and_starts_it_with_a_size_and_a_volume(own, tmp_path):
@@ -236,7 +251,8 @@ def test_a_containerfile_that_takes_for_ever_to_read_holds_up_nobody(make_own):
     text = f"FROM scratch\nENV A={'a' * 200}\nENV B=${{A##{'*a' * 20}b}}"
     with builder_of(daemon) as client, ThreadPoolExecutor() as threads:
         building = threads.submit(client.build_template, "task", text)
-        wait_until(lambda: processes_naming("vmpool.building.worker\0"))
+        wait_until(lambda: workers_of(daemon))
+        wait_until(lambda: any("vmpool-build-" in str(trace) for trace in traces_of_builds(daemon)))
         assert client.list_templates() == []
         with pytest.raises(BadRequest, match="not done within 5 s"):
             building.result()
