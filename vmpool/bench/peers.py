@@ -7,6 +7,8 @@ import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from importlib.util import find_spec
+from pathlib import Path
+from tempfile import TemporaryDirectory
 
 from vmpool.bench.figures import Series, timed_ms
 from vmpool.bench.harness import ANSWER, CELL, Daemon, Harness
@@ -68,7 +70,19 @@ def gvisor_package_ms(harness: Harness) -> float:
 
     os.environ["RUNSC_PATH"] = str(find_runsc(harness.config))
     with ExitStack() as made:
-        return timed_ms(lambda: made.enter_context(gvisor.Sandbox()).exec("echo", ANSWER)[0], f"{ANSWER}\n")
+        directory = made.enter_context(TemporaryDirectory(prefix="vmpool-bench-"))
+        made.callback(_unmount_null_netns, Path(directory, "state"))
+
+        def run() -> object:
+            return made.enter_context(gvisor.Sandbox(runtime_dir=directory)).exec("echo", ANSWER)[0]
+
+        return timed_ms(run, f"{ANSWER}\n")
+
+
+def _unmount_null_netns(runsc_root: Path) -> None:
+    """Removes the mount that a current runsc leaves behind, which the package does not."""
+    if os.path.ismount(mount := runsc_root / "null-netns"):
+        subprocess.run(["umount", mount], check=True)
 
 
 def jupyter_kernel(harness: Harness, count: int) -> Series:
