@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import _thread
 import ast
 import builtins
 import linecache
@@ -41,7 +42,8 @@ class Runner:
         self._hooks = ImportHooks(adapters | self._displays.adapters() | self._seeds.adapters())
         self._shell: Any = None
         self._sandbox_env: dict[str, str] = {}
-        self._interruptible = self._has_failed = self._has_listed_imports = self._has_run_user_code = False
+        self._interruptible = self._has_failed = self._has_listed_imports = False
+        self._streams_may_be_damaged = False
         self._handlers = LeftHandlers(
             {signal.SIGINT: self._on_interrupt, RESEED_SIGNAL: lambda *_: self._seeds.renew()}, self._on_alarm
         )
@@ -80,9 +82,8 @@ class Runner:
             raise TimeoutError("An alarm went off, and has no handler")
 
     def _run(self, request: dict[str, Any], source: str) -> None:
-        if self._has_run_user_code:
+        if self._streams_may_be_damaged:
             self._streams.repair()
-        self._has_run_user_code = not request.get("warm_up")
         if "cwd" in request:
             with suppress(OSError):
                 self._enter(request["cwd"])
@@ -124,6 +125,10 @@ class Runner:
             done["fork_refused"] = True
         self._channel.queue({**done, "timers": self._handlers.awaits_an_alarm, "used": _used()})
         self._channel.flush()
+        # Repairing now spares the next cell the wait, unless this one's code can still run until then.
+        self._streams_may_be_damaged = bool(_thread._count()) or self._handlers.has_any
+        if not self._streams_may_be_damaged:
+            self._streams.repair()
 
     def _execute(
         self, source: str, filename: str, namespace: dict[str, Any], wants_json: bool

@@ -33,6 +33,10 @@ class LeftHandlers:
         self.disarm()
 
     @property
+    def has_any(self) -> bool:
+        return bool(self._wrapped)
+
+    @property
     def awaits_an_alarm(self) -> bool:
         return SIGALRM in self._wrapped
 

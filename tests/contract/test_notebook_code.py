@@ -26,6 +26,17 @@ def test_every_cell_starts_with_working_standard_streams(box, harm):
     assert (cell.stdout == "ok" * 2**20 + " \n", cell.stderr, cell.value) == (True, "child\n", "42")
 
 
+@pytest.mark.parametrize(
+    "start", ["threading.Thread(target=harm).start()", "signal.signal(signal.SIGUSR1, harm)"]
+)
+def test_streams_that_are_closed_between_cells_work_in_the_next(box, start):
+    harm = "def harm(*_): open('go').read(); os.close(1); os.mkdir('done')"
+    cell = box.run_code(f"import os, signal, threading; os.mkfifo('go')\n{harm}\n{start}\nos.getpid()")
+    wake = f"kill -USR1 {cell.value};" if "signal" in start else ""
+    assert box.run_command(f"{wake} echo >go; until [ -d done ]; do sleep 0.05; done").exit_code == 0
+    assert box.run_code("print('ok')").stdout == "ok\n"
+
+
 def test_a_shell_that_redirects_its_streams_does_so_for_one_cell(box):
     for harm in ("exec >&-", "exec >/dev/null 2>&1"):
         box.run_code(f"kept=42; {harm}", "bash", context="shell")
