@@ -15,7 +15,7 @@ from functools import wraps
 _FEW_PROCESSES = 12
 _PAUSE_PER_PROCESS_S = 0.03
 _SHORT_OF_MEMORY_BELOW = 0.25
-"""The share of the memory that is still available."""
+"""Memory is short when less than this share of it is available."""
 _WAIT_FOR_MEMORY_S = 10
 
 
@@ -26,7 +26,7 @@ class ForkPacer:
         self._is_a_fork = False
         self._forks = 0
         self._refusal: OSError | None = None
-        # Linux's own threads are among these.
+        # These are not counted, since under Firecracker they include dozens of kernel threads.
         self._older_pids = _pids()
         plain_fork = os.fork
 

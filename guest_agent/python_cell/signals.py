@@ -34,6 +34,7 @@ class LeftHandlers:
 
     @property
     def has_any(self) -> bool:
+        """Tells whether a cell left a handler, whose code can then run between cells."""
         return bool(self._wrapped)
 
     @property

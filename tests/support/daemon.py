@@ -26,7 +26,7 @@ from vmpool.pool.template import TemplateRestorer
 VMPOOL = [sys.executable, "-m", "vmpool"]
 MEMORY_MIB, DISK_MIB, MAX_PROCESSES = 512, 512, 64
 LOGS = set()
-"""Of every daemon that was started."""
+"""This holds the log file of every daemon that was started."""
 if SCALE > 1:
     MEMORY_MIB = 256
 
